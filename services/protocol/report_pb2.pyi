@@ -1,0 +1,57 @@
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Diagnosis(_message.Message):
+    __slots__ = ("error", "where", "because", "fix")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    BECAUSE_FIELD_NUMBER: _ClassVar[int]
+    FIX_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    where: str
+    because: str
+    fix: str
+    def __init__(self, error: _Optional[str] = ..., where: _Optional[str] = ..., because: _Optional[str] = ..., fix: _Optional[str] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("task", "done_bytes", "total_bytes")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    DONE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    done_bytes: int
+    total_bytes: int
+    def __init__(self, task: _Optional[str] = ..., done_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+
+class Listening(_message.Message):
+    __slots__ = ("grpc_port", "http_port")
+    GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
+    HTTP_PORT_FIELD_NUMBER: _ClassVar[int]
+    grpc_port: int
+    http_port: int
+    def __init__(self, grpc_port: _Optional[int] = ..., http_port: _Optional[int] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("summary", "model")
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    summary: str
+    model: str
+    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("progress", "notice", "listening", "ready", "diagnosis")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    LISTENING_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    notice: str
+    listening: Listening
+    ready: Ready
+    diagnosis: Diagnosis
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., notice: _Optional[str] = ..., listening: _Optional[_Union[Listening, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ...) -> None: ...
