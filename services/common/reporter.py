@@ -1,0 +1,57 @@
+"""How a service tells people what it is doing: on its own terminal, or through the `serve` that started it."""
+
+import contextlib
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from ..protocol import report_pb2
+
+_LENGTH = struct.Struct("<I")
+_SECONDS_BETWEEN_PROGRESS = 0.1
+
+
+class Reporter:
+    """Safe to call from any thread."""
+
+    def __init__(self, deliver: Callable[[report_pb2.Report], None]) -> None:
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._last_progress = 0.0
+
+    def send(self, report: report_pb2.Report) -> None:
+        with self._lock:
+            self._deliver(report)
+
+    def notice(self, text: str) -> None:
+        self.send(report_pb2.Report(notice=text))
+
+    def progress(self, task: str, done_bytes: int, total_bytes: int) -> None:
+        now = time.monotonic()
+        if done_bytes >= total_bytes or now - self._last_progress >= _SECONDS_BETWEEN_PROGRESS:
+            self._last_progress = now
+            progress = report_pb2.Progress(task=task, done_bytes=done_bytes, total_bytes=total_bytes)
+            self.send(report_pb2.Report(progress=progress))
+
+    def listening(self, grpc_port: int, http_port: int = 0) -> None:
+        self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
+
+    def ready(self, summary: str, model: str = "") -> None:
+        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model)))
+
+
+def write_report(pipe: BinaryIO, report: report_pb2.Report) -> None:
+    body = report.SerializeToString()
+    with contextlib.suppress(BrokenPipeError):  # The parent is gone, and this process is about to follow.
+        pipe.write(_LENGTH.pack(len(body)) + body)
+        pipe.flush()
+
+
+def read_reports(pipe: BinaryIO) -> Iterator[report_pb2.Report]:
+    """Yield reports until the writer ends, even if it ends in the middle of one."""
+    while len(header := pipe.read(_LENGTH.size)) == _LENGTH.size:
+        (length,) = _LENGTH.unpack(header)
+        if len(body := pipe.read(length)) == length:
+            yield report_pb2.Report.FromString(body)

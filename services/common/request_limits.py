@@ -1,0 +1,75 @@
+"""What a request may ask for. The router checks it for the client's sake, and the worker for its own."""
+
+import math
+from collections.abc import Collection
+
+from ..protocol.common_pb2 import Sampling
+from .errors import RequestError
+
+MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+
+# Each field's lowest and highest value, and whether the lowest is itself allowed.
+_RANGES: dict[str, tuple[float, float, bool]] = {
+    "max_tokens": (1, math.inf, True),
+    "temperature": (0, math.inf, True),
+    "top_k": (-1, math.inf, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, True),
+    "presence_penalty": (-2, 2, True),
+    "frequency_penalty": (-2, 2, True),
+    "repetition_penalty": (0, math.inf, False),
+    "logprobs": (0, MAX_TOP_LOGPROBS, True),
+}
+
+
+def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab_size:
+            raise RequestError(field, f"{token} is not a token id of this model, whose ids are 0 to {vocab_size - 1}")
+
+
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    for descriptor, value in sampling.ListFields():
+        if descriptor.name in _RANGES:
+            _check_range(descriptor.name, value, *_RANGES[descriptor.name])
+    for field, most in (
+        ("logit_bias", MAX_LOGIT_BIASES),
+        ("stop", MAX_STOP_STRINGS),
+        ("allowed_token_ids", vocab_size),
+    ):
+        if (count := len(getattr(sampling, field))) > most:
+            raise RequestError(field, f"it has {count} entries, and the limit is {most}")
+    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        check_token_ids(field, getattr(sampling, field), vocab_size)
+    for bias in sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100, True)
+    for stop in sampling.stop:
+        if not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise RequestError("stop", f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+
+
+def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, max_model_len: int) -> None:
+    if prompt_tokens == 0:
+        raise RequestError(prompt_field, "it has no tokens")
+    context = f"this model's maximum context length is {max_model_len} tokens"
+    if prompt_tokens >= max_model_len:
+        raise RequestError(prompt_field, f"{context}, and a prompt of {prompt_tokens} leaves no room for an answer")
+    if max_tokens is not None and prompt_tokens + max_tokens > max_model_len:
+        raise RequestError(
+            "max_tokens",
+            f"{context}, and the request needs {prompt_tokens + max_tokens} ({prompt_tokens} in the prompt and "
+            f"{max_tokens} in the answer); ask for at most {max_model_len - prompt_tokens}",
+        )
+
+
+def _check_range(field: str, value: float, low: float, high: float, low_is_allowed: bool) -> None:
+    if math.isfinite(value) and value <= high and (value >= low if low_is_allowed else value > low):
+        return
+    wanted = f"at least {low}" if low_is_allowed else f"above {low}"
+    wanted += f" and at most {high}" if math.isfinite(high) else "" if math.isfinite(value) else " and finite"
+    raise RequestError(field, f"it must be {wanted}, not {value:g}")

@@ -1,0 +1,119 @@
+"""Every setting, declared once. Its flag, its help and its row in docs/settings.md come from here."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .units import parse_count
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    parse: Callable[[str], Any] = str  # Raises ValueError, saying what it wants.
+    choices: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names for choices.
+    short: str = ""
+
+
+def setting(default: Any, help: str, parse: Callable[[str], Any] = str, **details: Any) -> Any:
+    """A dataclass field. A boolean default makes a switch, and a tuple a flag that takes several values."""
+    return dataclasses.field(default=default, metadata={"flag": Flag(help, parse, **details)})
+
+
+def parse_port(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise ValueError("a port is a number from 0 to 65535")
+    return int(text)
+
+
+def parse_address(text: str) -> str:
+    host, _, port = text.strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError("an address is HOST:PORT, such as 127.0.0.1:50052")
+    return f"{host}:{port}"
+
+
+def _host() -> Any:
+    return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    """Where a tokenizer or a worker listens."""
+
+    host: str = _host()
+    port: int = setting(0, "The gRPC port. 0 takes a free one, and prints it.", parse_port)
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    tokenizer: str | None = setting(None, "A hub name or a folder to take the tokenizer from. Default: the model's.")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    served_model_name: tuple[str, ...] = setting(
+        (), "The names that requests may give as `model`. Answers carry the first. Default: MODEL as typed."
+    )
+    device: str = setting("auto", "Where the model runs.", choices=("auto", "cpu"))
+    backend: str = setting(
+        "auto",
+        "Whose kernels run the model: ours, or plain torch (`reference`), which is slow and whose answers may depend "
+        "on the batch.",
+        choices=("auto", "cpu", "reference"),
+    )
+    dtype: str = setting(
+        "auto",
+        "The type of the weights in memory; `auto` keeps the checkpoint's. On the CPU, sums and activations are "
+        "float32, and the KV cache is float16 unless the weights are float32.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+        aliases={"half": "float16", "float": "float32"},
+    )
+    max_model_len: int | None = setting(
+        None,
+        "The most tokens in a prompt and its answer together. Default: the model's own limit, or as much of it as "
+        "fits in the KV cache.",
+        parse_count,
+    )
+    max_num_seqs: int = setting(256, "The most sequences that run at once.", parse_count)
+    max_num_batched_tokens: int | None = setting(
+        None, "The most tokens in one step. Longer prompts are fed in chunks. Default: 512.", parse_count
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV cache of prompts that start alike.")
+    kv_cache_memory_bytes: int | None = setting(
+        None,
+        "The size of the KV cache, such as 2G. On the CPU it takes memory only as it fills. Default there: 4 GiB or "
+        "one full-length sequence, whichever is larger, within half of the memory that the weights leave free.",
+        parse_count,
+    )
+    num_gpu_blocks_override: int | None = setting(
+        None, "The size of the KV cache in blocks of 16 tokens, on any device. For testing preemption.", parse_count
+    )
+    cpu_threads: int | None = setting(
+        None, "Threads for the CPU kernels. Default: one a core, within the container's quota.", parse_count
+    )
+    cpu_instructions: str = setting(
+        "auto", "The instruction set of the CPU kernels.", choices=("auto", "avx2", "avx512", "neon")
+    )
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    host: str = _host()
+    port: int = setting(8000, "The HTTP port. 0 takes a free one, and prints it.", parse_port)
+    grpc_port: int | None = setting(
+        None, "The gRPC port. Default: 50051, or a free port, printed, when that one is taken.", parse_port
+    )
+    max_queued_requests: int = setting(
+        4096, "How many requests may wait for a worker. Any more are refused at once.", parse_count
+    )
+
+
+@dataclass(frozen=True)
+class PeerSettings:
+    """Where a router finds the other services."""
+
+    tokenizer_address: tuple[str, ...] = setting((), "A tokenizer's HOST:PORT. Repeat it for several.", parse_address)
+    worker_address: tuple[str, ...] = setting((), "A worker's HOST:PORT. Repeat it for several.", parse_address)
