@@ -1,0 +1,1 @@
+"""The worker: weights, the KV cache, the step loop and sampling."""

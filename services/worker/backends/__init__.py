@@ -1,0 +1,63 @@
+"""Back ends, and the choice between them. Each is imported only when it is chosen."""
+
+import platform
+from collections.abc import Callable
+
+from ...common.errors import Diagnosis
+from ...common.host import usable_cores
+from ...common.reporter import Reporter
+from ...common.settings import WorkerSettings
+from ..dtypes import DType
+from .cpu import native
+from .interface import Backend
+
+MakeBackend = Callable[[DType], Backend]
+_MAX_THREADS = 1024
+
+
+def choose_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend:
+    """Decide before the checkpoint is fetched, which is what settles the weights' type."""
+    threads = settings.cpu_threads or usable_cores()
+    if threads > _MAX_THREADS:
+        raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
+    if settings.backend == "reference":
+        if settings.cpu_instructions != "auto":
+            raise _refusal("--cpu-instructions", "it applies only to the cpu back end", "leave it out")
+        return _reference(threads)
+
+    supported, wanted = native.supported_instruction_sets(), settings.cpu_instructions
+    if wanted != "auto" and wanted not in supported:
+        because = f"this processor has {' and '.join(supported) or 'none of the instruction sets'}"
+        raise _refusal(f"--cpu-instructions {wanted}", because, "leave it out")
+    for name in supported if wanted == "auto" else [wanted]:
+        if library := native.find_library(name):
+            from .cpu.backend import CpuBackend
+
+            return lambda dtype: CpuBackend(dtype, name, library, threads)
+
+    if supported:
+        because = "the CPU kernels were not compiled when Tokenyard was installed"
+        fix = "install a C++ compiler (g++ or clang++) and install Tokenyard again, with pip's --no-cache-dir"
+    else:
+        because = f"the CPU kernels need NEON, or Linux and AVX2, and this is {platform.system()} {platform.machine()}"
+        fix = "use another machine, or --backend reference"
+    if settings.backend == "cpu" or wanted != "auto":
+        raise _refusal("the cpu back end", because, fix)
+    reporter.notice(
+        f"Using the reference back end, because {because}. It is several times slower, and its answers may depend on "
+        f"the batch. To change that, {fix}."
+    )
+    return _reference(threads)
+
+
+def _reference(threads: int) -> MakeBackend:
+    import torch
+
+    from .reference.backend import ReferenceBackend
+
+    torch.set_num_threads(threads)
+    return ReferenceBackend
+
+
+def _refusal(what: str, because: str, fix: str) -> Diagnosis:
+    return Diagnosis(f"cannot use {what}", where="choosing a back end", because=because, fix=fix)

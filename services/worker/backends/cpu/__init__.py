@@ -1,0 +1,1 @@
+"""Our own C++ kernels. This back end imports no torch."""

@@ -1,0 +1,109 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ....common.units import round_up
+from ...dtypes import FLOAT16, FLOAT32, DType, RawArray
+from ...engine.block_pool import BLOCK_SIZE
+from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
+from . import native
+from .memory import Arena
+from .recording import Buffer, Kernels, Recording
+
+Floats = NDArray[np.float32]
+
+
+class LayerCache(NamedTuple):
+    address: int  # Of this layer's part of block 0.
+    block_stride: int  # In elements.
+
+
+class CpuBackend(Backend):
+    """Ops only record themselves. Matrices and caches last as long as the back end."""
+
+    def __init__(self, dtype: DType, instruction_set: str, library: Path, threads: int) -> None:
+        self.dtype, self.cache_dtype = dtype, FLOAT32 if dtype is FLOAT32 else FLOAT16
+        self.label = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
+        self.identity = f"cpu {instruction_set} {xxhash.xxh3_64_hexdigest(library.read_bytes())}"
+        self._kernels = Kernels(native.open_library(library), threads)
+        self._arena = Arena()
+
+    def new_matrix(self, shape: tuple[int, ...], gated: bool) -> native.Matrix:
+        outputs, inputs = shape
+        address = self._arena.allocate(round_up(outputs, native.PANEL) * inputs * self.dtype.size)
+        return native.Matrix(address, outputs, inputs, native.TYPE_CODES[self.dtype], gated)
+
+    def write_rows(self, matrix: native.Matrix, first_row: int, rows: RawArray) -> None:
+        kernels, bits, code = self._kernels, rows.bits, native.TYPE_CODES[rows.dtype]
+        kernels.library.write_matrix_rows(kernels.pool, matrix, first_row, len(bits), bits.ctypes.data, code)
+
+    def new_vector(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        # A block holds all layers, so that the cache fills from one end. It takes an odd number of heads' room, so
+        # that one head's blocks do not all fall in the same sets of the processor's cache.
+        return (shape.layers * shape.kv_heads | 1) * self._head_bytes(shape)
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> list[LayerCache]:
+        block_bytes, layer_bytes = self.block_bytes(shape), shape.kv_heads * self._head_bytes(shape)
+        start, stride = self._arena.allocate(blocks * block_bytes), block_bytes // self.cache_dtype.size
+        return [LayerCache(start + layer * layer_bytes, stride) for layer in range(shape.layers)]
+
+    def new_runner(self, forward: Forward, caches: Sequence[LayerCache], limits: StepLimits) -> Recording:
+        recording = Recording(self._kernels, self._arena, limits)
+        recording.record_sampling(forward(recording, caches))
+        return recording
+
+    def embed(self, table: native.Matrix, batch: Recording) -> Buffer:
+        out = batch.new_buffer(table.inputs)
+        batch.forward.record("embed", out.rows, table, batch.batch)
+        return out
+
+    def add_norm(self, residual: Buffer, x: Buffer | None, weight: Floats, eps: float) -> Buffer:
+        out = residual.recording.new_buffer(residual.rows.width)
+        residual.recording.forward.record("add_norm", out.rows, residual.rows, x and x.rows, weight, eps)
+        return out
+
+    def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None) -> Buffer:
+        out = x.recording.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs)
+        x.recording.forward.record("linear", out.rows, x.rows, matrix, bias)
+        return out
+
+    gated_linear = linear  # The matrix's layout says which it is.
+
+    def rotate_and_store(self, qkv: Buffer, attention: Attention, cache: LayerCache, batch: Recording) -> None:
+        batch.forward.record("rotate_and_store", qkv.rows, self._describe(attention, cache), batch.batch)
+
+    def attend(self, qkv: Buffer, attention: Attention, cache: LayerCache, batch: Recording) -> Buffer:
+        out = batch.new_buffer(attention.heads * attention.head_size)
+        batch.forward.record("attend", out.rows, qkv.rows, self._describe(attention, cache), batch.batch)
+        return out
+
+    def logits(self, x: Buffer, matrix: native.Matrix, batch: Recording) -> Buffer:
+        picked, out = (batch.new_buffer(width, sampled_only=True) for width in (matrix.inputs, matrix.outputs))
+        batch.forward.record("pick_sampled", picked.rows, x.rows, batch.batch)
+        batch.forward.record("linear", out.rows, picked.rows, matrix, None)
+        return out
+
+    def _head_bytes(self, shape: CacheShape) -> int:
+        return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, native.PANEL)) * self.cache_dtype.size
+
+    def _describe(self, layer: Attention, cache: LayerCache) -> native.Attention:
+        arrays = (np.array(layer.head_starts, np.int32), layer.rotary_table, layer.q_norm, layer.k_norm)
+        described = native.Attention(
+            *(None if array is None else array.ctypes.data for array in arrays),
+            *cache,
+            native.TYPE_CODES[self.cache_dtype],
+            layer.kv_heads,
+            layer.head_size,
+            layer.rotary_size,
+            layer.window,
+            layer.norm_eps,
+        )
+        described.kept_alive = arrays
+        return described

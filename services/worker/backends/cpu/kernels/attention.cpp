@@ -1,0 +1,233 @@
+// Paged causal attention: out[tokens, heads * head_size], from the queries in qkv and the keys and values in the cache.
+//
+// Positions are cut into segments at multiples of kSegment. For one query and one segment, a score sums its
+// dimensions in order, the weights are summed in one chain for each lane, and the values in order of position.
+// Segments are then merged from first to last. A position that the query cannot see adds an exact zero, so prefill
+// and decode, any chunking and any number of threads give the same bits.
+#include <cmath>
+
+#include "tile.h"
+
+namespace tokenyard {
+namespace {
+
+constexpr int kSegment = 256;
+constexpr int kScoreStride = kSegment + kLanes;
+constexpr int kGroupRows = 48;  // Queries that share one pass over a segment.
+static_assert(kBlockSize == kHalfPanel, "two blocks of keys make one panel");
+
+// Consecutive tokens of one sequence, with the query heads of one KV head. Its rows go by token, then by head.
+struct Group {
+  int first_token, tokens, kv_head, heads;
+  int rows() const { return tokens * heads; }
+};
+
+struct Task {
+  Group group;
+  int first_segment, end_segment;
+  int64_t parked;  // Where its partial result waits for the other segments' tasks, or -1 if it has all of them.
+};
+
+template <class T>
+class Attender {
+ public:
+  Attender(const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch)
+      : out_(out), qkv_(qkv), attention_(attention), batch_(batch) {}
+
+  void run(ThreadPool& pool) const {
+    thread_local std::vector<Task> task_buffer;
+    thread_local std::vector<float> parking_buffer;
+    std::vector<Task>& tasks = task_buffer;
+    const int64_t parked_floats = plan(pool.size(), tasks);
+    float* parking = at_least(parking_buffer, parked_floats);
+    pool.for_each(tasks.size(), [&](int index) { run_task(tasks[index], parking); });
+    if (parked_floats == 0) return;
+    const int together = ceil_div(tasks.size(), ceil_div(parked_floats, 1 << 15));
+    pool.for_each(tasks.size(), together, [&](int index) { merge_parked(tasks[index], parking); });
+  }
+
+ private:
+  // A partial result is a row of weighted values, then the largest score, then the sum of the weights.
+  int partial_stride() const { return value_size_ + kLanes; }
+  int first_visible(int position) const {
+    return attention_.window ? std::max(0, position - attention_.window + 1) : 0;
+  }
+  int position_of(const Group& group, int row) const { return batch_.positions[group.first_token + row / group.heads]; }
+  int first_segment(const Group& group) const { return first_visible(position_of(group, 0)) / kSegment; }
+  int end_segment(const Group& group) const { return position_of(group, group.rows() - 1) / kSegment + 1; }
+
+  float* head_of(const Rows& rows, const Group& group, int row) const {
+    const int head = attention_.head_starts[group.kv_head] + row % group.heads;
+    return rows.row(group.first_token + row / group.heads) + head * attention_.head_size;
+  }
+
+  // Lists the tasks, and returns how many floats they park. With too few groups to keep the threads busy, each of a
+  // decoding token's segments is its own task.
+  int64_t plan(int threads, std::vector<Task>& tasks) const {
+    const bool split = threads > 1 && batch_.sequences * attention_.kv_heads < 4 * threads;
+    int64_t parked = 0;
+    tasks.clear();
+    for (int sequence = 0; sequence < batch_.sequences; sequence++) {
+      const int end = batch_.sequence_starts[sequence + 1];
+      for (int kv_head = 0; kv_head < attention_.kv_heads; kv_head++) {
+        const int heads = attention_.head_starts[kv_head + 1] - attention_.head_starts[kv_head];
+        const int step = std::max(1, kGroupRows / heads);
+        for (int token = batch_.sequence_starts[sequence]; token < end; token += step) {
+          const Group group{token, std::min(step, end - token), kv_head, heads};
+          const int first = first_segment(group), last = end_segment(group);
+          if (!split || group.tokens > 1 || last - first == 1) {
+            tasks.push_back({group, first, last, -1});
+            continue;
+          }
+          for (int segment = first; segment < last; segment++, parked += heads * partial_stride()) {
+            tasks.push_back({group, segment, segment + 1, parked});
+          }
+        }
+      }
+    }
+    return parked;
+  }
+
+  void run_task(const Task& task, float* parking) const {
+    thread_local std::vector<float> buffer;
+    const Group& group = task.group;
+    const int rows = group.rows(), stride = partial_stride(), size = attention_.head_size;
+    float* scores = at_least(buffer, kTileRows * kScoreStride + (2 * rows + kTileRows) * stride);
+    float *queries = scores + kTileRows * kScoreStride, *totals = queries + rows * stride,
+          *part = totals + rows * stride;
+    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    for (int row = 0; row < rows; row++) {
+      const float* query = head_of(qkv_, group, row);
+      for (int d = 0; d < size; d++) queries[row * stride + d] = query[d] * scale;
+      totals[row * stride + value_size_ + 1] = 0;
+    }
+    for (int segment = task.first_segment; segment < task.end_segment; segment++) {
+      for_row_tiles(rows, [&](int first, int count) {
+        float* target = task.parked < 0 ? part : parking + task.parked + first * stride;
+        if (!attend_segment(group, first, count, segment, queries + first * stride, scores, target)) return;
+        for (int row = 0; row < count && task.parked < 0; row++)
+          merge(totals + (first + row) * stride, part + row * stride);
+      });
+    }
+    for (int row = 0; row < rows && task.parked < 0; row++) finish(head_of(out_, group, row), totals + row * stride);
+  }
+
+  // Writes a partial result for each of `count` rows. False means that none of them sees this segment.
+  bool attend_segment(const Group& group, int first_row, int count, int segment, const float* queries, float* scores,
+                      float* parts) const {
+    const int base = segment * kSegment, stride = partial_stride();
+    const int* blocks = batch_.table.blocks(batch_.slots[group.first_token]) + base / kBlockSize;
+    const int begin = std::max(0, first_visible(position_of(group, first_row)) - base);
+    const int end = std::min(kSegment, position_of(group, first_row + count - 1) + 1 - base);
+    if (begin >= end) return false;
+    const int last_block = (end - 1) / kBlockSize;
+    const auto keys = [&](int block) { return attention_.keys<T>(blocks[std::min(block, last_block)], group.kv_head); };
+
+    const int padded_begin = begin / kPanel * kPanel, padded_end = round_up(end, kPanel);
+    across_panel(count, [&](auto& zeroed) INLINED {
+      for (int at = padded_begin; at < padded_end; at += kPanel) {
+        const int block = at / kBlockSize, size = attention_.head_size;
+        if (group.tokens == 1 && zeroed.column == 0) prefetch_blocks(keys(block + 2), keys(block + 3));
+        Lookahead none{reinterpret_cast<uintptr_t>(queries), 0};
+        auto tile = zeroed;
+        tile.add(queries, stride, Panel<T, kBlockSize>{keys(block), keys(block + 1)}, size, none);
+        tile.store_to(scores + at, kScoreStride);
+      }
+    });
+
+    for (int row = 0; row < count; row++) {
+      const int position = position_of(group, first_row + row);
+      const int from = std::clamp(first_visible(position) - base, begin, end),
+                to = std::clamp(position + 1 - base, from, end);
+      float* own = scores + row * kScoreStride;
+      std::fill(own + padded_begin, own + from, -kInfinity);
+      std::fill(own + to, own + padded_end, -kInfinity);
+      weigh(own + padded_begin, padded_end - padded_begin, from < to, parts + row * stride + value_size_);
+    }
+
+    for (int d = 0; d < value_size_; d += kPanel) {
+      across_panel(count, [&](auto& tile) INLINED {
+        Lookahead none{reinterpret_cast<uintptr_t>(queries), 0};
+        for (int at = begin; at < end;) {
+          const int offset = at % kBlockSize, depth = std::min(kBlockSize - offset, end - at);
+          const T* values =
+              attention_.values<T>(blocks[at / kBlockSize], group.kv_head) + d * kBlockSize + offset * kPanel;
+          tile.add(scores + at, kScoreStride, Panel<T, kPanel>{values, values + kHalfPanel}, depth, none);
+          at += depth;
+        }
+        tile.store_to(parts + d, stride);
+      });
+    }
+    return true;
+  }
+
+  // A decoding token reads each block once, from main memory, and blocks lie far apart.
+  ALWAYS_INLINE void prefetch_blocks(const T* first, const T* second) const {
+    for (int at = 0; at < attention_.head_elements(); at += 64 / sizeof(T)) {
+      __builtin_prefetch(first + at, 0, 2);
+      __builtin_prefetch(second + at, 0, 2);
+    }
+  }
+
+  // Turns scores into weights, in place, and notes the largest score and the weights' sum.
+  static void weigh(float* scores, int count, bool sees_any, float* summary) {
+    Vec largest = splat(-kInfinity), sum{};
+    for (int i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
+    const float top = sees_any ? max_lanes(largest) : 0;
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - top);
+      store(scores + i, weights);
+      sum += weights;
+    }
+    summary[0] = top, summary[1] = sum_lanes(sum);
+  }
+
+  // A sum of weights is zero only in a result that covers no position.
+  void merge(float* total, const float* part) const {
+    const int top = value_size_, sum = value_size_ + 1;
+    if (part[sum] == 0) return;
+    if (total[sum] == 0) return void(std::copy_n(part, value_size_ + 2, total));
+    const float largest = std::max(total[top], part[top]);
+    const Vec scales = exp(Vec{total[top] - largest, part[top] - largest});
+    for (int d = 0; d < value_size_; d += kLanes) {
+      store(total + d, fma(load(part + d), splat(scales[1]), load(total + d) * scales[0]));
+    }
+    total[sum] = part[sum] * scales[1] + total[sum] * scales[0];
+    total[top] = largest;
+  }
+
+  void finish(float* target, const float* total) const {
+    const float scale = 1 / total[value_size_ + 1];
+    for (int d = 0; d < attention_.head_size; d++) target[d] = total[d] * scale;
+  }
+
+  // A split group's first task merges them all.
+  void merge_parked(const Task& task, float* parking) const {
+    const Group& group = task.group;
+    if (task.parked < 0 || task.first_segment != first_segment(group)) return;
+    for (int row = 0; row < group.heads; row++) {
+      float* total = parking + task.parked + row * partial_stride();
+      for (int later = 1; later < end_segment(group) - task.first_segment; later++) {
+        merge(total, total + later * group.heads * partial_stride());
+      }
+      finish(head_of(out_, group, row), total);
+    }
+  }
+
+  const Rows &out_, &qkv_;
+  const Attention& attention_;
+  const Batch& batch_;
+  const int value_size_ = attention_.value_size();
+};
+
+}  // namespace
+
+void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch) {
+  if (attention.cache_type == kFloat16) {
+    Attender<Half>(out, qkv, attention, batch).run(pool);
+  } else {
+    Attender<float>(out, qkv, attention, batch).run(pool);
+  }
+}
+
+}  // namespace tokenyard

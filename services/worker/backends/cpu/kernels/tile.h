@@ -1,0 +1,111 @@
+// The one multiply that linears and attention share: a few rows times a panel of 32 columns.
+//
+// Each output is a single chain of fused multiply-adds, from depth 0 upwards. The tile's shape decides only which
+// chains run side by side, so a row's result does not depend on the rows around it.
+#pragma once
+
+#include <type_traits>
+
+#include "ops.h"
+
+namespace tokenyard {
+
+constexpr int kHalfPanel = kPanel / 2;
+constexpr int kStripsPerPanel = kHalfPanel / kLanes;  // A strip is one vector from each half of the panel.
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+
+// How many strips fit in the registers beside `rows` rows.
+constexpr int strips_for(int rows) {
+  int strips = kStripsPerPanel;
+  while (2 * strips * rows > kAccumulators) strips /= 2;
+  return strips;
+}
+
+// A panel's two halves, each [depth][kHalfPanel] with `Stride` elements from one depth to the next.
+template <class T, int Stride>
+struct Panel {
+  const T *low, *high;
+
+  ALWAYS_INLINE void read(int depth, int column, Vec& lows, Vec& highs) const {
+    if constexpr (std::is_same_v<T, BFloat>) {
+      Bits pairs;
+      std::memcpy(&pairs, low + depth * Stride + 2 * column, sizeof pairs);
+      lows = bit_cast<Vec>(pairs << 16);
+      highs = bit_cast<Vec>(pairs & 0xffff0000u);
+    } else {
+      lows = load(low + depth * Stride + column);
+      highs = load(high + depth * Stride + column);
+    }
+  }
+};
+
+// Memory to draw into the cache while a tile computes: one address for each step of depth.
+struct Lookahead {
+  uintptr_t address;  // It may point anywhere.
+  int step;
+};
+
+template <int R>
+struct Tile {
+  static constexpr int kStrips = strips_for(R);
+  int column;  // The first strip's, within each half of the panel.
+  Vec lows[R][kStrips] = {}, highs[R][kStrips] = {};
+
+  template <class P>
+  ALWAYS_INLINE void add(const float* x, int64_t stride, const P& panel, int depth, Lookahead& ahead) {
+    for (int k = 0; k < depth; k++) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+      ahead.address += ahead.step;
+      Vec low[kStrips], high[kStrips];
+      UNROLL for (int s = 0; s < kStrips; s++) panel.read(k, column + s * kLanes, low[s], high[s]);
+      UNROLL for (int r = 0; r < R; r++) {
+        const Vec factor = splat(x[r * stride + k]);
+        UNROLL for (int s = 0; s < kStrips; s++) {
+          lows[r][s] = fma(factor, low[s], lows[r][s]);
+          highs[r][s] = fma(factor, high[s], highs[r][s]);
+        }
+      }
+    }
+  }
+
+  // Calls write(row, column, low, high) for each strip of each row.
+  template <class Write>
+  ALWAYS_INLINE void emit(const Write& write) const {
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int s = 0; s < kStrips; s++) write(r, column + s * kLanes, lows[r][s], highs[r][s]);
+    }
+  }
+
+  ALWAYS_INLINE void store_to(float* out, int64_t stride) const {
+    emit([&](int row, int at, Vec low, Vec high) INLINED {
+      store(out + row * stride + at, low);
+      store(out + row * stride + at + kHalfPanel, high);
+    });
+  }
+};
+
+// Calls body(tile) with a zeroed tile of `rows` rows, as often as it takes to cover a panel's width.
+template <int R = kTileRows, class Body>
+ALWAYS_INLINE void across_panel(int rows, const Body& body) {
+  if (rows == R) {
+    for (int column = 0; column < kHalfPanel; column += Tile<R>::kStrips * kLanes) {
+      Tile<R> tile{column};
+      body(tile);
+    }
+  } else if constexpr (R > 1) {
+    across_panel<R - 1>(rows, body);
+  }
+}
+
+// Calls body(first, count) for the fewest tiles that cover `rows`, as even in size as they can be.
+template <class Body>
+ALWAYS_INLINE void for_row_tiles(int rows, const Body& body) {
+  const int tiles = ceil_div(rows, kTileRows);
+  for (int tile = 0, first = 0; tile < tiles; tile++) {
+    const int count = (rows - first) / (tiles - tile);
+    body(first, count);
+    first += count;
+  }
+}
+
+}  // namespace tokenyard

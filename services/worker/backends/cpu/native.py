@@ -1,0 +1,88 @@
+"""The compiled libraries: which one this processor can run, and its C interface (kernels/ops.h and program.cpp)."""
+
+import ctypes
+import importlib.util
+import platform
+from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ...dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+PANEL = 32
+TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2}
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_FLAGS_NEEDED = {"avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": _AVX2}
+
+
+def supported_instruction_sets() -> list[str]:
+    """What this processor runs, best first."""
+    if platform.machine() in ("aarch64", "arm64"):
+        return ["neon"]
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+    except OSError:
+        return []
+    return [name for name, needed in _FLAGS_NEEDED.items() if needed <= flags]
+
+
+def find_library(instruction_set: str) -> Path | None:
+    """None if it was not compiled at install."""
+    spec = importlib.util.find_spec(f"{__package__}._{instruction_set}")
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Rows(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "data count"), *_fields(c_int32, "width stride"))
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int32, "outputs inputs type gated"))
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int32, "tokens sequences sampled"),
+        *_fields(c_void_p, "slots positions sequence_starts sampled_rows table"),
+        *_fields(c_int32, "table_width blocks_column tokens_column"),
+    )
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "head_starts rotary_table q_norm k_norm cache"),
+        ("block_stride", c_int64),
+        *_fields(c_int32, "cache_type kv_heads head_size rotary_size window"),
+        ("norm_eps", c_float),
+    )
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    """Calls release the GIL."""
+    rows, matrix, batch, attention = POINTER(Rows), POINTER(Matrix), POINTER(Batch), POINTER(Attention)
+    signatures: dict[str, list[Any]] = {
+        "new_pool": [c_int32],
+        "delete_pool": [c_void_p],
+        "new_program": [],
+        "delete_program": [c_void_p],
+        "run_program": [c_void_p, c_void_p],
+        "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
+        "record_embed": [c_void_p, rows, matrix, batch],
+        "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
+        "record_pick_sampled": [c_void_p, rows, rows, batch],
+        "record_linear": [c_void_p, rows, rows, matrix, c_void_p],
+        "record_rotate_and_store": [c_void_p, rows, attention, batch],
+        "record_attend": [c_void_p, rows, rows, attention, batch],
+        "record_sample": [c_void_p, c_void_p, rows, batch],
+    }
+    library = ctypes.CDLL(str(path))
+    for name, arguments in signatures.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, c_void_p if name.startswith("new_") else None
+    return library

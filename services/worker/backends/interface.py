@@ -1,0 +1,117 @@
+"""The ops that a model is written in, and what else a back end gives the worker.
+
+A back end may run an op at once, or record it to be replayed, so a model never looks inside what an op returns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import DType, RawArray
+from ..engine.step import Runner
+from .slot_table import SlotLayout
+
+# Each back end has its own type for each of these.
+Activations: TypeAlias = Any  # A row for each of the batch's tokens.
+Matrix: TypeAlias = Any
+Vector: TypeAlias = Any
+LayerCache: TypeAlias = Any
+Batch: TypeAlias = Any
+
+Forward = Callable[[Batch, Sequence[LayerCache]], Activations]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. A row of its fused projection holds all query heads, then keys, then values."""
+
+    head_starts: tuple[int, ...]  # KV head h serves the query heads from head_starts[h] up to head_starts[h + 1].
+    head_size: int
+    rotary_size: int  # How many of a head's dimensions rotate.
+    rotary_table: Vector  # [positions, rotary_size]: cosines, then sines.
+    window: int = 0  # How many positions a token sees, itself included, or 0 for all.
+    q_norm: Vector | None = None
+    k_norm: Vector | None = None
+    norm_eps: float = 0.0
+
+    @property
+    def heads(self) -> int:
+        return self.head_starts[-1]
+
+    @property
+    def kv_heads(self) -> int:
+        return len(self.head_starts) - 1
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    sequences: int  # Also the most rows that one step samples.
+    tokens: int
+    layout: SlotLayout
+
+
+class Backend(ABC):
+    label: str  # For people, such as "cpu (avx512)".
+    identity: str  # Everything about it that can change a bit of the logits.
+    dtype: DType  # Of the matrices.
+
+    @abstractmethod
+    def new_matrix(self, shape: tuple[int, ...], gated: bool) -> Matrix:
+        """Room for [outputs, inputs] weights. Write every row before using it."""
+
+    @abstractmethod
+    def write_rows(self, matrix: Matrix, first_row: int, rows: RawArray) -> None:
+        """Convert and copy. The caller may reuse `rows` once this returns."""
+
+    @abstractmethod
+    def new_vector(self, values: NDArray[np.float32]) -> Vector:
+        """A norm's weights, a bias or a table. The caller must not change `values` afterwards."""
+
+    @abstractmethod
+    def block_bytes(self, shape: CacheShape) -> int:
+        """The size of one block of the KV cache, over all layers."""
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, blocks: int) -> list[LayerCache]: ...
+
+    @abstractmethod
+    def new_runner(self, forward: Forward, caches: Sequence[LayerCache], limits: StepLimits) -> Runner:
+        """What runs `forward` for each step, and samples from its logits."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, batch: Batch) -> Activations:
+        """Each token's row of the table, as float32: the start of the residual stream."""
+
+    @abstractmethod
+    def add_norm(self, residual: Activations, x: Activations | None, weight: Vector, eps: float) -> Activations:
+        """Add `x` to `residual`, in place. Return the sum's RMS norm."""
+
+    @abstractmethod
+    def linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations: ...
+
+    @abstractmethod
+    def gated_linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations:
+        """A linear, then silu(first half) * second half."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Activations, attention: Attention, cache: LayerCache, batch: Batch) -> None:
+        """Norm and rotate queries, in place, and keys. Write keys and values to the cache."""
+
+    @abstractmethod
+    def attend(self, qkv: Activations, attention: Attention, cache: LayerCache, batch: Batch) -> Activations:
+        """Causal attention of the queries. All keys and values come from the cache, this step's too."""
+
+    @abstractmethod
+    def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:
+        """A linear, to float32, of only the rows that sample."""

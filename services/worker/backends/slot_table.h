@@ -1,0 +1,77 @@
+// The slot table's fixed columns and the sampler's results, as slot_table.py and step_arrays.py lay them out, and the
+// sampling noise. It includes nothing, so that any kernel compiler can take it.
+#pragma once
+
+#ifndef TOKENYARD_FUNCTION
+#define TOKENYARD_FUNCTION inline
+#endif
+
+namespace tokenyard {
+
+constexpr int kBlockSize = 16;
+constexpr int kMaxBiases = 1024;
+constexpr int kMaxTopLogprobs = 20;
+constexpr int kFailedToken = -1;
+constexpr float kLogitLimit = 1e30f;  // Penalties stop here, so that differences of logits stay finite.
+
+struct Slot {
+  unsigned long long seed;
+  int prompt_length, vocab_size, top_k, logprobs, biases, masked;
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+  int unused[2];
+  int bias_ids[kMaxBiases];
+  float bias_values[kMaxBiases];
+};
+
+struct SlotTable {
+  int* words;
+  int width, blocks_column, tokens_column;
+
+  TOKENYARD_FUNCTION int* row(int slot) const { return words + static_cast<long long>(slot) * width; }
+  TOKENYARD_FUNCTION const Slot& settings(int slot) const { return *reinterpret_cast<const Slot*>(row(slot)); }
+  TOKENYARD_FUNCTION const int* blocks(int slot) const { return row(slot) + blocks_column; }
+  TOKENYARD_FUNCTION int* tokens(int slot) const { return row(slot) + tokens_column; }
+  TOKENYARD_FUNCTION bool allows(int slot, int token) const {
+    return row(slot)[sizeof(Slot) / sizeof(int) + token / 32] >> (token % 32) & 1;
+  }
+};
+
+struct SampleResult {
+  int token;
+  float logprob;
+  int top_ids[kMaxTopLogprobs];
+  float top_values[kMaxTopLogprobs];
+};
+
+// SplitMix64's output for the index-th state after `seed`.
+TOKENYARD_FUNCTION unsigned long long split_mix(unsigned long long seed, int index) {
+  unsigned long long z = seed + (index + 1ull) * 0x9E3779B97F4A7C15ull;
+  z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ (z >> 27)) * 0x94D049BB133111EBull;
+  return z ^ (z >> 31);
+}
+
+// Sampling is a race: each token waits -log(1 - noise) / probability, and the first to finish wins. The noise, in
+// (0, 1), is a hash of the seed, the new token's position and the token's id. It is finest near 0, where an unlikely
+// token wins.
+TOKENYARD_FUNCTION unsigned long long noise_key(unsigned long long seed, int position) {
+  return split_mix(split_mix(seed, 0), position);
+}
+
+TOKENYARD_FUNCTION float noise(unsigned long long key, int token) {
+  const float value = (static_cast<float>(static_cast<unsigned>(split_mix(key, token) >> 32)) + 0.5f) / 4294967296.f;
+  return value < 1.f ? value : 0.99999994f;
+}
+
+// A logit of a token that the prompt or the answer already holds, `count` times in the answer.
+TOKENYARD_FUNCTION float penalize(float logit, int count, const Slot& slot) {
+  logit = logit > 0 ? logit / slot.repetition_penalty : logit * slot.repetition_penalty;
+  if (count > 0) logit -= slot.frequency_penalty * count + slot.presence_penalty;
+  return logit > kLogitLimit ? kLogitLimit : logit < -kLogitLimit ? -kLogitLimit : logit;
+}
+
+TOKENYARD_FUNCTION bool has_penalties(const Slot& slot) {
+  return slot.repetition_penalty != 1 || slot.frequency_penalty != 0 || slot.presence_penalty != 0;
+}
+
+}  // namespace tokenyard

@@ -1,0 +1,114 @@
+"""The table that holds each running sequence on the device: a row of int32 words for each slot.
+
+A row has the sequence's sampling settings, its blocks and its tokens. The sampler appends to the tokens itself, and
+the next step reads them from there, so a step can be launched before the host has seen the last one's result.
+The kernels' `slot_table.h` mirrors the fixed columns.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.request_limits import MAX_LOGIT_BIASES
+from ...common.units import ceil_div, round_up
+from ..engine.block_pool import BLOCK_SIZE
+from ..engine.step import Admission, Step
+
+GREEDY_BELOW = 1e-5  # Lower temperatures count as 0, as in vLLM.
+
+
+class SlotSettings(NamedTuple):
+    seed: int
+    prompt_length: int
+    vocab_size: int
+    top_k: int  # 0 keeps all.
+    logprobs: int  # -1 when none are wanted.
+    biases: int  # How many of the bias columns are in use.
+    masked: int
+    temperature: float  # 0 is greedy.
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+
+
+_SETTINGS = struct.Struct("<Q6i6f8x")
+BIAS_IDS = _SETTINGS.size // 4
+BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIASES
+MASK = BIAS_VALUES + MAX_LOGIT_BIASES  # A bit for each token, set where it may be chosen.
+
+
+def read_settings(row: NDArray[np.int32]) -> SlotSettings:
+    return SlotSettings(*_SETTINGS.unpack_from(row[:BIAS_IDS].tobytes()))
+
+
+@dataclass(frozen=True)
+class SlotLayout:
+    """The columns that depend on the model."""
+
+    vocab_size: int
+    max_model_len: int
+
+    @cached_property
+    def blocks(self) -> int:
+        return MASK + ceil_div(self.vocab_size, 32)
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.blocks + ceil_div(self.max_model_len, BLOCK_SIZE)
+
+    @cached_property
+    def width(self) -> int:
+        return round_up(self.tokens + self.max_model_len, 4)
+
+    def writes(self, step: Step) -> Iterator[tuple[int, int, Sequence[int] | NDArray[np.int32]]]:
+        """What a step changes before it runs, as (slot, first column, words). No two overlap."""
+        for admission in step.admissions:
+            for column, words in self._admit(admission):
+                yield admission.slot, column, words
+        for slot, start, values in step.new_blocks:
+            yield slot, self.blocks + start, values
+        for slot, start, values in step.new_tokens:
+            yield slot, self.tokens + start, values
+
+    def apply(self, step: Step, table: NDArray[np.int32]) -> None:
+        for slot, column, words in self.writes(step):
+            table[slot, column : column + len(words)] = words
+
+    def _admit(self, admission: Admission) -> Iterator[tuple[int, NDArray[np.int32]]]:
+        sampling = admission.sampling
+
+        def one_if_unset(field: str) -> float:
+            return float(getattr(sampling, field)) if sampling.HasField(field) else 1.0
+
+        temperature = one_if_unset("temperature")
+        settings = SlotSettings(
+            seed=sampling.seed % 2**64,
+            prompt_length=admission.prompt_length,
+            vocab_size=admission.vocab_size,
+            top_k=sampling.top_k if 0 < sampling.top_k < admission.vocab_size else 0,
+            logprobs=min(sampling.logprobs, admission.vocab_size) if sampling.HasField("logprobs") else -1,
+            biases=len(sampling.logit_bias),
+            masked=bool(sampling.allowed_token_ids),
+            temperature=temperature if temperature >= np.float32(GREEDY_BELOW) else 0.0,
+            top_p=one_if_unset("top_p"),
+            min_p=sampling.min_p,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=one_if_unset("repetition_penalty"),
+        )
+        yield 0, np.frombuffer(_SETTINGS.pack(*settings), np.int32)
+        if settings.biases:
+            ids, values = zip(*sampling.logit_bias.items(), strict=True)
+            yield BIAS_IDS, np.array(ids, np.int32)
+            yield BIAS_VALUES, np.array(values, np.float32).view(np.int32)
+        if settings.masked:
+            allowed = np.zeros((self.blocks - MASK) * 32, bool)
+            allowed[list(sampling.allowed_token_ids)] = True
+            yield MASK, np.packbits(allowed, bitorder="little").view(np.int32)

@@ -1,0 +1,45 @@
+"""A step's inputs and results as arrays, in the form that every back end's kernels use."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.request_limits import MAX_TOP_LOGPROBS
+from ..engine.step import Logprobs, Step, StepResult
+
+# A sampled row's result, in int32 words: the token, its logprob, the likeliest ids, and their logprobs.
+TOKEN, LOGPROB, TOP_IDS = 0, 1, 2
+TOP_VALUES = TOP_IDS + MAX_TOP_LOGPROBS
+RESULT_WIDTH = TOP_VALUES + MAX_TOP_LOGPROBS
+
+
+class StepArrays(NamedTuple):
+    slots: NDArray[np.int32]  # For each token.
+    positions: NDArray[np.int32]  # For each token.
+    sequence_starts: NDArray[np.int32]  # Each sequence's first row, and then the number of tokens.
+    sampled_rows: NDArray[np.int32]
+
+
+def flatten_step(step: Step) -> StepArrays:
+    slots, starts, counts, samples = np.array([step.slots, step.starts, step.counts, step.samples], np.int32)
+    if max(step.counts) == 1:
+        rows = np.arange(len(slots) + 1, dtype=np.int32)
+        return StepArrays(slots, starts, rows, rows[:-1][samples > 0])
+    bounds = np.zeros(len(slots) + 1, np.int32)
+    np.cumsum(counts, out=bounds[1:])
+    rows = np.arange(bounds[-1], dtype=np.int32)
+    positions = rows + np.repeat(starts - bounds[:-1], counts)
+    return StepArrays(
+        np.repeat(slots, counts), positions, bounds, rows[rows >= np.repeat(bounds[1:] - samples, counts)]
+    )
+
+
+def read_results(results: NDArray[np.int32]) -> StepResult:
+    def logprobs(row: int, top: int) -> Logprobs:
+        words = results[row]
+        floats = words.view(np.float32)
+        ids, values = words[TOP_IDS : TOP_IDS + top], floats[TOP_VALUES : TOP_VALUES + top]
+        return Logprobs(float(floats[LOGPROB]), ids.tolist(), values.tolist())
+
+    return StepResult(results[:, TOKEN].tolist(), logprobs)

@@ -1,0 +1,79 @@
+"""How long a context, and how large a KV cache, the settings and the machine allow."""
+
+from dataclasses import dataclass
+
+from ..common.errors import Diagnosis
+from ..common.reporter import Reporter
+from ..common.settings import WorkerSettings
+from ..common.units import ceil_div, format_bytes
+from .engine.block_pool import BLOCK_SIZE
+
+_USUAL_CPU_CACHE = 4 << 30
+_LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_model_len: int
+    blocks: int
+
+
+def check_settings(settings: WorkerSettings, model_limit: int) -> None:
+    """Refuse what no amount of memory would make possible."""
+    if settings.max_model_len is not None and not 2 <= settings.max_model_len <= model_limit:
+        raise _refusal(
+            f"--max-model-len {settings.max_model_len} is out of range",
+            f"config.json gives this model positions for {model_limit} tokens, and a prompt and an answer take 2",
+            f"give a value from 2 to {model_limit}, or leave it out",
+        )
+    for name, limit in _LIMITS.items():
+        if (value := getattr(settings, name) or 0) > limit:
+            raise _refusal(f"--{name.replace('_', '-')} {value} is too large", f"the limit is {limit}", "lower it")
+    if settings.kv_cache_memory_bytes and settings.num_gpu_blocks_override:
+        error = "--kv-cache-memory-bytes and --num-gpu-blocks-override were both given"
+        raise _refusal(error, "each sets the size of the KV cache", "leave one out")
+
+
+def memory_after_weights(available: int, weight_bytes: int) -> int:
+    if weight_bytes >= available:
+        raise _refusal(
+            "the weights do not fit in memory",
+            f"they take {format_bytes(weight_bytes)}, and {format_bytes(available)} is available",
+            "free some memory, choose a smaller model, or use a 16-bit --dtype",
+        )
+    return available - weight_bytes
+
+
+def default_cpu_cache(settings: WorkerSettings, model_limit: int, block_bytes: int, free: int) -> int:
+    one_sequence = ceil_div(settings.max_model_len or model_limit, BLOCK_SIZE) * block_bytes
+    # A length that the user asked for may take more than the usual half.
+    room = max(free // 2, min(free, one_sequence)) if settings.max_model_len else free // 2
+    return min(max(_USUAL_CPU_CACHE, one_sequence), room, one_sequence * settings.max_num_seqs * 16)
+
+
+def size_cache(
+    settings: WorkerSettings, model_limit: int, block_bytes: int, default_bytes: int, free: int, reporter: Reporter
+) -> Capacity:
+    """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
+    blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default_bytes) // block_bytes
+    length, tokens = settings.max_model_len or model_limit, blocks * BLOCK_SIZE
+    size = format_bytes(blocks * block_bytes)
+    if blocks * block_bytes > free:
+        because = f"it would take {size}, and the weights leave {format_bytes(free)}"
+        raise _refusal("the KV cache does not fit in memory", because, "ask for a smaller one")
+    if tokens < length and (settings.max_model_len or not blocks):
+        needed = format_bytes(ceil_div(length, BLOCK_SIZE) * block_bytes)
+        raise _refusal(
+            f"the KV cache cannot hold one sequence of {length} tokens",
+            f"that takes {needed}, and the cache has {size}, for {tokens} tokens",
+            "lower --max-model-len, or give the cache more memory with --kv-cache-memory-bytes",
+        )
+    if tokens < length:
+        reporter.notice(
+            f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
+        )
+    return Capacity(min(length, tokens), blocks)
+
+
+def _refusal(error: str, because: str, fix: str) -> Diagnosis:
+    return Diagnosis(error, where="planning memory and lengths", because=because, fix=fix)

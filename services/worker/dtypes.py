@@ -1,0 +1,34 @@
+"""The types that weights come in. numpy has no bfloat16, so values travel as bits with a label."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str  # As in --dtype, and in torch.
+    code: str  # As in safetensors.
+    size: int
+
+    @property
+    def bits(self) -> str:
+        """The numpy type that carries it."""
+        return f"<i{self.size}"
+
+
+FLOAT32, FLOAT16, BFLOAT16 = DType("float32", "F32", 4), DType("float16", "F16", 2), DType("bfloat16", "BF16", 2)
+DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
+
+
+@dataclass(frozen=True)
+class RawArray:
+    bits: NDArray[Any]  # Contiguous.
+    dtype: DType
+
+    def to_float32(self) -> NDArray[np.float32]:
+        if self.dtype is BFLOAT16:
+            return (self.bits.astype(np.int32) << 16).view(np.float32)
+        return self.bits.view(self.dtype.name).astype(np.float32)

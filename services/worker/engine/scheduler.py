@@ -1,0 +1,164 @@
+"""Which tokens run next.
+
+There are no prefill and decode phases. Each sequence catches up with its own tokens, oldest first, under one budget
+for the step. When blocks run out, the youngest gives its own back and starts over later, from the prefix cache as
+far as that goes. The oldest is never preempted, and the cache holds one sequence of any length, so all finish.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from ...common.units import ceil_div
+from .block_pool import BLOCK_SIZE, BlockPool, extend_hashes
+from .sequence import Sequence
+from .step import FAILED_TOKEN, Admission, Run, Step
+
+
+@dataclass(slots=True)
+class Scheduled:
+    step: Step = field(default_factory=Step)
+    # Each sequence that samples, with the draft that it checks. It has one row more than the draft has tokens.
+    samplers: list[tuple[Sequence, list[int]]] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, blocks: int, max_sequences: int, max_step_tokens: int, prefix_caching: bool = True) -> None:
+        self.pool = BlockPool(blocks)
+        self.max_sequences = max_sequences
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.preemptions = 0
+        self._max_step_tokens = max_step_tokens
+        self._prefix_caching = prefix_caching
+        self._free_slots = list(reversed(range(max_sequences)))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence and free what it holds. Steps run in order, so one in flight harms no later owner."""
+        sequence.finished = True
+        if sequence.slot < 0:
+            self.waiting.remove(sequence)
+        else:
+            self.running.remove(sequence)
+            self._evict(sequence)
+
+    def schedule(self) -> Scheduled | None:
+        """Plan the next step, which the caller must launch. None means that nothing can run yet."""
+        plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
+        spare_rows = self.max_sequences - len(self.running)  # A step samples no more rows than there are slots.
+        for sequence in self.running:  # Preemption shortens the list from its end, which has not had its turn.
+            length = len(sequence.tokens) + sequence.awaited
+            if budget == 0 or sequence.drafting or length >= sequence.max_length:
+                continue
+            count = min(length - sequence.computed, budget)
+            draft = sequence.draft
+            if draft:
+                room = 0 if sequence.awaited else min(budget - count, sequence.max_length - length - 1, spare_rows)
+                draft, sequence.draft = draft[:room], []
+                spare_rows -= len(draft)
+            if self._grow(sequence, sequence.computed + count + len(draft), plan.step):
+                self._feed(sequence, count, draft, plan)
+                budget -= count + len(draft)
+        while self.waiting and budget and spare_rows and preemptions == self.preemptions:
+            sequence = self.waiting[0]
+            if not self._admit(sequence, plan.step):
+                break
+            count = min(len(sequence.tokens) - sequence.computed, budget)
+            self._feed(sequence, count, [], plan)
+            budget, spare_rows = budget - count, spare_rows - 1
+        return plan if plan.step.slots else None
+
+    def accept(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> tuple[list[int], str]:
+        """Take in what a step sampled for an unfinished sequence. Return its new tokens, and why it ended, if so."""
+        sequence.awaited -= 1
+        tokens, reason, taken = sequence.tokens, "", 0
+        for taken, token in enumerate(sampled, 1):
+            if token == FAILED_TOKEN:
+                self.finish(sequence)
+                return [], "error"
+            tokens.append(token)
+            reason = "stop" if token in sequence.stop_ids else "length" if len(tokens) >= sequence.max_length else ""
+            if reason or taken > len(draft) or token != draft[taken - 1]:
+                break
+        if draft:
+            sequence.drafting = False
+            sequence.computed = min(sequence.computed, len(tokens) - 1)  # Roll back the wrong guesses.
+        if reason:
+            self.finish(sequence)
+        return sampled[:taken], reason
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        """Start a waiting sequence, if there are blocks for all the tokens that it has."""
+        if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
+            return False
+        tokens, cached = sequence.tokens, []
+        if self._prefix_caching:
+            reusable = (len(tokens) - 1) // BLOCK_SIZE  # The last token is always fed, for its logits.
+            extend_hashes(sequence.block_hashes, tokens, reusable)
+            cached = self.pool.match(sequence.block_hashes[:reusable])
+        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
+        if fresh + self.pool.count_idle(cached) > self.pool.available:
+            return False
+        self.pool.share(cached)
+        sequence.blocks = cached + [self.pool.allocate() for _ in range(fresh)]
+        sequence.published, sequence.computed = len(cached), len(cached) * BLOCK_SIZE
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        sequence.slot = slot = self._free_slots.pop()
+        self.running.append(self.waiting.popleft())
+        step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling))
+        step.new_tokens.append(Run(slot, 0, tokens.copy()))
+        step.new_blocks.append(Run(slot, 0, sequence.blocks.copy()))
+        return True
+
+    def _grow(self, sequence: Sequence, length: int, step: Step) -> bool:
+        """Find blocks for `length` tokens. False means that the sequence was itself preempted."""
+        blocks = sequence.blocks
+        if len(blocks) * BLOCK_SIZE >= length:
+            return True
+        missing = ceil_div(length, BLOCK_SIZE) - len(blocks)
+        while self.pool.available < missing:
+            youngest = self.running.pop()
+            self._evict(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        fresh = [self.pool.allocate() for _ in range(missing)]
+        step.new_blocks.append(Run(sequence.slot, len(blocks), fresh))
+        blocks += fresh
+        return True
+
+    def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
+        step, start = plan.step, sequence.computed
+        samples = start + count == len(sequence.tokens) + sequence.awaited
+        step.slots.append(sequence.slot)
+        step.starts.append(start)
+        step.counts.append(count + len(draft))
+        step.samples.append(1 + len(draft) if samples else 0)
+        if samples:
+            sequence.awaited += 1
+            plan.samplers.append((sequence, draft))
+        if draft:
+            sequence.drafting = True
+            step.new_tokens.append(Run(sequence.slot, start + count, draft))
+        sequence.computed = start + count + len(draft)
+        if sequence.computed // BLOCK_SIZE > sequence.published:
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offer the full blocks of known tokens. Each layer writes before it reads, so this step may share them."""
+        if self._prefix_caching:
+            full = min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE
+            extend_hashes(sequence.block_hashes, sequence.tokens, full)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
+            sequence.published = full
+
+    def _evict(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pool.release(sequence.blocks)
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.blocks, sequence.computed, sequence.published, sequence.draft = -1, [], 0, 0, []

@@ -1,0 +1,36 @@
+"""Model families. Each reads its own config.json into an `Architecture`, which the shared decoder runs."""
+
+from collections.abc import Callable
+
+from ...common.errors import Diagnosis, quoted
+from . import llama, mistral, qwen
+from .architecture import Architecture
+from .config import Config
+
+FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "LlamaForCausalLM": llama.describe,
+    "MistralForCausalLM": mistral.describe,
+    "Qwen2ForCausalLM": qwen.describe_qwen2,
+    "Qwen3ForCausalLM": qwen.describe_qwen3,
+}
+
+
+def describe_model(config: Config) -> Architecture:
+    """Dispatch on `architectures`: converted checkpoints often carry another family's `model_type`."""
+    names = config.get("architectures", list[str], [])
+    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
+    if family is None:
+        raise Diagnosis(
+            f"the architecture {quoted(names[0])} is not supported" if names else "config.json names no architecture",
+            where="reading config.json",
+            because=f"`architectures` must hold one of {', '.join(FAMILIES)}",
+            fix="serve a model of one of those families",
+        )
+    if quantization := config.section("quantization_config"):
+        raise Diagnosis(
+            f"the checkpoint is quantized ({quoted(quantization.get('quant_method', str, 'by an unnamed method'))})",
+            where="reading config.json",
+            because="only bfloat16, float16 and float32 weights are supported",
+            fix="serve the model's unquantized checkpoint",
+        )
+    return family(config)

@@ -1,0 +1,60 @@
+"""Typed reading of config.json, without transformers, whose import takes seconds."""
+
+import math
+from typing import Any, TypeVar
+
+import msgspec
+
+from ...common.errors import Diagnosis, quoted
+
+T = TypeVar("T")
+REQUIRED: Any = object()
+
+
+class Config:
+    """A JSON object. A key that is null counts as absent, unless a reader says otherwise."""
+
+    def __init__(self, values: dict[str, Any], filename: str = "config.json", prefix: str = "") -> None:
+        self.values, self._filename, self._prefix = values, filename, prefix
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def get(self, key: str, kind: type[T], default: T = REQUIRED) -> T:
+        if (value := self.values.get(key)) is None:
+            if default is REQUIRED:
+                raise self.wrong(key, "it is missing")
+            return default
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise self.wrong(key, f"it is {quoted(value)}: {str(error).replace('Expected', 'expected')}") from None
+
+    def size(self, key: str, default: int = REQUIRED) -> int:
+        """A whole number above zero. Some writers spell 4096 as 4096.0."""
+        value = self.values.get(key)
+        size = int(value) if isinstance(value, float) and value.is_integer() else self.get(key, int, default)
+        if not 0 < size < 2**31:
+            raise self.wrong(key, f"it is {size}, and must be from 1 to {2**31 - 1}")
+        return size
+
+    def positive(self, key: str, default: float = REQUIRED) -> float:
+        value = self.get(key, float, default)
+        if not 0 < value < math.inf:
+            raise self.wrong(key, f"it is {value}, and must be a finite number above 0")
+        return value
+
+    def size_unless_null(self, key: str, default: int) -> int | None:
+        """For the keys where transformers tells null from absent."""
+        return None if key in self.values and self.values[key] is None else self.size(key, default)
+
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, dict[str, Any], {}), self._filename, f"{self._prefix}{key}.")
+
+    def wrong(self, key: str, because: str, fix: str = "") -> Diagnosis:
+        return Diagnosis(
+            f"cannot use `{self._prefix}{key}` in {self._filename}",
+            where=f"reading {self._filename}",
+            because=because,
+            fix=fix or f"correct it, or download {self._filename} again",
+        )
