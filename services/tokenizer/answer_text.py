@@ -1,0 +1,47 @@
+"""One answer's text, token by token."""
+
+import codecs
+from collections.abc import Sequence
+
+from ..protocol import tokenizer_pb2
+from .stop_strings import StopMatcher
+from .vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class AnswerText:
+    """Its state follows from the `OpenAnswer` and the tokens alone, however they were grouped into frames."""
+
+    def __init__(self, vocabulary: Vocabulary, opened: tokenizer_pb2.OpenAnswer) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special_ids if opened.skip_special_tokens else frozenset()
+        self._matcher = StopMatcher(opened.stop, opened.include_stop_str_in_output) if opened.stop else None
+        self._silent_ids = frozenset(() if opened.include_stop_str_in_output else opened.stop_token_ids)
+        self._utf8 = _Utf8Decoder("replace")
+        self._begun = self._stopped = False
+        for token in opened.prompt_tail:
+            self._decode(token)
+
+    def push(self, tokens: Sequence[int], last: bool) -> tuple[str, int]:
+        """Return the text that can be sent, and how many of the tokens it took to complete a stop string, or 0."""
+        if self._stopped:
+            return "", 0
+        text = ""
+        for count, token in enumerate(tokens, 1):
+            piece = "" if token in self._silent_ids else self._decode(token)
+            if last and count == len(tokens):
+                piece += self._utf8.decode(b"", final=True)
+            if self._matcher:
+                piece, self._stopped = self._matcher.push(piece)
+            text += piece
+            if self._stopped:
+                return text, count
+        return text + self._matcher.flush() if last and self._matcher else text, 0
+
+    def _decode(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        spelling = self._vocabulary.spell(token) if self._begun else self._vocabulary.spell_first(token)
+        self._begun = True
+        return self._utf8.decode(spelling)
