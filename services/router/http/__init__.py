@@ -1,0 +1,1 @@
+"""The HTTP front door, in OpenAI's dialect with vLLM's extra fields."""
