@@ -1,0 +1,1 @@
+"""The `tokenyard` command, and the supervisor behind `tokenyard serve`."""

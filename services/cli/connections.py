@@ -1,0 +1,150 @@
+"""A streaming client for any OpenAI-style server, and its twin for Tokenyard's gRPC."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import urlsplit
+
+import aiohttp
+import grpc
+import msgspec
+
+from ..common.errors import Diagnosis, brief
+from ..protocol import common_pb2, inference_pb2, inference_pb2_grpc
+from .client_settings import TargetSettings
+
+Prompt = str | list[int] | list[dict[str, str]]  # A text, token ids, or messages.
+
+_CONNECT_SECONDS = 10
+_START_A_SERVER = "check the address, or start a server with `tokenyard serve MODEL`"
+
+
+class Chunk(NamedTuple):
+    text: str
+    has_tokens: bool  # False for a chunk that only carries a role or the usage.
+    usage: tuple[int, int] | None = None  # The prompt's tokens, and the answer's.
+
+
+class Connection(Protocol):
+    model: str
+
+    async def first_model(self) -> str: ...
+
+    def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
+        """Any failure is a Diagnosis."""
+        ...
+
+
+@contextlib.asynccontextmanager
+async def connect(target: TargetSettings) -> AsyncIterator[Connection]:
+    headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    async with contextlib.AsyncExitStack() as stack:
+        connection: Connection
+        if target.url.startswith("grpc://"):
+            channel = await stack.enter_async_context(grpc.aio.insecure_channel(urlsplit(target.url).netloc))
+            connection = _Grpc(target.url, channel, tuple(headers.items()))
+        else:
+            session = aiohttp.ClientSession(
+                headers=headers,
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+                read_bufsize=1 << 20,  # The longest line is twice this.
+            )
+            connection = _Http(target.url, await stack.enter_async_context(session))
+        connection.model = target.model_name or await connection.first_model()
+        yield connection
+
+
+def _failure(url: str, because: str, fix: str = "change the request as the server says") -> Diagnosis:
+    return Diagnosis("the request failed", where=f"talking to {url}", because=because, fix=fix)
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return bool(prompt) and isinstance(prompt[0], dict)
+
+
+class _Http:
+    model = ""
+
+    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
+        self._url = url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1")
+        self._session = session
+
+    async def first_model(self) -> str:
+        async with self._request("GET", "/models") as response:
+            return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+
+    async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
+        route, field = ("/chat/completions", "messages") if _is_chat(prompt) else ("/completions", "prompt")
+        body = {"model": self.model, field: prompt, "stream": True, "stream_options": {"include_usage": True}}
+        finished = False
+        async with self._request("POST", route, body | sampling) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = msgspec.json.decode(line[5:])
+                if event.get("error"):
+                    raise _failure(self._url, _message_of(event), "send it again")
+                choice, usage = (event.get("choices") or [{}])[0], event.get("usage")
+                text = choice.get("text", (choice.get("delta") or {}).get("content"))
+                finished |= bool(choice.get("finish_reason"))
+                counts = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
+                yield Chunk(text or "", bool(text) or "text" in choice, counts)
+        if not finished:
+            raise _failure(self._url, "the stream ended before the answer did", "send it again")
+
+    @contextlib.asynccontextmanager
+    async def _request(self, method: str, route: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self._url + route, json=body) as response:
+                if response.status != 200:
+                    text = await response.text(errors="replace")
+                    with contextlib.suppress(msgspec.DecodeError):
+                        text = _message_of(msgspec.json.decode(text))
+                    raise _failure(self._url, f"status {response.status}: {text[:500]}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _failure(self._url, brief(error), _START_A_SERVER) from None
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
+            raise _failure(
+                self._url, f"its answer is not in OpenAI's format: {brief(error)}", _START_A_SERVER
+            ) from None
+
+
+def _message_of(body: Any) -> str:
+    error = body.get("error", body) if isinstance(body, dict) else body
+    return str(error.get("message", error) if isinstance(error, dict) else error)
+
+
+class _Grpc:
+    model = ""
+
+    def __init__(self, url: str, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
+        self._url, self._stub, self._metadata = url, inference_pb2_grpc.InferenceStub(channel), metadata
+
+    async def first_model(self) -> str:
+        async with self._errors():
+            request = inference_pb2.GetModelInfoRequest()
+            info = await self._stub.GetModelInfo(request, metadata=self._metadata, timeout=_CONNECT_SECONDS)
+            return str(info.names[0])
+
+    async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
+        field = "prompt" if isinstance(prompt, str) else "messages" if _is_chat(prompt) else "token_ids"
+        given: dict[str, Any] = {field: prompt}
+        async with self._errors():
+            request = inference_pb2.GenerateRequest(model=self.model, sampling=common_pb2.Sampling(**sampling), **given)
+            async for reply in self._stub.Generate(request, metadata=self._metadata):
+                usage = (reply.usage.prompt_tokens, reply.usage.completion_tokens) if reply.finish_reason else None
+                yield Chunk(reply.text, True, usage)
+
+    @contextlib.asynccontextmanager
+    async def _errors(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            because = f"{error.code().name}: {error.details()}"
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise _failure(self._url, because, _START_A_SERVER) from None
+            raise _failure(self._url, because) from None
+        except ValueError as error:
+            raise _failure(self._url, brief(error), "give a smaller number") from None

@@ -1,0 +1,137 @@
+"""`tokenyard serve`: the same three programs that run alone, as child processes that end together."""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from ..common.errors import Diagnosis
+from ..common.ports import choose_grpc_port
+from ..common.reporter import read_reports
+from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
+from ..protocol import report_pb2
+from .display import Display, ready_message
+from .flags import to_arguments
+
+_SECONDS_TO_STOP = 5
+# When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
+_SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
+
+# A service's name with its report, or with None once it has ended.
+Events = queue.SimpleQueue[tuple[str, report_pb2.Report | None]]
+
+
+class Child:
+    def __init__(self, name: str, arguments: Sequence[str], events: Events) -> None:
+        self.name = name
+        self.ports: report_pb2.Listening | None = None
+        self.ready: report_pb2.Ready | None = None
+        reading, writing = os.pipe()
+        # -P keeps the current folder, which may be a model's, off the import path.
+        command = [sys.executable, "-P", "-m", "tokenyard", name, *arguments, f"--report-fd={writing}"]
+        # Its own process group keeps Ctrl-C from it, so that we stop it, in order. It ends if its stdin closes.
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], process_group=0)
+        os.close(writing)
+        threading.Thread(target=self._listen, args=(reading, events), daemon=True).start()
+
+    def _listen(self, fd: int, events: Events) -> None:
+        with os.fdopen(fd, "rb") as pipe:
+            for report in read_reports(pipe):
+                events.put((self.name, report))
+        events.put((self.name, None))
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(_SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def explain_death(self) -> Diagnosis:
+        status, fix = self.process.wait(), "start again; if it recurs, report a bug with what was printed above"
+        because = f"it exited with status {status}"
+        if status < 0:
+            because = f"it got signal {-status} ({signal.strsignal(-status)})"
+        if status == -signal.SIGKILL:
+            fix = "if nobody killed it, the kernel did, for want of memory: free some, or lower --kv-cache-memory-bytes"
+        phase = "serving" if self.ready else "starting"
+        return Diagnosis(f"the {self.name} ended unexpectedly", where=phase, because=because, fix=fix)
+
+
+class _Stop(Exception):
+    """A signal asked for it."""
+
+
+def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer: TokenizerSettings) -> None:
+    choose_grpc_port(router.host, router.port, router.grpc_port)  # A taken port is found before any loading.
+    events: Events = queue.SimpleQueue()
+    children: dict[str, Child] = {}
+    display = Display()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
+            signal.signal(number, lambda *_: events.put(("", None)))
+    try:
+        for name, settings in (("worker", worker), ("tokenizer", tokenizer)):
+            children[name] = Child(name, [f"--model={model}", *to_arguments(settings)], events)
+        with contextlib.suppress(_Stop):
+            _supervise(children, events, router, display)
+    finally:
+        for child in reversed(children.values()):  # The router first, or it would mourn the others.
+            child.stop()
+        display.close()
+
+
+def _supervise(children: dict[str, Child], events: Events, router: RouterSettings, display: Display) -> None:
+    announced = False
+    while True:
+        name, report = _next_event(events)
+        child = children[name]
+        if report is None:
+            raise child.explain_death()
+        match report.WhichOneof("event"):
+            case "progress":
+                display.progress(report.progress)
+            case "notice" if name != "router":  # The router's are of lost services, which we diagnose ourselves.
+                display.say(report.notice)
+            case "listening":
+                child.ports = report.listening
+            case "ready":
+                child.ready = report.ready
+            case "diagnosis":
+                better = _worker_diagnosis(events) if name == "tokenizer" and not children["worker"].ready else None
+                raise Diagnosis.from_proto(better or report.diagnosis)
+
+        addresses = {name: (f"127.0.0.1:{each.ports.grpc_port}",) for name, each in children.items() if each.ports}
+        if "router" not in children and len(addresses) == len(children):
+            peers = PeerSettings(addresses["tokenizer"], addresses["worker"])
+            children["router"] = Child("router", [*to_arguments(router), *to_arguments(peers)], events)
+        front, worker = children.get("router"), children["worker"]
+        if not announced and front and front.ports and front.ready and worker.ready:
+            announced = True
+            display.say(*ready_message(router.host, front.ports, front.ready.model, worker.ready.summary))
+
+
+def _next_event(events: Events) -> tuple[str, report_pb2.Report | None]:
+    while True:
+        with contextlib.suppress(queue.Empty):  # The kernel may hand a signal to another thread, so wake to look.
+            name, report = events.get(timeout=1)
+            if not name:
+                raise _Stop
+            return name, report
+
+
+def _worker_diagnosis(events: Events) -> report_pb2.Diagnosis | None:
+    with contextlib.suppress(queue.Empty):
+        while True:
+            name, report = events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
+            event = report.WhichOneof("event") if report else None
+            if name == "worker" and report and event == "diagnosis":
+                return report.diagnosis
+            if not name or (name == "worker" and event in (None, "progress", "ready")):
+                break
+    return None
