@@ -28,6 +28,9 @@ class WorkerListener(Protocol):
 
 class WorkerLink(Link):
     kind = "worker"
+    _sent: int
+    _sequences: int  # What is left of the credit.
+    _blocks: int
 
     def __init__(
         self, address: str, reporter: Reporter, on_change: Callable[[], None], listener: WorkerListener
@@ -59,9 +62,7 @@ class WorkerLink(Link):
 
     def _reset(self) -> None:
         self._outgoing = worker_pb2.RequestBatch()
-        self._sent: int = 0
-        self._sequences: int = 0
-        self._blocks: int = 0
+        self._sent = self._sequences = self._blocks = 0
         self._unseen: deque[int] = deque()  # The blocks of each request that the last credit did not know of.
 
     async def _converse(self) -> None:

@@ -1,0 +1,91 @@
+"""llama.cpp's engine alone, on a Llama checkpoint. No HTTP, tokenizer or scheduler is in its figures."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from tokenyard.worker.checkpoint.headers import DTYPE_OF_CODE, read_header
+from tokenyard.worker.dtypes import RawArray
+
+TYPES = {"f16": gguf.GGMLQuantizationType.F16, "bf16": gguf.GGMLQuantizationType.BF16}
+_MICRO_BATCH = 128
+_SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+
+
+def write_gguf(folder: Path, target: Path, kind: str) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
+    head_size = config["hidden_size"] // heads
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")  # Prompts are token ids.
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, stored in read_header(folder / "model.safetensors").items():
+        dtype = DTYPE_OF_CODE[stored.code]
+        values = RawArray(np.memmap(stored.path, dtype.bits, "r", stored.offset, stored.shape), dtype).to_float32()
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, where transformers rotates halves.
+            values = values.reshape(-1, 2, head_size // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        type_ = TYPES[kind] if values.ndim == 2 else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(np.array(values), type_), raw_dtype=type_)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class Peer:
+    def __init__(self, path: Path, threads: int) -> None:
+        llama_cpp.llama_log_set(_SILENCE, None)
+        llama_cpp.llama_backend_init()
+        self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._threads = threads
+
+    def generate(self, prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], float]:
+        """Greedy answers to prompts of one length, and the seconds that they took once the context was made."""
+        streams, length = len(prompts), len(prompts[0])
+        options = llama_cpp.llama_context_default_params()
+        options.n_seq_max, options.n_ctx = streams, streams * (length + tokens)
+        options.n_batch, options.n_ubatch = streams * length, _MICRO_BATCH
+        options.n_threads = options.n_threads_batch = self._threads
+        options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        context = llama_cpp.llama_init_from_model(self._model, options)
+        batch = llama_cpp.llama_batch_init(streams * length, 0, 1)
+        try:
+            step = self._stepper(context, batch)
+            start = time.perf_counter()
+            columns = [step(prompts, 0)]
+            for position in range(length, length + tokens - 1):
+                columns.append(step([[token] for token in columns[-1]], position))
+            return np.transpose(columns).tolist(), time.perf_counter() - start
+        finally:
+            llama_cpp.llama_batch_free(batch)
+            llama_cpp.llama_free(context)
+
+    def _stepper(self, context: int, batch: llama_cpp.llama_batch) -> Callable[[list[list[int]], int], list[int]]:
+        def step(rows: list[list[int]], position: int) -> list[int]:
+            width = len(rows[0])
+            batch.n_tokens = len(rows) * width
+            for index in range(batch.n_tokens):
+                stream, offset = divmod(index, width)
+                batch.token[index], batch.pos[index] = rows[stream][offset], position + offset
+                batch.n_seq_id[index], batch.seq_id[index][0], batch.logits[index] = 1, stream, offset == width - 1
+            if llama_cpp.llama_decode(context, batch):
+                raise SystemExit("llama_decode failed")
+            logits = (llama_cpp.llama_get_logits_ith(context, end) for end in range(width - 1, batch.n_tokens, width))
+            return [int(np.ctypeslib.as_array(row, (self._vocab_size,)).argmax()) for row in logits]
+
+        return step

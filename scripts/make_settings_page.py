@@ -1,0 +1,26 @@
+"""Print docs/settings.md, from the settings' declarations."""
+
+from tokenyard.cli import flags
+from tokenyard.cli.main import COMMANDS
+
+INTRODUCTION = """# Settings
+
+<!-- Written by `make settings`. Edit the declarations, not this page. -->
+
+MODEL is a hub name or a folder; `--model MODEL` works too. In a flag's name, `_` may stand for `-`. Each switch has a
+`--no-` form. Counts take a suffix: `4k` is 4,000 and `4K` is 4,096. A flag that is not listed here is refused."""
+
+
+def main() -> None:
+    print(INTRODUCTION)
+    for settings in dict.fromkeys(each for command in COMMANDS.values() for each in command.settings):
+        users = [f"`{name}`" for name, command in COMMANDS.items() if settings in command.settings]
+        print(f"\n## For {', '.join(users)}\n\n| Flag | Meaning |\n|---|---|")
+        for name, field, flag in flags.declared(settings):
+            names = ", ".join(f"`{each}`" for each in (flag.short, name) if each)
+            choices = f" One of {', '.join(f'`{each}`' for each in flag.choices)}." if flag.choices else ""
+            print(f"| {names} | {flags.describe(field, flag)}{choices} |")
+
+
+if __name__ == "__main__":
+    main()
