@@ -1,0 +1,61 @@
+"""`chat`, `complete` and `bench`, through both doors."""
+
+import json
+
+import pytest
+
+from tests.support.servers import free_port
+from tokenyard.cli.bench import percentiles
+
+
+@pytest.fixture(params=["http", "grpc"])
+def url(request, smol_server):
+    return f"--url={smol_server.url}" if request.param == "http" else f"--url=grpc://{smol_server.grpc_address}"
+
+
+def output(processes, *arguments, **options):
+    process = processes.start(*arguments, **options)
+    assert process.wait() == 0, process.output
+    return process.output
+
+
+def test_complete_continues_a_text(processes, url):
+    assert (
+        output(processes, "complete", url, "-q", "One, two, three,", "--temperature=0", "--max-tokens=3")
+        == " four, five\n"
+    )
+
+
+def test_chat_sends_the_whole_conversation(processes, smol_server, url, tmp_path):
+    messages, expected = [{"role": "system", "content": "Be brief."}], ""
+    for line in ("My name is Oak.", "What is my name?"):
+        messages.append({"role": "user", "content": line})
+        reply = smol_server.openai.chat.completions.create(model="smol", messages=messages, seed=4, max_tokens=12)
+        messages.append(reply.choices[0].message.model_dump())
+        expected += reply.choices[0].message.content + "\n"
+    (tmp_path / "typed").write_text("My name is Oak.\n\nWhat is my name?\n")
+    with (tmp_path / "typed").open() as typed:
+        flags = ["--system-prompt=Be brief.", "--seed=4", "--max-tokens=12"]
+        assert output(processes, "chat", url, *flags, stdin=typed) == expected
+
+
+def test_bench_counts_what_was_served(processes, url):
+    flags = ["--num-prompts=5", "--max-concurrency=2", "--random-input-len=7", "--random-output-len=6"]
+    figures = json.loads(output(processes, "bench", url, *flags, "--vocab-size=49152", "--json"))
+    assert (figures["requests"], figures["prompt_tokens"], figures["output_tokens"]) == (5, 35, 30)
+    assert 0 < figures["first_token_ms"]["p50"] < figures["whole_request_ms"]["p50"]
+    assert "between tokens" in output(processes, "bench", url, *flags, "--request-rate=100")
+
+
+def test_percentiles_go_by_nearest_rank():
+    assert percentiles(list(range(200, 0, -1))) == {"p50": 100_000, "p90": 180_000, "p99": 198_000}
+
+
+def test_a_refusal_is_diagnosed(processes, url):
+    assert "temperature: it must be at least 0" in processes.diagnosis("complete", url, "-q", "a", "--temperature=-1")
+    assert "maximum context length" in processes.diagnosis("bench", url, "--random-input-len=3000", "--num-prompts=1")
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_a_server_that_is_not_there_is_diagnosed(processes, scheme):
+    assert "tokenyard serve" in processes.diagnosis("chat", f"--url={scheme}://127.0.0.1:{free_port()}", "-q", "a")

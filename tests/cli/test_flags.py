@@ -1,0 +1,73 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tokenyard.cli import flags
+from tokenyard.cli.main import COMMANDS, main, parse
+from tokenyard.common.errors import Diagnosis
+from tokenyard.common.settings import WorkerSettings
+
+ROOT = Path(__file__).parents[2]
+
+
+def worker(*arguments):
+    model, _, settings = parse("worker", flags.normalize(arguments))[0]
+    return model, settings
+
+
+def test_flags_are_read_as_vllm_reads_them():
+    typed = "--model a_b --max_model_len=2k --max-num-seqs 1K --dtype half --served-model-name x_y z"
+    expected = WorkerSettings(
+        max_model_len=2000,
+        max_num_seqs=1024,
+        dtype="float16",
+        served_model_name=("x_y", "z"),
+        enable_prefix_caching=False,
+    )
+    assert worker(*typed.split(), "--no-enable_prefix_caching") == ("a_b", expected)
+
+
+@given(
+    st.builds(
+        WorkerSettings,
+        served_model_name=st.lists(st.text(min_size=1).filter(lambda name: name != "--")).map(tuple),
+        max_model_len=st.none() | st.integers(1),
+        enable_prefix_caching=st.booleans(),
+    )
+)
+def test_settings_reach_a_child_process_unchanged(settings):
+    assert worker("m", *flags.to_arguments(settings))[1] == settings
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("", "MODEL is missing"),
+        ("a --model b", "differ"),
+        ("m --max-model-length 9", "did you mean --max-model-len?"),
+        ("m --max-num-seqs 0", "whole number above 0"),
+        ("m --max-model-len 1.5", "whole number above 0"),
+        ("m --dtype int3", "one of auto, bfloat16"),
+        ("m --port 65536", "0 to 65535"),
+    ],
+)
+def test_a_bad_command_line_is_diagnosed(arguments, said):
+    with pytest.raises(Diagnosis) as caught:
+        worker(*arguments.split())
+    assert said in str(caught.value)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: tokenyard {command}" in capsys.readouterr().out
+
+
+def test_the_settings_page_is_current():
+    page = subprocess.run([sys.executable, ROOT / "scripts/make_settings_page.py"], capture_output=True, text=True)
+    assert page.stdout == (ROOT / "docs/settings.md").read_text(), "run `make settings`"

@@ -1,0 +1,87 @@
+"""How `tokenyard serve` starts, fails and ends."""
+
+import contextlib
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.programs import need
+from tests.support.servers import has_ended, only_diagnosis, wait_for
+
+
+def test_the_request_that_it_prints_works_when_pasted(smol_server):
+    need("curl")
+    command = re.search(r"(?s)  (curl .*?)\n  tokenyard chat", smol_server.process.output)[1]
+    reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
+    assert reply["choices"][0]["message"]["content"]
+    assert "loading weights: 100%" in smol_server.process.output and "--host 0.0.0.0" in smol_server.process.output
+
+
+def test_no_service_maps_torch(smol_server):
+    children = smol_server.process.children()
+    assert children.keys() == {"router", "tokenizer", "worker"}
+    assert not [name for name, child in children.items() if any("libtorch" in m.path for m in child.memory_maps())]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_behind(processes, tiny, number):
+    process = processes.serve(tiny).process
+    children, output = process.children().values(), process.output
+    process.popen.send_signal(number)
+    assert process.wait() == (-number if number == signal.SIGKILL else 0)
+    assert number == signal.SIGKILL or all(map(has_ended, children))
+    wait_for(lambda: all(map(has_ended, children)), "the services to end")
+    assert process.output == output
+
+
+def test_ctrl_c_while_starting_leaves_no_process_behind(processes, smol):
+    process = processes.start("serve", smol, "--port=0", "--grpc-port=0")
+    process.expect("loading weights")
+    children = process.children().values()
+    process.popen.send_signal(signal.SIGINT)
+    assert process.wait() == 0 and all(map(has_ended, children)) and "Traceback" not in process.output
+
+
+def test_a_service_that_dies_is_named_and_the_others_are_stopped(processes, tiny):
+    process = processes.serve(tiny).process
+    children = process.children()
+    children["worker"].kill()
+    assert re.search(r"(?s)the worker ended unexpectedly.*signal 9", only_diagnosis(process))
+    assert all(map(has_ended, children.values()))
+
+
+@pytest.mark.parametrize("command", ["serve", "worker", "tokenizer"])
+@pytest.mark.parametrize(("model", "said"), [("./absent", "there is no folder"), ("nobody/nothing", "hub's cache")])
+def test_a_bad_model_path_gets_one_diagnosis(processes, command, model, said):
+    assert said in processes.diagnosis(command, model, "--port=0")
+
+
+def test_a_folder_that_is_not_a_model_gets_the_workers_diagnosis(processes, tmp_path):
+    assert "there is no config.json" in processes.diagnosis("serve", tmp_path, "--port=0")
+
+
+def test_a_missing_tokenizer_is_diagnosed_and_the_fix_works(processes, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert "--tokenizer" in processes.diagnosis("serve", folder, "--port=0")
+    assert (
+        processes.serve(f"--model={folder}", f"--tokenizer={tiny}").complete(prompt="a")["usage"]["prompt_tokens"] == 2
+    )
+
+
+@pytest.mark.parametrize(("command", "flag"), [("serve", "--port"), ("serve", "--grpc-port"), ("worker", "--port")])
+def test_a_taken_port_is_diagnosed_before_loading(processes, tiny, command, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        process = processes.start(command, tiny, "--port=0", flag, taken.getsockname()[1])
+        assert f"choose another {flag}" in only_diagnosis(process) and "loading" not in process.output
+
+
+def test_the_usual_grpc_port_gives_way_when_it_is_taken(processes, tiny):
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Then it is taken already.
+            stack.enter_context(socket.create_server(("127.0.0.1", 50051)))
+        assert processes.start("serve", tiny, "--port=0").expect(r"gRPC  \S+:(\d+)\n")[1] != "50051"

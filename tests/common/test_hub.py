@@ -1,0 +1,79 @@
+"""Downloading, by the real hub client, from a small stand-in for the hub on loopback."""
+
+import hashlib
+import os
+import pty
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.servers import wait_for
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("hub"), "Llama", intermediate_size=16000, shard_size="6MB")
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            _, owner, name, *_, filename = self.path.split("/")
+            path, problem = folder / filename, {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(name)
+            problem = problem or (None if owner == "acme" and path.is_file() else "EntryNotFound")
+            body = b"" if problem else path.read_bytes()
+            self.send_response(404 if problem else 200)
+            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+            for key, value in (headers | ({"X-Error-Code": problem} if problem else {})).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def env(endpoint, tmp_path):
+    return {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+
+
+def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
+    first = processes.serve("acme/tiny", env=env)
+    assert "downloading model-00001-of-00002.safetensors: 100%" in first.process.output
+    offline = processes.serve("acme/tiny", env=env | {"HF_HUB_OFFLINE": "1"})
+    assert "downloading" not in offline.process.output
+    assert offline.complete(prompt="Oak")["choices"] == first.complete(prompt="Oak")["choices"]
+
+
+def test_a_terminal_gets_progress_bars(processes, env):
+    screen, terminal = pty.openpty()
+    processes.start("worker", "acme/tiny", env=env | {"TERM": "xterm", "COLUMNS": "120"}, stdout=terminal)
+    os.close(terminal)
+    seen = bytearray()
+    wait_for(lambda: seen.extend(os.read(screen, 1 << 16)) or b"is ready" in seen, "the worker")
+    os.close(screen)
+    assert all(text.encode() in seen for text in ("downloading model-", "loading weights", "━"))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("acme/gated", "accept its terms"),
+        ("acme/absent", "no such model"),
+        ("other/thing", "no config.json"),
+        ("a b", "not a valid"),
+    ],
+)
+def test_the_hubs_refusals_are_diagnosed(processes, env, name, said):
+    assert said in processes.diagnosis("serve", name, "--port=0", env=env)

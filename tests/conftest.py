@@ -1,0 +1,53 @@
+import functools
+import os
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.programs import absent
+from tests.support.servers import SMOL, Processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of SmolLM2-135M-Instruct, downloaded if it is not in the hub's cache."""
+    download = functools.partial(huggingface_hub.snapshot_download, SMOL, allow_patterns=["*.json", "*.safetensors"])
+    for local_files_only in (True, False):
+        try:
+            folder = Path(download(local_files_only=local_files_only))
+        except OSError:
+            continue
+        if all((folder / name).exists() for name in ("model.safetensors", "tokenizer.json")):
+            return folder
+    absent(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny Llama with random weights and a byte-level tokenizer. Copy it before changing it."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), "Llama")
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol):
+    with Processes() as processes:
+        yield processes.serve(SMOL, "--served-model-name", "smol", "alias", "--max-model-len=2048")
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny):
+    with Processes() as processes:
+        yield processes.serve(tiny, "--served-model-name=tiny", "--max-model-len=64")
+
+
+@pytest.fixture
+def processes():
+    with Processes() as processes:
+        yield processes

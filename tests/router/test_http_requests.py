@@ -1,0 +1,143 @@
+"""What the HTTP routes accept and refuse. The tiny model has 258 tokens and a context of 64."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.checkpoints import EOS
+from tokenyard.common.errors import RequestError
+from tokenyard.common.request_limits import check_sampling
+from tokenyard.router.http.requests import parse_chat, parse_completion
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+HI = {"role": "user", "content": "hi"}
+BAD_ANYWHERE = {
+    "temperature": [-1, "hot", True, 1e39],
+    "top_p": [5, 0],
+    "top_k": [-2, 1.5, 2**31],
+    "min_p": [1.1],
+    "max_tokens": [-1, 0, 64, 10**30],
+    "seed": [2**63, "1"],
+    "presence_penalty": [2.1],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "logit_bias": [{"258": 1}, {"-1": 1}, {"x": 1}, {"1": 101}, [1], {str(2**40): 1}],
+    "stop": ["", [1], ["x"] * 65, "x" * 1025],
+    "stop_token_ids": [[258], [-1], [1] * 1025],
+    "allowed_token_ids": [[], [258]],
+    "stream": ["yes"],
+    "n": [2],
+    "echo": [True],
+    "tools": [[{"type": "function"}]],
+    "response_format": [{"type": "json_object"}],
+    "temprature": [1],
+}
+BAD = [
+    *((COMPLETIONS, {"prompt": "hi", key: value}, key) for key, values in BAD_ANYWHERE.items() for value in values),
+    *(
+        (COMPLETIONS, {"prompt": p}, "prompt")
+        for p in (None, "", [], [""], [[]], ["Oak", ""], [258], [-1], [1, "a"], 7)
+    ),
+    *((COMPLETIONS, {"prompt": p}, "prompt") for p in ([1] * 64, "x" * 70, "x" * 100_000, [2**31], [[[1]]])),
+    (COMPLETIONS, {"prompt": "hi", "logprobs": 21}, "logprobs"),
+    (COMPLETIONS, {"prompt": "hi", "stream_options": {"usage": True}}, "stream_options.usage"),
+    (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": ["hi"]}, "messages[0]"),
+    (CHAT, {"messages": [HI, {"role": "pirate", "content": "hi"}]}, "messages[1].role"),
+    (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "user", "content": "refuse"}]}, "messages"),
+    (CHAT, {"messages": [HI], "top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"messages": [HI], "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"messages": [HI], "max_completion_tokens": 0}, "max_completion_tokens"),
+    *((CHAT, raw, "body") for raw in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b"[" * 100_000)),
+]
+
+
+@pytest.mark.parametrize(("path", "body", "field"), BAD, ids=lambda value: ascii(value)[:50])
+def test_a_bad_request_gets_a_400_that_names_the_field_and_the_next_one_works(tiny_server, path, body, field):
+    status, reply = tiny_server.call(path, {"stream": True} | body if isinstance(body, dict) else body)
+    assert (status, reply["error"]["param"]) == (400, field)
+    assert reply["error"]["message"].startswith(f"{field}: ")
+    assert tiny_server.complete(prompt="hi", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_the_context_can_be_filled_exactly(tiny_server):
+    request = {"prompt": [1] * 10, "ignore_eos": True}
+    assert tiny_server.complete(**request, max_tokens=54)["usage"]["total_tokens"] == 64
+    status, reply = tiny_server.call(COMPLETIONS, request | {"max_tokens": 55})
+    assert (
+        status == 400 and "is 64 tokens, and the request needs 65 (10 in the prompt and 55" in reply["error"]["message"]
+    )
+    assert tiny_server.complete(prompt=[1] * 63)["usage"]["total_tokens"] == 64
+    assert tiny_server.call(CHAT, {"messages": [HI], "ignore_eos": True})[1]["usage"]["total_tokens"] == 64
+
+
+def test_other_faults_are_json_too(tiny_server):
+    assert tiny_server.call("/v1/nothing")[1]["error"]["code"] == 404
+    assert tiny_server.call(COMPLETIONS)[1]["error"]["code"] == 405
+    assert tiny_server.call(COMPLETIONS, b"", {"Content-Length": str(17 << 20)})[1]["error"]["code"] == 413
+
+
+def test_null_means_absent_and_harmless_values_are_accepted(tiny_server):
+    plain = tiny_server.complete(prompt="hi")["choices"]
+    nulls = dict.fromkeys([*BAD_ANYWHERE.keys() - {"temperature"}, "model", "logprobs", "stream_options"])
+    assert tiny_server.complete(prompt=["hi"], **nulls)["choices"] == plain
+    harmless = {"n": 1, "echo": False, "tools": [], "user": "someone", "stop": [], "logit_bias": {}, "top_k": -1}
+    assert tiny_server.complete(prompt=[plain[0]["prompt_token_ids"]], **harmless)["choices"] == plain
+
+
+def test_text_parts_and_null_content_reach_the_template_as_text(tiny_server):
+    def prompt(*messages):
+        return tiny_server.call(CHAT, {"messages": messages, "max_tokens": 1, "return_token_ids": True})[1][
+            "prompt_token_ids"
+        ]
+
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert prompt({"role": "system", "content": parts}) == prompt({"role": "system", "content": "a\nb"})
+    assert prompt({"role": "assistant", "content": None, "tool_calls": []}) == prompt(
+        {"role": "assistant", "content": ""}
+    )
+
+
+def test_the_embeddings_spare_rows_are_never_sampled(tiny_server):
+    for seed in range(4):
+        reply = tiny_server.complete(prompt=[1], temperature=100, seed=seed, max_tokens=60, ignore_eos=True)
+        assert max(reply["choices"][0]["token_ids"]) <= EOS
+
+
+def test_an_end_token_stops_the_answer_and_adds_no_text(tiny_server):
+    for request in (
+        {"logit_bias": {EOS: 100}},
+        {"allowed_token_ids": [65], "stop_token_ids": [65], "ignore_eos": True},
+    ):
+        (choice,) = tiny_server.complete(prompt="hi", **request)["choices"]
+        assert (choice["text"], len(choice["token_ids"]), choice["finish_reason"]) == ("", 1, "stop")
+
+
+def test_parts_of_characters_keep_distinct_names_in_logprobs(tiny_server):
+    top = tiny_server.complete(prompt="hi", logprobs=20, max_tokens=1)["choices"][0]["logprobs"]["top_logprobs"][0]
+    assert len(top) == 20 and any(name.startswith("bytes:\\x") for name in top)
+
+
+KEYS = st.sampled_from(
+    [*BAD_ANYWHERE, "prompt", "messages", "role", "content", "type", "text", "logprobs", "model", "1"]
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(KEYS, JSON, max_size=3))
+def test_any_json_is_either_understood_or_refused_by_field(body):
+    for parse, base in ((parse_completion, {"prompt": "hi"}), (parse_chat, {"messages": [HI]})):
+        try:
+            request = parse(json.dumps(base | body).encode()).generate
+            check_sampling(request.sampling, 258)
+        except RequestError as error:
+            assert error.field
+        else:
+            assert request.prompt or request.token_ids or request.messages

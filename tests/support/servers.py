@@ -1,0 +1,156 @@
+"""Real `tokenyard` processes, on free loopback ports."""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import grpc
+import openai
+import psutil
+
+from tokenyard.protocol import inference_pb2_grpc
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 120
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    def __init__(self, arguments, program=(sys.executable, "-m", "tokenyard"), env=None, **options):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.popen = subprocess.Popen([*program, *map(str, arguments)], env=environment, **streams | options)
+
+    @property
+    def output(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
+    def expect(self, pattern):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return wait_for(found, pattern)
+
+    def wait(self):
+        return self.popen.wait(PATIENCE)
+
+    def children(self):
+        return {child.cmdline()[4]: child for child in psutil.Process(self.popen.pid).children()}
+
+
+class Front:
+    """A router's two doors."""
+
+    def __init__(self, process, http_port, grpc_port):
+        self.process, self.http_port = process, int(http_port)
+        self.url, self.grpc_address = f"http://127.0.0.1:{http_port}/v1", f"127.0.0.1:{grpc_port}"
+        self.openai = openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0, timeout=PATIENCE)
+        self.channel = grpc.insecure_channel(self.grpc_address)
+        self.grpc = inference_pb2_grpc.InferenceStub(self.channel)
+
+    def send(self, path, body=None, headers=None):
+        """Return the connection, with the response unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=PATIENCE)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        """Return the status, and the JSON or the list of events."""
+        return read_response(self.send(path, body, headers))
+
+    def complete(self, **body):
+        status, reply = self.call("/v1/completions", {"temperature": 0, "return_token_ids": True} | body)
+        assert status == 200, reply
+        return reply
+
+    def await_health(self, status):
+        wait_for(lambda: self.call("/health")[0] == status, f"/health to be {status}")
+
+
+def read_response(connection):
+    response = connection.getresponse()
+    text = response.read().decode()
+    connection.close()
+    if response.headers["Content-Type"] != "text/event-stream":
+        return response.status, json.loads(text)
+    *events, done, end = text.split("\n\n")
+    assert (done, end) == ("data: [DONE]", "")
+    return response.status, [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+class Processes:
+    """Starts processes, and ends those that it started."""
+
+    def __init__(self):
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.popen.kill()
+            process.wait()
+
+    def start(self, *arguments, **options):
+        self._started.append(Process(arguments, **options))
+        return self._started[-1]
+
+    def serve(self, model, *flags, **options):
+        process = self.start("serve", model, "--port=0", "--grpc-port=0", *flags, **options)
+        return Front(process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard chat").groups())
+
+    def service(self, name, model, *flags):
+        """A tokenizer or a worker, with its `address`."""
+        process = self.start(name, model, *flags)
+        process.address = process.expect(r"listens on (\S+) ")[1]
+        return process
+
+    def router(self, tokenizer, *workers, flags=()):
+        peers = [f"--tokenizer-address={tokenizer}", *(f"--worker-address={worker}" for worker in workers)]
+        process = self.start("router", "--port=0", "--grpc-port=0", *peers, *flags)
+        grpc_port, http_port = process.expect(r":(\d+) \(gRPC\) and \S+:(\d+) ").groups()
+        return Front(process, http_port, grpc_port)
+
+    def diagnosis(self, *arguments, **options):
+        """Run a command that must fail with one diagnosis, printed last. Return it."""
+        process = self.start(*arguments, **options)
+        return only_diagnosis(process)
+
+
+def only_diagnosis(process):
+    assert process.wait() == 1, process.output
+    lines = process.output.splitlines()
+    assert [line.partition(":")[0] for line in lines[-4:]] == ["error", "  where", "  because", "  fix"], process.output
+    assert sum(line.startswith("error:") for line in lines) == 1 and "Traceback" not in process.output, process.output
+    return "\n".join(lines[-4:])

@@ -1,0 +1,166 @@
+// Runs each CPU kernel on ragged shapes against plain loops in double precision, with every buffer exactly as large
+// as its contract says. It needs no Python, so it also runs under the sanitizers and under an emulator.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "ops.h"
+
+using namespace tokenyard;
+
+namespace {
+
+std::mt19937 generator(1);
+ThreadPool pool(3);
+int checks = 0;
+
+void require(bool holds, const char* what) {
+  checks++;
+  if (!holds) std::printf("failed: %s\n", what), std::_Exit(std::fflush(stdout) + 1);
+}
+
+bool near(double a, double b, double tolerance = 1e-4) { return std::abs(a - b) <= tolerance * (1 + std::abs(b)); }
+
+// Multiples of 1/64 in [-1, 1], which every type holds exactly.
+std::vector<float> randoms(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (static_cast<int>(generator() % 129) - 64) / 64.f;
+  return values;
+}
+
+struct OwnedRows : Rows {
+  int32_t rows;
+  std::vector<float> values;
+
+  OwnedRows(int count, int columns) : rows(count), values(randoms(count * round_up(columns, kPanel))) {
+    static_cast<Rows&>(*this) = {values.data(), &rows, columns, round_up(columns, kPanel)};
+  }
+};
+
+struct OwnedBatch : Batch {
+  static constexpr int kBlocks = sizeof(Slot) / 4 + 8, kTokens = kBlocks + 64, kWidth = kTokens + 1024;
+  std::vector<int> words = std::vector<int>(kWidth), zeros, counting;
+
+  // One sequence, whose blocks lie in reverse order.
+  OwnedBatch(int first, int count, int blocks) : zeros(count), counting(count), starts{0, count}, last{count - 1} {
+    std::iota(counting.begin(), counting.end(), first);
+    for (int block = 0; block < blocks; block++) words[kBlocks + block] = blocks - 1 - block;
+    const SlotTable table{words.data(), kWidth, kBlocks, kTokens};
+    static_cast<Batch&>(*this) = {count, 1, 1, zeros.data(), counting.data(), starts, last, table};
+  }
+  int starts[2], last[1];
+};
+
+void check_linear(Type type, bool gated, int rows, int width, int inputs) {
+  const int outputs = gated ? 2 * width : width;
+  const std::vector<float> weights = randoms(outputs * inputs), bias = randoms(outputs);
+  std::vector<char> packed(round_up(outputs, kPanel) * inputs * (type == kFloat32 ? 4 : 2));
+  const Matrix matrix{packed.data(), outputs, inputs, type, gated};
+  write_rows(pool, matrix, 0, outputs, weights.data(), kFloat32);
+  OwnedRows x(rows, inputs), out(rows, width), alone(1, width);
+  for (float& value : x.values) value *= 1.1f;  // So that the order of the sums shows.
+  linear(pool, out, x, matrix, bias.data());
+  for (int row = 0; row < rows; row++) {
+    linear(pool, alone, {x.row(row), &alone.rows, inputs, x.stride}, matrix, bias.data());
+    const auto dot = [&](int n) {
+      return std::inner_product(x.row(row), x.row(row) + inputs, &weights[n * inputs], 0.) + bias[n];
+    };
+    for (int n = 0; n < width; n++) {
+      require(near(out.row(row)[n], gated ? dot(n) / (1 + std::exp(-dot(n))) * dot(width + n) : dot(n)), "linear");
+      require(out.row(row)[n] == alone.row(0)[n], "a row alone equals the row in a batch");
+    }
+  }
+  if (gated) return;
+  OwnedBatch batch(0, 1, 0);
+  batch.table.tokens(0)[0] = outputs - 1;
+  embed(pool, x, matrix, batch);
+  require(std::equal(x.data, x.data + inputs, &weights[(outputs - 1) * inputs]), "embed");
+}
+
+void check_norm(int rows, int width) {
+  OwnedRows residual(rows, width), x(rows, width), out(rows, width);
+  const std::vector<float> before = residual.values, weight = randoms(width);
+  add_norm(pool, out, residual, x, weight.data(), 1e-5f);
+  for (int row = 0; row < rows; row++) {
+    const float* sum = residual.row(row);
+    const double scale = 1 / std::sqrt(std::inner_product(sum, sum + width, sum, 0.) / width + 1e-5);
+    for (int i = 0; i < width; i++) {
+      require(sum[i] == before[row * x.stride + i] + x.row(row)[i], "add");
+      require(near(out.row(row)[i], sum[i] * scale * weight[i]), "norm");
+    }
+  }
+}
+
+// Three query heads share the first KV head, and one has the second. Every position turns by a right angle, which
+// leaves dot products as they were only if queries and keys are both rotated.
+void check_attention(Type type, int size, int window, int tokens) {
+  const int head_starts[] = {0, 3, 4}, blocks = ceil_div(tokens, kBlockSize);
+  std::vector<float> angles(tokens * size);
+  for (int i = 0; i < tokens * size; i++) angles[i] = i % size >= size / 2;
+  Attention attention{head_starts, angles.data(), nullptr, nullptr, nullptr, 0, type, 2, size, size, window, 0};
+  attention.block_stride = 2 * attention.head_elements();
+  std::vector<char> cache(blocks * attention.block_stride * (type == kFloat32 ? 4 : 2), -1);  // NaNs.
+  attention.cache = cache.data();
+  OwnedRows qkv(tokens, 8 * size), out(tokens, 4 * size), alone(1, 4 * size);
+  const std::vector<float> plain = qkv.values;
+  const auto head = [&](int token, int index) { return &plain[token * qkv.stride + index * size]; };
+  const OwnedBatch prefill(0, tokens, blocks);
+  rotate_and_store(pool, qkv, attention, prefill);
+  attend(pool, out, qkv, attention, prefill);
+  for (int token = tokens - 1; token >= 0; token -= 29) {
+    attend(pool, alone, {qkv.row(token), &alone.rows, qkv.width, qkv.stride}, attention, OwnedBatch(token, 1, blocks));
+    require(std::equal(alone.data, alone.data + alone.width, out.row(token)), "decode equals prefill");
+    for (int query = 0; query < 4; query++) {
+      std::vector<double> sums(size + 1);
+      for (int seen = window ? std::max(0, token - window + 1) : 0; seen <= token; seen++) {
+        const float *q = head(token, query), *key = head(seen, 4 + query / 3), *value = head(seen, 6 + query / 3);
+        const double weight = std::exp(std::inner_product(q, q + size, key, 0.) / std::sqrt(size));
+        for (int d = 0; d <= size; d++) sums[d] += weight * (d < size ? value[d] : 1);
+      }
+      for (int d = 0; d < size; d++) require(near(out.row(token)[query * size + d], sums[d] / sums[size]), "attention");
+    }
+  }
+}
+
+void check_sampling(int vocabulary) {
+  OwnedRows logits(1, vocabulary);
+  OwnedBatch batch(0, 1, 0);
+  for (int token = 0; token < vocabulary; token++) logits.data[token] = -0.01f * ((token * 7 + 3) % vocabulary);
+  for (unsigned seed = 0; seed < 50; seed++) {
+    const Slot settings{seed, 1, vocabulary, 5, 3, 0, 0, 0.5f, 1, 0, 0, 0, 1};
+    std::memcpy(batch.words.data(), &settings, sizeof settings);
+    SampleResult result;
+    sample(pool, &result, logits, batch);
+    double total = 0, best = 0;
+    int winner = -1;
+    for (int token = 0; token < vocabulary; token++) {
+      const double logit = logits.data[token],
+                   speed = std::exp(logit / 0.5) / -std::log1p(-noise(noise_key(seed, 1), token));
+      total += std::exp(logit);
+      if (logit > -0.045 && speed > best) best = speed, winner = token;
+    }
+    require(result.token == winner && batch.table.tokens(0)[1] == winner, "top-k sampling");
+    require(near(result.logprob, logits.data[winner] - std::log(total)), "logprob");
+    require(logits.data[result.top_ids[2]] == -0.01f * 2, "top logprobs");
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (Type type : {kFloat32, kFloat16, kBFloat16}) {
+    for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 200}) {
+      for (bool gated : {false, true}) check_linear(type, gated, rows, 1 + generator() % 90, 1 + generator() % 70);
+    }
+  }
+  for (int width : {1, 15, 64, 577}) check_norm(30, width);
+  for (Type type : {kFloat32, kFloat16}) {
+    check_attention(type, 64, 0, 530);
+    check_attention(type, 10, 270, 600);
+    check_attention(type, 40, 1, 17);
+  }
+  for (int vocabulary : {9, 64, 201}) check_sampling(vocabulary);
+  std::printf("%d lanes: %d checks passed\n", kLanes, checks);
+}

@@ -1,0 +1,173 @@
+"""The scheduler and the cache, under a runner whose "keys and values" show any misuse of a block."""
+
+import random
+
+import pytest
+
+from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.worker.engine.block_pool import BLOCK_SIZE, BlockPool
+from tokenyard.worker.engine.engine import Engine
+from tokenyard.worker.engine.scheduler import Scheduler
+from tokenyard.worker.engine.sequence import Sequence
+from tokenyard.worker.engine.step import StepResult
+
+VOCABULARY, STOP, MAX_LENGTH = 40, 0, 96
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % VOCABULARY
+
+
+def plain_answer(prompt, max_length, stop_ids=()):
+    tokens = list(prompt)
+    while len(tokens) < max_length and not (len(tokens) > len(prompt) and tokens[-1] in stop_ids):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class CheckingRunner:
+    """Each place in the cache holds the whole prefix that was computed into it."""
+
+    def __init__(self, depth, max_sequences, max_tokens):
+        self.depth, self.max_sequences, self.max_tokens = depth, max_sequences, max_tokens
+        self.tokens, self.blocks, self.cache, self.steps = {}, {}, {}, []
+
+    def launch(self, step):
+        self.steps.append(step)
+        assert min(step.counts) > 0 and sum(step.counts) <= self.max_tokens
+        assert len(set(step.slots)) == len(step.slots) and sum(step.samples) <= self.max_sequences
+        for admission in step.admissions:
+            self.tokens[admission.slot], self.blocks[admission.slot] = [], []
+        for table, runs in ((self.tokens, step.new_tokens), (self.blocks, step.new_blocks)):
+            for slot, start, values in runs:
+                assert start <= len(table[slot])
+                table[slot][start : start + len(values)] = values
+        rows = list(zip(step.slots, step.starts, step.counts, step.samples, strict=True))
+        for slot, start, count, _ in rows:
+            for position in range(start, start + count):
+                self.cache[self.place(slot, position)] = self.tokens[slot][: position + 1]
+        sampled = []
+        for slot, start, count, samples in rows:
+            end, tokens = start + count, self.tokens[slot]
+            assert all(self.cache[self.place(slot, position)] == tokens[: position + 1] for position in range(end))
+            chosen = [next_token(tokens[:length]) for length in range(end - samples + 1, end + 1)]
+            tokens[end - samples + 1 : end + 1] = chosen
+            sampled += chosen
+        return lambda: StepResult(sampled, None)
+
+    def place(self, slot, position):
+        return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
+
+
+def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True):
+    runner = CheckingRunner(depth, sequences, tokens)
+    return Engine(Scheduler(blocks, sequences, tokens, caching), runner), runner
+
+
+def make_sequence(prompt, max_tokens, stop_ids=()):
+    return Sequence(
+        [], list(prompt), len(prompt), len(prompt) + max_tokens, Sampling(), VOCABULARY, frozenset(stop_ids)
+    )
+
+
+def finish(engine, *sequences):
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    while engine.busy:
+        engine.step()
+
+
+def run_random_traffic(seed):
+    rng = random.Random(seed)
+    engine, _ = make_engine(
+        blocks=rng.choice([6, 7, 10, 40]),
+        sequences=rng.choice([1, 2, 5, 8]),
+        tokens=rng.choice([1, 3, 16, 50, 200]),
+        depth=rng.choice([1, 2, 3]),
+        caching=rng.random() < 0.8,
+    )
+    scheduler, stems = engine.scheduler, [rng.choices(range(VOCABULARY), k=60) for _ in range(2)]
+    expected, cancelled = {}, set()
+    for turn in range(5000):
+        if len(expected) < 12 and rng.random() < 0.3:
+            prompt = rng.choice(stems)[: rng.randint(1, 60)] + rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 5]))
+            sequence = make_sequence(prompt, rng.randint(1, MAX_LENGTH - len(prompt)), rng.choice([(), (STOP,)]))
+            expected[sequence] = plain_answer(prompt, sequence.max_length, sequence.stop_ids)
+            scheduler.add(sequence)
+        live = [*scheduler.running, *scheduler.waiting]
+        if live and rng.random() < 0.01:
+            cancelled.add(victim := rng.choice(live))
+            scheduler.finish(victim)
+        for sequence in scheduler.running:
+            if rng.random() < 0.2:
+                truth = expected[sequence][len(sequence.tokens) :][:4]
+                sequence.draft = [token if rng.random() < 0.7 else 1 for token in truth]
+        for output in engine.step():
+            output.sequence.key.extend(output.tokens)
+            assert bool(output.finish_reason) == (output.sequence.tokens == expected[output.sequence])
+        scheduler.pool.check_integrity(sequence.blocks for sequence in scheduler.running)
+        if turn > 10 and len(expected) == 12 and not engine.busy:
+            break
+    assert not engine.busy and scheduler.pool.available == scheduler.pool.size
+    for sequence, tokens in expected.items():
+        answer = tokens[sequence.prompt_length :]
+        assert sequence.key == (answer[: len(sequence.key)] if sequence in cancelled else answer)
+    return scheduler.preemptions, sum(sequence.cached_tokens or 0 for sequence in expected), len(cancelled)
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed):
+    totals = [run_random_traffic(seed) for seed in range(first_seed, first_seed + 50)]
+    assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache and cancel"
+
+
+def test_a_long_prompt_is_chunked_without_stalling_a_running_answer():
+    engine, runner = make_engine(tokens=16)
+    engine.scheduler.add(make_sequence([1], 10))
+    engine.step()
+    finish(engine, make_sequence(range(40), 1))
+    assert [step.counts for step in runner.steps[1:5]] == [[1, 15], [1, 15], [1, 10], [1]]
+    assert [step.samples for step in runner.steps[1:4]] == [[1, 0], [1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(15, 0), (16, 0), (17, 16), (32, 16), (33, 32)])
+def test_a_repeated_prompt_reuses_its_full_blocks_but_always_feeds_its_last_token(length, cached):
+    engine, runner = make_engine(tokens=64)
+    finish(engine, make_sequence(range(length), 1))
+    finish(engine, again := make_sequence(range(length), 1))
+    assert (again.cached_tokens, runner.steps[-1].counts) == (cached, [length - cached])
+
+
+def test_a_follow_up_reuses_the_answer_too():
+    engine, _ = make_engine()
+    finish(engine, first := make_sequence([3, 4], 47))
+    finish(engine, second := make_sequence([*first.tokens, 5], 1))
+    assert second.cached_tokens == 48
+
+
+def test_equal_blocks_after_different_starts_are_not_shared():
+    engine, _ = make_engine()
+    finish(engine, make_sequence([1] * 16 + [2] * 17, 1), make_sequence([3] * 17, 1))
+    finish(engine, mixed := make_sequence([3] * 16 + [2] * 17, 1))
+    assert mixed.cached_tokens == 16
+
+
+def test_a_correct_draft_yields_several_tokens_in_one_step():
+    engine, _ = make_engine()
+    engine.scheduler.add(sequence := make_sequence([7], 9))
+    engine.step()
+    truth = plain_answer([7], 10)
+    sequence.draft = [*truth[2:4], truth[4] + 1]
+    assert engine.step()[0].tokens == truth[2:5]
+
+
+def test_the_pool_touches_new_memory_last_and_evicts_the_end_of_the_oldest_prefix_first():
+    pool = BlockPool(4)
+    pool.release([pool.allocate()])
+    blocks = [pool.allocate(), pool.allocate()]
+    assert blocks == [0, 1]
+    pool.publish(0, b"start")
+    pool.publish(1, b"end")
+    pool.release(blocks)
+    assert [pool.allocate() for _ in range(3)] == [2, 3, 1]
+    assert pool.match([b"start", b"end"]) == [0]

@@ -1,0 +1,104 @@
+"""Our reading of config.json, against transformers' own."""
+
+import copy
+
+import numpy as np
+import pytest
+import transformers
+
+from tokenyard.common.errors import Diagnosis
+from tokenyard.worker.models import describe_model
+from tokenyard.worker.models.config import Config
+from tokenyard.worker.models.generation import read_default_sampling, read_eos_ids
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+SPELLINGS = [
+    {},
+    {"num_attention_heads": 64, "hidden_size": 1024},
+    {"rope_theta": 1000000, "rope_scaling": None, "sliding_window": None},
+    {"rope_theta": 5e5, "max_position_embeddings": 131072, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    {"rope_scaling": {"type": "linear", "factor": 2.0}},
+    {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}},
+    {"rope_theta": 7.0, "rope_parameters": {"rope_type": "default", "rope_theta": 12345.0}},
+    {"use_sliding_window": True},
+    {"use_sliding_window": False, "sliding_window": 100, "max_window_layers": 0},
+    {"head_dim": 96, "tie_word_embeddings": True, "rms_norm_eps": 1e-5},
+]
+
+
+def describe(family="Llama", **values):
+    return describe_model(Config({"architectures": [f"{family}ForCausalLM"], **values}))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Mistral"])
+@pytest.mark.parametrize("values", SPELLINGS)
+def test_spellings_and_defaults_are_those_of_transformers(family, values):
+    ours, theirs = describe(family, **values), getattr(transformers, f"{family}Config")(**copy.deepcopy(values))
+    module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
+    rotary = getattr(module, f"{family}RotaryEmbedding")(theirs)
+    np.testing.assert_allclose(ours.rotary.frequencies, rotary.inv_freq, rtol=2e-6)
+    assert ours.rotary.magnitude == pytest.approx(rotary.attention_scaling)
+    for own, name in {
+        "vocab_size": "vocab_size",
+        "hidden_size": "hidden_size",
+        "mlp_size": "intermediate_size",
+        "layers": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "norm_eps": "rms_norm_eps",
+        "tied_embeddings": "tie_word_embeddings",
+    }.items():
+        assert getattr(ours, own) == getattr(theirs, name), name
+    every_layer = ["sliding_attention" if family == "Mistral" else "full_attention"] * ours.layers
+    kinds = getattr(theirs, "layer_types", every_layer)
+    assert ours.windows == tuple(theirs.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "length"),
+    [
+        (None, 1000),
+        ({"type": "linear", "factor": 2}, 2000),
+        ({"type": "dynamic", "factor": 2}, 1000),
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 1000}, 4000),
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 250}, 1000),
+    ],
+)
+def test_a_scaling_sets_the_longest_context(scaling, length):
+    assert describe(max_position_embeddings=1000, rope_scaling=scaling).rotary.max_length == length
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel"),
+        ({"architectures": None}, "names no architecture"),
+        ({"hidden_size": "wide"}, "`hidden_size`"),
+        ({"num_attention_heads": 0}, "`num_attention_heads`"),
+        ({"num_key_value_heads": 5}, "does not divide"),
+        ({"head_dim": 7}, "`head_dim`"),
+        ({"hidden_act": "gelu"}, "`hidden_act`"),
+        ({"rms_norm_eps": float("nan")}, "`rms_norm_eps`"),
+        ({"tie_word_embeddings": "false"}, "`tie_word_embeddings`"),
+        ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
+        ({"rope_scaling": {"type": "spiral"}}, "spiral"),
+        ({"rope_scaling": {"type": "linear"}}, "`rope_scaling.factor`"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(values, named):
+    with pytest.raises(Diagnosis) as caught:
+        describe(**values)
+    assert named in str(caught.value)
+
+
+def test_end_tokens_come_from_both_configs():
+    assert read_eos_ids(100, Config({"eos_token_id": 2}), Config({"eos_token_id": [9, 2, 100]})) == [2, 9]
+
+
+def test_sampling_defaults_are_checked():
+    defaults = read_default_sampling(Config({"temperature": 0.5, "top_k": 20, "top_p": None}))
+    assert [(field.name, value) for field, value in defaults.ListFields()] == [("temperature", 0.5), ("top_k", 20)]
+    with pytest.raises(Diagnosis, match="top_p"):
+        read_default_sampling(Config({"top_p": 7}))

@@ -1,0 +1,79 @@
+"""Each family and each rotary scaling, against transformers on tiny checkpoints."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
+from tests.support.engines import BACKENDS, generate, load, random_tokens
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **options}}
+
+
+EXTENDED = {"factor": 4.0, "original_max_position_embeddings": 256}
+LONG = {"long_factor": [1.0, 2.0, 3.0, 5.0, 8.0], "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4], **EXTENDED}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
+CASES = {
+    "llama": ("Llama", {}),
+    "llama, tied, with biases": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama, wide heads, sharded": ("Llama", {"head_dim": 80, "num_key_value_heads": 6, "shard_size": "100KB"}),
+    "llama, 60 heads on one": ("Llama", {"head_dim": 4, "num_attention_heads": 60, "num_key_value_heads": 1}),
+    "llama, float16 file": ("Llama", {"dtype": torch.float16}),
+    "llama, float32 file": ("Llama", {"dtype": torch.float32}),
+    "linear": ("Llama", rope("linear", factor=3.0)),
+    "dynamic": ("Llama", rope("dynamic", factor=2.0)),
+    "llama3": ("Llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **EXTENDED)),
+    "yarn": ("Llama", rope("yarn", **EXTENDED)),
+    "yarn, tuned": ("Llama", rope("yarn", beta_fast=8.0, truncate=False, mscale=0.7, mscale_all_dim=1.0, **EXTENDED)),
+    "longrope": ("Llama", rope("longrope", **LONG)),
+    "qwen2": ("Qwen2", {}),
+    "qwen2, windowed": ("Qwen2", WINDOWED),
+    "qwen3": ("Qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3, windowed, with biases": ("Qwen3", {"head_dim": 24, "attention_bias": True, **WINDOWED}),
+    "mistral": ("Mistral", {"sliding_window": None, "head_dim": 64}),
+    "mistral, windowed": ("Mistral", {"sliding_window": 300}),
+}
+PROMPT = random_tokens(530)  # Past the trained length, the windows and two of attention's segments.
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def write(case):
+        family, config = CASES[case]
+        folder = write_checkpoint(tmp_path_factory.mktemp("family"), family, **config)
+        return folder, load_oracle(folder)
+
+    return write
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-4), ("auto", 0.03)])
+def test_logprobs_match_transformers(checkpoint, case, backend, dtype, tolerance):
+    folder, oracle = checkpoint(case)
+    model = load(folder, dtype=dtype, max_num_batched_tokens=200, **backend)
+    assert worst_error(oracle, PROMPT, generate(model, PROMPT, 6)) < tolerance
+
+
+def test_longrope_uses_its_short_factors_for_a_short_context(checkpoint):
+    folder, oracle = checkpoint("longrope")
+    model = load(folder, dtype="float32", max_model_len=256)
+    assert worst_error(oracle, PROMPT[:200], generate(model, PROMPT[:200])) < 5e-4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_weights_are_narrowed_as_torch_narrows_them(checkpoint, tmp_path, backend, dtype):
+    folder, _ = checkpoint("llama, float32 file")
+    oracle = load_oracle(folder)
+    for parameter in oracle.parameters():
+        if parameter.ndim == 2:
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()
+    oracle.save_pretrained(tmp_path)
+    assert generate(load(folder, dtype=dtype, **backend), PROMPT) == generate(
+        load(tmp_path, dtype=dtype, **backend), PROMPT
+    )

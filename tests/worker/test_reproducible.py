@@ -1,0 +1,98 @@
+"""Every way of running a request equals the plain run, bit for bit, in tokens and in logprobs."""
+
+import functools
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import NATIVE, load, make_sequence, random_tokens, run
+
+STEM = random_tokens(270)
+PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logit_bias": {7: 3}}
+REQUESTS = [
+    (STEM[:1], {}),
+    (STEM[:15], {"temperature": 1, "seed": 0}),
+    (STEM[:16], {"temperature": 0.8, "seed": 1, "top_p": 0.9}),
+    (STEM[:33], {"temperature": 1.5, "seed": -2, "top_k": 30, "min_p": 0.01, **PENALIZED}),
+    (STEM[:245], PENALIZED),  # Its answer crosses into attention's second segment.
+    (STEM, {"temperature": 1, "seed": 3}),
+]
+TOKENS = 20
+
+
+@pytest.fixture(scope="module", params=NATIVE)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["smol", "windowed", "float32"])
+def loader(request, backend, tmp_path_factory):
+    if request.param == "smol":
+        folder = request.getfixturevalue("smol")
+    else:
+        windowed = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+        folder = write_checkpoint(tmp_path_factory.mktemp("model"), "Qwen3", head_dim=40, **windowed)
+    dtype = "float32" if request.param == "float32" else "auto"
+    return functools.partial(load, folder, dtype=dtype, max_model_len=304, **backend)
+
+
+def sequences(model):
+    return [make_sequence(model, prompt, TOKENS, **sampling) for prompt, sampling in REQUESTS]
+
+
+def one_by_one(model):
+    return [run(model, [sequence])[0] for sequence in sequences(model)]
+
+
+@pytest.fixture(scope="module")
+def plain(loader):
+    return one_by_one(loader(enable_prefix_caching=False))
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 100, 1024])
+def test_in_a_batch_at_any_chunk_size(loader, plain, chunk):
+    model = loader(max_num_batched_tokens=chunk, enable_prefix_caching=chunk == 1)
+    assert run(model, sequences(model)) == plain
+
+
+def test_from_the_prefix_cache(loader, plain):
+    model = loader()
+    assert run(model, sequences(model)) == plain
+    assert run(model, again := sequences(model)) == plain
+    assert [sequence.cached_tokens for sequence in again] == [0, 0, 0, 32, 240, 256]
+
+
+@pytest.mark.parametrize(("caching", "blocks"), [(True, 21), (False, 24)])
+def test_after_preemption(loader, plain, caching, blocks):
+    model = loader(num_gpu_blocks_override=blocks, enable_prefix_caching=caching)
+    assert run(model, sequences(model)) == plain
+    assert model.engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_on_any_number_of_threads(loader, plain, threads):
+    model = loader(cpu_threads=threads, max_num_seqs=2)
+    assert run(model, sequences(model)) == plain
+
+
+def test_resumed_from_the_tokens_so_far(loader, plain):
+    model = loader()
+    resumed = [
+        make_sequence(model, prompt, TOKENS, answer.tokens[:11], **sampling)
+        for (prompt, sampling), answer in zip(REQUESTS, plain, strict=True)
+    ]
+    for rest, whole in zip(run(model, resumed), plain, strict=True):
+        assert (rest.tokens, rest.logprobs) == (whole.tokens[11:], whole.logprobs[11:])
+
+
+def test_with_drafts_that_are_partly_wrong(loader, plain):
+    model, steps = loader(), []
+    running = sequences(model)
+
+    def draft():
+        steps.append(None)
+        for sequence, answer in zip(running, plain, strict=True):
+            sequence.draft = [*answer.tokens[len(sequence.key.tokens) :][:2], 5, 6]
+
+    assert run(model, running, draft) == plain
+    assert len(steps) < TOKENS / 2
