@@ -15,6 +15,10 @@ settings.load_profile("seeded")
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real GPU, and not on the emulator")
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The folder of SmolLM2-135M-Instruct, downloaded if it is not in the hub's cache."""

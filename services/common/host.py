@@ -11,7 +11,16 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_memory(cgroups: Path = _CGROUPS) -> int:
-    available = int(psutil.virtual_memory().available)
+    left = (max(0, limit - used) for limit, used in _memory_limits(cgroups))
+    return min([int(psutil.virtual_memory().available), *left])
+
+
+def total_memory(cgroups: Path = _CGROUPS) -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _memory_limits(cgroups))])
+
+
+def _memory_limits(cgroups: Path) -> Iterator[tuple[int, int]]:
+    """Each limit, with how much of it is in use."""
     for folder in _own_cgroups(cgroups):
         for limit_file, stat_file, key in (
             ("memory.max", "memory.stat", "anon"),
@@ -20,9 +29,7 @@ def available_memory(cgroups: Path = _CGROUPS) -> int:
             limit, stat = _words(folder / limit_file), _words(folder / stat_file)
             if limit and limit[0].isdecimal():
                 # Cached files count against the limit too, but the kernel drops them on demand.
-                used = int(stat[stat.index(key) + 1]) if key in stat else 0
-                available = min(available, max(0, int(limit[0]) - used))
-    return available
+                yield int(limit[0]), int(stat[stat.index(key) + 1]) if key in stat else 0
 
 
 def usable_cores(cgroups: Path = _CGROUPS) -> int:

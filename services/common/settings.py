@@ -1,5 +1,6 @@
 """Every setting, declared once. Its flag, its help and its row in docs/settings.md come from here."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -35,6 +36,13 @@ def parse_address(text: str) -> str:
     return f"{host}:{port}"
 
 
+def parse_share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ValueError("it must be above 0 and at most 1")
+
+
 def _host() -> Any:
     return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
 
@@ -57,12 +65,14 @@ class WorkerSettings:
     served_model_name: tuple[str, ...] = setting(
         (), "The names that requests may give as `model`. Answers carry the first. Default: MODEL as typed."
     )
-    device: str = setting("auto", "Where the model runs.", choices=("auto", "cpu"))
+    device: str = setting(
+        "auto", "Where the model runs. `auto` takes a GPU if there is one.", choices=("auto", "cpu", "cuda")
+    )
     backend: str = setting(
         "auto",
         "Whose kernels run the model: ours, or plain torch (`reference`), which is slow and whose answers may depend "
         "on the batch.",
-        choices=("auto", "cpu", "reference"),
+        choices=("auto", "cpu", "cuda", "reference"),
     )
     dtype: str = setting(
         "auto",
@@ -70,6 +80,11 @@ class WorkerSettings:
         "float32, and the KV cache is float16 unless the weights are float32.",
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
+    )
+    load_format: str = setting(
+        "auto",
+        "`dummy` reads no checkpoint and makes the weights random, for benchmarks from a config.json alone.",
+        choices=("auto", "safetensors", "dummy"),
     )
     max_model_len: int | None = setting(
         None,
@@ -79,9 +94,19 @@ class WorkerSettings:
     )
     max_num_seqs: int = setting(256, "The most sequences that run at once.", parse_count)
     max_num_batched_tokens: int | None = setting(
-        None, "The most tokens in one step. Longer prompts are fed in chunks. Default: 512.", parse_count
+        None,
+        "The most tokens in one step. Longer prompts are fed in chunks. Default: 512 on the CPU, 2048 on a GPU, and "
+        "8192 on one with 70 GiB or more.",
+        parse_count,
     )
     enable_prefix_caching: bool = setting(True, "Reuse the KV cache of prompts that start alike.")
+    gpu_memory_utilization: float | None = setting(
+        None,
+        "The share of the device's memory that the worker may take. The KV cache gets what the weights and the largest "
+        "step leave of it. Default on a GPU: 0.9 of what is free. On the CPU it is a share of the machine's memory, "
+        "and only lowers the cache's default size.",
+        parse_share,
+    )
     kv_cache_memory_bytes: int | None = setting(
         None,
         "The size of the KV cache, such as 2G. On the CPU it takes memory only as it fills. Default there: 4 GiB or "
@@ -90,6 +115,12 @@ class WorkerSettings:
     )
     num_gpu_blocks_override: int | None = setting(
         None, "The size of the KV cache in blocks of 16 tokens, on any device. For testing preemption.", parse_count
+    )
+    enforce_eager: bool = setting(False, "Use no CUDA graphs. Answers stay the same, and decoding is slower.")
+    reproducible: bool = setting(
+        True,
+        "Keep one order of sums, so that answers do not depend on the batch. With --no-reproducible, cuBLAS takes the "
+        "products where it is faster. The cpu back end has no such path, and stays reproducible.",
     )
     cpu_threads: int | None = setting(
         None, "Threads for the CPU kernels. Default: one a core, within the container's quota.", parse_count

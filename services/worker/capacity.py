@@ -6,9 +6,12 @@ from ..common.errors import Diagnosis
 from ..common.reporter import Reporter
 from ..common.settings import WorkerSettings
 from ..common.units import ceil_div, format_bytes
+from .backends.interface import Memory
 from .engine.block_pool import BLOCK_SIZE
 
 _USUAL_CPU_CACHE = 4 << 30
+_USUAL_GPU_SHARE = 0.9
+_LARGE_GPU = 70 << 30
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
 
 
@@ -34,21 +37,49 @@ def check_settings(settings: WorkerSettings, model_limit: int) -> None:
         raise _refusal(error, "each sets the size of the KV cache", "leave one out")
 
 
-def memory_after_weights(available: int, weight_bytes: int) -> int:
-    if weight_bytes >= available:
+def step_tokens(settings: WorkerSettings, memory: Memory, on_gpu: bool) -> int:
+    return settings.max_num_batched_tokens or (512 if not on_gpu else 8192 if memory.total >= _LARGE_GPU else 2048)
+
+
+def memory_budget(settings: WorkerSettings, memory: Memory, on_gpu: bool) -> int:
+    """How much the worker may take, all told."""
+    if (share := settings.gpu_memory_utilization) is None:
+        sized = settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override
+        return int(memory.available * _USUAL_GPU_SHARE) if on_gpu and not sized else memory.available
+    asked = int(memory.total * share)
+    if on_gpu and asked > memory.available:
         raise _refusal(
-            "the weights do not fit in memory",
-            f"they take {format_bytes(weight_bytes)}, and {format_bytes(available)} is available",
-            "free some memory, choose a smaller model, or use a 16-bit --dtype",
+            f"--gpu-memory-utilization {share} asks for more than is free",
+            f"that is {format_bytes(asked)}, and {format_bytes(memory.available)} of the GPU's "
+            f"{format_bytes(memory.total)} is free",
+            "end the other programs that use it (nvidia-smi lists them), lower the flag, or leave it out",
         )
-    return available - weight_bytes
+    return min(asked, memory.available)
 
 
-def default_cpu_cache(settings: WorkerSettings, model_limit: int, block_bytes: int, free: int) -> int:
+def memory_after(what: str, taken: int, budget: int, memory: Memory) -> int:
+    """What is left of the budget after `what`, which is a plural."""
+    if taken >= budget:
+        limited = budget < memory.available
+        allowed = f", of which --gpu-memory-utilization allows {format_bytes(budget)}" if limited else ""
+        raise _refusal(
+            f"{what} do not fit in memory",
+            f"they take {format_bytes(taken)}, and {format_bytes(memory.available)} is available{allowed}",
+            "raise --gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs"
+            if taken < memory.available
+            else "free some memory, choose a smaller model, or use a 16-bit --dtype",
+        )
+    return budget - taken
+
+
+def default_cache(settings: WorkerSettings, model_limit: int, block_bytes: int, free: int, on_gpu: bool) -> int:
     one_sequence = ceil_div(settings.max_model_len or model_limit, BLOCK_SIZE) * block_bytes
+    useful = one_sequence * settings.max_num_seqs * 16
+    if on_gpu:
+        return min(free, useful)
     # A length that the user asked for may take more than the usual half.
     room = max(free // 2, min(free, one_sequence)) if settings.max_model_len else free // 2
-    return min(max(_USUAL_CPU_CACHE, one_sequence), room, one_sequence * settings.max_num_seqs * 16)
+    return min(max(_USUAL_CPU_CACHE, one_sequence), room, useful)
 
 
 def size_cache(
@@ -59,14 +90,14 @@ def size_cache(
     length, tokens = settings.max_model_len or model_limit, blocks * BLOCK_SIZE
     size = format_bytes(blocks * block_bytes)
     if blocks * block_bytes > free:
-        because = f"it would take {size}, and the weights leave {format_bytes(free)}"
+        because = f"it would take {size}, and the model leaves {format_bytes(free)}"
         raise _refusal("the KV cache does not fit in memory", because, "ask for a smaller one")
     if tokens < length and (settings.max_model_len or not blocks):
         needed = format_bytes(ceil_div(length, BLOCK_SIZE) * block_bytes)
         raise _refusal(
             f"the KV cache cannot hold one sequence of {length} tokens",
             f"that takes {needed}, and the cache has {size}, for {tokens} tokens",
-            "lower --max-model-len, or give the cache more memory with --kv-cache-memory-bytes",
+            "lower --max-model-len, or give the cache more, by --gpu-memory-utilization or --kv-cache-memory-bytes",
         )
     if tokens < length:
         reporter.notice(

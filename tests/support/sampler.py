@@ -28,12 +28,19 @@ class Sampler:
     def __init__(self, backend, logits):
         """`logits` is [rows, vocabulary]. After token t come the logits of row t % rows."""
         rows, self.vocab_size = logits.shape
-        one_hot = new_matrix(backend, np.eye(rows)[np.arange(self.vocab_size) % rows])
-        output = new_matrix(backend, logits.T)
-        limits = StepLimits(BATCH, BATCH, SlotLayout(self.vocab_size, 64))
-        self._runner = backend.new_runner(
-            lambda batch, caches: backend.logits(backend.embed(one_hot, batch), output, batch), [], limits
-        )
+        if backend.on_gpu:  # Its linears take only 16 bits.
+            table = backend.new_vector(logits)
+
+            def forward(batch, caches):
+                return table[batch.table[batch.slots, batch.layout.tokens + batch.positions] % rows]
+        else:
+            one_hot = new_matrix(backend, np.eye(rows)[np.arange(self.vocab_size) % rows])
+            output = new_matrix(backend, logits.T)
+
+            def forward(batch, caches):
+                return backend.logits(backend.embed(one_hot, batch), output, batch)
+
+        self._runner = backend.new_runner(forward, [], StepLimits(BATCH, BATCH, SlotLayout(self.vocab_size, 64)))
 
     def sample(self, samplings, prompt=(0,), answer=(), vocab_size=None):
         """The token that follows under each of `samplings`, with its logprobs."""

@@ -8,6 +8,7 @@ from tests.support.engines import BACKENDS, generate, load, make_sequence, run
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.reporter import Reporter
 from tokenyard.worker import capacity
+from tokenyard.worker.backends.interface import Memory
 
 
 def test_the_fingerprint_follows_what_changes_logits_and_nothing_else(tiny, tmp_path):
@@ -43,7 +44,7 @@ def test_impossible_settings_are_refused_before_any_weight_is_read(tiny, setting
 
 def test_weights_that_do_not_fit_are_refused():
     with pytest.raises(Diagnosis, match=r"they take 16\.0 GiB, and 8\.0 GiB is available"):
-        capacity.memory_after_weights(8 << 30, 16 << 30)
+        capacity.memory_after("the weights", 16 << 30, 8 << 30, Memory(8 << 30, 9 << 30))
 
 
 def test_a_context_that_was_not_asked_for_shrinks_to_the_cache_and_says_so(tiny):

@@ -9,6 +9,7 @@ from ...common.reporter import Reporter
 from ...common.settings import WorkerSettings
 from ..dtypes import DType
 from .cpu import native
+from .cuda import driver
 from .interface import Backend
 
 MakeBackend = Callable[[DType], Backend]
@@ -17,6 +18,8 @@ _MAX_THREADS = 1024
 
 def choose_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend:
     """Decide before the checkpoint is fetched, which is what settles the weights' type."""
+    if on_gpu := _gpu_backend(settings, reporter):
+        return on_gpu
     threads = settings.cpu_threads or usable_cores()
     if threads > _MAX_THREADS:
         raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
@@ -50,13 +53,45 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend:
     return _reference(threads)
 
 
+def _gpu_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend | None:
+    """None means the CPU. A flag that belongs to one device chooses it."""
+    for_gpu = [f"--{name} cuda" for name in ("device", "backend") if getattr(settings, name) == "cuda"]
+    for_cpu = [f"--{name} cpu" for name in ("device", "backend") if getattr(settings, name) == "cpu"]
+    for_cpu += ["--cpu-threads"] * bool(settings.cpu_threads)
+    for_cpu += ["--cpu-instructions"] * (settings.cpu_instructions != "auto")
+    if for_gpu and for_cpu:
+        raise _refusal(f"{for_gpu[0]} with {for_cpu[0]}", "one asks for a GPU, and one for the CPU", "leave one out")
+    if for_cpu:
+        return None
+    found = driver.look_for_gpu()
+    if not found.present:
+        if for_gpu:
+            raise _refusal(for_gpu[0], found.why_not, "check that nvidia-smi works here; a container needs --gpus")
+        if found.surprising:
+            reporter.notice(f"Running on the CPU, because {found.why_not}.")
+        return None
+
+    from .cuda import gpu
+    from .cuda.backend import CudaBackend
+
+    try:
+        device = gpu.open_gpu()
+    except gpu.NoGpuSupport as error:
+        if for_gpu:
+            raise
+        reporter.notice(f"Running on the CPU, because {error.message.because}. To use the GPU, {error.message.fix}.")
+        return None
+    return lambda dtype: CudaBackend(dtype, device, settings, reporter)
+
+
 def _reference(threads: int) -> MakeBackend:
     import torch
 
     from .reference.backend import ReferenceBackend
+    from .reference.device import Device
 
     torch.set_num_threads(threads)
-    return ReferenceBackend
+    return lambda dtype: ReferenceBackend(dtype, Device())
 
 
 def _refusal(what: str, because: str, fix: str) -> Diagnosis:

@@ -6,12 +6,13 @@ A back end may run an op at once, or record it to be replayed, so a model never 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import DType, RawArray
+from ...common.host import available_memory, total_memory
+from ..dtypes import FLOAT32, DType, RawArray
 from ..engine.step import Runner
 from .slot_table import SlotLayout
 
@@ -61,10 +62,28 @@ class StepLimits:
     layout: SlotLayout
 
 
+class Memory(NamedTuple):
+    """Of the device, in bytes."""
+
+    available: int
+    total: int
+
+
 class Backend(ABC):
+    on_gpu = False
     label: str  # For people, such as "cpu (avx512)".
     identity: str  # Everything about it that can change a bit of the logits.
     dtype: DType  # Of the matrices.
+
+    def memory(self) -> Memory:
+        return Memory(available_memory(), total_memory())
+
+    def rehearse(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> int:
+        """On a GPU: try the model out before its weights are read, which may change `label` and `identity`.
+
+        Return the most memory that it took, with its weights and without a cache.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def new_matrix(self, shape: tuple[int, ...], gated: bool) -> Matrix:
@@ -74,9 +93,20 @@ class Backend(ABC):
     def write_rows(self, matrix: Matrix, first_row: int, rows: RawArray) -> None:
         """Convert and copy. The caller may reuse `rows` once this returns."""
 
+    def write_random(self, matrix: Matrix, shape: tuple[int, ...], seed: int) -> None:
+        """Fill it so that a product is about as large as its input."""
+        rng, (outputs, inputs), step = np.random.default_rng(seed), shape, 64
+        pool = rng.standard_normal(2 * step * inputs, np.float32) / np.float32(inputs**0.5)
+        for first in range(0, outputs, step):
+            rows = pool[rng.integers(step * inputs) :][: min(step, outputs - first) * inputs]
+            self.write_rows(matrix, first, RawArray(rows.reshape(-1, inputs).view(np.int32), FLOAT32))
+
     @abstractmethod
     def new_vector(self, values: NDArray[np.float32]) -> Vector:
         """A norm's weights, a bias or a table. The caller must not change `values` afterwards."""
+
+    @abstractmethod
+    def write_vector(self, vector: Vector, values: NDArray[np.float32]) -> None: ...
 
     @abstractmethod
     def block_bytes(self, shape: CacheShape) -> int:

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from ...common.request_limits import MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..engine.block_pool import BLOCK_SIZE
 from ..engine.step import Admission, Step
+
+Words: TypeAlias = Sequence[int] | NDArray[np.int32]
 
 GREEDY_BELOW = 1e-5  # Lower temperatures count as 0, as in vLLM.
 
@@ -67,7 +69,7 @@ class SlotLayout:
     def width(self) -> int:
         return round_up(self.tokens + self.max_model_len, 4)
 
-    def writes(self, step: Step) -> Iterator[tuple[int, int, Sequence[int] | NDArray[np.int32]]]:
+    def writes(self, step: Step) -> Iterator[tuple[int, int, Words]]:
         """What a step changes before it runs, as (slot, first column, words). No two overlap."""
         for admission in step.admissions:
             for column, words in self._admit(admission):

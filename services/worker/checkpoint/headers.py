@@ -1,20 +1,18 @@
 """Where each tensor of a safetensors checkpoint lies. No tensor is read."""
 
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Annotated
-
-import msgspec
+from typing import Any, NamedTuple
 
 from ...common.errors import Diagnosis, brief, quoted
 from ...common.sources import FolderSource
 from ..dtypes import DTYPES
-from ..models.config import Config
+from ..models.config import Config, convert
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_Count = Annotated[int, msgspec.Meta(ge=0)]
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 
 
@@ -26,10 +24,18 @@ class StoredTensor:
     offset: int  # From the start of the file.
 
 
-class _Entry(msgspec.Struct):
+class _Entry(NamedTuple):
     dtype: str
-    shape: tuple[_Count, ...]
-    data_offsets: tuple[_Count, _Count]
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, ...]
+
+
+def _read_entry(name: str, values: Any) -> _Entry:
+    values = convert(values, dict[str, Any])
+    shape, offsets = (tuple(convert(values.get(key), list[int])) for key in ("shape", "data_offsets"))
+    if len(offsets) != 2 or len(shape) > 64 or not all(0 <= count < 2**63 for count in shape + offsets):
+        raise ValueError(f"{quoted(name)} has an impossible shape or offsets")
+    return _Entry(convert(values.get("dtype"), str), shape, offsets)
 
 
 def checkpoint_fault(error: str, because: str, fix: str = "download that file again") -> Diagnosis:
@@ -77,12 +83,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             if length > _MAX_HEADER_BYTES:
                 raise damaged(f"it claims a header of {length:,} bytes")
             check_size(8 + length)
-            raw = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+            raw = convert(json.loads(file.read(length).decode()), dict[str, Any])
         raw.pop("__metadata__", None)
-        entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}
+        entries = {name: _read_entry(name, entry) for name, entry in raw.items()}
     except OSError as error:
         raise checkpoint_fault(f"cannot read {path.name}", brief(error), "let this user read it") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(f"its header cannot be read: {brief(error)}") from None
 
     end = 0

@@ -1,7 +1,7 @@
 """Carry out a plan. Tensors pass through one small buffer into the back end's layout, so weights are held once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,27 +17,47 @@ from .plan import Plan
 _CHUNK_BYTES = 1 << 20
 
 
-def load_weights(plan: Plan, backend: Backend, progress: Callable[[int, int], None]) -> tuple[dict[str, Any], str]:
-    """Return each parameter by name, and a digest of all the bytes read."""
+def allocate_weights(plan: Plan, backend: Backend) -> dict[str, Any]:
+    """Room for each parameter, by name."""
+    return {
+        each.name: backend.new_vector(np.zeros(each.shape, np.float32))
+        if each.kind is Kind.VECTOR
+        else backend.new_matrix(each.shape, each.kind is Kind.GATED_MATRIX)
+        for each in plan.parameters
+    }
+
+
+def randomize_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend) -> None:
+    """The same every time, so that two workers agree."""
+    for parameter in plan.parameters:
+        seed = xxhash.xxh32_intdigest(parameter.name.encode())
+        if parameter.kind is Kind.VECTOR:
+            values = np.random.default_rng(seed).uniform(0.5, 1.5, parameter.shape).astype(np.float32)
+            backend.write_vector(weights[parameter.name], values)
+        else:
+            backend.write_random(weights[parameter.name], parameter.shape, seed)
+
+
+def read_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend, progress: Callable[[int, int], None]) -> str:
+    """Return a digest of all the bytes read."""
     total = sum(math.prod(tensor.shape) * DTYPE_OF_CODE[tensor.code].size for tensor in plan.tensors.values())
-    weights: dict[str, Any] = {}
     digest, done = xxhash.xxh3_128(), 0
     for parameter in plan.parameters:
         is_vector = parameter.kind is Kind.VECTOR
         values = np.empty(parameter.shape if is_vector else 0, np.float32)
-        matrix = None if is_vector else backend.new_matrix(parameter.shape, parameter.kind is Kind.GATED_MATRIX)
         row = 0
         for source in parameter.sources:
             for chunk in _read_rows(plan.tensors[source.tensor]):
-                if matrix is None:
+                if is_vector:
                     values[row : row + len(chunk.bits)] = chunk.to_float32()
                 else:
-                    backend.write_rows(matrix, row, chunk)
+                    backend.write_rows(weights[parameter.name], row, chunk)
                 digest.update(chunk.bits.data)
                 row, done = row + len(chunk.bits), done + chunk.bits.nbytes
                 progress(done, total)
-        weights[parameter.name] = backend.new_vector(values) if matrix is None else matrix
-    return weights, digest.hexdigest()
+        if is_vector:
+            backend.write_vector(weights[parameter.name], values)
+    return digest.hexdigest()
 
 
 def _read_rows(tensor: StoredTensor) -> Iterator[RawArray]:

@@ -1,14 +1,29 @@
 """Typed reading of config.json, without transformers, whose import takes seconds."""
 
 import math
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 from ...common.errors import Diagnosis, quoted
 
 T = TypeVar("T")
 REQUIRED: Any = object()
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string", list: "a list", dict: "an object"}
+
+
+def convert(value: Any, kind: Any) -> Any:
+    """A JSON value as one of `_KINDS`, or a list or dict of them. Some writers spell 4096 as 4096.0."""
+    outer = get_origin(kind) or kind
+    if outer is int and type(value) is float and value.is_integer():
+        return int(value)
+    if outer is float and type(value) is int and abs(value) < 1e300:
+        return float(value)
+    if kind is not Any and type(value) is not outer:
+        raise ValueError(f"expected {_KINDS[outer]}, not {quoted(value)}")
+    if outer is list:
+        return [convert(each, get_args(kind)[0]) for each in value]
+    if outer is dict:
+        return {key: convert(each, get_args(kind)[1]) for key, each in value.items()}
+    return value
 
 
 class Config:
@@ -26,14 +41,12 @@ class Config:
                 raise self.wrong(key, "it is missing")
             return default
         try:
-            return msgspec.convert(value, kind)
-        except msgspec.ValidationError as error:
-            raise self.wrong(key, f"it is {quoted(value)}: {str(error).replace('Expected', 'expected')}") from None
+            return cast(T, convert(value, kind))
+        except ValueError as error:
+            raise self.wrong(key, f"it is {quoted(value)}: {error}") from None
 
     def size(self, key: str, default: int = REQUIRED) -> int:
-        """A whole number above zero. Some writers spell 4096 as 4096.0."""
-        value = self.values.get(key)
-        size = int(value) if isinstance(value, float) and value.is_integer() else self.get(key, int, default)
+        size = self.get(key, int, default)
         if not 0 < size < 2**31:
             raise self.wrong(key, f"it is {size}, and must be from 1 to {2**31 - 1}")
         return size

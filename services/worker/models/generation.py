@@ -1,7 +1,5 @@
 """What a model says about generating: where answers end, and how it likes to be sampled."""
 
-from typing import Any
-
 from ...common.errors import RequestError
 from ...common.request_limits import check_sampling
 from ...protocol.common_pb2 import Sampling
@@ -11,11 +9,12 @@ _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float,
 
 
 def read_eos_ids(vocab_size: int, *configs: Config) -> list[int]:
-    one_or_more: Any = int | list[int]
     ids: set[int] = set()
     for config in configs:
-        value: int | list[int] = config.get("eos_token_id", one_or_more, [])
-        ids.update([value] if isinstance(value, int) else value)
+        if isinstance(config.values.get("eos_token_id"), list | None):
+            ids.update(config.get("eos_token_id", list[int], []))
+        else:
+            ids.add(config.get("eos_token_id", int))
     return sorted(token for token in ids if 0 <= token < vocab_size)
 
 

@@ -25,6 +25,11 @@ def backend(request):
     return make_backend(**request.param)
 
 
+@pytest.fixture(params=NATIVE)
+def native(request):
+    return make_backend(**request.param)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -110,9 +115,8 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("native", NATIVE)
 def test_the_kernel_draws_the_tokens_of_the_reference(native):
-    ours, reference = Sampler(make_backend(**native), LOGITS), Sampler(make_backend(backend="reference"), LOGITS)
+    ours, reference = Sampler(native, LOGITS), Sampler(make_backend(backend="reference"), LOGITS)
     likely = st.sampled_from(np.argsort(-LOGITS)[:, :5].ravel().tolist())
 
     @given(

@@ -44,6 +44,9 @@ class CpuBackend(Backend):
     def new_vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
+    def write_vector(self, vector: Floats, values: Floats) -> None:
+        vector[:] = values
+
     def block_bytes(self, shape: CacheShape) -> int:
         # A block holds all layers, so that the cache fills from one end. It takes an odd number of heads' room, so
         # that one head's blocks do not all fall in the same sets of the processor's cache.

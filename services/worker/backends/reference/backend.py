@@ -1,5 +1,4 @@
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,57 +8,52 @@ from torch.nn import functional
 
 from ...dtypes import DType, RawArray
 from ...engine.block_pool import BLOCK_SIZE
-from ...engine.step import Runner, Step, StepResult
+from ...engine.step import Runner
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
-from ..slot_table import SlotLayout
-from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
+from ..step_arrays import RESULT_WIDTH, TOKEN
+from .device import Device
+from .runner import TorchBatch, TorchRunner
 from .sampling import sample_row
 
 _WIDENED_AT_ONCE = 1 << 18  # Elements. A matrix is widened in pieces that stay in the processor's cache.
-
-
-@dataclass(frozen=True)
-class TorchBatch:
-    table: Tensor  # The slot table.
-    layout: SlotLayout
-    slots: Tensor
-    positions: Tensor
-    sampled_rows: Tensor
-    host: StepArrays
+_SCORES_AT_ONCE = 1 << 22  # For each head. Attention may hold them all, so long prompts go in pieces.
 
 
 class ReferenceBackend(Backend):
     """Matrices are [outputs, inputs]. A layer's cache is [blocks, key or value, KV heads, BLOCK_SIZE, head size]."""
 
-    def __init__(self, dtype: DType, device: str = "cpu") -> None:
-        self.dtype, self.device = dtype, torch.device(device)
+    def __init__(self, dtype: DType, device: Device) -> None:
+        self.dtype, self.device = dtype, device
         self.label = "reference (torch)"
-        self.identity = f"reference {torch.__version__} {device} {torch.backends.cpu.get_cpu_capability()}"
+        self.identity = f"reference {torch.__version__} {device.architecture}"
         self.weight_type: torch.dtype = getattr(torch, dtype.name)
         self.activation_type: torch.dtype = self.weight_type
         self.cache_type: torch.dtype = self.weight_type
-        if device == "cpu" and dtype.size == 2:
+        if not self.on_gpu and dtype.size == 2:
             self.activation_type, self.cache_type = torch.float32, torch.float16
 
     def new_matrix(self, shape: tuple[int, ...], gated: bool) -> Tensor:
-        return torch.empty(shape, dtype=self.weight_type, device=self.device)
+        return torch.empty(shape, dtype=self.weight_type, device=self.device.place)
 
     def write_rows(self, matrix: Tensor, first_row: int, rows: RawArray) -> None:
         values = torch.from_numpy(rows.bits).view(getattr(torch, rows.dtype.name))
         matrix[first_row : first_row + len(values)].copy_(values)
 
     def new_vector(self, values: NDArray[np.float32]) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+        return torch.from_numpy(values).to(self.device.place)
+
+    def write_vector(self, vector: Tensor, values: NDArray[np.float32]) -> None:
+        vector.copy_(torch.from_numpy(values))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * 2 * shape.kv_heads * BLOCK_SIZE * shape.head_size * int(self.cache_type.itemsize)
 
     def new_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
         size = (shape.layers, blocks, 2, shape.kv_heads, BLOCK_SIZE, shape.head_size)
-        return list(torch.empty(size, dtype=self.cache_type, device=self.device))
+        return list(torch.empty(size, dtype=self.cache_type, device=self.device.place))
 
     def new_runner(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> Runner:
-        return _ReferenceRunner(forward, caches, limits)
+        return TorchRunner(self.device, lambda batch: forward(batch, caches), self.sample, limits)
 
     def embed(self, table: Tensor, batch: TorchBatch) -> Tensor:
         return table[batch.table[batch.slots, batch.layout.tokens + batch.positions]].float()
@@ -93,20 +87,34 @@ class ReferenceBackend(Backend):
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: TorchBatch) -> Tensor:
         queries, host, outputs = _split_heads(qkv, attention)[0], batch.host, []
-        kv_head_of = np.repeat(np.arange(attention.kv_heads), np.diff(attention.head_starts)).tolist()
+        groups = np.repeat(np.arange(attention.kv_heads, dtype=np.int32), np.diff(attention.head_starts))
+        kv_head_of = self.device.upload(groups)
         for first, end in zip(host.sequence_starts[:-1].tolist(), host.sequence_starts[1:].tolist(), strict=True):
             seen = torch.arange(int(host.positions[end - 1]) + 1, device=qkv.device)
             blocks = batch.table[int(host.slots[first]), batch.layout.blocks + seen // BLOCK_SIZE]
             keys, values = cache[blocks, :, :, seen % BLOCK_SIZE].to(qkv.dtype).permute(1, 2, 0, 3)[:, kv_head_of]
-            distance = batch.positions[first:end, None] - seen
-            visible = (distance >= 0) & (distance < (attention.window or len(seen)))
-            own = queries[first:end].transpose(0, 1)
-            output = functional.scaled_dot_product_attention(own[None], keys[None], values[None], visible)
-            outputs.append(output[0].transpose(0, 1).flatten(1))
+            step = max(1, _SCORES_AT_ONCE // len(seen))
+            for own, positions in zip(queries[first:end].split(step), batch.positions[first:end].split(step), strict=True):
+                distance = positions[:, None] - seen
+                visible = (distance >= 0) & (distance < (attention.window or len(seen)))
+                by_head = own.transpose(0, 1)[None]
+                output = functional.scaled_dot_product_attention(by_head, keys[None], values[None], visible)
+                outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def logits(self, x: Tensor, matrix: Tensor, batch: TorchBatch) -> Tensor:
         return _project(x[batch.sampled_rows], matrix, None, torch.float32)
+
+    def sample(self, logits: Tensor, batch: TorchBatch) -> Tensor:
+        """Return a row of results for each row of logits, and append the tokens to the slot table."""
+        host, results = batch.host, np.zeros((len(logits), RESULT_WIDTH), np.int32)
+        slots, positions = batch.slots[batch.sampled_rows], batch.positions[batch.sampled_rows] + 1
+        rows = zip(logits.cpu().numpy(), batch.table[slots].cpu().numpy(), results, strict=True)
+        for (own_logits, slot, result), position in zip(rows, host.positions[host.sampled_rows].tolist(), strict=True):
+            sample_row(own_logits, slot, batch.layout, position + 1, result)
+        on_device = self.device.upload(results.ravel()).view(results.shape)
+        batch.table[slots, batch.layout.tokens + positions] = on_device[:, TOKEN].clamp(min=0)
+        return on_device
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -125,30 +133,3 @@ def _project(x: Tensor, matrix: Tensor, bias: Tensor | None, output_type: torch.
 def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
     heads = qkv.view(len(qkv), -1, attention.head_size)
     return tuple(heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1))
-
-
-def sample_batch(logits: Tensor, batch: TorchBatch) -> NDArray[np.int32]:
-    """Sample each row on the host, and append the tokens to the slot table."""
-    host, results = batch.host, np.zeros((len(logits), RESULT_WIDTH), np.int32)
-    slots, positions = host.slots[host.sampled_rows].tolist(), (host.positions[host.sampled_rows] + 1).tolist()
-    for row, (slot, position) in enumerate(zip(slots, positions, strict=True)):
-        sample_row(logits[row].cpu().numpy(), batch.table[slot].cpu().numpy(), batch.layout, position, results[row])
-    for slot, position, token in zip(slots, positions, results[:, TOKEN].tolist(), strict=True):
-        batch.table[slot, batch.layout.tokens + position] = max(token, 0)
-    return results
-
-
-class _ReferenceRunner:
-    depth = 1
-
-    def __init__(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> None:
-        self._forward, self._caches, self._layout = forward, caches, limits.layout
-        self._table = np.zeros((limits.sequences, limits.layout.width), np.int32)
-
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        self._layout.apply(step, self._table)
-        host = flatten_step(step)
-        table, slots, positions, rows = map(torch.from_numpy, (self._table, *host[:2], host.sampled_rows))
-        batch = TorchBatch(table, self._layout, slots, positions, rows, host)
-        result = read_results(sample_batch(self._forward(batch, self._caches), batch))
-        return lambda: result

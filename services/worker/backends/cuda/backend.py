@@ -1,0 +1,130 @@
+"""The reference back end on a GPU, with each op replaced by our kernel unless that fails its test."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ....common.errors import Diagnosis, brief
+from ....common.reporter import Reporter
+from ....common.settings import WorkerSettings
+from ...dtypes import FLOAT32, DType
+from ..interface import CacheShape, Forward, Memory, StepLimits
+from ..reference.backend import ReferenceBackend
+from .gpu import Gpu
+from .ops import OPS, KernelOps
+from .programs import KernelError, sources_digest
+from .runner import CudaRunner
+from .self_test import Op, SelfTest
+from .trial_steps import Trial, largest_step, varied_step
+
+
+class CudaBackend(ReferenceBackend):
+    on_gpu = True
+
+    def __init__(self, dtype: DType, gpu: Gpu, settings: WorkerSettings, reporter: Reporter) -> None:
+        super().__init__(dtype, gpu)
+        self.gpu, self._settings, self._reporter = gpu, settings, reporter
+        self.kernels = KernelOps(gpu, dtype)
+        self.fallbacks: dict[str, str] = {}  # Why, for each op that the reference runs.
+        self._compiler = ""
+        try:
+            if settings.backend == "reference":
+                raise KernelError("--backend asks for the reference")
+            self._compiler = gpu.compiler_version()
+            if dtype is FLOAT32:
+                self.fallbacks = {op: "the kernels take 16-bit types" for op in OPS if op != "sample"}
+        except KernelError as error:
+            self.fallbacks = dict.fromkeys(OPS, str(error))
+        self._settle()
+
+    def memory(self) -> Memory:
+        return self.gpu.memory()
+
+    def rehearse(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> int:
+        with _out_of_memory("trying the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
+            weights = self.gpu.peak_bytes()
+            self._test_and_tune(forward, limits, shape)
+            self._warn()
+            self.gpu.memory()
+            # Only the reference's attention takes more memory as the context grows.
+            self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), shape)
+            peak = weights + self.gpu.peak_bytes()
+            self.gpu.memory()
+        return peak
+
+    def new_matrix(self, shape: tuple[int, ...], gated: bool) -> Tensor:
+        with _out_of_memory("making room for the weights", "end the other programs that use the GPU"):
+            return super().new_matrix(shape, gated)
+
+    def write_random(self, matrix: Tensor, shape: tuple[int, ...], seed: int) -> None:
+        matrix.normal_(0, shape[1] ** -0.5, generator=torch.Generator(matrix.device).manual_seed(seed))
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
+        with _out_of_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
+            return super().new_cache(shape, blocks)
+
+    def new_runner(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> CudaRunner:
+        # The reference's ops read a step's lengths on the host, which a graph cannot. Sampling is outside the graphs.
+        graphs = not self._settings.enforce_eager and set(self.fallbacks) <= {"sample"}
+        with _out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization, or add --enforce-eager"):
+            return CudaRunner(self.gpu, lambda batch: forward(batch, caches), self.sample, limits, graphs)
+
+    def _test_and_tune(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> None:
+        if "linear" not in self.fallbacks:
+            self.kernels.linears.build()
+        test = SelfTest(self.gpu, self.kernels, self.weight_type)
+        test.failures, self.fallbacks = self.fallbacks, dict.fromkeys(OPS, "")  # Meanwhile nothing is captured.
+        for op in OPS:
+            setattr(self, op, test.watch(op, self._reference(op)))
+        self._run(forward, varied_step(limits.layout), shape)
+        self.fallbacks = test.failures
+        self._settle()
+        for (op, _), products in test.products.items():
+            if op not in self.fallbacks:
+                rows = min(limits.tokens, limits.sequences) if op == "logits" else limits.tokens
+                self.kernels.linears.tune(products, rows, with_cublas=not self._settings.reproducible)
+
+    def _run(self, forward: Forward, trial: Trial, shape: CacheShape) -> None:
+        """All layers share one small cache, of random keys and values."""
+        (cache,) = self.new_cache(CacheShape(1, shape.kv_heads, shape.head_size), trial.blocks)
+        cache.normal_(generator=torch.Generator(cache.device).manual_seed(0))
+        self.new_runner(forward, [cache] * shape.layers, trial.limits).launch(trial.step)()
+
+    def _reference(self, op: str) -> Op:
+        method: Op = getattr(super(), op)
+        return method
+
+    def _settle(self) -> None:
+        """Put each op in its place, and say what the back end now is."""
+        for op in OPS:
+            setattr(self, op, self._reference(op) if op in self.fallbacks else getattr(self.kernels, op))
+        gpu, by_torch = self.gpu, [op for op in OPS if op in self.fallbacks]
+        notes = [gpu.name]
+        if 0 < len(by_torch) < len(OPS):
+            notes.append(f"torch for {', '.join(by_torch)}")
+        if not self._settings.reproducible:
+            notes.append("not reproducible")
+        self.label = f"{'reference' if len(by_torch) == len(OPS) else 'cuda'} ({'; '.join(notes)})"
+        self.identity = f"cuda {gpu.architecture} {self._compiler} {sources_digest()}"
+        if by_torch or not self._settings.reproducible:
+            self.identity += f" {by_torch} {self._settings.reproducible} {torch.__version__}"
+
+    def _warn(self) -> None:
+        if self._settings.backend == "reference":
+            return
+        for why in dict.fromkeys(self.fallbacks.values()):
+            ops = ", ".join(op for op in OPS if self.fallbacks.get(op) == why)
+            self._reporter.notice(
+                f"Warning: torch runs {ops} in place of our CUDA kernels, because {why}. That is slower, and answers "
+                "may now depend on the batch."
+            )
+
+
+@contextlib.contextmanager
+def _out_of_memory(where: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise Diagnosis("the GPU ran out of memory", where=where, because=brief(error), fix=fix) from None

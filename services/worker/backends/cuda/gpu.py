@@ -1,0 +1,171 @@
+"""All that touches a real GPU: torch for memory, the stream and graphs, and cupy for kernels.
+
+The tests' emulator replaces this class and nothing else, so it is kept small.
+"""
+
+import functools
+import gc
+import importlib.metadata
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....common.errors import Diagnosis, brief
+from ..interface import Memory
+from ..reference.device import Device
+from . import compiler, driver
+from .packages import check_packages
+from .programs import KernelError, Program
+
+Work = Callable[[], object]
+# A kernel, given its grid, its threads, its shared bytes, and the address of an array of pointers to its arguments.
+Function = Callable[[tuple[int, int], int, int, int], None]
+
+_USUAL_SHARED_BYTES = 48 << 10  # A kernel gets more only by asking.
+
+
+class NoGpuSupport(Diagnosis):
+    """There is a GPU, and torch was built without support for it."""
+
+
+@functools.cache
+def open_gpu(index: int = 0) -> "Gpu":
+    found = driver.look_for_gpu()
+    if not (torch.version.cuda if found.cuda else torch.version.hip):
+        fix = f"install Tokenyard with its {found.extra} extra" if found.cuda else "install torch's build for ROCm"
+        because = f"torch {torch.__version__} was built without support for this GPU"
+        raise NoGpuSupport("cannot use the GPU", where="opening the GPU", because=because, fix=fix)
+    if found.cuda and torch.version.cuda:
+        installed = {(each.name or "").lower().replace("_", "-") for each in importlib.metadata.distributions()}
+        check_packages(installed, int(torch.version.cuda.split(".")[0]), found.cuda, found.extra)
+    try:
+        return Gpu(index)
+    except RuntimeError as error:
+        fix = f"check the card with nvidia-smi, and that Tokenyard is installed with its {found.extra} extra"
+        raise Diagnosis("cannot use the GPU", where="opening the GPU", because=brief(error), fix=fix) from None
+
+
+class Gpu(Device):
+    """Belongs to the thread that made it. All work goes to one stream, which is not the default, so it can be captured."""
+
+    def __init__(self, index: int) -> None:
+        self.place = torch.device("cuda", index)
+        torch.cuda.set_device(index)
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
+        torch.ones(1, device=self.place).item()  # Makes the context current, and shows that torch has code for the card.
+        properties = torch.cuda.get_device_properties(index)
+        self.name: str = properties.name
+        self.architecture = properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+        self.multiprocessors: int = properties.multi_processor_count
+        self.shared_bytes: int = getattr(properties, "shared_memory_per_block_optin", _USUAL_SHARED_BYTES)
+        self._held = self._outside_torch = 0
+
+    def compiler_version(self) -> str:
+        """Raises KernelError if none of our kernels can run here."""
+        if not self.architecture.startswith("sm_"):
+            raise KernelError("the kernels are for NVIDIA's cards")
+        if int(self.architecture[3:]) < 80:
+            raise KernelError(f"the kernels need sm_80 or later, and this card is {self.architecture}")
+        return "nvrtc {}.{}".format(*compiler.nvrtc_version())
+
+    def build(self, program: Program) -> Any:
+        """Any thread may call this."""
+        return compiler.cached_cubin(program, self.architecture)
+
+    def load(self, built: Any, name: str, sizes: Sequence[int], shared_bytes: int) -> Function:
+        """`sizes` are those of the kernel's parameters, which only the emulator can check."""
+        return load_function(built, name, shared_bytes, self._stream.cuda_stream)
+
+    def upload(self, words: NDArray[np.int32]) -> Tensor:
+        # torch keeps a pool of pinned buffers, and hands one out again only when its copy has ended.
+        pinned = torch.empty(len(words), dtype=torch.int32, device="cpu", pin_memory=True)
+        pinned.numpy()[:] = words
+        return pinned.to(self.place, non_blocking=True)
+
+    def download(self, words: Tensor) -> Callable[[], NDArray[np.int32]]:
+        pinned = torch.empty(words.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+        pinned.copy_(words, non_blocking=True)
+        copied = self._stream.record_event()
+
+        def wait() -> NDArray[np.int32]:
+            copied.synchronize()
+            return pinned.numpy()
+
+        return wait
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def capture(self, works: Sequence[Work]) -> list[Work]:
+        """A graph of each. They share their memory, so give the largest first, and replay one at a time."""
+        pool, replays = torch.cuda.graph_pool_handle(), list[Work]()
+        for work in works:
+            work()  # Whatever is compiled or set up on first use must not be captured.
+        self.synchronize()
+        gc.collect()  # To free an earlier graph during a capture would spoil it.
+        for work in works:
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+            replays.append(graph.replay)
+        return replays
+
+    def seconds(self, works: Sequence[Work], repeats: int = 3) -> list[float]:
+        """The median time of each, as a graph, so that Python's share is left out."""
+        times = []
+        for replay in self.capture(works):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+            for event in events:
+                replay()
+                event.record(self._stream)
+            self.synchronize()
+            times.append(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)) / 1000)
+        return times
+
+    def memory(self) -> Memory:
+        """Gives back what torch holds and does not use, and starts `peak_bytes` afresh."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        self._held, self._outside_torch = torch.cuda.memory_reserved(), self._used_outside_torch()
+        return Memory(*torch.cuda.mem_get_info())
+
+    def peak_bytes(self) -> int:
+        """The most that was in use since `memory`, beyond what was then. Code and graphs are outside torch's count."""
+        self.synchronize()
+        outside = max(0, self._used_outside_torch() - self._outside_torch)
+        return torch.cuda.max_memory_reserved() - self._held + outside
+
+    def _used_outside_torch(self) -> int:
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+
+def load_function(cubin: bytes, name: str, shared_bytes: int, stream: int) -> Function:
+    """Straight to the driver: cupy's own launch would pack a Python float as a double, whatever the kernel takes."""
+    from cupy_backends.cuda.api import driver as api
+
+    try:
+        function = api.moduleGetFunction(api.moduleLoadData(cubin), name)
+        if shared_bytes > _USUAL_SHARED_BYTES:
+            api.funcSetAttribute(function, api.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    except api.CUDADriverError as error:
+        raise KernelError(f"the driver does not load {name}: {brief(error)}") from None
+
+    def launch(grid: tuple[int, int], threads: int, shared: int, arguments: int) -> None:
+        try:
+            api.launchKernel(function, *grid, 1, threads, 1, 1, shared, stream, arguments, 0)
+        except api.CUDADriverError as error:
+            raise KernelError(f"the driver does not launch {name}: {brief(error)}") from None
+
+    return launch

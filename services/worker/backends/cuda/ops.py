@@ -1,0 +1,141 @@
+"""Each op as launches of our kernels. They take what the reference's ops take, so one can stand in for the other."""
+
+import torch
+from torch import Tensor
+
+from ....common.request_limits import MAX_LOGIT_BIASES
+from ....common.units import ceil_div, round_up
+from ...dtypes import DType
+from ..interface import Attention
+from ..step_arrays import RESULT_WIDTH
+from .gpu import Gpu
+from .launch import Library
+from .linears import Linears, Product
+from .programs import HEAD_SIZES, NARROW, REDUCE_BYTES, WIDE, KernelError, program
+from .runner import CudaBatch
+
+OPS = ("embed", "add_norm", "linear", "gated_linear", "rotate_and_store", "attend", "logits", "sample")
+_HEADS_PER_BLOCK = 4
+
+
+class KernelOps:
+    def __init__(self, gpu: Gpu, dtype: DType) -> None:
+        self._gpu, self._dtype, self._library = gpu, dtype, Library(gpu)
+        self._element = getattr(torch, dtype.name)
+        self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
+        self._head_starts: dict[tuple[int, ...], Tensor] = {}
+        self.linears = Linears(gpu, self._library, dtype)
+
+    def embed(self, table: Tensor, batch: CudaBatch) -> Tensor:
+        rows, width = len(batch.slots), table.shape[1]
+        out = table.new_empty((rows, width), dtype=torch.float32)
+        self._library.get(self._rowwise, "embed")(
+            rows, _row_threads(width), out=out, embedding=table, width=width, **_tokens(batch)
+        )
+        return out
+
+    def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        (rows, width), out = residual.shape, torch.empty_like(residual, dtype=self._element)
+        self._library.get(self._rowwise, "add_norm", REDUCE_BYTES)(
+            rows, _row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
+        )
+        return out
+
+    def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply(Product(matrix, bias), x)
+
+    def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply(Product(matrix, bias, gated=True), x)
+
+    def logits(self, x: Tensor, matrix: Tensor, batch: CudaBatch) -> Tensor:
+        product = Product(matrix, to_logits=True)
+        way = self.linears.choose(product, len(batch.logits))
+        return self.linears.run(way, product, x, batch.logits, batch.sampled_rows)
+
+    def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: CudaBatch) -> None:
+        self._library.get(self._rowwise, "rotate_and_store")(
+            (len(qkv), ceil_div(attention.heads + attention.kv_heads, _HEADS_PER_BLOCK)),
+            32 * _HEADS_PER_BLOCK,
+            qkv=qkv,
+            cache=cache,
+            rotary_table=attention.rotary_table,
+            q_norm=attention.q_norm,
+            k_norm=attention.k_norm,
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_size=attention.head_size,
+            rotary_size=attention.rotary_size,
+            eps=attention.norm_eps,
+            **_tokens(batch),
+        )
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: CudaBatch) -> Tensor:
+        heads, size, starts = attention.heads, attention.head_size, attention.head_starts
+        if size not in HEAD_SIZES:
+            raise KernelError(f"the head size is {size}, and the kernel takes {' or '.join(map(str, HEAD_SIZES))}")
+        if starts not in self._head_starts:
+            self._head_starts[starts] = torch.tensor(starts, dtype=torch.int32, device=qkv.device)
+        out = qkv.new_empty((len(qkv), heads * size))
+        parts = qkv.new_empty((batch.parts, heads, size + 2), dtype=torch.float32)
+        group = max(map(int.__sub__, starts[1:], starts))
+        for shape, work, items in ((WIDE, batch.wide, batch.wide_items), (NARROW, batch.narrow, batch.narrow_items)):
+            shared_bytes, passes = shape.shared_bytes(size), ceil_div(shape.tokens * group, 16 * shape.warps)
+            blocks = items * attention.kv_heads * passes
+            if shape is NARROW:  # No more than run at once: in a graph, the rest would mostly find nothing to do.
+                blocks = min(blocks, self._gpu.multiprocessors * (self._gpu.shared_bytes // (shared_bytes + 1024)))
+            self._library.get(shape.program(self._dtype, size), "attend", shared_bytes)(
+                blocks,
+                32 * shape.warps,
+                out=out,
+                parts=parts,
+                qkv=qkv,
+                cache=cache,
+                table=batch,
+                work=work,
+                head_starts=self._head_starts[starts],
+                heads=heads,
+                kv_heads=attention.kv_heads,
+                passes=passes,
+                window=attention.window,
+                scale=size**-0.5,
+            )
+        if batch.parts:
+            self._library.get(NARROW.program(self._dtype, size), "merge_parts")(
+                (len(qkv), heads),
+                size,
+                out=out,
+                parts=parts,
+                first_parts=batch.first_parts,
+                positions=batch.positions,
+                window=attention.window,
+            )
+        return out
+
+    def sample(self, logits: Tensor, batch: CudaBatch) -> Tensor:
+        rows, width = logits.shape
+        results = logits.new_zeros((rows, RESULT_WIDTH), dtype=torch.int32)
+        common = {"results": results, "sampled_rows": batch.sampled_rows, **_tokens(batch)}
+        self._library.get(self._sampling, "sample", REDUCE_BYTES + 4 * MAX_LOGIT_BIASES)(
+            rows, _threads(width, 16), scratch=torch.empty_like(logits), logits=logits, width=width, **common
+        )
+        self._library.get(self._sampling, "append_tokens")(ceil_div(rows, 32), 32, rows=rows, **common)
+        return results
+
+    def _multiply(self, product: Product, x: Tensor) -> Tensor:
+        linears = self.linears
+        return linears.run(linears.choose(product, len(x)), product, x, linears.new_output(product, len(x)))
+
+
+def _tokens(batch: CudaBatch) -> dict[str, object]:
+    return {"table": batch, "slots": batch.slots, "positions": batch.positions}
+
+
+def _threads(width: int, values_each: int) -> int:
+    """It sets the order of a row's sums, so nothing but the row's width may decide it."""
+    return min(1024, round_up(ceil_div(width, values_each), 32))
+
+
+def _row_threads(width: int) -> int:
+    if width % 4:
+        raise KernelError(f"the hidden size is {width}, and the kernel needs a multiple of 4")
+    return _threads(width, 8)

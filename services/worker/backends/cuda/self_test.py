@@ -1,0 +1,119 @@
+"""Holds each kernel against its reference op, on the inputs that the model itself gives it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....common.errors import Diagnosis, brief
+from ..interface import Attention
+from ..step_arrays import LOGPROB, TOKEN, TOP_IDS, TOP_VALUES
+from .gpu import Gpu
+from .linears import Product
+from .ops import KernelOps
+from .programs import KernelError
+
+Op = Callable[..., Any]
+
+
+class SelfTest:
+    def __init__(self, gpu: Gpu, kernels: KernelOps, element: torch.dtype) -> None:
+        self._gpu, self._kernels = gpu, kernels
+        self._tolerance = 0.03 if element is torch.bfloat16 else 0.01  # Of the largest value: a few roundings.
+        self._tried: set[tuple[object, ...]] = set()
+        self.failures: dict[str, str] = {}  # Why, for each op.
+        self.products: defaultdict[tuple[str, object], list[Product]] = defaultdict(list)  # All seen, by op and kind.
+
+    def watch(self, name: str, reference: Op) -> Op:
+        """The reference op, which also tries the kernel whenever it meets a new shape."""
+
+        def op(*arguments: Any) -> Any:
+            if product := _product(name, arguments):
+                self.products[name, product.kind].append(product)
+            shapes = (name, *map(_shape, arguments))
+            if name in self.failures or shapes in self._tried:
+                return reference(*arguments)
+            self._tried.add(shapes)
+            changed = _changed(name, arguments)
+            before = [tensor.clone() for tensor in changed]
+            ours = self._try(name, arguments, product, changed)
+            for tensor, old in zip(changed, before, strict=True):
+                tensor.copy_(old)
+            result = reference(*arguments)
+            if ours is not None:
+                self._compare(name, ours, [*_parts(name, result), *changed])
+            return result
+
+        return op
+
+    def _try(
+        self, name: str, arguments: tuple[Any, ...], product: Product | None, changed: list[Tensor]
+    ) -> list[Tensor] | None:
+        try:
+            try:
+                result = getattr(self._kernels, name)(*arguments)
+                if product:
+                    self._try_every_tile(product, arguments, result)
+            finally:
+                self._wait(name)
+        except KernelError as error:
+            self.failures[name] = str(error)
+            return None
+        return [tensor.clone() for tensor in (*_parts(name, result), *changed)]
+
+    def _try_every_tile(self, product: Product, arguments: tuple[Any, ...], result: Tensor) -> None:
+        linears, picked = self._kernels.linears, arguments[2].sampled_rows if product.to_logits else None
+        for tile in linears.tiles:
+            other = linears.run(tile, product, arguments[0], torch.full_like(result, torch.nan), picked)
+            self._wait("linear")
+            if not torch.equal(other, result):
+                raise KernelError(f"its tile of {tile.m} by {tile.n} does not give the bits of another")
+
+    def _wait(self, name: str) -> None:
+        try:
+            self._gpu.synchronize()
+        except RuntimeError as error:  # After a fault, nothing more runs in this process.
+            raise Diagnosis(
+                f"the CUDA kernel of {name} crashed",
+                where="testing the kernels",
+                because=brief(error),
+                fix="start with --backend reference, and report a bug with the model's config.json and the card's name",
+            ) from None
+
+    def _compare(self, name: str, ours: list[Tensor], theirs: list[Tensor]) -> None:
+        for own, expected in zip(ours, theirs, strict=True):
+            if not expected.is_floating_point():
+                if not torch.equal(own, expected):
+                    self.failures[name] = "its tokens differ from the reference's"
+                continue
+            error, scale = float((own.float() - expected.float()).abs().max()), float(expected.abs().max())
+            if not error <= self._tolerance * scale:
+                self.failures[name] = f"it is off by {error:.3g} from the reference, among values up to {scale:.3g}"
+
+
+def _product(name: str, arguments: tuple[Any, ...]) -> Product | None:
+    if name == "logits":
+        return Product(arguments[1], to_logits=True)
+    return Product(arguments[1], arguments[2], name == "gated_linear") if name.endswith("linear") else None
+
+
+def _shape(argument: Any) -> object:
+    if isinstance(argument, Attention):
+        return argument.head_starts, argument.rotary_size, argument.window, argument.q_norm is None
+    return argument.shape if isinstance(argument, Tensor) else argument is None
+
+
+def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+    """What an op changes in place."""
+    if name == "sample":
+        return [arguments[1].table]
+    return [arguments[index] for index in {"add_norm": [0], "rotate_and_store": [0, 2]}.get(name, [])]
+
+
+def _parts(name: str, result: Tensor | None) -> list[Tensor]:
+    if result is None or name != "sample":
+        return [] if result is None else [result]
+    floats = result.view(torch.float32)
+    return [result[:, TOKEN], floats[:, LOGPROB], result[:, TOP_IDS:TOP_VALUES], floats[:, TOP_VALUES:]]

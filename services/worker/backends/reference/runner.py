@@ -1,0 +1,93 @@
+"""Runs steps on torch's tensors. The slot table and a step's arrays stay in place on the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...engine.step import Step, StepResult
+from ..interface import StepLimits
+from ..slot_table import SlotLayout, Words
+from ..step_arrays import StepArrays, flatten_step, read_results
+from .device import Device
+
+
+@dataclass(frozen=True)
+class TorchBatch:
+    table: Tensor  # The slot table.
+    layout: SlotLayout
+    slots: Tensor
+    positions: Tensor
+    sampled_rows: Tensor
+    host: StepArrays
+
+
+class DeviceWords:
+    """Named arrays of int32, in one tensor. Any number of writes reach it by one copy and one scatter."""
+
+    def __init__(self, device: Device, sizes: dict[str, int]) -> None:
+        self._device = device
+        self._words = torch.zeros(sum(sizes.values()), dtype=torch.int32, device=device.place)
+        self._arrays = dict(zip(sizes, self._words.split(list(sizes.values())), strict=True))
+        self._starts = {name: int(array.storage_offset()) for name, array in self._arrays.items()}
+        self._writes: list[tuple[int, Words]] = []
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._arrays[name]
+
+    def write(self, name: str, values: Words, at: int = 0) -> None:
+        """It takes effect at `flush`. Writes before one flush must not overlap."""
+        if len(values):
+            self._writes.append((self._starts[name] + at, values))
+
+    def flush(self) -> None:
+        (starts, runs), self._writes = zip(*self._writes, strict=True), []
+        lengths = np.array([len(run) for run in runs])
+        count = int(lengths.sum())
+        packet = np.empty(3 * count, np.int32)  # Each word's place, in 64 bits, and then the words.
+        packet[: 2 * count].view(np.int64)[:] = np.arange(count) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+        np.concatenate(runs, out=packet[2 * count :])
+        places, values = self._device.upload(packet).split(2 * count)
+        self._words.index_copy_(0, places.view(torch.int64), values)
+
+
+class TorchRunner:
+    depth = 1
+
+    def __init__(
+        self,
+        device: Device,
+        forward: Callable[[TorchBatch], Tensor],
+        sample: Callable[[Tensor, TorchBatch], Tensor],
+        limits: StepLimits,
+        more_arrays: dict[str, int] | None = None,
+    ) -> None:
+        self._device, self._forward, self._sample, self._layout = device, forward, sample, limits.layout
+        sizes = dict.fromkeys(("slots", "positions", "sampled_rows"), limits.tokens) | (more_arrays or {})
+        self._words = DeviceWords(device, {"table": limits.sequences * limits.layout.width, **sizes})
+        self._table = self._words["table"].view(limits.sequences, -1)
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        logits, batch = self.feed(step)
+        wait = self._device.download(self._sample(logits, batch))
+        return lambda: read_results(wait())
+
+    def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:
+        """Launch the forward pass alone."""
+        host = flatten_step(step)
+        self._write(step, host.slots, host.positions, host.sampled_rows)
+        batch = TorchBatch(self._table, self._layout, *self._rows(len(host.slots), len(host.sampled_rows)), host)
+        return self._forward(batch), batch
+
+    def _write(self, step: Step, *rows: NDArray[np.int32]) -> None:
+        for slot, column, words in self._layout.writes(step):
+            self._words.write("table", words, slot * self._layout.width + column)
+        for name, values in zip(("slots", "positions", "sampled_rows"), rows, strict=True):
+            self._words.write(name, values)
+        self._words.flush()
+
+    def _rows(self, tokens: int, sampled: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self._words["slots"][:tokens], self._words["positions"][:tokens], self._words["sampled_rows"][:sampled]

@@ -1,0 +1,246 @@
+#include "runtime.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+#include "fiber.h"
+
+namespace emulator {
+
+Place place;
+
+namespace {
+
+struct Copy {
+  char* target;
+  char bytes[16];
+  int group;
+};
+
+enum class Waiting { kNothing, kWarp, kBlock };
+using WarpOp = void (*)(void* const* lanes);  // Given each lane's operands.
+
+struct Thread {
+  Fiber fiber;
+  Waiting waiting;
+  WarpOp op;
+  void* operands;
+  std::vector<Copy> copies;
+  int groups;
+};
+
+Thread threads[1024];
+Thread* self;
+char* shared;
+unsigned shared_size;
+void (*kernel)(void**);
+void** arguments;
+char fault[200];
+
+void record_fault(const char* what) {
+  snprintf(fault, sizeof fault, "%s, in thread %u of block (%u, %u)", what, place.thread.x, place.block.x,
+           place.block.y);
+}
+
+// From a fiber, which is never resumed.
+void fail(const char* what) {
+  record_fault(what);
+  self->fiber.suspend();
+}
+
+char* sixteen_shared_bytes(unsigned address) {
+  if (address % 16) fail("a shared address is not aligned");
+  if (address < kSharedStart || address - kSharedStart + 16 > shared_size) fail("a shared address is out of bounds");
+  return shared + (address - kSharedStart);
+}
+
+void join_warp(WarpOp op, void* operands) {
+  self->op = op, self->operands = operands, self->waiting = Waiting::kWarp;
+  self->fiber.suspend();
+}
+
+void run_thread() {
+  kernel(arguments);
+  self->fiber.finish();
+}
+
+// Until each lane has ended or is at a barrier.
+void run_warp(Thread* lanes, bool backwards) {
+  while (true) {
+    for (int i = 0; i < 32 && !*fault; i++) {
+      self = lanes + (backwards ? 31 - i : i);
+      place.thread.x = self - threads;
+      if (self->fiber.running() && self->waiting == Waiting::kNothing) self->fiber.resume();
+    }
+    const auto at_warp_op = [](const Thread& lane) { return lane.waiting == Waiting::kWarp; };
+    if (*fault || std::none_of(lanes, lanes + 32, at_warp_op)) return;
+    void* operands[32];
+    for (int i = 0; i < 32; i++) {
+      if (!at_warp_op(lanes[i]) || lanes[i].op != lanes[0].op) return record_fault("a warp's lanes have diverged");
+      operands[i] = lanes[i].operands, lanes[i].waiting = Waiting::kNothing;
+    }
+    lanes[0].op(operands);
+  }
+}
+
+void run_block(int count, bool backwards) {
+  memset(shared, 0xff, shared_size);
+  for (Thread* thread = threads; thread < threads + count; thread++) {
+    thread->fiber.start(run_thread);
+    thread->copies.clear(), thread->groups = 0;
+  }
+  for (int at_barrier = count; at_barrier && !*fault;) {
+    for (int i = 0; i < count; i++) threads[i].waiting = Waiting::kNothing;
+    for (int i = 0; i < count; i += 32) run_warp(threads + (backwards ? count - 32 - i : i), backwards);
+    at_barrier = std::count_if(threads, threads + count, [](Thread& each) { return each.fiber.running(); });
+    if (at_barrier && at_barrier < count && !*fault) record_fault("only some threads reach a barrier");
+  }
+}
+
+struct Shuffle {
+  void* value;
+  size_t size;
+  int mask;
+};
+
+void run_shuffle(void* const* lanes) {
+  char values[32][8];
+  const auto at = [&](int lane) { return static_cast<Shuffle*>(lanes[lane]); };
+  for (int lane = 0; lane < 32; lane++) memcpy(values[lane], at(lane)->value, at(lane)->size);
+  for (int lane = 0; lane < 32; lane++) memcpy(at(lane)->value, values[lane ^ at(lane)->mask], at(lane)->size);
+}
+
+struct MatrixLoad {
+  unsigned* out;
+  int count;
+  bool transposed;
+  const unsigned short* row;
+};
+
+// The layout of the PTX manual's ldmatrix.
+void run_matrix_load(void* const* lanes) {
+  const auto at = [&](int lane) { return static_cast<MatrixLoad*>(lanes[lane]); };
+  for (int lane = 0; lane < 32; lane++) {
+    for (int matrix = 0; matrix < at(lane)->count; matrix++) {
+      const auto element = [&](int along) -> unsigned {
+        return at(lane)->transposed ? at(8 * matrix + along)->row[lane / 4] : at(8 * matrix + lane / 4)->row[along];
+      };
+      at(lane)->out[matrix] = element(lane % 4 * 2) | element(lane % 4 * 2 + 1) << 16;
+    }
+  }
+}
+
+struct Product {
+  float* sums;
+  const unsigned* a;
+  unsigned b[2];
+  bool bfloat16;
+};
+
+// The layout of the PTX manual's mma.m16n8k16.
+void run_product(void* const* lanes) {
+  float a[16][16], b[16][8], sums[16][8] = {};
+  for (int lane = 0; lane < 32; lane++) {
+    const Product& own = *static_cast<Product*>(lanes[lane]);
+    for (int half = 0; half < 2; half++) {
+      const int group = lane / 4, along = lane % 4 * 2 + half;
+      for (int i = 0; i < 4; i++) a[group + i % 2 * 8][along + i / 2 * 8] = widen(own.a[i] >> 16 * half, own.bfloat16);
+      for (int i = 0; i < 2; i++) b[along + 8 * i][group] = widen(own.b[i] >> 16 * half, own.bfloat16);
+    }
+  }
+  for (int m = 0; m < 16; m++) {
+    for (int k = 0; k < 16; k++) {
+      for (int n = 0; n < 8; n++) sums[m][n] += a[m][k] * b[k][n];
+    }
+  }
+  for (int lane = 0; lane < 32; lane++) {
+    float* own = static_cast<Product*>(lanes[lane])->sums;
+    for (int i = 0; i < 4; i++) own[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+  }
+}
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace
+
+const char* launch(unsigned grid_x, unsigned grid_y, unsigned count, unsigned shared_bytes, bool backwards,
+                   void (*entry)(void**), void** values) {
+  if (!grid_x || !grid_y || grid_y > 65535 || !count || count > 1024 || count % 32) return "the launch has a bad shape";
+  place = {{}, {}, {count, 1, 1}, {grid_x, grid_y, 1}};
+  kernel = entry, arguments = values, shared_size = shared_bytes, *fault = 0;
+  if (posix_memalign(reinterpret_cast<void**>(&shared), 128, shared_bytes)) return "out of memory";
+  for (unsigned blocks = grid_x * grid_y, i = 0; i < blocks && !*fault; i++) {
+    const unsigned block = backwards ? blocks - 1 - i : i;
+    place.block = {block % grid_x, block / grid_x, 0};
+    run_block(count, backwards);
+  }
+  free(shared);
+  return *fault ? fault : nullptr;
+}
+
+char* shared_memory() { return shared; }
+
+void wait_for_block() {
+  self->waiting = Waiting::kBlock;
+  self->fiber.suspend();
+}
+
+void shuffle_xor(void* value, size_t size, int mask) {
+  Shuffle operands = {value, size, mask};
+  join_warp(run_shuffle, &operands);
+}
+
+void load_matrices(unsigned* out, int count, bool transposed, unsigned row_address) {
+  const char* row = place.thread.x % 32 < 8u * count ? sixteen_shared_bytes(row_address) : nullptr;
+  MatrixLoad operands = {out, count, transposed, reinterpret_cast<const unsigned short*>(row)};
+  join_warp(run_matrix_load, &operands);
+}
+
+void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1, bool bfloat16) {
+  Product operands = {sums, a, {b0, b1}, bfloat16};
+  join_warp(run_product, &operands);
+}
+
+void copy_async(unsigned shared_address, const void* bytes) {
+  Copy copy = {sixteen_shared_bytes(shared_address), {}, self->groups};
+  memcpy(copy.bytes, bytes, 16);
+  memset(copy.target, 0xff, 16);
+  self->copies.push_back(copy);
+}
+
+void commit_copies() { self->groups++; }
+
+void wait_for_copies(int pending) {
+  auto copy = self->copies.begin();
+  for (; copy != self->copies.end() && copy->group < self->groups - pending; ++copy) {
+    memcpy(copy->target, copy->bytes, 16);
+  }
+  self->copies.erase(self->copies.begin(), copy);
+}
+
+float widen(unsigned short bits, bool bfloat16) {
+  if (bfloat16) return same_bits<float>(unsigned(bits) << 16);
+  const unsigned magnitude = bits & 0x7fff, sign = unsigned(bits & 0x8000) << 16;
+  if (magnitude >= 0x7c00) return same_bits<float>(sign | 0x7f800000 | magnitude << 13);
+  return same_bits<float>(sign | magnitude << 13) * 0x1p112f;
+}
+
+// To the nearest, with ties to even.
+unsigned short narrow(float value, bool bfloat16) {
+  const unsigned bits = same_bits<unsigned>(value), sign = bits >> 16 & 0x8000;
+  if (std::isnan(value)) return 0x7fff;
+  if (bfloat16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (std::fabs(value) >= 65520.f) return sign | 0x7c00;
+  const int exponent = std::max(std::ilogb(value), -14);
+  return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent))));
+}
+
+}  // namespace emulator

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from tests.support.kernels import same_bits
+
+RUNS = [(2, 0, 19), (0, 47, 1), (1, 14, 3)]
+
+
+@pytest.mark.parametrize("width", [4, 60, 1100])
+def test_embedding(bench, width):
+    table, batch = bench.random(50, width), bench.batch(RUNS)
+    assert same_bits(bench.ours.embed(table, batch), bench.reference.embed(table, batch))
+
+
+@pytest.mark.parametrize("width", [4, 60, 1100, 8200])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_and_norm(bench, width, adds):
+    residual, x, weight = bench.floats(3, width), bench.random(3, width) if adds else None, bench.floats(width)
+    residual[1] *= 1e-3  # Small enough for epsilon to matter.
+    ours, last = residual.clone(), residual[2:].clone()
+    out = bench.ours.add_norm(ours, x, weight, 1e-5)
+    bench.assert_close(out, bench.reference.add_norm(residual, x, weight, 1e-5))
+    assert same_bits(ours, residual)
+    assert same_bits(bench.ours.add_norm(last, x[2:] if adds else None, weight, 1e-5), out[2:])
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "rotary", "norms"),
+    [((0, 4, 8), 128, 128, False), ((0, 3), 64, 64, True), ((0, 1, 3), 80, 20, True), ((0, 1), 2, 2, False)],
+)
+def test_rotation_and_the_cache(bench, heads, size, rotary, norms):
+    attention, batch = bench.attention(heads, size, 0, rotary, norms, positions=48), bench.batch(RUNS)
+    qkv = bench.random(23, (attention.heads + 2 * attention.kv_heads) * size)
+    cache = bench.random(bench.blocks({2: 19, 0: 48, 1: 17}), 2, attention.kv_heads, 16, size)
+    our_qkv, our_cache = qkv.clone(), cache.clone()
+    bench.ours.rotate_and_store(our_qkv, attention, our_cache, batch)
+    bench.reference.rotate_and_store(qkv, attention, cache, batch)
+    bench.assert_close(our_qkv, qkv)
+    bench.assert_close(our_cache, cache)
+
+
+def test_keys_and_values_saturate(bench):
+    attention, batch = bench.attention((0, 1), 64, rotary_size=2), bench.batch([(0, 0, 1)])
+    largest = torch.finfo(bench.element).max
+    qkv, cache = bench.random(1, 3 * 64).fill_(largest), bench.random(1, 2, 1, 16, 64)
+    qkv[0, -1] = -torch.inf
+    bench.ours.rotate_and_store(qkv, attention, cache, batch)
+    assert cache.isfinite().all() and cache[0, 1, 0, 0, -1] == -largest
