@@ -2,21 +2,44 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# cuda12, cuda13 or cpu: whichever the GPU driver suits.
+ifndef EXTRA
+EXTRA := $(or $(shell $(PYTHON) -I services/worker/backends/cuda/driver.py 2>/dev/null),cpu)
+endif
 
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints/default.txt
-NATIVE := $(shell find services tests benchmarks -name '*.cpp' -o -name '*.h')
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints/$(EXTRA).txt
+INSTALLED := .venv/.installed-$(EXTRA)
+NATIVE := $(shell find services tests benchmarks -name '*.cpp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+CPU_KERNELS := $(wildcard services/worker/backends/cpu/kernels/*) services/worker/backends/slot_table.h
 PROTOC := .cache/protoc/bin/python
 
-.PHONY: run test lint format protos check-protos bench settings clean
+# Python is not built with the sanitizers, so they are loaded first. New memory is filled with NaN.
+SANITIZED = LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=4194304:malloc_context_size=0
 
-run: .venv/.installed
+.PHONY: run test test-cuda gpu-check lint format protos check-protos bench settings clean
+
+run: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve '$(MODEL)' $(ARGS)
 
-test: .venv/.installed .venv/.group-test
+test: $(INSTALLED) .venv/.group-test
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.installed .venv/.group-lint
+test-cuda: $(INSTALLED) .venv/.group-test .cache/cuda12/.ready .cache/cuda13/.ready
+	$(SANITIZED) $(BIN)/python -m pytest --capture=sys tests/worker/backends/cuda $(ARGS)
+
+# A host whose own Python has torch and cupy needs nothing installed. Any other gets .venv.
+gpu-check:
+	@mkdir -p .cache/path && ln -sfn ../../services .cache/path/tokenyard
+	@python=$(PYTHON); \
+	if ! $$python -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, ["torch", "cupy"])))'; then \
+		[ $(EXTRA) != cpu ] || { echo "gpu-check needs an NVIDIA GPU, with a driver for CUDA 12 or later" >&2; exit 1; }; \
+		$(MAKE) $(INSTALLED) .venv/.group-test || exit; python=$(BIN)/python; \
+	fi; \
+	PYTHONPATH=$(CURDIR)/.cache/path $$python -m benchmarks.gpu_check $(ARGS)
+
+lint: $(INSTALLED) .venv/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
@@ -27,7 +50,7 @@ format: .venv/.group-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(NATIVE)
 
-bench: .venv/.installed .venv/.group-bench
+bench: $(INSTALLED) .venv/.group-bench
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
 
 protos: $(PROTOC)
@@ -38,7 +61,7 @@ check-protos: protos
 	buf lint protos
 	git diff --exit-code services/protocol
 
-settings: .venv/.installed
+settings: $(INSTALLED)
 	$(BIN)/python scripts/make_settings_page.py > docs/settings.md
 
 clean:
@@ -50,15 +73,26 @@ clean:
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
 	@touch $@
 
-.venv/.installed: .venv/.created pyproject.toml setup.py constraints/default.txt $(filter services/%,$(NATIVE))
-	@echo "Installing Tokenyard in .venv and compiling its kernels. The first time takes a few minutes."
-	$(PIP) --editable .
+$(INSTALLED): .venv/.created pyproject.toml setup.py $(wildcard constraints/*) $(CPU_KERNELS)
+	@echo "Installing Tokenyard in .venv for $(EXTRA), and compiling its kernels. The first time takes a few minutes."
+	@rm -f .venv/.installed-*
+	PYTHONWARNINGS=ignore $(PIP) --editable '.$(if $(filter cuda%,$(EXTRA)),[$(EXTRA)])'
 	@touch $@
 
 .venv/.group-bench: NOTE := (llama.cpp compiles for about ten minutes)
 .venv/.group-%: .venv/.created pyproject.toml constraints/default.txt
 	@echo "Installing the $* tools $(NOTE)"
 	$(PIP) --group $*
+	@touch $@
+
+# cupy and NVRTC of one CUDA, which cannot share an environment with the other's. The rest is borrowed from .venv.
+.cache/cuda12/.ready: NVRTC := nvidia-cuda-nvrtc-cu12
+.cache/cuda13/.ready: NVRTC := nvidia-cuda-nvrtc
+.cache/cuda%/.ready: .venv/.created constraints/cuda%.txt
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --constraint constraints/cuda$*.txt cupy-cuda$*x $(NVRTC)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 	@touch $@
 
 # Stubs from a newer grpcio-tools refuse older protobuf runtimes. This one has wheels up to Python 3.12.

@@ -1,10 +1,8 @@
 """Takes the place of the back end's `Gpu`, so that all the rest of it runs unchanged on the CPU."""
 
-import contextlib
 import ctypes
 import itertools
 
-import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -52,13 +50,11 @@ class EmulatedGpu(gpu.Gpu):
         self.waits = 0
         self.capturing = None
 
-    @contextlib.contextmanager
-    def installed(self):
-        """Meanwhile, this is the GPU that a worker finds."""
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(driver, "look_for_gpu", lambda: driver.Found(True, cuda=13, oldest_card=(9, 0)))
-            patch.setattr(gpu, "open_gpu", lambda index=0: self)
-            yield self
+    def install(self, replace):
+        """Make this the GPU that a worker finds. `replace` is setattr, or a MonkeyPatch's."""
+        replace(driver, "look_for_gpu", lambda: driver.Found(True, cuda=13, oldest_card=(9, 0)))
+        replace(gpu, "open_gpu", lambda index=0: self)
+        return self
 
     def compiler_version(self):
         return "emulator"
@@ -77,7 +73,9 @@ class EmulatedGpu(gpu.Gpu):
         def launch(grid, threads, shared, arguments):
             assert shared <= max(shared_bytes, 48 << 10) <= self.shared_bytes
             pointers = (ctypes.c_void_p * len(sizes)).from_address(arguments)
-            values = [ctypes.create_string_buffer(ctypes.string_at(*each)) for each in zip(pointers, sizes, strict=True)]
+            values = [
+                ctypes.create_string_buffer(ctypes.string_at(*each)) for each in zip(pointers, sizes, strict=True)
+            ]
 
             def run():
                 copied = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

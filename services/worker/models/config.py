@@ -7,7 +7,14 @@ from ...common.errors import Diagnosis, quoted
 
 T = TypeVar("T")
 REQUIRED: Any = object()
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string", list: "a list", dict: "an object"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
 
 
 def convert(value: Any, kind: Any) -> Any:

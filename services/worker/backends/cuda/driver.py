@@ -35,7 +35,9 @@ def look_for_gpu() -> Found:
         return Found(False, "no GPU driver is installed (libcuda.so.1 cannot be loaded)")
     if (status := library.cuInit(0)) in (_NO_DEVICE, _STUB_LIBRARY):
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return Found(False, "the driver sees no GPU" + (f" (CUDA_VISIBLE_DEVICES is {hidden!r})" * (hidden is not None)))
+        return Found(
+            False, "the driver sees no GPU" + (f" (CUDA_VISIBLE_DEVICES is {hidden!r})" * (hidden is not None))
+        )
     if status:
         text = ctypes.c_char_p()
         library.cuGetErrorString(status, ctypes.byref(text))

@@ -77,7 +77,9 @@ class Library:
     def build(self, programs: Iterable[Program]) -> None:
         """Compile several at once. A failure is raised only when its kernel is asked for."""
         with ThreadPoolExecutor(usable_cores()) as pool:
-            self._built |= {each: pool.submit(self._gpu.build, each).result for each in programs if each not in self._built}
+            self._built |= {
+                each: pool.submit(self._gpu.build, each).result for each in programs if each not in self._built
+            }
 
     def get(self, program: Program, name: str, shared_bytes: int = 0) -> Kernel:
         if (kernel := self._kernels.get((program, name))) is None:

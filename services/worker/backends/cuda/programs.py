@@ -102,7 +102,9 @@ def all_programs(dtype: DType) -> list[Program]:
 @functools.cache
 def sources() -> dict[str, str]:
     """Each file that a program may be or include, by name."""
-    return {path.name: path.read_text() for path in [*sorted(KERNELS.glob("*.cu*")), KERNELS.parents[1] / "slot_table.h"]}
+    return {
+        path.name: path.read_text() for path in [*sorted(KERNELS.glob("*.cu*")), KERNELS.parents[1] / "slot_table.h"]
+    }
 
 
 def sources_digest() -> str:

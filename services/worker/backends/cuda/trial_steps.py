@@ -50,7 +50,9 @@ def largest_step(limits: StepLimits, longest_context: bool) -> Trial:
     return Trial(step, limits, 1)
 
 
-def _add(step: Step, layout: SlotLayout, slot: int, end: int, count: int, sampling: Sampling, blocks: list[int]) -> None:
+def _add(
+    step: Step, layout: SlotLayout, slot: int, end: int, count: int, sampling: Sampling, blocks: list[int]
+) -> None:
     step.admissions.append(Admission(slot, end // 2, layout.vocab_size, sampling))
     step.new_tokens.append(Run(slot, 0, [(slot + 7919 * index) % layout.vocab_size for index in range(end)]))
     step.new_blocks.append(Run(slot, 0, blocks))

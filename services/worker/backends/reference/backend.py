@@ -94,7 +94,9 @@ class ReferenceBackend(Backend):
             blocks = batch.table[int(host.slots[first]), batch.layout.blocks + seen // BLOCK_SIZE]
             keys, values = cache[blocks, :, :, seen % BLOCK_SIZE].to(qkv.dtype).permute(1, 2, 0, 3)[:, kv_head_of]
             step = max(1, _SCORES_AT_ONCE // len(seen))
-            for own, positions in zip(queries[first:end].split(step), batch.positions[first:end].split(step), strict=True):
+            for own, positions in zip(
+                queries[first:end].split(step), batch.positions[first:end].split(step), strict=True
+            ):
                 distance = positions[:, None] - seen
                 visible = (distance >= 0) & (distance < (attention.window or len(seen)))
                 by_head = own.transpose(0, 1)[None]

@@ -48,7 +48,9 @@ class DeviceWords:
         lengths = np.array([len(run) for run in runs])
         count = int(lengths.sum())
         packet = np.empty(3 * count, np.int32)  # Each word's place, in 64 bits, and then the words.
-        packet[: 2 * count].view(np.int64)[:] = np.arange(count) + np.repeat(starts - lengths.cumsum() + lengths, lengths)
+        packet[: 2 * count].view(np.int64)[:] = np.arange(count) + np.repeat(
+            starts - lengths.cumsum() + lengths, lengths
+        )
         np.concatenate(runs, out=packet[2 * count :])
         places, values = self._device.upload(packet).split(2 * count)
         self._words.index_copy_(0, places.view(torch.int64), values)

@@ -14,17 +14,16 @@ def gpu(request):
     if request.config.getoption("--gpu"):
         yield real.open_gpu()
         return
-    with EmulatedGpu().installed() as emulated:
-        yield emulated
+    with pytest.MonkeyPatch.context() as patch:
+        yield EmulatedGpu().install(patch.setattr)
 
 
 @pytest.fixture
-def emulator(request):
+def emulator(request, monkeypatch):
     """A new one, for a test to change."""
     if request.config.getoption("--gpu"):
         pytest.skip("needs the emulator")
-    with EmulatedGpu().installed() as emulated:
-        yield emulated
+    return EmulatedGpu().install(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module", params=[BFLOAT16, FLOAT16], ids=lambda dtype: dtype.name)

@@ -64,7 +64,9 @@ def test_the_items_cover_each_tokens_segments_once_and_fit_their_arrays(runs):
     items = np.concatenate([work.narrow[1:], work.wide[1:]]).reshape(-1, 5).tolist()
     for index, (first, count, slot, position, segment) in enumerate(items):
         assert (arrays.slots[first : first + count] == slot).all() and arrays.positions[first] == position
-        assert work.first_parts[first] == (index - segment if segment >= 0 else -1) and (segment >= 0) == (index < work.parts)
+        assert work.first_parts[first] == (index - segment if segment >= 0 else -1) and (segment >= 0) == (
+            index < work.parts
+        )
         for i in range(count):
             covered += itertools.product([first + i], [segment] if segment >= 0 else range((position + i) // 256 + 1))
     assert sorted(covered) == [(row, each) for row, at in enumerate(arrays.positions) for each in range(at // 256 + 1)]

@@ -1,0 +1,109 @@
+"""The emulator's checks can fail."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.emulator import build
+from tests.emulator.gpu import Fault
+from tests.support.kernels import Bench, same_bits
+from tests.support.programs import absent
+from tests.support.sampler import Sampler
+from tokenyard.worker.backends.cuda.linears import Product
+from tokenyard.worker.backends.cuda.programs import Tile, sources
+from tokenyard.worker.dtypes import BFLOAT16, FLOAT16
+
+
+def linear(bench):
+    product, linears = Product(bench.random(64, 800)), bench.ours.kernels.linears
+    return linears.run(Tile(64, 64, 128, 2, 2, 3), product, bench.random(64, 800), linears.new_output(product, 64))
+
+
+def attention(bench):
+    """With one block, which therefore takes several units."""
+    layer, batch = bench.attention((0, 1), 64), bench.batch([(0, 100, 128)])
+    object.__setattr__(batch, "wide_items", 1)
+    return bench.ours.attend(bench.random(128, 3 * 64), layer, bench.cache(layer, {0: 228}), batch)
+
+
+def sampling(bench):
+    logits = np.random.default_rng(0).normal(0, 1, (1, 2000)).astype(np.float32)
+    likeliest = np.argsort(-logits[0])[:60].tolist()
+    settings = {"top_k": 9, "logit_bias": dict.fromkeys(likeliest[:50], 0.5), "frequency_penalty": 2}
+    samplings = [settings | {"seed": seed} for seed in range(16)]
+    return torch.tensor(Sampler(bench.ours, logits).tokens(samplings, answer=likeliest))
+
+
+WORK = {"linear.cu": linear, "attention.cu": attention, "sampling.cu": sampling, "common.cuh": sampling}
+ORDERING = [
+    pytest.param(name, found.span(), id=f"{name}:{text[: found.start()].count(chr(10)) + 1}")
+    for name, text in sources().items()
+    for found in re.finditer(r"__syncthreads\(\);|wait_for_copies<.*>\(\);", text)
+]
+
+
+def outcomes(emulator, work):
+    for backwards in (False, True):
+        emulator.backwards = iter(lambda backwards=backwards: backwards, None)
+        yield work(Bench(emulator, BFLOAT16))
+
+
+@pytest.mark.parametrize(("filename", "span"), ORDERING)
+def test_every_barrier_and_wait_is_missed_when_it_is_removed(emulator, filename, span):
+    forwards, backwards = outcomes(emulator, WORK[filename])
+    assert same_bits(forwards, backwards)
+    emulator.sources[filename] = sources()[filename][: span[0]] + sources()[filename][span[1] :]
+    child = os.fork()  # What it reads too early can be an index, and the sanitizers end the process.
+    if child == 0:
+        try:
+            os.close(2)
+            os._exit(int(not all(same_bits(each, forwards) for each in outcomes(emulator, WORK[filename]))))
+        except Fault:
+            os._exit(1)
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] != 0
+
+
+def test_lanes_that_diverge_at_a_shuffle_are_a_fault(emulator):
+    emulator.sources["common.cuh"] = sources()["common.cuh"].replace(
+        "  value = reduce_l", "  if (lane()) value = reduce_l"
+    )
+    with pytest.raises(Fault, match="diverged"):
+        sampling(Bench(emulator, BFLOAT16))
+
+
+def test_the_sanitizers_see_a_read_past_a_tensor(emulator):
+    if not build.SANITIZED:
+        absent("the sanitizers, which `make test-cuda` sets up")
+    code = """
+from tests.emulator.gpu import EmulatedGpu
+from tests.support.kernels import Bench
+from tokenyard.worker.dtypes import BFLOAT16
+bench = Bench(EmulatedGpu(), BFLOAT16)
+bench.ours.add_norm(bench.floats(1, 64), None, bench.floats(60), 1e-5)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode and "heap-buffer-overflow" in done.stderr and "add_norm" in done.stderr
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=lambda dtype: dtype.name)
+def test_every_element_is_widened_and_narrowed_as_torch_does_it(emulator, dtype):
+    bench = Bench(emulator, dtype)
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(bench.element)[None].repeat(50, 1)
+    batch = bench.batch([(0, 0, 1)])
+    torch.testing.assert_close(bench.ours.embed(table, batch), table[:1].float(), rtol=0, atol=0, equal_nan=True)
+    values = bench.floats(8192) * torch.logspace(-9, 6, 8192)
+    assert same_bits(bench.ours.add_norm(torch.ones(1, 8192), None, values, 0.0)[0], values.to(bench.element))
+
+
+def test_a_launch_refuses_a_tensor_of_the_wrong_type_or_layout(emulator):
+    bench = Bench(emulator, BFLOAT16)
+    for weight in (bench.random(8), bench.floats(16)[::2]):
+        with pytest.raises(TypeError, match=r"weight as contiguous torch\.float32"):
+            bench.ours.add_norm(bench.floats(1, 8), None, weight, 1e-5)

@@ -1,0 +1,124 @@
+"""Tiny models through the whole back end: self-test, tuning, graphs, and two steps in flight."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+
+from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
+from tests.support.engines import generate, load, make_sequence, random_tokens, run
+from tests.worker import test_reproducible as common
+from tokenyard.common.reporter import Reporter
+
+SMALL = {"hidden_size": 72, "intermediate_size": 88, "num_attention_heads": 4, "head_dim": 64}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+CASES = {
+    "llama": ("Llama", SMALL | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "qwen2": ("Qwen2", SMALL | {"num_attention_heads": 3, "num_key_value_heads": 1}),
+    "qwen3": ("Qwen3", SMALL | WINDOWED | {"num_attention_heads": 2, "num_key_value_heads": 1}),
+    "mistral": ("Mistral", SMALL | {"head_dim": 128, "num_attention_heads": 2, "sliding_window": 200}),
+}
+PROMPT = random_tokens(262)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(
+        lambda case: write_checkpoint(tmp_path_factory.mktemp(case), CASES[case][0], **CASES[case][1])
+    )
+
+
+def load_on_gpu(folder, **settings):
+    """A fallback is a failure."""
+    reports = []
+    settings = {"device": "cuda", "max_num_seqs": 6, "max_num_batched_tokens": 128} | settings
+    model = load(folder, Reporter(reports.append), **settings)
+    assert [report.notice for report in reports if "Warning" in report.notice] == []
+    assert model.info.model.backend.startswith("cuda (")
+    return model
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.2), ("float16", 0.03)])
+def test_tokens_and_logprobs_match_transformers(gpu, checkpoint, case, dtype, tolerance):
+    oracle = load_oracle(checkpoint(case))
+    answer = generate(load_on_gpu(checkpoint(case), dtype=dtype), PROMPT)
+    assert worst_error(oracle, PROMPT, answer) < tolerance
+    if dtype == "float16":
+        expected = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False, eos_token_id=-1)
+        assert answer.tokens == expected[0, len(PROMPT) :].tolist()
+
+
+def test_cublas_takes_products_only_when_allowed(gpu, checkpoint):
+    plain, fast = load_on_gpu(checkpoint("llama")), load_on_gpu(checkpoint("llama"), reproducible=False)
+    assert "not reproducible" in fast.info.model.backend and "reproducible" not in plain.info.model.backend
+    assert fast.info.model.fingerprint != plain.info.model.fingerprint
+    assert worst_error(load_oracle(checkpoint("llama")), PROMPT, generate(fast, PROMPT)) < 0.2
+    with Watched() as watched:
+        generate(plain, PROMPT[:20])
+    assert not watched.names & {"mm", "matmul", "__matmul__"}
+
+
+class Watched(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.names.add(function.__name__)
+        return function(*arguments, **options or {})
+
+
+@contextlib.contextmanager
+def never_waiting(gpu):
+    if gpu.place.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return
+    waits = gpu.waits
+    with Watched() as watched:
+        yield
+    assert gpu.waits == waits and not watched.names & {"cpu", "numpy", "item", "tolist", "__int__", "__bool__"}
+
+
+def test_a_launch_never_waits_and_the_next_starts_before_its_tokens_are_read(gpu, checkpoint):
+    with torch.device("meta"):  # A tensor that is made without naming its device would be of no use.
+        model = load_on_gpu(checkpoint("qwen3"))
+        runner, events = model.engine._runner, []
+        launch, forward = runner.launch, runner._forward
+
+        def watched_launch(step):
+            events.append("launch")
+            with never_waiting(gpu):
+                wait = launch(step)
+            return lambda: (events.append("read"), wait())[1]
+
+        runner.launch, runner._forward = watched_launch, lambda batch: (events.append("python"), forward(batch))[1]
+        run(model, [make_sequence(model, PROMPT[:9], 3, top_k=5, temperature=1) for _ in range(3)])
+    assert events == ["launch", "python", "launch", "read", "launch", "read", "read"]
+
+
+@pytest.fixture(scope="module")
+def loader(gpu, checkpoint):
+    return functools.partial(load_on_gpu, checkpoint("qwen3"), max_model_len=304)
+
+
+@pytest.fixture(scope="module")
+def plain(loader):
+    return common.one_by_one(loader(enable_prefix_caching=False, enforce_eager=True))
+
+
+test_in_a_batch_at_any_chunk_size = common.test_in_a_batch_at_any_chunk_size
+test_from_the_prefix_cache = common.test_from_the_prefix_cache
+test_after_preemption = common.test_after_preemption
+test_resumed_from_the_tokens_so_far = common.test_resumed_from_the_tokens_so_far
+
+
+def test_with_drafts_in_a_graph(loader, plain):
+    model = loader(max_num_seqs=32)
+    model.engine._runner.depth = 1  # A draft needs the last token.
+    common.test_with_drafts_that_are_partly_wrong(lambda: model, plain)
