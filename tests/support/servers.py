@@ -1,5 +1,6 @@
 """Real `tokenyard` processes, on free loopback ports."""
 
+import functools
 import http.client
 import json
 import os
@@ -11,7 +12,6 @@ import tempfile
 import time
 
 import grpc
-import openai
 import psutil
 
 from tokenyard.protocol import inference_pb2_grpc
@@ -73,9 +73,14 @@ class Front:
     def __init__(self, process, http_port, grpc_port):
         self.process, self.http_port = process, int(http_port)
         self.url, self.grpc_address = f"http://127.0.0.1:{http_port}/v1", f"127.0.0.1:{grpc_port}"
-        self.openai = openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0, timeout=PATIENCE)
         self.channel = grpc.insecure_channel(self.grpc_address)
         self.grpc = inference_pb2_grpc.InferenceStub(self.channel)
+
+    @functools.cached_property
+    def openai(self):
+        import openai  # Some hosts that start servers lack the package.
+
+        return openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0, timeout=PATIENCE)
 
     def send(self, path, body=None, headers=None):
         """Return the connection, with the response unread."""
