@@ -1,5 +1,6 @@
 """Finds a stop string in text that arrives in pieces."""
 
+import bisect
 from collections.abc import Sequence
 
 
@@ -11,17 +12,20 @@ class StopMatcher:
     """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._stops, self._include_stop = tuple(stops), include_stop
+        self._stops, self._include_stop = sorted(stops), include_stop
         self._held = ""
 
     def push(self, piece: str) -> tuple[str, bool]:
         """Return the text that is now safe to send, and whether a stop string was met."""
         text = self._held + piece
-        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+        # A match must end in the new piece, or it would have been found before.
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
             end, start = min(matches)
             self._held = ""
             return text[: end if self._include_stop else start], True
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        # Each position that fails is sent and never tried again, so an answer costs one try a character and a piece.
+        safe = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[safe:]
         return text[:safe], False
 
@@ -29,10 +33,6 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect.bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

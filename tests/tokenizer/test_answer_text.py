@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import shutil
 from importlib import resources
 
@@ -94,3 +96,14 @@ def test_stop_strings_are_found_wherever_the_text_is_cut(pieces, stops):
             return
         assert any(stop.startswith(seen[len(sent) :]) for stop in stops), "it holds back more than it must"
     assert sent + matcher.flush() == seen
+
+
+def test_the_calls_that_a_token_costs_do_not_grow_with_the_text_held_back():
+    def calls(length):
+        matcher = StopMatcher(["a" * length + "b", *(f"ab{i}".ljust(length, "c") for i in range(63))], False)
+        matcher.push("a" * length)
+        with cProfile.Profile() as profile:
+            assert matcher.push("a") == ("a", False)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1023) <= calls(8)
