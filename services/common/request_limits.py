@@ -1,12 +1,15 @@
 """What a request may ask for. The router checks it for the client's sake, and the worker for its own."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 
 from ..protocol.common_pb2 import Sampling
 from .errors import RequestError
 
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_MESSAGES = 4096
+MAX_TOKENIZE_TOKENS = 128 * 1024  # For Detokenize too. A longer context raises it.
+SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts take turns to be encoded.
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -27,6 +30,11 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
 }
 
 
+def check_count(field: str, entries: Sized, most: int) -> None:
+    if len(entries) > most:
+        raise RequestError(field, f"it has {len(entries)} entries, and the limit is {most}")
+
+
 def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocab_size:
@@ -42,8 +50,7 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
         ("stop", MAX_STOP_STRINGS),
         ("allowed_token_ids", vocab_size),
     ):
-        if (count := len(getattr(sampling, field))) > most:
-            raise RequestError(field, f"it has {count} entries, and the limit is {most}")
+        check_count(field, getattr(sampling, field), most)
     for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         check_token_ids(field, getattr(sampling, field), vocab_size)
     for bias in sampling.logit_bias.values():

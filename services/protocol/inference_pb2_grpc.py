@@ -59,7 +59,8 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the token ids that Generate would use for the same input.
+        """Gives the token ids that Generate would use for the same input. Tokenize and Detokenize handle
+        at most 131,072 tokens, or `max_model_len` if that is more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

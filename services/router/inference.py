@@ -24,6 +24,10 @@ class _Model:
     vocab_size: int
     eos_ids: list[int]
 
+    @property
+    def tokenize_limit(self) -> int:
+        return max(limits.MAX_TOKENIZE_TOKENS, self.worker.model.max_model_len)
+
 
 class Inference:
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -42,12 +46,14 @@ class Inference:
         return info
 
     async def tokenize(self, request: inference_pb2.TokenizeRequest) -> list[int]:
-        self._find(request.model)
+        model = self._find(request.model)
         _only_input(request, ("prompt", "messages"))
-        return await self._dispatcher.tokenizer().encode(request)
+        return await self._dispatcher.tokenizer().encode(request, model.tokenize_limit, is_context=False)
 
     async def detokenize(self, request: inference_pb2.DetokenizeRequest) -> str:
-        limits.check_token_ids("token_ids", request.token_ids, self._find(request.model).vocab_size)
+        model = self._find(request.model)
+        limits.check_count("token_ids", request.token_ids, model.tokenize_limit)
+        limits.check_token_ids("token_ids", request.token_ids, model.vocab_size)
         return await self._dispatcher.tokenizer().decode(request)
 
     @contextlib.asynccontextmanager
@@ -81,12 +87,11 @@ class Inference:
         model, asked = self._find(request.model), request.sampling
         context = model.worker.model.max_model_len
         field = _only_input(request, ("prompt", "messages", "token_ids"))
-        if (count := len(asked.stop_token_ids)) > limits.MAX_STOP_TOKEN_IDS:
-            raise RequestError(
-                "stop_token_ids", f"it has {count} entries, and the limit is {limits.MAX_STOP_TOKEN_IDS}"
-            )
+        limits.check_count("stop_token_ids", asked.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
         limits.check_sampling(asked, model.vocab_size)
-        prompt = request.token_ids or await self._dispatcher.tokenizer().encode(_text_of(request), context)
+        prompt = request.token_ids or await self._dispatcher.tokenizer().encode(
+            _text_of(request), context, is_context=True
+        )
         limits.check_length(field, len(prompt), asked.max_tokens if asked.HasField("max_tokens") else None, context)
         limits.check_token_ids(field, prompt, model.vocab_size)
 
@@ -115,6 +120,7 @@ def _only_input(request: inference_pb2.GenerateRequest | inference_pb2.TokenizeR
     if len(given) != 1:
         found = f"this request has {' and '.join(given)}" if given else "all are empty"
         raise RequestError(given[1] if given else fields[0], f"give exactly one of {', '.join(fields)}; {found}")
+    limits.check_count("messages", request.messages, limits.MAX_MESSAGES)
     return given[0]
 
 

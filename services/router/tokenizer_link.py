@@ -1,5 +1,7 @@
 """The stream to one tokenizer, and the calls beside it."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -7,6 +9,7 @@ import grpc
 
 from ..common.errors import RequestError, unavailable
 from ..common.reporter import Reporter
+from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer import Answer, Piece
 from .link import Link, LinkBroken
@@ -31,9 +34,13 @@ class TokenizerLink(Link):
         self._stub = tokenizer_pb2_grpc.TokenizerStub(self._channel)
         self._outgoing = tokenizer_pb2.TokenFrame()
         self._waiting: dict[Answer, Piece] = {}
+        # Long prompts wait here. In the tokenizer, each would hold one of the threads that short ones need.
+        self._long_turn = asyncio.Lock()
 
-    async def encode(self, request: inference_pb2.TokenizeRequest, max_tokens: int = 0) -> list[int]:
-        reply = await self._call(self._stub.Encode, tokenizer_pb2.EncodeRequest(input=request, max_tokens=max_tokens))
+    async def encode(self, text: inference_pb2.TokenizeRequest, max_tokens: int, is_context: bool) -> list[int]:
+        async with self._long_turn if text.ByteSize() > SHORT_PROMPT_BYTES else contextlib.nullcontext():
+            request = tokenizer_pb2.EncodeRequest(input=text, max_tokens=max_tokens, is_context=is_context)
+            reply = await self._call(self._stub.Encode, request)
         if reply.HasField("refusal"):
             raise RequestError.from_proto(reply.refusal)
         return list(reply.token_ids)

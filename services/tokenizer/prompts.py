@@ -1,12 +1,15 @@
 """From a text or a conversation to token ids."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from ..common.errors import RequestError, brief, quoted
+from ..common.request_limits import MAX_TOKENIZE_TOKENS
 from ..protocol import common_pb2, inference_pb2
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SLICE_CHARACTERS = 32 * 1024
 
 
 class PromptEncoder:
@@ -15,17 +18,37 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, longest_token: int) -> None:
         self._tokenizer, self._longest_token = tokenizer, longest_token
 
-    def encode(self, request: inference_pb2.TokenizeRequest, max_tokens: int = 0) -> list[int]:
+    def encode(
+        self, request: inference_pb2.TokenizeRequest, max_tokens: int = 0, is_context: bool = False
+    ) -> list[int]:
         field = "messages" if request.messages else "prompt"
         text = self._render(request.messages) if request.messages else request.prompt
-        if max_tokens and len(text) > max_tokens * self._longest_token:
-            context = f"this model's maximum context length is {max_tokens} tokens"
-            raise RequestError(field, f"{context}, and {len(text)} characters cannot fit in it")
+        most = max_tokens or MAX_TOKENIZE_TOKENS
+        limit = "this model's maximum context length" if is_context else "the limit of Tokenize"
+        if self._is_far_over(text, most):
+            raise RequestError(field, f"{limit} is {most} tokens, and these {len(text)} characters cannot fit in it")
         # A template writes its own BOS.
         special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.messages
-        # Unlike encode, this lets go of the GIL, so a long text stalls no answer.
-        (encoding,) = self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)
+        if len(encoding := self._encode(text, special)) > most:
+            raise RequestError(field, f"{limit} is {most} tokens, and this text has {len(encoding)}")
         return list(encoding.ids)
+
+    def _is_far_over(self, text: str, most: int) -> bool:
+        """Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
+
+        A cut adds a few tokens. Twice the limit leaves room for those, so no text that fits is refused.
+        """
+        if len(text) > most * self._longest_token:
+            return True
+        if len(text) <= max(most, _SLICE_CHARACTERS):
+            return False
+        slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
+        counts = (len(self._encode(each, special=False)) for each in slices)
+        return any(total > 2 * most for total in itertools.accumulate(counts))
+
+    def _encode(self, text: str, special: bool) -> Any:
+        # Unlike encode, this lets go of the GIL, so a long text stalls no answer.
+        return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0]
 
     def _render(self, messages: Sequence[common_pb2.Message]) -> str:
         template = self._tokenizer.chat_template

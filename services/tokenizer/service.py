@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
 from ..common.errors import RequestError
 from ..common.reporter import Reporter
+from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..common.rpc import InternalServer
 from ..common.settings import ServiceSettings, TokenizerSettings
 from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
@@ -16,12 +18,16 @@ from .loading import block_torch, load_tokenizer
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
 
+_SHORT_PROMPTS_AT_ONCE = 4
+
 
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
     """Calls wait until `load` has been called."""
 
     def __init__(self) -> None:
         self._loaded = threading.Event()
+        # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
+        self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
 
     def load(self, tokenizer: Any) -> tokenizer_pb2.TokenizerInfo:
         self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
@@ -31,10 +37,22 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._loaded.set()
         return self._info
 
-    def Encode(self, request: tokenizer_pb2.EncodeRequest, _: grpc.ServicerContext) -> tokenizer_pb2.EncodeResponse:
+    def Encode(
+        self, request: tokenizer_pb2.EncodeRequest, context: grpc.ServicerContext
+    ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
+        lane = self._short_lane if request.input.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
+        ids = lane.submit(self._encoder.encode, request.input, request.max_tokens, request.is_context)
+
+        def give_up() -> None:
+            ids.cancel()
+
+        if not context.add_callback(give_up):
+            give_up()
         try:
-            return tokenizer_pb2.EncodeResponse(token_ids=self._encoder.encode(request.input, request.max_tokens))
+            return tokenizer_pb2.EncodeResponse(token_ids=ids.result())
+        except CancelledError:  # The caller has left.
+            return tokenizer_pb2.EncodeResponse()
         except RequestError as error:
             return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
 

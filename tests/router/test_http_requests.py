@@ -44,6 +44,7 @@ BAD = [
     (COMPLETIONS, {"prompt": "hi", "logprobs": 21}, "logprobs"),
     (COMPLETIONS, {"prompt": "hi", "stream_options": {"usage": True}}, "stream_options.usage"),
     (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": [{}] * 4097}, "messages"),
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
     (CHAT, {"messages": [HI, {"role": "pirate", "content": "hi"}]}, "messages[1].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),

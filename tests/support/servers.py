@@ -63,6 +63,11 @@ class Process:
     def wait(self):
         return self.popen.wait(PATIENCE)
 
+    def peak_memory(self):
+        """In MiB."""
+        with open(f"/proc/{self.popen.pid}/status") as status:
+            return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) >> 10
+
     def children(self):
         return {child.cmdline()[4]: child for child in psutil.Process(self.popen.pid).children()}
 

@@ -49,6 +49,14 @@ def test_a_text_that_cannot_fit_is_refused_untokenized(tiny):
         encode(tiny, 10, prompt="x" * 41)
 
 
+def test_a_long_text_that_just_fits_gets_the_ids_of_the_whole(smol):
+    tokenizer, request = load_tokenizer(str(smol), SILENT), TokenizeRequest(prompt="international " * 20_000)
+    encoder, expected = PromptEncoder(tokenizer, 100), tokenizer.encode(request.prompt)
+    assert encoder.encode(request, len(expected)) == expected
+    with pytest.raises(RequestError, match=f"this text has {len(expected)}"):
+        encoder.encode(request, len(expected) - 1)
+
+
 def test_a_template_may_refuse_or_be_absent(tiny, folder):
     with pytest.raises(RequestError, match=r"messages: .*not that"):
         encode(tiny, messages=[{"role": "user", "content": "refuse"}])

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ...common.errors import RequestError, quoted
-from ...common.request_limits import MAX_TOP_LOGPROBS
+from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count
 from ...protocol import common_pb2, inference_pb2
 
 # Fields that have the same name and type in the Sampling message.
@@ -95,7 +95,9 @@ def parse_completion(body: bytes) -> HttpRequest:
 
 def parse_chat(body: bytes) -> HttpRequest:
     fields, request = _Fields(_decode(body)), inference_pb2.GenerateRequest()
-    for index, message in enumerate(fields.take("messages", list[Any], required=True)):
+    messages = fields.take("messages", list[Any], required=True)
+    check_count("messages", messages, MAX_MESSAGES)
+    for index, message in enumerate(messages):
         request.messages.append(_parse_message(message, f"messages[{index}]"))
     top = fields.take("top_logprobs", int)
     if top is not None and not 0 <= top <= MAX_TOP_LOGPROBS:

@@ -1,0 +1,49 @@
+"""What a large request may cost the services that everyone shares."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from tests.support.servers import Processes
+from tokenyard.protocol import inference_pb2 as api
+from tokenyard.protocol import tokenizer_pb2, tokenizer_pb2_grpc
+
+
+@pytest.fixture(scope="module")
+def services(smol):
+    with Processes() as processes:
+        tokenizer = processes.service("tokenizer", smol)
+        router = processes.router(tokenizer.address, processes.service("worker", smol).address)
+        router.await_health(200)
+        yield SimpleNamespace(tokenizer=tokenizer, router=router)
+
+
+def test_long_prompts_are_refused_in_little_memory(services):
+    before = services.tokenizer.peak_memory()
+    with ThreadPoolExecutor(32) as pool:
+        replies = pool.map(lambda _: services.router.call("/v1/completions", {"prompt": "1 " * 325_000}), range(32))
+    assert all(status == 400 and "context length is 8192" in reply["error"]["message"] for status, reply in replies)
+    with pytest.raises(grpc.RpcError, match="the limit of Tokenize is 131072"):
+        services.router.grpc.Tokenize(api.TokenizeRequest(prompt="1 " * 4_000_000))
+    assert services.tokenizer.peak_memory() - before < 150
+
+
+def test_a_tokenizer_bounds_its_memory_however_many_routers_call(services):
+    before = services.tokenizer.peak_memory()
+    with grpc.insecure_channel(services.tokenizer.address) as channel:
+        request = tokenizer_pb2.EncodeRequest(input={"prompt": "1 " * 65_536})
+        calls = [tokenizer_pb2_grpc.TokenizerStub(channel).Encode.future(request) for _ in range(16)]
+        assert all(len(call.result().token_ids) == 131_072 for call in calls)
+    assert services.tokenizer.peak_memory() - before < 250
+
+
+def test_a_short_prompt_passes_more_long_ones_than_the_tokenizer_has_threads(services):
+    tokenize = services.router.grpc.Tokenize
+    calls = [tokenize.future(api.TokenizeRequest(prompt="1 " * 60_000)) for _ in range(300)]
+    calls[0].result()
+    assert tokenize(api.TokenizeRequest(prompt="red")).token_ids
+    assert sum(call.cancel() for call in calls) > 200
+    assert tokenize(api.TokenizeRequest(prompt="1 " * 60_000)).token_ids
+    assert "Traceback" not in services.tokenizer.output
