@@ -1,16 +1,18 @@
 """Downloading, by the real hub client, from a small stand-in for the hub on loopback."""
 
 import hashlib
+import json
 import os
 import pty
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.servers import wait_for
+from tests.support.servers import free_port, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +22,11 @@ def endpoint(tmp_path_factory):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             _, owner, name, *_, filename = self.path.split("/")
+            if name == f"busy-{filename}" or (name == "mirrored" and not (folder / filename).is_file()):
+                self.send_response(404 if name == "mirrored" else 503)
+                self.send_header("Retry-After", "0")
+                self.end_headers()
+                return b""
             path, problem = folder / filename, {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(name)
             problem = problem or (None if owner == "acme" and path.is_file() else "EntryNotFound")
             body = b"" if problem else path.read_bytes()
@@ -31,7 +38,16 @@ def endpoint(tmp_path_factory):
             return body
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            if not self.path.startswith("/api/"):
+                return self.wfile.write(self.do_HEAD())
+            files = [
+                {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "b" * 40} for f in folder.iterdir()
+            ]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps(files if "/tree/" in self.path else {"id": "acme/tiny", "sha": "a" * 40}).encode()
+            )
 
         def log_message(self, *_):
             pass
@@ -54,6 +70,31 @@ def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
     offline = processes.serve("acme/tiny", env=env | {"HF_HUB_OFFLINE": "1"})
     assert "downloading" not in offline.process.output
     assert offline.complete(prompt="Oak")["choices"] == first.complete(prompt="Oak")["choices"]
+
+
+@pytest.mark.parametrize(
+    ("command", "filename"),
+    [
+        ("worker", "generation_config.json"),
+        ("worker", "model.safetensors.index.json"),
+        ("tokenizer", "chat_template.jinja"),
+    ],
+)
+def test_a_file_that_the_hub_fails_to_give_is_not_taken_as_absent(processes, env, command, filename):
+    said = processes.diagnosis(command, f"acme/busy-{filename}", env=env)
+    assert f"cannot download {filename}" in said and "status 503" in said
+
+
+@pytest.mark.parametrize("filled_by", ["serve", "snapshot_download"])
+def test_a_cached_model_starts_when_the_hub_is_out_of_reach(processes, env, filled_by):
+    if filled_by == "serve":
+        processes.serve("acme/mirrored", env=env)
+    else:
+        code = "import huggingface_hub; huggingface_hub.snapshot_download('acme/mirrored')"
+        download = processes.start("-c", code, program=[sys.executable], env=env)
+        assert download.wait() == 0, download.output
+    server = processes.serve("acme/mirrored", env=env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
+    assert server.complete(prompt="Oak")["choices"]
 
 
 def test_a_terminal_gets_progress_bars(processes, env):
