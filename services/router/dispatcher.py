@@ -6,9 +6,9 @@ from collections import OrderedDict
 from ..common.errors import Failure, RequestError, unavailable
 from ..common.reporter import Reporter
 from ..common.settings import PeerSettings
-from ..protocol import worker_pb2
+from ..protocol import tokenizer_pb2, worker_pb2
+from .agreement import check_tokenizers_agree, check_workers_agree
 from .answer import Answer, Piece
-from .link import LinkBroken
 from .tokenizer_link import TokenizerLink
 from .worker_link import WorkerLink
 
@@ -20,7 +20,7 @@ class Dispatcher:
         self._tokenizers = [
             TokenizerLink(a, reporter, self._on_change, self) for a in dict.fromkeys(peers.tokenizer_address)
         ]
-        self._max_queued = max_queued
+        self._max_queued, self._reporter = max_queued, reporter
         self._queue: OrderedDict[int, Answer] = OrderedDict()
         self._tokenizer_of: dict[int, TokenizerLink] = {}
 
@@ -61,12 +61,19 @@ class Dispatcher:
         if tokenizer := self._tokenizer_of.pop(answer.id, None):
             tokenizer.drop(answer)
 
-    def check_worker(self, info: worker_pb2.WorkerInfo) -> None:
-        """Requests are checked before they are placed, so all workers must accept the same ones."""
-        for other in (link.info.model for link in self._workers if link.connected):
-            for field in ("names", "vocab_size", "max_model_len"):
-                if (own := getattr(info.model, field)) != (others := getattr(other, field)):
-                    raise LinkBroken(f"it has {field} {own}, and the other workers have {others}")
+    def check_worker(self, address: str, info: worker_pb2.WorkerInfo) -> None:
+        others = [link for link in self._workers if link.connected]
+        for other in others:
+            check_workers_agree(info, other.info)
+        if unlike := [link.address for link in others if link.info.model.fingerprint != info.model.fingerprint]:
+            self._reporter.notice(
+                f"The worker at {address} has another fingerprint than the one at {unlike[0]}: their weights, types "
+                "or kernels differ. Both are used, so the same request may get different tokens."
+            )
+
+    def check_tokenizer(self, info: tokenizer_pb2.TokenizerInfo) -> None:
+        for other in (link.info for link in self._tokenizers if link.connected):
+            check_tokenizers_agree(info, other)
 
     def on_credit(self) -> None:
         while self._queue and (willing := [link for link in self._workers if link.credit]):

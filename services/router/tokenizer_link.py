@@ -16,6 +16,9 @@ from .link import Link, LinkBroken
 
 
 class TextListener(Protocol):
+    def check_tokenizer(self, info: tokenizer_pb2.TokenizerInfo) -> None:
+        """Raise LinkBroken to turn the tokenizer away."""
+
     def on_text(self, answer: Answer, piece: Piece) -> None: ...
 
     def on_failure(self, answer: Answer, error: RequestError) -> None: ...
@@ -70,10 +73,12 @@ class TokenizerLink(Link):
             raise unavailable(f"the tokenizer failed ({error.code().name})") from None
 
     async def _converse(self) -> None:
-        call = self._stub.Stream(wait_for_ready=True)
+        call = self._stub.Stream()
         call.add_done_callback(lambda _: self._wake.set())  # Or a tokenizer that died while idle would go unseen.
         try:
-            self.info = (await _read(call)).info
+            info = (await _read(call)).info
+            self._listener.check_tokenizer(info)
+            self.info = info
             self._established()
             while await self._wake.wait():
                 self._wake.clear()

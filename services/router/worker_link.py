@@ -16,7 +16,7 @@ from .link import Link, LinkBroken
 
 
 class WorkerListener(Protocol):
-    def check_worker(self, info: worker_pb2.WorkerInfo) -> None:
+    def check_worker(self, address: str, info: worker_pb2.WorkerInfo) -> None:
         """Raise LinkBroken to turn the worker away."""
 
     def on_tokens(self, answer: Answer, piece: Piece) -> None: ...
@@ -66,7 +66,7 @@ class WorkerLink(Link):
         self._unseen: deque[int] = deque()  # The blocks of each request that the last credit did not know of.
 
     async def _converse(self) -> None:
-        call = worker_pb2_grpc.WorkerStub(self._channel).Stream(wait_for_ready=True)
+        call = worker_pb2_grpc.WorkerStub(self._channel).Stream()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write(call))
@@ -84,7 +84,7 @@ class WorkerLink(Link):
 
     def _take(self, frame: worker_pb2.StepFrame) -> None:
         if not self.connected:
-            self._listener.check_worker(frame.info)
+            self._listener.check_worker(self.address, frame.info)
             self.info = frame.info
             self._established()
         tokens, details, end = list(frame.token_ids), dict(frame.details), 0

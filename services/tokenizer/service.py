@@ -14,6 +14,7 @@ from ..common.rpc import InternalServer
 from ..common.settings import ServiceSettings, TokenizerSettings
 from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_text import AnswerText
+from .fingerprint import fingerprint
 from .loading import block_torch, load_tokenizer
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
@@ -33,7 +34,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._info = tokenizer_pb2.TokenizerInfo(vocab_size=self._vocabulary.size, eos_token_ids=eos)
+        self._info = tokenizer_pb2.TokenizerInfo(
+            vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=fingerprint(tokenizer)
+        )
         self._loaded.set()
         return self._info
 

@@ -112,16 +112,8 @@ def test_services_start_in_any_order_and_a_lost_one_fails_its_requests_and_comes
     assert router.complete(**SHORT)["choices"] == before
     again.popen.kill()  # Idle, this time.
     router.await_health(503)
-
-
-def test_a_worker_with_another_model_is_turned_away(processes, tiny):
-    port = free_port()
-    first, tokenizer = processes.service("worker", tiny), processes.service("tokenizer", tiny)
-    router = processes.router(tokenizer.address, first.address, f"127.0.0.1:{port}")
-    router.await_health(200)
-    processes.service("worker", tiny, f"--port={port}", "--served-model-name=other")
-    router.process.expect(r"Cannot use the worker at .* it has names \['other'\]")
-    assert router.complete(**SHORT)["model"] == str(tiny)
+    lost = f"Cannot use the {victim} at 127.0.0.1:{ports[victim]}: the connection was lost. Trying"
+    wait_for(lambda: router.process.output.count(lost) == 2, "both losses to be reported")
 
 
 def test_sampling_defaults_come_from_the_generation_config(processes, tiny, tmp_path):

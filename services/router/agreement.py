@@ -1,0 +1,30 @@
+"""What a router's peers must share, so that an answer does not depend on which of them serves it."""
+
+from google.protobuf.json_format import MessageToDict
+
+from ..protocol import tokenizer_pb2, worker_pb2
+from .link import LinkBroken
+
+
+def check_workers_agree(new: worker_pb2.WorkerInfo, other: worker_pb2.WorkerInfo) -> None:
+    """A request is checked, and its defaults are settled, before it is placed."""
+    own, others = _terms(new), _terms(other)
+    for name in own:
+        if own[name] != others[name]:
+            raise LinkBroken(f"it has {name} {own[name]}, and the other workers have {others[name]}")
+
+
+def check_tokenizers_agree(new: tokenizer_pb2.TokenizerInfo, other: tokenizer_pb2.TokenizerInfo) -> None:
+    own, others = dict(new.fingerprint), dict(other.fingerprint)
+    if differing := sorted({part for part, _ in own.items() ^ others.items()}):
+        raise LinkBroken(f"it differs from the other tokenizers in its {' and '.join(differing)}")
+
+
+def _terms(info: worker_pb2.WorkerInfo) -> dict[str, object]:
+    return {
+        "names": list(info.model.names),
+        "vocab_size": info.model.vocab_size,
+        "max_model_len": info.model.max_model_len,
+        "end tokens": sorted(info.eos_token_ids),
+        "sampling defaults": MessageToDict(info.default_sampling, preserving_proto_field_name=True),
+    }
