@@ -7,6 +7,8 @@ from ..protocol.common_pb2 import Sampling
 from .errors import RequestError
 
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_JSON_STRUCTURES = 128 * 1024  # Strings, arrays and objects.
+MAX_JSON_ITEMS = 2 * 1024 * 1024  # Room for a long context's token ids.
 MAX_MESSAGES = 4096
 MAX_TOKENIZE_TOKENS = 128 * 1024  # For Detokenize too. A longer context raises it.
 SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts take turns to be encoded.

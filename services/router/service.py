@@ -16,7 +16,7 @@ from ..common.settings import PeerSettings, RouterSettings
 from ..protocol import inference_pb2_grpc
 from .dispatcher import Dispatcher
 from .grpc_door import InferenceService
-from .http.app import make_app
+from .http.app import make_runner
 from .inference import Inference
 
 _SERVICE = "tokenyard.v1.Inference"
@@ -46,8 +46,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(inference), server)
     grpc_port = rpc.listen(server, _SERVICE, settings.host, grpc_port, "--grpc-port")
 
-    # Without handler_cancellation, aiohttp lets a handler run on after its client has left.
-    runner = web.AppRunner(make_app(inference), handler_cancellation=True, access_log=None)
+    runner = make_runner(inference)
     await runner.setup()
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()

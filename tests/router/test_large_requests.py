@@ -47,3 +47,16 @@ def test_a_short_prompt_passes_more_long_ones_than_the_tokenizer_has_threads(ser
     assert sum(call.cancel() for call in calls) > 200
     assert tokenize(api.TokenizeRequest(prompt="1 " * 60_000)).token_ids
     assert "Traceback" not in services.tokenizer.output
+
+
+@pytest.mark.parametrize("entry", [b"[]", b"{}", b'"ab"', b"1.5", b'{"role":"user","content":""}'])
+def test_a_body_of_countless_small_values_is_refused_unparsed(services, entry):
+    before = services.router.process.peak_memory()
+    body = b'{"prompt":"\\\\","metadata":[' + b",".join([entry] * (15_000_000 // (len(entry) + 1))) + b"]}"
+    status, reply = services.router.call("/v1/completions", body)
+    assert status == 400 and "more than" in reply["error"]["message"]
+    assert services.router.process.peak_memory() - before < 100
+
+
+def test_punctuation_inside_a_string_is_not_counted(services):
+    assert services.router.complete(prompt="a", max_tokens=1, metadata={"note": '\\"[{,' * 200_000})["choices"]

@@ -1,17 +1,20 @@
 """Routes, server-sent events and errors."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ...common.errors import Failure, RequestError, quoted
 from ...common.request_limits import MAX_REQUEST_BYTES
 from ..answer import Answer, Piece
 from ..inference import Inference
+from .body import read_body
 from .requests import HttpRequest, parse_chat, parse_completion
 from .responses import ChatResponder, CompletionResponder, Json, Responder
 
@@ -26,14 +29,28 @@ _ERRORS = {
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def make_app(inference: Inference) -> web.Application:
+def make_runner(inference: Inference) -> web.AppRunner:
     routes, app = _Routes(inference), web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_json_errors])
     app.router.add_get("/health", routes.health)
     app.router.add_get("/v1/models", routes.models)
     app.router.add_get("/v1/models/{name:.+}", routes.model)
     app.router.add_post("/v1/completions", routes.completions)
     app.router.add_post("/v1/chat/completions", routes.chat)
-    return app
+    logger = logging.getLogger(__name__)
+    logger.addFilter(_is_our_fault)
+    return web.AppRunner(
+        app,
+        handler_cancellation=True,  # Or a handler would run on after its client has left.
+        auto_decompress=False,  # read_body does it, and refuses in our own words.
+        access_log=None,
+        logger=logger,
+    )
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that does not speak HTTP gets a 400. The server's log need not hear of it."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
 
 class _Routes:
@@ -51,11 +68,11 @@ class _Routes:
         return _json(self._card(http.match_info["name"]))
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        request = parse_completion(await _read_body(http))
+        request = parse_completion(await read_body(http))
         return await self._answer(http, request, CompletionResponder, _COMPLETION_MAX_TOKENS)
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer(http, parse_chat(await _read_body(http)), ChatResponder)
+        return await self._answer(http, parse_chat(await read_body(http)), ChatResponder)
 
     def _card(self, name: str) -> Json:
         length = self._inference.model_info(name).max_model_len
@@ -96,15 +113,6 @@ async def _stream(http: web.Request, answer: Answer, responder: Responder, inclu
             last = _event(_describe(error)[1])
         await response.write_eof(last + b"data: [DONE]\n\n")
     return response
-
-
-async def _read_body(http: web.Request) -> bytes:
-    if (http.content_length or 0) > MAX_REQUEST_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
-    try:
-        return await http.read()
-    except web.RequestPayloadError:
-        raise RequestError("body", "it does not match its Content-Encoding or Transfer-Encoding") from None
 
 
 @web.middleware

@@ -9,6 +9,7 @@ import msgspec
 from ...common.errors import RequestError, quoted
 from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count
 from ...protocol import common_pb2, inference_pb2
+from .body import decode_json
 
 # Fields that have the same name and type in the Sampling message.
 _SAMPLING: dict[str, Any] = {
@@ -79,7 +80,7 @@ class _Fields:
 
 
 def parse_completion(body: bytes) -> HttpRequest:
-    fields, request = _Fields(_decode(body)), inference_pb2.GenerateRequest()
+    fields, request = _Fields(decode_json(body)), inference_pb2.GenerateRequest()
     prompt = fields.take("prompt", str | list[Any], required=True)
     if isinstance(prompt, list) and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
@@ -94,7 +95,7 @@ def parse_completion(body: bytes) -> HttpRequest:
 
 
 def parse_chat(body: bytes) -> HttpRequest:
-    fields, request = _Fields(_decode(body)), inference_pb2.GenerateRequest()
+    fields, request = _Fields(decode_json(body)), inference_pb2.GenerateRequest()
     messages = fields.take("messages", list[Any], required=True)
     check_count("messages", messages, MAX_MESSAGES)
     for index, message in enumerate(messages):
@@ -157,13 +158,6 @@ def _parse_part(value: Any, path: str) -> str:
         raise RequestError(f"{path}.text", "it is missing")
     fields.refuse_the_rest({})
     return str(text)
-
-
-def _decode(body: bytes) -> Any:
-    try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError("body", f"it is not valid JSON: {error}") from None
 
 
 def _convert(path: str, value: Any, kind: Any) -> Any:
