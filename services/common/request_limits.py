@@ -1,6 +1,7 @@
 """What a request may ask for. The router checks it for the client's sake, and the worker for its own."""
 
 import math
+import struct
 from collections.abc import Collection, Sized
 
 from ..protocol.common_pb2 import Sampling
@@ -30,6 +31,7 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "repetition_penalty": (0, math.inf, False),
     "logprobs": (0, MAX_TOP_LOGPROBS, True),
 }
+_FLOAT32 = struct.Struct("f")
 
 
 def check_count(field: str, entries: Sized, most: int) -> None:
@@ -43,10 +45,14 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
             raise RequestError(field, f"{token} is not a token id of this model, whose ids are 0 to {vocab_size - 1}")
 
 
+def check_range(field: str, value: float) -> None:
+    _check_bounds(field, value, *_RANGES[field])
+
+
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for descriptor, value in sampling.ListFields():
         if descriptor.name in _RANGES:
-            _check_range(descriptor.name, value, *_RANGES[descriptor.name])
+            check_range(descriptor.name, value)
     for field, most in (
         ("logit_bias", MAX_LOGIT_BIASES),
         ("stop", MAX_STOP_STRINGS),
@@ -56,7 +62,7 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         check_token_ids(field, getattr(sampling, field), vocab_size)
     for bias in sampling.logit_bias.values():
-        _check_range("logit_bias", bias, -100, 100, True)
+        _check_bounds("logit_bias", bias, -100, 100, True)
     for stop in sampling.stop:
         if not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise RequestError("stop", f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
@@ -76,9 +82,17 @@ def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, 
         )
 
 
-def _check_range(field: str, value: float, low: float, high: float, low_is_allowed: bool) -> None:
+def _check_bounds(field: str, value: float, low: float, high: float, low_is_allowed: bool) -> None:
     if math.isfinite(value) and value <= high and (value >= low if low_is_allowed else value > low):
         return
     wanted = f"at least {low}" if low_is_allowed else f"above {low}"
     wanted += f" and at most {high}" if math.isfinite(high) else "" if math.isfinite(value) else " and finite"
-    raise RequestError(field, f"it must be {wanted}, not {value:g}")
+    raise RequestError(field, f"it must be {wanted}, not {_as_typed(value)}")
+
+
+def _as_typed(value: float) -> str:
+    """The fewest digits that tell it from its neighbours. A float has been through 32 bits."""
+    if isinstance(value, int):
+        return str(value)
+    texts = (f"{value:.{digits}g}" for digits in range(6, 10))
+    return next((text for text in texts if _FLOAT32.unpack(_FLOAT32.pack(float(text)))[0] == value), str(value))

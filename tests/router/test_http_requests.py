@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai import types
 
 from tests.support.checkpoints import EOS
 from tokenyard.common.errors import RequestError
@@ -32,6 +33,7 @@ BAD_ANYWHERE = {
     "echo": [True],
     "tools": [[{"type": "function"}]],
     "response_format": [{"type": "json_object"}],
+    "service_tier": ["flex"],
     "temprature": [1],
 }
 BAD = [
@@ -43,6 +45,8 @@ BAD = [
     *((COMPLETIONS, {"prompt": p}, "prompt") for p in ([1] * 64, "x" * 70, "x" * 100_000, [2**31], [[[1]]])),
     (COMPLETIONS, {"prompt": "hi", "logprobs": 21}, "logprobs"),
     (COMPLETIONS, {"prompt": "hi", "stream_options": {"usage": True}}, "stream_options.usage"),
+    (COMPLETIONS, {"prompt": "hi", "stream": False, "stream_options": {"include_usage": True}}, "stream_options"),
+    (CHAT, {"messages": [HI], "max_tokens": -5, "max_completion_tokens": 5}, "max_tokens"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{}] * 4097}, "messages"),
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
@@ -88,6 +92,40 @@ def test_null_means_absent_and_harmless_values_are_accepted(tiny_server):
     assert tiny_server.complete(prompt=["hi"], **nulls)["choices"] == plain
     harmless = {"n": 1, "echo": False, "tools": [], "user": "someone", "stop": [], "logit_bias": {}, "top_k": -1}
     assert tiny_server.complete(prompt=[plain[0]["prompt_token_ids"]], **harmless)["choices"] == plain
+
+
+def test_openais_defaults_are_accepted_when_spelled_out(tiny_server):
+    defaults = {"service_tier": "auto", "verbosity": "medium", "store": False, "prompt_cache_retention": "in_memory"}
+    assert tiny_server.call(CHAT, {"messages": [HI], "max_tokens": 1} | defaults)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "place"),
+    [
+        (COMPLETIONS, types.completion_create_params.CompletionCreateParamsStreaming, lambda f: {"prompt": "hi"} | f),
+        (CHAT, types.chat.completion_create_params.CompletionCreateParamsStreaming, lambda f: {"messages": [HI]} | f),
+        (CHAT, types.chat.ChatCompletionAssistantMessageParam, lambda f: {"messages": [HI | f]}),
+        (
+            CHAT,
+            types.chat.ChatCompletionStreamOptionsParam,
+            lambda f: {"messages": [HI], "stream": True, "stream_options": f},
+        ),
+    ],
+)
+def test_no_field_of_openais_is_called_unknown(tiny_server, path, shape, place):
+    for field in shape.__annotations__:
+        assert "unknown field" not in str(tiny_server.call(path, place({field: [0.5]}))), field
+
+
+@pytest.mark.parametrize(("field", "value"), [("top_p", 1.0000001), ("top_p", 1.1), ("top_p", 50), ("top_k", -1234567)])
+def test_a_number_out_of_range_is_quoted_as_it_was_sent(tiny_server, field, value):
+    assert tiny_server.call(COMPLETIONS, {"prompt": "hi", field: value})[1]["error"]["message"].endswith(f"not {value}")
+
+
+@pytest.mark.parametrize(("skip", "text"), [(True, ""), (False, "</s>")])
+def test_a_special_stop_token_is_included_only_if_special_tokens_are(tiny_server, skip, text):
+    request = {"logit_bias": {EOS: 100}, "include_stop_str_in_output": True, "skip_special_tokens": skip}
+    assert tiny_server.complete(prompt="hi", **request)["choices"][0]["text"] == text
 
 
 def test_text_parts_and_null_content_reach_the_template_as_text(tiny_server):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ...common.errors import RequestError, quoted
-from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count
+from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count, check_range
 from ...protocol import common_pb2, inference_pb2
 from .body import decode_json
 
@@ -33,11 +33,21 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ("prompt_logprobs", "truncate_prompt_tokens", "cache_salt", "chat_template", "reasoning_effort"), ()
     ),
+    **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
+    "service_tier": ("auto", "default"),
+    "verbosity": ("medium",),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
     "parallel_tool_calls": (True, False),
     "add_generation_prompt": (True,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "suffix": ("",),
+}
+_LACKING_IN_A_MESSAGE: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tool_calls", "annotations"), ([],)),
+    **dict.fromkeys(("tool_call_id", "function_call", "audio"), ()),
+    "refusal": ("",),
 }
 
 
@@ -59,6 +69,9 @@ class _Fields:
         self._values = {key: item for key, item in value.items() if item is not None}
         self._prefix = f"{path}." if path else ""
         self._known: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self._values)
 
     def take(self, key: str, kind: Any = Any, required: bool = False) -> Any:
         self._known.append(key)
@@ -109,6 +122,8 @@ def parse_chat(body: bytes) -> HttpRequest:
         raise RequestError("top_logprobs", "it needs logprobs to be true")
     limit = fields.take("max_completion_tokens", int)
     parsed = _parse_shared(fields, request, {} if limit is None else {"max_tokens": "max_completion_tokens"})
+    if request.sampling.HasField("max_tokens"):
+        check_range("max_tokens", request.sampling.max_tokens)
     _set(request.sampling, "max_tokens", limit, "max_completion_tokens")  # The newer name wins.
     return parsed
 
@@ -124,9 +139,12 @@ def _parse_shared(fields: _Fields, request: inference_pb2.GenerateRequest, spell
     stop = fields.take("stop", str | list[str])
     _set(request.sampling, "stop", [stop] if isinstance(stop, str) else stop)
     options = _Fields(fields.take("stream_options", dict) or {}, "stream_options")
+    stream = bool(fields.take("stream", bool))
+    if options and not stream:
+        raise RequestError("stream_options", "it needs stream to be true")
     parsed = HttpRequest(
         generate=request,
-        stream=bool(fields.take("stream", bool)),
+        stream=stream,
         include_usage=bool(options.take("include_usage", bool)),
         return_token_ids=bool(fields.take("return_token_ids", bool)),
         spellings=spellings,
@@ -142,7 +160,7 @@ def _parse_message(value: Any, path: str) -> common_pb2.Message:
     fields = _Fields(value, path)
     role, name = fields.take("role", str, required=True), fields.take("name", str)
     content = fields.take("content", str | list[Any])
-    fields.refuse_the_rest({"tool_calls": ([],), "annotations": ([],), "tool_call_id": (), "function_call": ()})
+    fields.refuse_the_rest(_LACKING_IN_A_MESSAGE)
     if content is None and role != "assistant":
         raise RequestError(f"{path}.content", "it is missing")
     if isinstance(content, list):
@@ -156,7 +174,7 @@ def _parse_part(value: Any, path: str) -> str:
         raise RequestError(f"{path}.type", f"this model reads only text, not {quoted(kind)}")
     if (text := fields.take("text", str)) is None:
         raise RequestError(f"{path}.text", "it is missing")
-    fields.refuse_the_rest({})
+    fields.refuse_the_rest({"prompt_cache_breakpoint": ()})
     return str(text)
 
 
