@@ -37,6 +37,13 @@ class Connection(Protocol):
 
 @contextlib.asynccontextmanager
 async def connect(target: TargetSettings) -> AsyncIterator[Connection]:
+    if target.api_key and not (target.api_key.isascii() and target.api_key.isprintable()):
+        raise Diagnosis(
+            "cannot send --api-key",
+            where="reading the command line",
+            because="it holds a character that is not printable ASCII, such as the end of a line",
+            fix="copy the key again, with nothing around it",
+        )
     headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     async with contextlib.AsyncExitStack() as stack:
         connection: Connection

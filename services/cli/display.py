@@ -2,7 +2,10 @@
 
 import json
 import shlex
+import shutil
 import sys
+import sysconfig
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..common.errors import printable
@@ -74,6 +77,16 @@ def ready_message(host: str, ports: report_pb2.Listening, model: str, summary: s
         "Try it:",
         f"  curl {shlex.quote(url + '/chat/completions')} -H 'Content-Type: application/json' \\",
         f"    -d {shlex.quote(json.dumps(body))}",
-        f"  tokenyard chat --url {shlex.quote(url)}",
+        f"  {_own_command()} chat --url {shlex.quote(url)}",
         "",
     ]
+
+
+def _own_command() -> str:
+    """How the user's shell can start this installation, whose environment may not be activated."""
+    script, found = Path(sysconfig.get_path("scripts"), "tokenyard"), shutil.which("tokenyard")
+    if found and (not script.exists() or script.samefile(found)):
+        return "tokenyard"
+    if script.exists():
+        return f"{shlex.quote(str(script.parent))}/tokenyard"
+    return f"{shlex.quote(sys.executable)} -m tokenyard"

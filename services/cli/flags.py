@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from ..common.errors import Diagnosis, quoted
+from ..common.errors import Diagnosis, encodable, quoted
 from ..common.settings import Flag
 
 T = TypeVar("T")
@@ -73,6 +74,18 @@ def to_arguments(settings: Any) -> list[str]:
         else:
             arguments += [f"{name}={each}" for each in (value if isinstance(value, tuple) else [value])]
     return arguments
+
+
+def check_utf8(arguments: Sequence[str]) -> None:
+    """Names and prompts travel in JSON and protobuf, which hold nothing else."""
+    for argument in arguments:
+        if encodable(argument) != argument:
+            raise Diagnosis(
+                "the command line is not valid",
+                where="reading the command line",
+                because=f"{quoted(os.fsencode(argument))[1:]} is not UTF-8",
+                fix="convert it to UTF-8; if it is a folder, rename it or link to it",
+            )
 
 
 def _reader(flag: Flag) -> Callable[[str], Any]:

@@ -2,6 +2,9 @@
 
 import argparse
 import importlib
+import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,8 +59,16 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what this locale cannot.
     try:
-        _run(flags.normalize(sys.argv[1:] if arguments is None else arguments))
+        try:
+            _run(flags.normalize(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
+        sys.exit(128 + signal.SIGPIPE)
     except Diagnosis as diagnosis:
         sys.exit(str(diagnosis))
     except KeyboardInterrupt:
@@ -75,6 +86,7 @@ def parse(name: str, arguments: Sequence[str]) -> tuple[list[Any], int | None]:
         parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
     for settings in command.settings:
         flags.add_flags(parser, settings)
+    flags.check_utf8(arguments)
     parsed = parser.parse_args(arguments)
     values: list[Any] = [flags.read(parsed, settings) for settings in command.settings]
     if command.takes_model:

@@ -1,5 +1,6 @@
 """The life of one service's process: who hears from it, and how it ends."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -30,8 +31,9 @@ def run_service(name: str, host: str, service: Callable[[Reporter], None], repor
         reporter = Reporter(functools.partial(write_report, os.fdopen(report_fd, "wb")))
 
     def end(status: int) -> NoReturn:
-        display.close()
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            display.close()
+            sys.stdout.flush()
         os._exit(status)
 
     def run() -> None:

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
 
-from ..common.errors import Diagnosis
+from ..common.errors import Diagnosis, encodable
 from .client_settings import ChatSettings, PromptSettings, TargetSettings
 from .connections import Prompt, connect
 
@@ -29,18 +30,31 @@ def complete(target: TargetSettings, settings: PromptSettings) -> None:
 
 
 def _converse(target: TargetSettings, settings: PromptSettings, respond: Callable[[str], object]) -> None:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # So that a bad byte fails its own line only.
     if settings.quick is not None or not sys.stdin.isatty():
         for line in filter(str.strip, [settings.quick] if settings.quick is not None else sys.stdin):
-            respond(line if settings.quick is not None else line.rstrip("\r\n"))
+            respond(line if settings.quick is not None else _checked(line.rstrip("\r\n")))
         return
     print(f"Talking to {asyncio.run(_model_of(target))!r}. Ctrl-C stops an answer, and Ctrl-D leaves.")
     for line in filter(str.strip, _typed_lines()):
         try:
-            respond(line)
+            respond(_checked(line))
         except Diagnosis as diagnosis:  # The conversation so far is worth more than one failed turn.
             print(diagnosis, file=sys.stderr)
         except KeyboardInterrupt:
             print()
+
+
+def _checked(line: str) -> str:
+    if encodable(line) != line:
+        raise Diagnosis(
+            "cannot send a line",
+            where="reading standard input",
+            because=f"it is not {sys.stdin.encoding.upper()}",
+            fix="convert the text, for example with iconv",
+        )
+    return line
 
 
 def _typed_lines() -> Iterator[str]:

@@ -11,7 +11,8 @@ class Diagnosis(Exception):
 
     def __init__(self, error: str, *, where: str, because: str, fix: str) -> None:
         super().__init__(error)
-        self.message = report_pb2.Diagnosis(error=error, where=where, because=because, fix=fix)
+        parts = {"error": error, "where": where, "because": because, "fix": fix}
+        self.message = report_pb2.Diagnosis(**{name: encodable(text) for name, text in parts.items()})
 
     @classmethod
     def from_proto(cls, message: report_pb2.Diagnosis) -> "Diagnosis":
@@ -26,6 +27,11 @@ class Diagnosis(Exception):
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a file cannot steer the terminal or forge a line."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def encodable(text: str) -> str:
+    """A path or an argument may hold bytes that are not UTF-8, which protobuf refuses. Escape them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def brief(error: BaseException) -> str:

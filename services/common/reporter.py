@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from ..protocol import report_pb2
+from .errors import encodable
 
 _LENGTH = struct.Struct("<I")
 _SECONDS_BETWEEN_PROGRESS = 0.1
@@ -26,7 +27,7 @@ class Reporter:
             self._deliver(report)
 
     def notice(self, text: str) -> None:
-        self.send(report_pb2.Report(notice=text))
+        self.send(report_pb2.Report(notice=encodable(text)))
 
     def progress(self, task: str, done_bytes: int, total_bytes: int) -> None:
         now = time.monotonic()

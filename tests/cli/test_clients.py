@@ -1,6 +1,7 @@
 """`chat`, `complete` and `bench`, through both doors."""
 
 import json
+import os
 
 import pytest
 
@@ -54,6 +55,30 @@ def test_percentiles_go_by_nearest_rank():
 def test_a_refusal_is_diagnosed(processes, url):
     assert "temperature: it must be at least 0" in processes.diagnosis("complete", url, "-q", "a", "--temperature=-1")
     assert "maximum context length" in processes.diagnosis("bench", url, "--random-input-len=3000", "--num-prompts=1")
+
+
+@pytest.mark.parametrize(
+    "command", [("complete", "-q", "Once"), ("bench", "--num-prompts=1", "--random-output-len=2")], ids=lambda c: c[0]
+)
+def test_a_reader_that_leaves_ends_the_command_quietly(processes, url, command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    process = processes.start(*command, url, stdout=writing)
+    os.close(writing)
+    assert (process.wait(), process.output) == (141, "")
+
+
+@pytest.mark.parametrize("key", ["secret\r", "secreté"])
+def test_a_key_that_cannot_be_sent_is_diagnosed_and_not_shown(processes, url, key):
+    said = processes.diagnosis("complete", url, "-q", "a", "--api-key", key)
+    assert "cannot send --api-key" in said and "secret" not in said
+
+
+def test_a_prompt_that_is_not_utf8_is_diagnosed(processes, url, tmp_path):
+    assert "is not UTF-8" in processes.diagnosis("complete", url, "-q", os.fsdecode(b"caf\xe9"))
+    (tmp_path / "typed").write_bytes(b"caf\xe9\n")
+    with (tmp_path / "typed").open() as typed:
+        assert "is not UTF-8" in processes.diagnosis("chat", url, stdin=typed, env={"PYTHONIOENCODING": "utf-8:strict"})
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])

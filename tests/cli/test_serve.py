@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
+import sysconfig
 
 import pytest
 
@@ -16,10 +18,25 @@ from tests.support.servers import has_ended, only_diagnosis, wait_for
 
 def test_the_request_that_it_prints_works_when_pasted(smol_server):
     need("curl")
-    command = re.search(r"(?s)  (curl .*?)\n  tokenyard chat", smol_server.process.output)[1]
+    command = re.search(r"(?s)  (curl .*?)\n  [^\n]*tokenyard chat", smol_server.process.output)[1]
     reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True).stdout)
     assert reply["choices"][0]["message"]["content"]
     assert "loading weights: 100%" in smol_server.process.output and "--host 0.0.0.0" in smol_server.process.output
+
+
+@pytest.mark.parametrize("activated", [True, False])
+def test_the_command_that_it_prints_works_when_pasted(processes, tiny, tmp_path, activated):
+    env = {"PATH": sysconfig.get_path("scripts") if activated else str(tmp_path)}
+    command = processes.serve(tiny, env=env).process.expect(r"  (.*tokenyard chat .*)\n")[1]
+    assert command.startswith("tokenyard") == activated
+    subprocess.run(f"{command} -q Hi --max-tokens 1", shell=True, env=os.environ | env, check=True)
+
+
+def test_a_name_that_is_not_utf8_is_diagnosed(processes, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    assert "'caf\\xe9' is not UTF-8" in processes.diagnosis("serve", folder.name, "--port=0", cwd=tmp_path)
+    assert "there is no folder" in processes.diagnosis("serve", "./absent", "--port=0", cwd=folder)
 
 
 def test_no_service_maps_torch(smol_server):
