@@ -34,14 +34,14 @@ class Figures:
     output_tokens: int
     output_tokens_per_second: float  # Over the whole run, prefill included.
     first_token_ms: dict[str, float]
-    between_tokens_ms: dict[str, float]  # Between streamed chunks. A server may put several tokens in one.
+    between_tokens_ms: dict[str, float]
     whole_request_ms: dict[str, float]
 
 
 @dataclass
 class _Timing:
     start: float
-    arrivals: list[float] = field(default_factory=list)
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # Each chunk's time, and its tokens.
     usage: tuple[int, int] = (0, 0)
 
 
@@ -84,11 +84,16 @@ async def measure(target: TargetSettings, settings: BenchSettings) -> tuple[Figu
         prompt_tokens=sum(timing.usage[0] for timing in timings),
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
-        first_token_ms=percentiles([timing.arrivals[0] - timing.start for timing in timings]),
-        between_tokens_ms=percentiles([b - a for timing in timings for a, b in itertools.pairwise(timing.arrivals)]),
-        whole_request_ms=percentiles([timing.arrivals[-1] - timing.start for timing in timings]),
+        first_token_ms=percentiles([timing.arrivals[0][0] - timing.start for timing in timings]),
+        between_tokens_ms=percentiles([gap for timing in timings for gap in token_gaps(timing.arrivals)]),
+        whole_request_ms=percentiles([timing.arrivals[-1][0] - timing.start for timing in timings]),
     )
     return figures, errors
+
+
+def token_gaps(arrivals: list[tuple[float, int]]) -> list[float]:
+    """A busy server puts several tokens in one chunk. They share the wait for it."""
+    return [(end - start) / count for (start, _), (end, count) in itertools.pairwise(arrivals) for _ in range(count)]
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:
@@ -107,8 +112,8 @@ async def _time(connection: Connection, prompt: Prompt, tokens: int, settings: B
     sampling = {"max_tokens": tokens, "temperature": 0} | ({"ignore_eos": True} if settings.ignore_eos else {})
     timing = _Timing(time.perf_counter())
     async for chunk in connection.stream(prompt, sampling):
-        if chunk.has_tokens:
-            timing.arrivals.append(time.perf_counter())
+        if chunk.tokens:
+            timing.arrivals.append((time.perf_counter(), chunk.tokens))
         timing.usage = chunk.usage or timing.usage
     if not timing.arrivals or not timing.usage[1]:
         raise Diagnosis(

@@ -21,7 +21,7 @@ _START_A_SERVER = "check the address, or start a server with `tokenyard serve MO
 
 class Chunk(NamedTuple):
     text: str
-    has_tokens: bool  # False for a chunk that only carries a role or the usage.
+    tokens: int  # 0 for a chunk that only carries a role or the usage, and 1 if the server does not say.
     usage: tuple[int, int] | None = None  # The prompt's tokens, and the answer's.
 
 
@@ -55,7 +55,7 @@ async def connect(target: TargetSettings) -> AsyncIterator[Connection]:
                 headers=headers,
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-                read_bufsize=1 << 20,  # The longest line is twice this.
+                read_bufsize=1 << 23,  # The longest line is twice this, and one may hold a prompt's ids.
             )
             connection = _Http(target.url, await stack.enter_async_context(session))
         connection.model = target.model_name or await connection.first_model()
@@ -84,6 +84,8 @@ class _Http:
     async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
         route, field = ("/chat/completions", "messages") if _is_chat(prompt) else ("/completions", "prompt")
         body = {"model": self.model, field: prompt, "stream": True, "stream_options": {"include_usage": True}}
+        if field == "prompt" and not isinstance(prompt, str):
+            body["return_token_ids"] = True  # The answer to token ids may have no text.
         finished = False
         async with self._request("POST", route, body | sampling) as response:
             async for line in response.content:
@@ -96,7 +98,8 @@ class _Http:
                 text = choice.get("text", (choice.get("delta") or {}).get("content"))
                 finished |= bool(choice.get("finish_reason"))
                 counts = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-                yield Chunk(text or "", bool(text) or "text" in choice, counts)
+                ids = choice.get("token_ids")
+                yield Chunk(text or "", int(bool(text) or "text" in choice) if ids is None else len(ids), counts)
         if not finished:
             raise _failure(self._url, "the stream ended before the answer did", "send it again")
 
@@ -142,7 +145,7 @@ class _Grpc:
             request = inference_pb2.GenerateRequest(model=self.model, sampling=common_pb2.Sampling(**sampling), **given)
             async for reply in self._stub.Generate(request, metadata=self._metadata):
                 usage = (reply.usage.prompt_tokens, reply.usage.completion_tokens) if reply.finish_reason else None
-                yield Chunk(reply.text, True, usage)
+                yield Chunk(reply.text, len(reply.token_ids), usage)
 
     @contextlib.asynccontextmanager
     async def _errors(self) -> AsyncIterator[None]:

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.support.servers import free_port
-from tokenyard.cli.bench import percentiles
+from tokenyard.cli.bench import percentiles, token_gaps
 
 
 @pytest.fixture(params=["http", "grpc"])
@@ -50,6 +50,10 @@ def test_bench_counts_what_was_served(processes, url):
 
 def test_percentiles_go_by_nearest_rank():
     assert percentiles(list(range(200, 0, -1))) == {"p50": 100_000, "p90": 180_000, "p99": 198_000}
+
+
+def test_the_tokens_of_one_chunk_share_the_wait_for_it():
+    assert token_gaps([(1.0, 1), (2.0, 1), (8.0, 3)]) == [1, 2, 2, 2]
 
 
 def test_a_refusal_is_diagnosed(processes, url):
