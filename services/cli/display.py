@@ -60,14 +60,13 @@ class Display:
         self._bars.update(self._tasks[task], completed=done)
 
 
-def ready_message(host: str, ports: report_pb2.Listening, model: str, summary: str) -> list[str]:
+def ready_message(host: str, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str) -> list[str]:
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://{join_address(reachable, ports.http_port)}/v1"
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 50}
     local = host.startswith("127.") or host in ("localhost", "::1")
     return [
         "",
-        f"Tokenyard is ready, serving {model}",
+        f"Tokenyard is ready, serving {router.model}",
         f"  {summary}",
         "",
         f"  HTTP  {url}",
@@ -75,10 +74,23 @@ def ready_message(host: str, ports: report_pb2.Listening, model: str, summary: s
         "  Only this machine can connect. Add --host 0.0.0.0 for others." if local else f"  Listening on {host}.",
         "",
         "Try it:",
-        f"  curl {shlex.quote(url + '/chat/completions')} -H 'Content-Type: application/json' \\",
-        f"    -d {shlex.quote(json.dumps(body))}",
-        f"  {_own_command()} chat --url {shlex.quote(url)}",
+        *_examples(url, router),
         "",
+    ]
+
+
+def _examples(url: str, router: report_pb2.Ready) -> list[str]:
+    body: dict[str, object]
+    if router.ids_below:
+        route, body = "/completions", {"prompt": [1, 2, 3], "return_token_ids": True}
+        command = f"bench --vocab-size {router.ids_below} --random-input-len 16 --random-output-len 16"
+    else:
+        route, body = "/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 50}
+        command = "chat"
+    return [
+        f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json' \\",
+        f"    -d {shlex.quote(json.dumps({'model': router.model} | body))}",
+        f"  {_own_command()} {command} --url {shlex.quote(url)}",
     ]
 
 

@@ -88,7 +88,7 @@ class _Terminal:
                     f"The {self._name} listens on {join_address(self._host, ports.grpc_port)} (gRPC){http}"
                 )
             case "ready" if report.ready.model:
-                self._display.say(*ready_message(self._host, self._ports, report.ready.model, report.ready.summary))
+                self._display.say(*ready_message(self._host, self._ports, report.ready, report.ready.summary))
             case "ready":
                 self._display.say(f"The {self._name} is ready: {report.ready.summary}")
             case "diagnosis":

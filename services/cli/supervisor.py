@@ -68,6 +68,7 @@ class _Stop(Exception):
 
 
 def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer: TokenizerSettings) -> None:
+    router.check_tokenizer_flag("--tokenizer", tokenizer.tokenizer is not None)
     choose_grpc_port(router.host, router.port, router.grpc_port)  # A taken port is found before any loading.
     events: Events = queue.SimpleQueue()
     children: dict[str, Child] = {}
@@ -77,7 +78,8 @@ def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer:
             signal.signal(number, lambda *_: events.put(("", None)))
     try:
         for name, settings in (("worker", worker), ("tokenizer", tokenizer)):
-            children[name] = Child(name, [f"--model={model}", *to_arguments(settings)], events)
+            if name == "worker" or not router.skip_tokenizer_init:
+                children[name] = Child(name, [f"--model={model}", *to_arguments(settings)], events)
         with contextlib.suppress(_Stop):
             _supervise(children, events, router, display)
     finally:
@@ -108,12 +110,12 @@ def _supervise(children: dict[str, Child], events: Events, router: RouterSetting
 
         addresses = {name: (f"127.0.0.1:{each.ports.grpc_port}",) for name, each in children.items() if each.ports}
         if "router" not in children and len(addresses) == len(children):
-            peers = PeerSettings(addresses["tokenizer"], addresses["worker"])
+            peers = PeerSettings(addresses.get("tokenizer", ()), addresses["worker"])
             children["router"] = Child("router", [*to_arguments(router), *to_arguments(peers)], events)
         front, worker = children.get("router"), children["worker"]
         if not announced and front and front.ports and front.ready and worker.ready:
             announced = True
-            display.say(*ready_message(router.host, front.ports, front.ready.model, worker.ready.summary))
+            display.say(*ready_message(router.host, front.ports, front.ready, worker.ready.summary))
 
 
 def _next_event(events: Events) -> tuple[str, report_pb2.Report | None]:

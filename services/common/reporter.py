@@ -39,8 +39,8 @@ class Reporter:
     def listening(self, grpc_port: int, http_port: int = 0) -> None:
         self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
 
-    def ready(self, summary: str, model: str = "") -> None:
-        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model)))
+    def ready(self, summary: str, model: str = "", ids_below: int = 0) -> None:
+        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model, ids_below=ids_below)))
 
 
 def write_report(pipe: BinaryIO, report: report_pb2.Report) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .errors import Diagnosis
 from .units import parse_count
 
 
@@ -109,6 +110,18 @@ class RouterSettings:
     max_queued_requests: int = setting(
         4096, "How many requests may wait for a worker. Any more are refused at once.", parse_count
     )
+    skip_tokenizer_init: bool = setting(
+        False, "Serve without a tokenizer. Prompts must be token ids, and answers have token ids and no text."
+    )
+
+    def check_tokenizer_flag(self, flag: str, is_given: bool) -> None:
+        if self.skip_tokenizer_init and is_given:
+            raise Diagnosis(
+                f"--skip-tokenizer-init and {flag} cannot be used together",
+                where="reading the command line",
+                because="the first serves without a tokenizer, and the second names one",
+                fix="leave one of them out",
+            )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"G\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\"\'\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"\xd1\x01\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x42\x07\n\x05\x65ventb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"G\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\":\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tids_below\x18\x03 \x01(\x05\"\xd1\x01\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x42\x07\n\x05\x65ventb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,7 +28,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LISTENING']._serialized_start=183
   _globals['_LISTENING']._serialized_end=232
   _globals['_READY']._serialized_start=234
-  _globals['_READY']._serialized_end=273
-  _globals['_REPORT']._serialized_start=276
-  _globals['_REPORT']._serialized_end=485
+  _globals['_READY']._serialized_end=292
+  _globals['_REPORT']._serialized_start=295
+  _globals['_REPORT']._serialized_end=504
 # @@protoc_insertion_point(module_scope)

@@ -35,12 +35,14 @@ class Listening(_message.Message):
     def __init__(self, grpc_port: _Optional[int] = ..., http_port: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("summary", "model")
+    __slots__ = ("summary", "model", "ids_below")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    IDS_BELOW_FIELD_NUMBER: _ClassVar[int]
     summary: str
     model: str
-    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    ids_below: int
+    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("progress", "notice", "listening", "ready", "diagnosis")

@@ -23,6 +23,9 @@ class Piece:
         self.text += later.text
         self.finish_reason = later.finish_reason
 
+    def each_logprob(self) -> list[inference_pb2.Logprob]:
+        return [logprob for entry in self.logprobs for logprob in (entry.chosen, *entry.top)]
+
 
 class Answer:
     """`work`, `opening` and `generated` are all that another worker and tokenizer would need to go on with it."""

@@ -20,6 +20,7 @@ class Dispatcher:
         self._tokenizers = [
             TokenizerLink(a, reporter, self._on_change, self) for a in dict.fromkeys(peers.tokenizer_address)
         ]
+        self.has_tokenizer = bool(self._tokenizers)
         self._max_queued, self._reporter = max_queued, reporter
         self._queue: OrderedDict[int, Answer] = OrderedDict()
         self._tokenizer_of: dict[int, TokenizerLink] = {}
@@ -29,7 +30,7 @@ class Dispatcher:
 
     @property
     def ready(self) -> bool:
-        return all(any(link.connected for link in links) for links in (self._workers, self._tokenizers))
+        return all(any(link.connected for link in links) for links in (self._workers, self._tokenizers) if links)
 
     def worker_info(self) -> worker_pb2.WorkerInfo:
         for link in self._workers:
@@ -80,6 +81,10 @@ class Dispatcher:
             min(willing, key=lambda link: len(link.answers)).send(self._queue.popitem(last=False)[1])
 
     def on_tokens(self, answer: Answer, piece: Piece) -> None:
+        if not self.has_tokenizer:
+            for logprob in piece.each_logprob():
+                logprob.token = f"token_id:{logprob.token_id}"
+            return self.on_text(answer, piece)
         try:
             if answer.id not in self._tokenizer_of:
                 self._tokenizer_of[answer.id] = self.tokenizer()

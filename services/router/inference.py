@@ -47,11 +47,13 @@ class Inference:
 
     async def tokenize(self, request: inference_pb2.TokenizeRequest) -> list[int]:
         model = self._find(request.model)
+        self._need_tokenizer("Tokenize")
         _only_input(request, ("prompt", "messages"))
         return await self._dispatcher.tokenizer().encode(request, model.tokenize_limit, is_context=False)
 
     async def detokenize(self, request: inference_pb2.DetokenizeRequest) -> str:
         model = self._find(request.model)
+        self._need_tokenizer("Detokenize")
         limits.check_count("token_ids", request.token_ids, model.tokenize_limit)
         limits.check_token_ids("token_ids", request.token_ids, model.vocab_size)
         return await self._dispatcher.tokenizer().decode(request)
@@ -75,7 +77,11 @@ class Inference:
             self._dispatcher.release(answer)
 
     def _find(self, name: str) -> _Model:
-        worker, tokenizer = self._dispatcher.worker_info(), self._dispatcher.tokenizer().info
+        worker = self._dispatcher.worker_info()
+        if self._dispatcher.has_tokenizer:
+            tokenizer = self._dispatcher.tokenizer().info
+        else:
+            tokenizer = tokenizer_pb2.TokenizerInfo(vocab_size=worker.model.vocab_size)
         if name and name not in worker.model.names:
             reason = f"{quoted(name)} is not served here; this server has {', '.join(worker.model.names)}"
             raise RequestError("model", reason, Failure.NOT_FOUND)
@@ -83,10 +89,28 @@ class Inference:
         eos_ids = [token for token in (*worker.eos_token_ids, *tokenizer.eos_token_ids) if token < vocab_size]
         return _Model(worker, vocab_size, eos_ids)
 
+    def _need_tokenizer(self, name: str, what: str = "it") -> None:
+        if not self._dispatcher.has_tokenizer:
+            raise RequestError(name, f"{what} needs a tokenizer, and this server runs with --skip-tokenizer-init")
+
+    def _check_text_fields(self, request: inference_pb2.GenerateRequest) -> None:
+        asked = request.sampling
+        for field, is_asked, what in (
+            ("prompt", request.prompt, "give token ids; a text"),
+            ("messages", request.messages, "give a prompt of token ids; a conversation"),
+            ("stop", asked.stop, "give stop_token_ids; a stop string"),
+            ("add_special_tokens", request.add_special_tokens, "adding them"),
+            ("include_stop_str_in_output", asked.include_stop_str_in_output, "a stop token's text"),
+            ("skip_special_tokens", not _skips_special_tokens(asked), "their text"),
+        ):
+            if is_asked:
+                self._need_tokenizer(field, what)
+
     async def _prepare(self, request: inference_pb2.GenerateRequest, default_max_tokens: int | None) -> Answer:
         model, asked = self._find(request.model), request.sampling
         context = model.worker.model.max_model_len
         field = _only_input(request, ("prompt", "messages", "token_ids"))
+        self._check_text_fields(request)
         limits.check_count("stop_token_ids", asked.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
         limits.check_sampling(asked, model.vocab_size)
         prompt = request.token_ids or await self._dispatcher.tokenizer().encode(
@@ -106,7 +130,7 @@ class Inference:
             prompt_tail=prompt[-_PROMPT_TAIL:],
             stop=sampling.stop,
             stop_token_ids=sampling.stop_token_ids,
-            skip_special_tokens=sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens"),
+            skip_special_tokens=_skips_special_tokens(sampling),
             include_stop_str_in_output=sampling.include_stop_str_in_output,
         )
         for name in _TEXT_FIELDS:
@@ -122,6 +146,10 @@ def _only_input(request: inference_pb2.GenerateRequest | inference_pb2.TokenizeR
         raise RequestError(given[1] if given else fields[0], f"give exactly one of {', '.join(fields)}; {found}")
     limits.check_count("messages", request.messages, limits.MAX_MESSAGES)
     return given[0]
+
+
+def _skips_special_tokens(sampling: common_pb2.Sampling) -> bool:
+    return sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
 
 
 def _text_of(request: inference_pb2.GenerateRequest) -> inference_pb2.TokenizeRequest:

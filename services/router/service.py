@@ -24,12 +24,13 @@ _BACKLOG = 4096
 
 
 def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
-    if not peers.worker_address or not peers.tokenizer_address:
+    settings.check_tokenizer_flag("--tokenizer-address", bool(peers.tokenizer_address))
+    if not peers.worker_address or not (peers.tokenizer_address or settings.skip_tokenizer_init):
         flag = "--tokenizer-address" if peers.worker_address else "--worker-address"
         raise Diagnosis(
             f"{flag} is missing",
             where="reading the command line",
-            because="a router needs a worker and a tokenizer",
+            because="a router needs a worker, and a tokenizer unless it has --skip-tokenizer-init",
             fix=f"give {flag} HOST:PORT, or use `tokenyard serve`, which starts all three",
         )
     uvloop.run(_serve(settings, peers, reporter))
@@ -64,7 +65,8 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
             await publish_health()
             if dispatcher.ready and not announced:
                 announced, info = True, inference.model_info()
-                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0])
+                ids_below = 0 if dispatcher.has_tokenizer else info.vocab_size
+                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below)
 
     await publish_health()
     await server.start()

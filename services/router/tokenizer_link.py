@@ -95,7 +95,9 @@ class TokenizerLink(Link):
         frame.counts.extend([len(piece.token_ids) for piece in pieces.values()])
         frame.token_ids.extend([token for piece in pieces.values() for token in piece.token_ids])
         frame.ended.extend([answer.id for answer, piece in pieces.items() if piece.finish_reason])
-        frame.spell.extend({each.token_id for piece in pieces.values() if piece.logprobs for each in _logprobs(piece)})
+        frame.spell.extend(
+            {each.token_id for piece in pieces.values() if piece.logprobs for each in piece.each_logprob()}
+        )
         return frame, pieces
 
     def _hand_back(
@@ -111,7 +113,7 @@ class TokenizerLink(Link):
             if taken := stopped.get(answer.id):
                 del piece.token_ids[taken:], piece.logprobs[taken:]
                 piece.finish_reason = "stop"
-            for logprob in _logprobs(piece) if piece.logprobs else ():
+            for logprob in piece.each_logprob() if piece.logprobs else ():
                 logprob.utf8 = spellings[logprob.token_id]
                 logprob.token = logprob.utf8.decode(errors="replace")
             self._listener.on_text(answer, piece)
@@ -128,7 +130,3 @@ async def _read(call: Any) -> tokenizer_pb2.TextFrame:
     if not isinstance(frame, tokenizer_pb2.TextFrame):
         raise LinkBroken("it closed the stream")
     return frame
-
-
-def _logprobs(piece: Piece) -> list[inference_pb2.Logprob]:
-    return [logprob for entry in piece.logprobs for logprob in (entry.chosen, *entry.top)]

@@ -138,7 +138,9 @@ class Processes:
 
     def serve(self, model, *flags, **options):
         process = self.start("serve", model, "--port=0", "--grpc-port=0", *flags, **options)
-        return Front(process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard chat").groups())
+        return Front(
+            process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|bench)").groups()
+        )
 
     def service(self, name, model, *flags):
         """A tokenizer or a worker, with its `address`."""
@@ -147,7 +149,9 @@ class Processes:
         return process
 
     def router(self, tokenizer, *workers, flags=()):
-        peers = [f"--tokenizer-address={tokenizer}", *(f"--worker-address={worker}" for worker in workers)]
+        """With None for `tokenizer`, a router that has none."""
+        peers = [f"--worker-address={worker}" for worker in workers]
+        peers.append(f"--tokenizer-address={tokenizer}" if tokenizer else "--skip-tokenizer-init")
         process = self.start("router", "--port=0", "--grpc-port=0", *peers, *flags)
         grpc_port, http_port = process.expect(r":(\d+) \(gRPC\) and \S+:(\d+) ").groups()
         return Front(process, http_port, grpc_port)

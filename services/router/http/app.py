@@ -58,7 +58,7 @@ class _Routes:
         self._inference, self._started = inference, int(time.time())
 
     async def health(self, _: web.Request) -> web.Response:
-        self._inference.model_info()  # Raises unless a worker and a tokenizer are ready.
+        self._inference.model_info()  # Raises unless a request can be served.
         return _json({"status": "ok"})
 
     async def models(self, _: web.Request) -> web.Response:

@@ -123,6 +123,6 @@ class ChatResponder(Responder):
 
 def _distinct_name(logprob: inference_pb2.Logprob) -> str:
     """These names are keys, so parts of characters must not all read U+FFFD. OpenAI writes them as bytes:\\xNN."""
-    if logprob.token.encode() == logprob.utf8:
+    if not logprob.utf8 or logprob.token.encode() == logprob.utf8:
         return logprob.token
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.utf8)
