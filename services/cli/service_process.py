@@ -1,5 +1,6 @@
 """The life of one service's process: who hears from it, and how it ends."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -30,8 +31,9 @@ def run_service(name: str, host: str, service: Callable[[Reporter], None], repor
         reporter = Reporter(functools.partial(write_report, os.fdopen(report_fd, "wb")))
 
     def end(status: int) -> NoReturn:
-        display.close()
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):
+            display.close()
+            sys.stdout.flush()
         os._exit(status)
 
     def run() -> None:
@@ -86,7 +88,7 @@ class _Terminal:
                     f"The {self._name} listens on {join_address(self._host, ports.grpc_port)} (gRPC){http}"
                 )
             case "ready" if report.ready.model:
-                self._display.say(*ready_message(self._host, self._ports, report.ready.model, report.ready.summary))
+                self._display.say(*ready_message(self._host, self._ports, report.ready, report.ready.summary))
             case "ready":
                 self._display.say(f"The {self._name} is ready: {report.ready.summary}")
             case "diagnosis":

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from ..protocol import report_pb2
+from .errors import encodable
 
 _LENGTH = struct.Struct("<I")
 _SECONDS_BETWEEN_PROGRESS = 0.1
@@ -26,7 +27,7 @@ class Reporter:
             self._deliver(report)
 
     def notice(self, text: str) -> None:
-        self.send(report_pb2.Report(notice=text))
+        self.send(report_pb2.Report(notice=encodable(text)))
 
     def progress(self, task: str, done_bytes: int, total_bytes: int) -> None:
         now = time.monotonic()
@@ -38,8 +39,8 @@ class Reporter:
     def listening(self, grpc_port: int, http_port: int = 0) -> None:
         self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
 
-    def ready(self, summary: str, model: str = "") -> None:
-        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model)))
+    def ready(self, summary: str, model: str = "", ids_below: int = 0) -> None:
+        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model, ids_below=ids_below)))
 
 
 def write_report(pipe: BinaryIO, report: report_pb2.Report) -> None:

@@ -16,7 +16,7 @@ from ..common.settings import PeerSettings, RouterSettings
 from ..protocol import inference_pb2_grpc
 from .dispatcher import Dispatcher
 from .grpc_door import InferenceService
-from .http.app import make_app
+from .http.app import make_runner
 from .inference import Inference
 
 _SERVICE = "tokenyard.v1.Inference"
@@ -24,12 +24,13 @@ _BACKLOG = 4096
 
 
 def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
-    if not peers.worker_address or not peers.tokenizer_address:
+    settings.check_tokenizer_flag("--tokenizer-address", bool(peers.tokenizer_address))
+    if not peers.worker_address or not (peers.tokenizer_address or settings.skip_tokenizer_init):
         flag = "--tokenizer-address" if peers.worker_address else "--worker-address"
         raise Diagnosis(
             f"{flag} is missing",
             where="reading the command line",
-            because="a router needs a worker and a tokenizer",
+            because="a router needs a worker, and a tokenizer unless it has --skip-tokenizer-init",
             fix=f"give {flag} HOST:PORT, or use `tokenyard serve`, which starts all three",
         )
     uvloop.run(_serve(settings, peers, reporter))
@@ -46,8 +47,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(inference), server)
     grpc_port = rpc.listen(server, _SERVICE, settings.host, grpc_port, "--grpc-port")
 
-    # Without handler_cancellation, aiohttp lets a handler run on after its client has left.
-    runner = web.AppRunner(make_app(inference), handler_cancellation=True, access_log=None)
+    runner = make_runner(inference)
     await runner.setup()
     try:
         await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
@@ -65,7 +65,8 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
             await publish_health()
             if dispatcher.ready and not announced:
                 announced, info = True, inference.model_info()
-                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0])
+                ids_below = 0 if dispatcher.has_tokenizer else info.vocab_size
+                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below)
 
     await publish_health()
     await server.start()

@@ -1,5 +1,7 @@
 """The stream to one tokenizer, and the calls beside it."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -7,12 +9,16 @@ import grpc
 
 from ..common.errors import RequestError, unavailable
 from ..common.reporter import Reporter
+from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer import Answer, Piece
 from .link import Link, LinkBroken
 
 
 class TextListener(Protocol):
+    def check_tokenizer(self, info: tokenizer_pb2.TokenizerInfo) -> None:
+        """Raise LinkBroken to turn the tokenizer away."""
+
     def on_text(self, answer: Answer, piece: Piece) -> None: ...
 
     def on_failure(self, answer: Answer, error: RequestError) -> None: ...
@@ -31,9 +37,13 @@ class TokenizerLink(Link):
         self._stub = tokenizer_pb2_grpc.TokenizerStub(self._channel)
         self._outgoing = tokenizer_pb2.TokenFrame()
         self._waiting: dict[Answer, Piece] = {}
+        # Long prompts wait here. In the tokenizer, each would hold one of the threads that short ones need.
+        self._long_turn = asyncio.Lock()
 
-    async def encode(self, request: inference_pb2.TokenizeRequest, max_tokens: int = 0) -> list[int]:
-        reply = await self._call(self._stub.Encode, tokenizer_pb2.EncodeRequest(input=request, max_tokens=max_tokens))
+    async def encode(self, text: inference_pb2.TokenizeRequest, max_tokens: int, is_context: bool) -> list[int]:
+        async with self._long_turn if text.ByteSize() > SHORT_PROMPT_BYTES else contextlib.nullcontext():
+            request = tokenizer_pb2.EncodeRequest(input=text, max_tokens=max_tokens, is_context=is_context)
+            reply = await self._call(self._stub.Encode, request)
         if reply.HasField("refusal"):
             raise RequestError.from_proto(reply.refusal)
         return list(reply.token_ids)
@@ -63,10 +73,12 @@ class TokenizerLink(Link):
             raise unavailable(f"the tokenizer failed ({error.code().name})") from None
 
     async def _converse(self) -> None:
-        call = self._stub.Stream(wait_for_ready=True)
+        call = self._stub.Stream()
         call.add_done_callback(lambda _: self._wake.set())  # Or a tokenizer that died while idle would go unseen.
         try:
-            self.info = (await _read(call)).info
+            info = (await _read(call)).info
+            self._listener.check_tokenizer(info)
+            self.info = info
             self._established()
             while await self._wake.wait():
                 self._wake.clear()
@@ -83,7 +95,9 @@ class TokenizerLink(Link):
         frame.counts.extend([len(piece.token_ids) for piece in pieces.values()])
         frame.token_ids.extend([token for piece in pieces.values() for token in piece.token_ids])
         frame.ended.extend([answer.id for answer, piece in pieces.items() if piece.finish_reason])
-        frame.spell.extend({each.token_id for piece in pieces.values() if piece.logprobs for each in _logprobs(piece)})
+        frame.spell.extend(
+            {each.token_id for piece in pieces.values() if piece.logprobs for each in piece.each_logprob()}
+        )
         return frame, pieces
 
     def _hand_back(
@@ -99,7 +113,7 @@ class TokenizerLink(Link):
             if taken := stopped.get(answer.id):
                 del piece.token_ids[taken:], piece.logprobs[taken:]
                 piece.finish_reason = "stop"
-            for logprob in _logprobs(piece) if piece.logprobs else ():
+            for logprob in piece.each_logprob() if piece.logprobs else ():
                 logprob.utf8 = spellings[logprob.token_id]
                 logprob.token = logprob.utf8.decode(errors="replace")
             self._listener.on_text(answer, piece)
@@ -116,7 +130,3 @@ async def _read(call: Any) -> tokenizer_pb2.TextFrame:
     if not isinstance(frame, tokenizer_pb2.TextFrame):
         raise LinkBroken("it closed the stream")
     return frame
-
-
-def _logprobs(piece: Piece) -> list[inference_pb2.Logprob]:
-    return [logprob for entry in piece.logprobs for logprob in (entry.chosen, *entry.top)]

@@ -1,5 +1,6 @@
 """Real `tokenyard` processes, on free loopback ports."""
 
+import functools
 import http.client
 import json
 import os
@@ -11,7 +12,6 @@ import tempfile
 import time
 
 import grpc
-import openai
 import psutil
 
 from tokenyard.protocol import inference_pb2_grpc
@@ -63,6 +63,11 @@ class Process:
     def wait(self):
         return self.popen.wait(PATIENCE)
 
+    def peak_memory(self):
+        """In MiB."""
+        with open(f"/proc/{self.popen.pid}/status") as status:
+            return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) >> 10
+
     def children(self):
         return {child.cmdline()[4]: child for child in psutil.Process(self.popen.pid).children()}
 
@@ -73,9 +78,14 @@ class Front:
     def __init__(self, process, http_port, grpc_port):
         self.process, self.http_port = process, int(http_port)
         self.url, self.grpc_address = f"http://127.0.0.1:{http_port}/v1", f"127.0.0.1:{grpc_port}"
-        self.openai = openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0, timeout=PATIENCE)
         self.channel = grpc.insecure_channel(self.grpc_address)
         self.grpc = inference_pb2_grpc.InferenceStub(self.channel)
+
+    @functools.cached_property
+    def openai(self):
+        import openai  # Some hosts that start servers lack the package.
+
+        return openai.OpenAI(base_url=self.url, api_key="unused", max_retries=0, timeout=PATIENCE)
 
     def send(self, path, body=None, headers=None):
         """Return the connection, with the response unread."""
@@ -128,7 +138,9 @@ class Processes:
 
     def serve(self, model, *flags, **options):
         process = self.start("serve", model, "--port=0", "--grpc-port=0", *flags, **options)
-        return Front(process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard chat").groups())
+        return Front(
+            process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|bench)").groups()
+        )
 
     def service(self, name, model, *flags):
         """A tokenizer or a worker, with its `address`."""
@@ -137,7 +149,9 @@ class Processes:
         return process
 
     def router(self, tokenizer, *workers, flags=()):
-        peers = [f"--tokenizer-address={tokenizer}", *(f"--worker-address={worker}" for worker in workers)]
+        """With None for `tokenizer`, a router that has none."""
+        peers = [f"--worker-address={worker}" for worker in workers]
+        peers.append(f"--tokenizer-address={tokenizer}" if tokenizer else "--skip-tokenizer-init")
         process = self.start("router", "--port=0", "--grpc-port=0", *peers, *flags)
         grpc_port, http_port = process.expect(r":(\d+) \(gRPC\) and \S+:(\d+) ").groups()
         return Front(process, http_port, grpc_port)
