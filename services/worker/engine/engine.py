@@ -17,25 +17,32 @@ class Output(NamedTuple):
 
 
 class Engine:
-    """Belongs to one thread."""
+    """Belongs to one thread, but for `progress`."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
         self._runner = runner
+        self._steps = 0
         self._in_flight: deque[tuple[Scheduled, Callable[[], StepResult]]] = deque()
 
     @property
     def busy(self) -> bool:
         return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def progress(self) -> int:
+        """A count that keeps changing while a busy engine works, and stands still if it hangs."""
+        return self._steps + self._runner.progress
+
     def step(self) -> list[Output]:
         """Launch as far ahead as the runner allows, then read the oldest step."""
-        while len(self._in_flight) < self._runner.depth and (plan := self.scheduler.schedule()):
+        while (room := self._runner.depth - len(self._in_flight)) and (plan := self.scheduler.schedule(room)):
             self._in_flight.append((plan, self._runner.launch(plan.step)))
         if not self._in_flight:
             return []
         plan, wait = self._in_flight.popleft()
         result, outputs, end = wait(), [], 0
+        self._steps += 1
         for sequence, draft in plan.samplers:
             first, end = end, end + 1 + len(draft)
             if sequence.finished:  # It was cancelled, or it ended in the step before this one.

@@ -3,6 +3,9 @@
 There are no prefill and decode phases. Each sequence catches up with its own tokens, oldest first, under one budget
 for the step. When blocks run out, the youngest gives its own back and starts over later, from the prefix cache as
 far as that goes. The oldest is never preempted, and the cache holds one sequence of any length, so all finish.
+
+A pipeline has a step in flight for each stage. Its last stage samples and its first embeds, so a token goes round
+through the host: a sequence sits out until its token is back, and the sequences are spread evenly over the steps.
 """
 
 from collections import deque
@@ -22,7 +25,9 @@ class Scheduled:
 
 
 class Scheduler:
-    def __init__(self, blocks: int, max_sequences: int, max_step_tokens: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, blocks: int, max_sequences: int, max_step_tokens: int, prefix_caching: bool = True, stages: int = 1
+    ) -> None:
         self.pool = BlockPool(blocks)
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
@@ -30,6 +35,7 @@ class Scheduler:
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._prefix_caching = prefix_caching
+        self._stages = stages
         self._free_slots = list(reversed(range(max_sequences)))
 
     def add(self, sequence: Sequence) -> None:
@@ -44,13 +50,17 @@ class Scheduler:
             self.running.remove(sequence)
             self._evict(sequence)
 
-    def schedule(self) -> Scheduled | None:
-        """Plan the next step, which the caller must launch. None means that nothing can run yet."""
+    def schedule(self, launches: int = 1) -> Scheduled | None:
+        """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
+        piped = self._stages > 1
+        share = self._share(launches) if piped else self.max_sequences
         plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
         spare_rows = self.max_sequences - len(self.running)  # A step samples no more rows than there are slots.
         for sequence in self.running:  # Preemption shortens the list from its end, which has not had its turn.
             length = len(sequence.tokens) + sequence.awaited
             if budget == 0 or sequence.drafting or length >= sequence.max_length:
+                continue
+            if piped and (sequence.awaited or len(plan.step.slots) == share):
                 continue
             count = min(length - sequence.computed, budget)
             draft = sequence.draft
@@ -61,7 +71,9 @@ class Scheduler:
             if self._grow(sequence, sequence.computed + count + len(draft), plan.step):
                 self._feed(sequence, count, draft, plan)
                 budget -= count + len(draft)
-        while self.waiting and budget and spare_rows and preemptions == self.preemptions:
+        while (
+            self.waiting and budget and spare_rows and len(plan.step.slots) < share and preemptions == self.preemptions
+        ):
             sequence = self.waiting[0]
             if not self._admit(sequence, plan.step):
                 break
@@ -89,6 +101,12 @@ class Scheduler:
             self.finish(sequence)
         return sampled[:taken], reason
 
+    def _share(self, launches: int) -> int:
+        """How many sequences a pipeline's next step takes."""
+        live = min(self.max_sequences, len(self.running) + len(self.waiting))
+        ready = live - sum(bool(sequence.awaited) for sequence in self.running)
+        return min(ceil_div(live, self._stages), ceil_div(ready, launches))
+
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """Start a waiting sequence, if there are blocks for all the tokens that it has."""
         if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
@@ -110,6 +128,7 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling))
         step.new_tokens.append(Run(slot, 0, tokens.copy()))
+        sequence.sent = len(tokens)
         step.new_blocks.append(Run(slot, 0, sequence.blocks.copy()))
         return True
 
@@ -134,6 +153,9 @@ class Scheduler:
     def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
         step, start = plan.step, sequence.computed
         samples = start + count == len(sequence.tokens) + sequence.awaited
+        if self._stages > 1 and sequence.sent < len(sequence.tokens):
+            step.new_tokens.append(Run(sequence.slot, sequence.sent, sequence.tokens[sequence.sent :]))
+            sequence.sent = len(sequence.tokens)
         step.slots.append(sequence.slot)
         step.starts.append(start)
         step.counts.append(count + len(draft))

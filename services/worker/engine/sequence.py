@@ -25,6 +25,7 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     published: int = 0  # How many of `blocks` have been offered to the prefix cache.
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.
+    sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # A launched step is checking a draft, so the sequence's length is not known.
     cached_tokens: int | None = None  # How much of the prompt the prefix cache held when it first ran.

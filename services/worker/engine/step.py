@@ -29,7 +29,7 @@ class Run(NamedTuple):
 @dataclass(slots=True)
 class Step:
     admissions: list[Admission] = field(default_factory=list)
-    # Sampled tokens are never among these: the runner appends them to the slot itself.
+    # Only a pipeline is sent sampled tokens. Any other runner appends them to the slot itself.
     new_tokens: list[Run] = field(default_factory=list)
     new_blocks: list[Run] = field(default_factory=list)
 
@@ -54,6 +54,11 @@ class StepResult(NamedTuple):
 
 class Runner(Protocol):
     depth: int  # How many steps may be launched before the first of them is read.
+
+    @property
+    def progress(self) -> int:
+        """A count that keeps changing during a long step, where the runner can tell. Any thread may read it."""
+        return 0
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, after all earlier ones. The function waits for it; its result holds until the next launch."""

@@ -28,7 +28,8 @@ def plain_answer(prompt, max_length, stop_ids=()):
 class CheckingRunner:
     """Each place in the cache holds the whole prefix that was computed into it."""
 
-    def __init__(self, depth, max_sequences, max_tokens):
+    def __init__(self, depth, max_sequences, max_tokens, piped=False):
+        self.piped = piped
         self.depth, self.max_sequences, self.max_tokens = depth, max_sequences, max_tokens
         self.tokens, self.blocks, self.cache, self.steps = {}, {}, {}, []
 
@@ -51,7 +52,8 @@ class CheckingRunner:
             end, tokens = start + count, self.tokens[slot]
             assert all(self.cache[self.place(slot, position)] == tokens[: position + 1] for position in range(end))
             chosen = [next_token(tokens[:length]) for length in range(end - samples + 1, end + 1)]
-            tokens[end - samples + 1 : end + 1] = chosen
+            if not self.piped:
+                tokens[end - samples + 1 : end + 1] = chosen
             sampled += chosen
         return lambda: StepResult(sampled, None)
 
@@ -59,9 +61,9 @@ class CheckingRunner:
         return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
-def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True):
-    runner = CheckingRunner(depth, sequences, tokens)
-    return Engine(Scheduler(blocks, sequences, tokens, caching), runner), runner
+def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1):
+    runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1)
+    return Engine(Scheduler(blocks, sequences, tokens, caching, stages), runner), runner
 
 
 def make_sequence(prompt, max_tokens, stop_ids=()):
@@ -85,6 +87,7 @@ def run_random_traffic(seed):
         tokens=rng.choice([1, 3, 16, 50, 200]),
         depth=rng.choice([1, 2, 3]),
         caching=rng.random() < 0.8,
+        stages=rng.choice([1, 1, 2, 7]),
     )
     scheduler, stems = engine.scheduler, [rng.choices(range(VOCABULARY), k=60) for _ in range(2)]
     expected, cancelled = {}, set()
@@ -119,6 +122,17 @@ def run_random_traffic(seed):
 def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed):
     totals = [run_random_traffic(seed) for seed in range(first_seed, first_seed + 50)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache and cancel"
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(12, {4}), (7, {2, 3}), (4, {1, 2}), (3, {1})])
+def test_a_pipeline_keeps_a_step_in_flight_for_each_stage_with_an_even_share_of_the_sequences(count, sizes):
+    engine, runner = make_engine(sequences=16, stages=3)
+    for index in range(count):
+        engine.scheduler.add(make_sequence([index], 30))
+    for turn in range(20):
+        engine.step()
+        assert len(runner.steps) == turn + 3
+    assert {len(step.slots) for step in runner.steps} == sizes
 
 
 def test_a_long_prompt_is_chunked_without_stalling_a_running_answer():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....common.units import round_up
-from ...engine.step import Step, StepResult
+from ...engine.step import Runner, Step, StepResult
 from ..interface import StepLimits
 from ..step_arrays import RESULT_WIDTH, StepArrays, flatten_step, read_results
 from . import native
@@ -49,7 +49,7 @@ class Buffer:
     recording: "Recording"
 
 
-class Recording:
+class Recording(Runner):
     """The batch that ops are recorded against, and the runner that replays them."""
 
     depth = 1  # A step takes every core, so launching ahead would hide nothing.

@@ -52,7 +52,7 @@ def open_gpu(index: int = 0) -> "Gpu":
 
 
 class Gpu(Device):
-    """Belongs to the thread that made it. All work goes to one stream, which is not the default, so it can be captured."""
+    """Belongs to the thread that made it. All work goes to one stream: not the default, so it can be captured."""
 
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)

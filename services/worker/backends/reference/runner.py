@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...engine.step import Step, StepResult
+from ...engine.step import Runner, Step, StepResult
 from ..interface import StepLimits
 from ..slot_table import SlotLayout, Words
 from ..step_arrays import StepArrays, flatten_step, read_results
@@ -56,7 +56,7 @@ class DeviceWords:
         self._words.index_copy_(0, places.view(torch.int64), values)
 
 
-class TorchRunner:
+class TorchRunner(Runner):
     depth = 1
 
     def __init__(
