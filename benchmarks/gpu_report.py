@@ -32,7 +32,7 @@ def _kernels(model: str, kernels: dict[str, Any], scale: Scale) -> Iterator[str]
     for name, each, theirs in rows:
         ours = each["ours"]
         yield f"{name:<22}{1e6 * ours:>10.1f}{each['bytes'] / ours / bandwidth:>14.0%}{theirs / ours:>11.0%}"
-    yield f"Theirs is the speed of cuBLAS, or of torch's attention. Decode: {scale.decodes} contexts of {scale.context}."
+    yield f"Theirs is the speed of cuBLAS or of torch's attention. Decode: {scale.decodes} contexts of {scale.context}."
 
 
 def _targets(figures: dict[str, Any], scale: Scale) -> Iterator[tuple[str, float, int]]:

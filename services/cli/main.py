@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import __version__
 from ..common.errors import Diagnosis
+from ..common.parallel_settings import ParallelSettings
 from ..common.settings import PeerSettings, RouterSettings, ServiceSettings, TokenizerSettings, WorkerSettings
 from . import flags
 from .client_settings import BenchSettings, ChatSettings, PromptSettings, TargetSettings
@@ -30,7 +31,7 @@ COMMANDS = {
     "serve": Command(
         "Serve a model: start a router, a tokenizer and a worker.",
         "cli.supervisor:serve",
-        (RouterSettings, WorkerSettings, TokenizerSettings),
+        (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings),
         takes_model=True,
     ),
     "router": Command(
@@ -45,8 +46,8 @@ COMMANDS = {
     ),
     "worker": Command(
         "Run a worker alone.",
-        "worker.service:run_worker",
-        (ServiceSettings, WorkerSettings),
+        "cli.node:run_worker",
+        (ServiceSettings, WorkerSettings, ParallelSettings),
         takes_model=True,
         is_service=True,
     ),

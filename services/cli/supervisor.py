@@ -1,6 +1,7 @@
 """`tokenyard serve`: the same three programs that run alone, as child processes that end together."""
 
 import contextlib
+import dataclasses
 import os
 import queue
 import signal
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Sequence
 
 from ..common.errors import Diagnosis
+from ..common.parallel_settings import ParallelSettings
 from ..common.ports import choose_grpc_port
 from ..common.reporter import read_reports
 from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
@@ -17,6 +19,8 @@ from ..protocol import report_pb2
 from .display import Display, ready_message
 from .flags import to_arguments
 
+# -P keeps the current folder, which may be a model's, off the import path.
+_PROGRAM = (sys.executable, "-P", "-m", "tokenyard")
 _SECONDS_TO_STOP = 5
 # When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
 _SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
@@ -27,12 +31,11 @@ Events = queue.SimpleQueue[tuple[str, report_pb2.Report | None]]
 
 class Child:
     def __init__(self, name: str, arguments: Sequence[str], events: Events) -> None:
-        self.name = name
+        self.name, self.command = name, name.split()[0]  # A replica's name ends with its number.
         self.ports: report_pb2.Listening | None = None
         self.ready: report_pb2.Ready | None = None
         reading, writing = os.pipe()
-        # -P keeps the current folder, which may be a model's, off the import path.
-        command = [sys.executable, "-P", "-m", "tokenyard", name, *arguments, f"--report-fd={writing}"]
+        command = [*_PROGRAM, self.command, *arguments, f"--report-fd={writing}"]
         # Its own process group keeps Ctrl-C from it, so that we stop it, in order. It ends if its stdin closes.
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], process_group=0)
         os.close(writing)
@@ -67,7 +70,13 @@ class _Stop(Exception):
     """A signal asked for it."""
 
 
-def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer: TokenizerSettings) -> None:
+def serve(
+    model: str, router: RouterSettings, worker: WorkerSettings, parallel: ParallelSettings, tokenizer: TokenizerSettings
+) -> None:
+    parallel = parallel.resolved()
+    if parallel.node_rank:  # Machine 0 has the router and the tokenizer.
+        command = [*_PROGRAM, "worker", f"--model={model}", *to_arguments(worker), *to_arguments(parallel)]
+        os.execv(sys.executable, command)
     router.check_tokenizer_flag("--tokenizer", tokenizer.tokenizer is not None)
     choose_grpc_port(router.host, router.port, router.grpc_port)  # A taken port is found before any loading.
     events: Events = queue.SimpleQueue()
@@ -77,9 +86,10 @@ def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
             signal.signal(number, lambda *_: events.put(("", None)))
     try:
-        for name, settings in (("worker", worker), ("tokenizer", tokenizer)):
-            if name == "worker" or not router.skip_tokenizer_init:
-                children[name] = Child(name, [f"--model={model}", *to_arguments(settings)], events)
+        for name, replica in _replicas(parallel).items():
+            children[name] = Child(name, [f"--model={model}", *to_arguments(worker), *to_arguments(replica)], events)
+        if not router.skip_tokenizer_init:
+            children["tokenizer"] = Child("tokenizer", [f"--model={model}", *to_arguments(tokenizer)], events)
         with contextlib.suppress(_Stop):
             _supervise(children, events, router, display)
     finally:
@@ -88,8 +98,16 @@ def serve(model: str, router: RouterSettings, worker: WorkerSettings, tokenizer:
         display.close()
 
 
+def _replicas(parallel: ParallelSettings) -> dict[str, ParallelSettings]:
+    if parallel.data_parallel_size == 1 or parallel.data_parallel_rank is not None:
+        return {"worker": parallel}
+    indices = range(parallel.data_parallel_size)
+    return {f"worker {index}": dataclasses.replace(parallel, data_parallel_rank=index) for index in indices}
+
+
 def _supervise(children: dict[str, Child], events: Events, router: RouterSettings, display: Display) -> None:
-    announced = False
+    announced, said = False, set[str]()
+    workers = [child for child in children.values() if child.command == "worker"]
     while True:
         name, report = _next_event(events)
         child = children[name]
@@ -99,23 +117,30 @@ def _supervise(children: dict[str, Child], events: Events, router: RouterSetting
             case "progress":
                 display.progress(report.progress)
             case "notice" if name != "router":  # The router's are of lost services, which we diagnose ourselves.
-                display.say(report.notice)
+                if report.notice not in said:  # Replicas say the same things.
+                    said.add(report.notice)
+                    display.say(report.notice)
             case "listening":
                 child.ports = report.listening
             case "ready":
                 child.ready = report.ready
             case "diagnosis":
-                better = _worker_diagnosis(events) if name == "tokenizer" and not children["worker"].ready else None
+                better = _worker_diagnosis(events) if name == "tokenizer" and not workers[0].ready else None
                 raise Diagnosis.from_proto(better or report.diagnosis)
 
-        addresses = {name: (f"127.0.0.1:{each.ports.grpc_port}",) for name, each in children.items() if each.ports}
-        if "router" not in children and len(addresses) == len(children):
-            peers = PeerSettings(addresses.get("tokenizer", ()), addresses["worker"])
+        if "router" not in children and all(each.ports for each in children.values()):
+            peers = PeerSettings(_addresses(children, "tokenizer"), _addresses(children, "worker"))
             children["router"] = Child("router", [*to_arguments(router), *to_arguments(peers)], events)
-        front, worker = children.get("router"), children["worker"]
-        if not announced and front and front.ports and front.ready and worker.ready:
+        front, summaries = children.get("router"), [each.ready.summary for each in workers if each.ready]
+        if not announced and front and front.ports and front.ready and len(summaries) == len(workers):
             announced = True
-            display.say(*ready_message(router.host, front.ports, front.ready, worker.ready.summary))
+            summary = f"{len(workers)} replicas, each with " * (len(workers) > 1) + summaries[0]
+            display.say(*ready_message(router.host, front.ports, front.ready, summary))
+
+
+def _addresses(children: dict[str, Child], command: str) -> tuple[str, ...]:
+    listening = [child.ports for child in children.values() if child.ports and child.command == command]
+    return tuple(f"127.0.0.1:{ports.grpc_port}" for ports in listening)
 
 
 def _next_event(events: Events) -> tuple[str, report_pb2.Report | None]:
@@ -132,8 +157,8 @@ def _worker_diagnosis(events: Events) -> report_pb2.Diagnosis | None:
         while True:
             name, report = events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
             event = report.WhichOneof("event") if report else None
-            if name == "worker" and report and event == "diagnosis":
+            if name.startswith("worker") and report and event == "diagnosis":
                 return report.diagnosis
-            if not name or (name == "worker" and event in (None, "progress", "ready")):
+            if not name or (name.startswith("worker") and event in (None, "progress", "ready")):
                 break
     return None

@@ -121,7 +121,7 @@ class WorkerSettings:
     reproducible: bool = setting(
         True,
         "Keep one order of sums, so that answers do not depend on the batch. With --no-reproducible, cuBLAS takes the "
-        "products where it is faster. The cpu back end has no such path, and stays reproducible.",
+        "products where it is faster, and NCCL or gloo sums over any number of tensor ranks in its own order.",
     )
     cpu_threads: int | None = setting(
         None, "Threads for the CPU kernels. Default: one a core, within the container's quota.", parse_count

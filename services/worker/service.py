@@ -2,15 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 
 from ..common.reporter import Reporter
 from ..common.rpc import InternalServer
-from ..common.settings import ServiceSettings, WorkerSettings
+from ..common.settings import ServiceSettings
 from ..protocol import worker_pb2, worker_pb2_grpc
-from .assembly import load_model
+from .assembly import LoadedModel
 from .streams import RouterStream, StreamHub
 
 
@@ -36,12 +36,12 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             self._hub.post(stream, None)
 
 
-def run_worker(model: str, where: ServiceSettings, settings: WorkerSettings, reporter: Reporter) -> None:
+def serve_model(load: Callable[[], LoadedModel], where: ServiceSettings, reporter: Reporter) -> None:
     """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in."""
     hub, server = StreamHub(), InternalServer("tokenyard.v1.Worker")
     worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hub), server.grpc)
     reporter.listening(server.start(where.host, where.port))
-    loaded = load_model(model, settings, reporter)
+    loaded = load()
     server.set_serving(True)
     reporter.ready(loaded.summary)
     while True:

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def worker(*arguments):
-    model, _, settings = parse("worker", flags.normalize(arguments))[0]
+    model, _, settings, _ = parse("worker", flags.normalize(arguments))[0]
     return model, settings
 
 
