@@ -59,9 +59,8 @@ class Gpu(Device):
         torch.cuda.set_device(index)
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
-        torch.ones(
-            1, device=self.place
-        ).item()  # Makes the context current, and shows that torch has code for the card.
+        # This makes the context current, and shows that torch has code for the card.
+        torch.ones(1, device=self.place).item()
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
         self.architecture = properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"

@@ -21,7 +21,7 @@ Op = Callable[..., Any]
 class SelfTest:
     def __init__(self, gpu: Gpu, kernels: KernelOps, element: torch.dtype) -> None:
         self._gpu, self._kernels = gpu, kernels
-        self._tolerance = 0.03 if element is torch.bfloat16 else 0.01  # Of the largest value: a few roundings.
+        self._tolerance = 0.03 if element is torch.bfloat16 else 0.01  # Of a row's largest: a few roundings.
         self._tried: set[tuple[object, ...]] = set()
         self.failures: dict[str, str] = {}  # Why, for each op.
         self.products: defaultdict[tuple[str, object], list[Product]] = defaultdict(list)  # All seen, by op and kind.
@@ -88,8 +88,12 @@ class SelfTest:
                 if not torch.equal(own, expected):
                     self.failures[name] = "its tokens differ from the reference's"
                 continue
-            error, scale = float((own.float() - expected.float()).abs().max()), float(expected.abs().max())
-            if not error <= self._tolerance * scale:
+            # Row by row: attention over a long context gives far smaller values than over a short one.
+            rows = len(expected) if expected.ndim > 1 else 1
+            errors = (own.float() - expected.float()).abs().reshape(rows, -1).amax(1)
+            scales = expected.float().abs().reshape(rows, -1).amax(1)
+            if len(wrong := (~(errors <= self._tolerance * scales)).nonzero()):
+                error, scale = float(errors[wrong[0, 0]]), float(scales[wrong[0, 0]])
                 self.failures[name] = f"it is off by {error:.3g} from the reference, among values up to {scale:.3g}"
 
 

@@ -17,7 +17,9 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return *value = attribute == 75 ? card / 10 : attribute == 76 ? card % 10 : -1, 0;
 }
 
-int cuModuleLoadData(void** module, const void* image) { return *module = "module", memcmp(image, "\177ELF", 4) ? 200 : 0; }
+int cuModuleLoadData(void** module, const void* image) {
+  return *module = "module", memcmp(image, "\177ELF", 4) ? 200 : 0;
+}
 int cuModuleGetFunction(void** function, void* module, const char* name) { return *function = strdup(name), 0; }
 
 int cuFuncSetAttribute(void* function, int attribute, int value) {
@@ -25,12 +27,12 @@ int cuFuncSetAttribute(void* function, int attribute, int value) {
   return 0;
 }
 
-int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y, unsigned z,
-                   unsigned shared, void* stream, void** arguments, void** extra) {
+int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                   unsigned z, unsigned shared, void* stream, void** arguments, void** extra) {
   printf("%s<<<(%u %u %u), (%u %u %u), %u, %p>>>", (char*)function, grid_x, grid_y, grid_z, x, y, z, shared, stream);
   if (strcmp(function, "add_norm") == 0) {
-    printf(" x %p, weight %g, width %d, eps %g", *(void**)arguments[2], (*(float**)arguments[3])[1], *(int*)arguments[4],
-           *(float*)arguments[5]);
+    printf(" x %p, weight %g, width %d, eps %g", *(void**)arguments[2], (*(float**)arguments[3])[1],
+           *(int*)arguments[4], *(float*)arguments[5]);
   }
   printf("\n");
   return strcmp(function, "embed") == 0 || extra;

@@ -62,6 +62,7 @@ def test_every_barrier_and_wait_is_missed_when_it_is_removed(emulator, filename,
     if child == 0:
         try:
             os.close(2)
+            torch.set_num_threads(1)  # OpenMP's threads did not come along.
             os._exit(int(not all(same_bits(each, forwards) for each in outcomes(emulator, WORK[filename]))))
         except Fault:
             os._exit(1)

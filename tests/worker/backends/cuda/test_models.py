@@ -119,6 +119,6 @@ test_resumed_from_the_tokens_so_far = common.test_resumed_from_the_tokens_so_far
 
 
 def test_with_drafts_in_a_graph(loader, plain):
-    model = loader(max_num_seqs=32)
+    model = loader(max_num_seqs=32, max_num_batched_tokens=512)
     model.engine._runner.depth = 1  # A draft needs the last token.
     common.test_with_drafts_that_are_partly_wrong(lambda: model, plain)

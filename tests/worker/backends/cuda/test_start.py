@@ -108,7 +108,7 @@ def test_the_cache_takes_what_the_measured_peak_leaves(emulator, folder):
 @pytest.mark.parametrize(
     ("settings", "said"),
     [
-        ({"gpu_memory_utilization": 0.7}, "10.0 MiB of the GPU's 16.0 MiB is free"),
+        ({"gpu_memory_utilization": 0.7}, "10 MiB of the GPU's 16 MiB is free"),
         ({"gpu_memory_utilization": 0.005}, "the weights do not fit"),
         ({"gpu_memory_utilization": 0.1}, "the weights and the largest step do not fit"),
         ({"gpu_memory_utilization": 0.14, "max_model_len": 1024}, "cannot hold one sequence"),

@@ -4,9 +4,9 @@
 //   out[tokens, heads, HEAD_SIZE]                 parts[items, heads, HEAD_SIZE + 2]
 //
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
-// for all of them. A row meets its keys in tiles of kKeys, with a running softmax that starts afresh at each multiple of
-// SEGMENT, and the segments are folded together from first to last. Both borders are fixed positions, and a tile or a
-// segment that a row cannot see changes no bit of it. So a row's result is the same among any neighbours, and whether
+// for all of them. A row meets its keys in tiles of kKeys, with a running softmax that starts afresh at each multiple
+// of SEGMENT, and the segments are folded together from first to last. Both borders are fixed positions, and a tile or
+// a segment that a row cannot see changes no bit of it. So a row's result is the same among any neighbours, and whether
 // one block walks all its segments or several blocks take one each and `merge_parts` folds them.
 #include "common.cuh"
 

@@ -22,8 +22,8 @@ constexpr int kStageBytes = (TILE_M + TILE_N) * Tile::kRowBytes;
 constexpr int kSumsStride = TILE_N + 8;  // The padding spreads a warp's sums over the banks.
 constexpr int kBand = 8;                 // Blocks that run together share this many tiles of rows, in the L2 cache.
 
-// This thread's share of copying an operand's slices. Columns past its end arrive as zeros. Rows past its end reach only
-// sums that are never stored, so any row can stand in for them; with kSkip, a row below 0 is not copied at all.
+// This thread's share of copying an operand's slices. Columns past its end arrive as zeros. Rows past its end reach
+// only sums that are never stored, so any row can stand in for them; with kSkip, a row below 0 is not copied at all.
 template <int kRows, bool kSkip>
 class Copier {
  public:
