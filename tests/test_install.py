@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.programs import need
+from tokenyard.worker.backends.cuda import programs
 
 ROOT = Path(__file__).parents[1]
 
@@ -47,6 +48,9 @@ def check_it_serves_from_its_own_kernels(processes, tiny, tiny_server, options):
 def test_from_a_wheel_built_from_the_source_archive(processes, tiny, tiny_server, source, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True)
     check_it_serves_from_its_own_kernels(processes, tiny, tiny_server, install(next(tmp_path.glob("*.whl")), source))
+    digest = "from tokenyard.worker.backends.cuda import programs; print(programs.sources_digest(), programs.KERNELS)"
+    printed = subprocess.check_output([tmp_path / "environment/bin/python", "-I", "-c", digest], text=True)
+    assert printed.startswith(f"{programs.sources_digest()} {tmp_path}"), "the CUDA kernels must ship"
 
 
 def test_from_a_git_url(processes, tiny, tiny_server, source):

@@ -93,7 +93,10 @@ void run_block(int count, bool backwards) {
     thread->copies.clear(), thread->groups = 0;
   }
   for (int at_barrier = count; at_barrier && !*fault;) {
-    for (int i = 0; i < count; i++) threads[i].waiting = Waiting::kNothing;
+    for (int i = 0; i < count; i++) {
+      threads[i].waiting = Waiting::kNothing;
+      for (const Copy& copy : threads[i].copies) memset(copy.target, 0xff, 16);  // It may land at any time.
+    }
     for (int i = 0; i < count; i += 32) run_warp(threads + (backwards ? count - 32 - i : i), backwards);
     at_barrier = std::count_if(threads, threads + count, [](Thread& each) { return each.fiber.running(); });
     if (at_barrier && at_barrier < count && !*fault) record_fault("only some threads reach a barrier");

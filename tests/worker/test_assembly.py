@@ -8,7 +8,7 @@ from tests.support.engines import BACKENDS, generate, load, make_sequence, run
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.reporter import Reporter
 from tokenyard.worker import capacity
-from tokenyard.worker.backends.interface import Memory
+from tokenyard.worker.backends.interface import Backend, Memory
 
 
 def test_the_fingerprint_follows_what_changes_logits_and_nothing_else(tiny, tmp_path):
@@ -51,6 +51,19 @@ def test_a_context_that_was_not_asked_for_shrinks_to_the_cache_and_says_so(tiny)
     reports = []
     assert load(tiny, Reporter(reports.append), num_gpu_blocks_override=6).info.model.max_model_len == 96
     assert "96 tokens, not the model's 1024" in reports[0].notice
+
+
+def test_a_config_alone_serves_random_weights_to_token_ids(processes, tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    server = processes.serve(tmp_path, "--load-format=dummy", "--skip-tokenizer-init")
+    first, second = (server.complete(prompt=[1, 2, 3], ignore_eos=True)["choices"][0] for _ in range(2))
+    assert len(first["token_ids"]) == 16 and first == second and "The weights are random" in server.process.output
+
+
+def test_on_the_cpu_a_share_of_memory_bounds_the_cache(tiny, monkeypatch):
+    monkeypatch.setattr(Backend, "memory", lambda self: Memory(8 << 20, 16 << 20))
+    sizes = [load(tiny, gpu_memory_utilization=share).engine.scheduler.pool.size for share in (None, 0.25)]
+    assert sizes[0] / sizes[1] == pytest.approx(2, rel=0.05)
 
 
 def damaged(tiny, folder, change):

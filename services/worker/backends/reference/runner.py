@@ -31,7 +31,7 @@ class DeviceWords:
     def __init__(self, device: Device, sizes: dict[str, int]) -> None:
         self._device = device
         self._words = torch.zeros(sum(sizes.values()), dtype=torch.int32, device=device.place)
-        self._arrays = dict(zip(sizes, self._words.split(list(sizes.values())), strict=True))
+        self._arrays: dict[str, Tensor] = dict(zip(sizes, self._words.split(list(sizes.values())), strict=True))
         self._starts = {name: int(array.storage_offset()) for name, array in self._arrays.items()}
         self._writes: list[tuple[int, Words]] = []
 

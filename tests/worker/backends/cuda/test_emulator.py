@@ -20,8 +20,9 @@ from tokenyard.worker.dtypes import BFLOAT16, FLOAT16
 
 
 def linear(bench):
-    product, linears = Product(bench.random(64, 800)), bench.ours.kernels.linears
-    return linears.run(Tile(64, 64, 128, 2, 2, 3), product, bench.random(64, 800), linears.new_output(product, 64))
+    """With five slices, so that the last copy goes to the stage where the sums then lie."""
+    product, linears = Product(bench.random(64, 600)), bench.ours.kernels.linears
+    return linears.run(Tile(64, 64, 128, 2, 2, 3), product, bench.random(64, 600), linears.new_output(product, 64))
 
 
 def attention(bench):
@@ -34,8 +35,8 @@ def attention(bench):
 def sampling(bench):
     logits = np.random.default_rng(0).normal(0, 1, (1, 2000)).astype(np.float32)
     likeliest = np.argsort(-logits[0])[:60].tolist()
-    settings = {"top_k": 9, "logit_bias": dict.fromkeys(likeliest[:50], 0.5), "frequency_penalty": 2}
-    samplings = [settings | {"seed": seed} for seed in range(16)]
+    settings = {"top_k": 9, "logit_bias": dict.fromkeys(likeliest[:50], 2.5), "frequency_penalty": 2}
+    samplings = [settings | {"seed": seed} for seed in range(16)] + [{"temperature": 0, "logit_bias": {100: 50}}]
     return torch.tensor(Sampler(bench.ours, logits).tokens(samplings, answer=likeliest))
 
 
