@@ -69,6 +69,12 @@ class ParallelSettings:
         "memory, which is slow.",
         choices=("auto", "nccl", "gloo"),
     )
+    rank_timeout_seconds: int = setting(
+        10, "End the group when a rank or a machine is silent for this long, or a step stands still.", parse_count
+    )
+    distributed_timeout_seconds: int = setting(
+        600, "At start: how long to wait for the other machines, or for a rank that makes no progress.", parse_count
+    )
 
     @property
     def ranks(self) -> int:
@@ -106,6 +112,11 @@ class ParallelSettings:
         if replicas > 1 and replica is None and self.master_port:
             because = "each replica needs a port of its own"
             raise refusal(f"-dp {replicas} cannot be used with --master-port", because, "leave --master-port out")
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    rank: int = setting(0, "Which rank this process is.", parse_index)
 
 
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {

@@ -1,7 +1,13 @@
-"""From a model's name to an engine: check everything that can be checked, and only then load."""
+"""From a model's name to an engine: check everything that can be checked, and only then load.
 
-import functools
+Every rank of a group runs this, and they agree wherever `gather` is called.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
@@ -13,102 +19,175 @@ from ..common.units import format_bytes
 from ..protocol import inference_pb2, worker_pb2
 from . import capacity
 from .backends import choose_backend
-from .backends.interface import CacheShape, Forward, StepLimits
+from .backends.interface import Backend, CacheShape, Forward, Memory, StepLimits
 from .backends.slot_table import SlotLayout
-from .checkpoint.headers import read_headers
 from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
-from .checkpoint.plan import Plan, make_plan
-from .dtypes import BFLOAT16, DTYPES, DType
+from .checkpoint.plan import Plan
+from .description import describe, plan_checkpoint
 from .engine.block_pool import BLOCK_SIZE
 from .engine.engine import Engine
 from .engine.scheduler import Scheduler
-from .models import describe_model
-from .models.config import Config
-from .models.decoder import Decoder, list_parameters, skip_rules
-from .models.generation import read_default_sampling, read_eos_ids
+from .engine.step import Runner
+from .models.architecture import Architecture
+from .models.decoder import Decoder, list_parameters
+from .parallel.group import Group
+from .parallel.layout import Share, share_of, split_layers
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     engine: Engine
+    runner: Runner  # This rank's own.
     info: worker_pb2.WorkerInfo
     summary: str
 
 
-def load_model(name: str, settings: WorkerSettings, reporter: Reporter) -> LoadedModel:
-    source = open_source(name, reporter)
-    config = _read_config(source)
-    model = describe_model(config)
-    generation = Config(source.read_json("generation_config.json") or {}, "generation_config.json")
-    eos_ids, default_sampling = read_eos_ids(model.vocab_size, config, generation), read_default_sampling(generation)
-    model_limit = model.rotary.max_length
-    capacity.check_settings(settings, model_limit)
-    make_backend = choose_backend(settings, reporter)
+def load_model(
+    name: str,
+    settings: WorkerSettings,
+    reporter: Reporter,
+    group: Group | None = None,
+    source: FolderSource | None = None,
+) -> LoadedModel:
+    group = group or Group()
+    layout, seat = group.layout, group.seat
+    described = describe(source or open_source(name, reporter), settings)
+    model, model_limit = described.model, described.model.rotary.max_length
+    group.enter("opening the device")
+    make_backend = choose_backend(settings, reporter, seat.gpu, seat.replicas * seat.ranks)
+    whole, dtype = plan_checkpoint(described, settings)
+    backend = make_backend(dtype)
+    _check_alike(group, backend)
+    team = group.connect(backend, settings.reproducible)
 
-    dummy = settings.load_format == "dummy"
-    parameters = tuple(list_parameters(model))
-    plan = Plan(parameters, {}) if dummy else make_plan(parameters, read_headers(source), skip_rules(model))
-    backend = make_backend(DTYPES.get(settings.dtype) or (_declared_dtype(config) if dummy else plan.stored_dtype))
-    cache_shape = CacheShape(model.layers, model.kv_heads, model.head_size)
-    weight_bytes, block_bytes = plan.bytes_in_memory(backend.dtype), backend.block_bytes(cache_shape)
+    group.enter("planning memory")
     memory, on_gpu = backend.memory(), backend.on_gpu
+    if not on_gpu:
+        memory = Memory(memory.available // seat.replicas, memory.total // seat.replicas)
     budget = capacity.memory_budget(settings, memory, on_gpu)
-    free = capacity.memory_after("the weights", weight_bytes, budget, memory)
+    tokens = min(group.gather(capacity.step_tokens(settings, memory, on_gpu)))
+    partition = group.partition or _split_by_memory(model, group, backend, budget if on_gpu else budget // seat.ranks)
+    shares = [share_of(model, layout.parts, partition, rank) for rank in range(layout.ranks)]
+    share, plan = shares[group.rank], _plan_of(model, shares[group.rank], whole)
+    # On the CPU, a machine's ranks draw on one memory.
+    sharing = [share] if on_gpu else [shares[rank] for rank in layout.on_machine(layout.machine_of(group.rank))]
+    block_bytes = sum(backend.block_bytes(_cache_shape(model, each)) for each in sharing)
+    free = capacity.memory_after("the weights", _weight_bytes(model, sharing, backend), budget, memory)
 
     def build(length: int) -> tuple[Forward, StepLimits]:
         table = backend.new_vector(model.rotary.for_length(length).table(length))
-        tokens, layout = capacity.step_tokens(settings, memory, on_gpu), SlotLayout(model.vocab_size, length)
-        return Decoder(model, weights, table, backend).forward, StepLimits(settings.max_num_seqs, tokens, layout)
+        limits = StepLimits(settings.max_num_seqs, tokens, SlotLayout(model.vocab_size, length))
+        return Decoder(model, share, weights, table, backend, team).forward, limits
 
     # On a GPU everything is tried on random weights, in the memory that the real ones then take.
-    weights = allocate_weights(plan, backend)
+    dummy, weights = settings.load_format == "dummy", allocate_weights(plan, backend)
     if dummy or on_gpu:
         randomize_weights(plan, weights, backend)
     if on_gpu:
-        peak = backend.rehearse(*build(settings.max_model_len or model_limit), cache_shape)
+        group.enter("testing and tuning the kernels")
+        with team.muted() if team else contextlib.nullcontext():
+            peak = backend.rehearse(*build(settings.max_model_len or model_limit), _cache_shape(model, share))
         free = capacity.memory_after("the weights and the largest step", peak, budget, memory)
+        backend.role = backend.role._replace(capturable=all(group.gather(backend.captures)) or not team)
     default_bytes = capacity.default_cache(settings, model_limit, block_bytes, free, on_gpu)
-    room = capacity.size_cache(settings, model_limit, block_bytes, default_bytes, free, reporter)
-    forward, limits = build(room.max_model_len)
-    runner = backend.new_runner(forward, backend.new_cache(cache_shape, room.blocks), limits)
+    blocks = capacity.count_blocks(settings, block_bytes, default_bytes, free)
+    blocks, block_bytes = min(group.gather([blocks, block_bytes]))
+    length = capacity.fit_context(settings, model_limit, blocks, block_bytes, reporter)
+    group.enter("preparing the step")
+    forward, limits = build(length)
+    runner = backend.new_runner(forward, backend.new_cache(_cache_shape(model, share), blocks), limits)
 
     if dummy:
-        digest = "dummy"
+        digests = {"dummy": ""}
         reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.")
     else:
-        digest = read_weights(plan, weights, backend, functools.partial(reporter.progress, "loading weights"))
-    rotary = model.rotary.for_length(room.max_model_len)
-    scheduler = Scheduler(room.blocks, limits.sequences, limits.tokens, settings.enable_prefix_caching)
-
-    described = inference_pb2.GetModelInfoResponse(
+        digests = _read(plan, weights, backend, group, reporter)
+    digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))
+    # A pipeline changes no bit, unless its stages run on different kernels.
+    kernels = identities[0] if len(set(identities)) == 1 else (identities, partition)
+    sums = (layout.parts, layout.parts <= 2 or settings.reproducible)
+    everything = (sorted(digests.items()), model, model.rotary.for_length(length), dtype, kernels, sums)
+    about = inference_pb2.GetModelInfoResponse(
         names=settings.served_model_name or [name],
         architecture=model.name,
-        max_model_len=room.max_model_len,
+        max_model_len=length,
         vocab_size=model.vocab_size,
-        dtype=backend.dtype.name,
-        backend=backend.label,
-        fingerprint=xxhash.xxh3_64_hexdigest(repr((digest, model, rotary, backend.dtype, backend.identity)).encode()),
+        dtype=dtype.name,
+        backend=" and ".join(dict.fromkeys(labels)),
+        fingerprint=xxhash.xxh3_64_hexdigest(repr(everything).encode()),
     )
     info = worker_pb2.WorkerInfo(
-        model=described, block_size=BLOCK_SIZE, eos_token_ids=eos_ids, default_sampling=default_sampling
+        model=about, block_size=BLOCK_SIZE, eos_token_ids=described.eos_ids, default_sampling=described.default_sampling
     )
     summary = (
-        f"{format_bytes(weight_bytes)} of {backend.dtype.name} weights on {backend.label}; "
-        f"a context of {room.max_model_len:,} tokens; a KV cache for {room.blocks * BLOCK_SIZE:,}"
+        f"{format_bytes(whole.bytes_in_memory(dtype))} of {dtype.name} weights on {about.backend}; "
+        f"{_describe_ranks(group, partition)}a context of {length:,} tokens; a KV cache for {blocks * BLOCK_SIZE:,}"
     )
-    return LoadedModel(Engine(scheduler, runner), info, summary)
+    scheduler = Scheduler(blocks, limits.sequences, limits.tokens, settings.enable_prefix_caching, layout.stages)
+    return LoadedModel(Engine(scheduler, group.lead(runner)), runner, info, summary)
 
 
-def _declared_dtype(config: Config) -> DType:
-    return DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
+def _plan_of(model: Architecture, share: Share, whole: Plan) -> Plan:
+    return dataclasses.replace(whole, parameters=tuple(list_parameters(model, share)))
 
 
-def _read_config(source: FolderSource) -> Config:
-    if (values := source.read_json("config.json")) is None:
-        raise Diagnosis(
-            f"{source.name} is not a model",
-            where="finding the model",
-            because=f"there is no config.json in {source.folder.absolute()}",
-            fix="give the folder that holds config.json and the safetensors files",
-        )
-    return Config(values)
+def _cache_shape(model: Architecture, share: Share) -> CacheShape:
+    return CacheShape(len(share.layers), len(share.kv_heads), model.head_size)
+
+
+def _weight_bytes(model: Architecture, shares: Sequence[Share], backend: Backend) -> int:
+    return sum(Plan(tuple(list_parameters(model, share)), {}).bytes_in_memory(backend.dtype) for share in shares)
+
+
+def _split_by_memory(model: Architecture, group: Group, backend: Backend, budget: int) -> list[int]:
+    layout = group.layout
+    share = share_of(model, layout.parts, split_layers(model.layers, [1] * layout.stages), group.rank)
+    rooms = group.gather(budget - _weight_bytes(model, [dataclasses.replace(share, layers=range(0))], backend))
+    return split_layers(model.layers, [min(rooms[rank] for rank in layout.in_stage(s)) for s in range(layout.stages)])
+
+
+def _check_alike(group: Group, backend: Backend) -> None:
+    kinds = group.gather(f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}")
+    for rank, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise Diagnosis(
+                "the ranks would not compute alike",
+                where="choosing a back end",
+                because=f"{group.layout.name(rank)} has {kind}, and {group.layout.name(0)} has {kinds[0]}",
+                fix="give --device and --dtype on every machine",
+            )
+
+
+def _read(plan: Plan, weights: Mapping[str, Any], backend: Backend, group: Group, reporter: Reporter) -> dict[str, str]:
+    total = plan.bytes_kept
+    group.gather(None)  # No rank reads a weight until every rank has passed its checks.
+
+    def progress(done: int) -> None:
+        group.enter("loading the weights")
+        reporter.progress("loading weights", done, total)
+
+    return read_weights(plan, weights, backend, progress)
+
+
+def _combine(gathered: list[Any]) -> tuple[dict[str, str], list[str], list[str]]:
+    digests: dict[str, str] = {}
+    for own, _, _ in gathered:
+        for part, digest in own.items():
+            if digests.setdefault(part, digest) != digest:
+                raise Diagnosis(
+                    "the machines have different checkpoints",
+                    where="loading the weights",
+                    because=f"two ranks read {part.split()[0]}, and got different values",
+                    fix="give every machine the same files",
+                )
+    return digests, [each[1] for each in gathered], [each[2] for each in gathered]
+
+
+def _describe_ranks(group: Group, partition: Sequence[int]) -> str:
+    layout = group.layout
+    if layout.ranks == 1:
+        return ""
+    words = [f"{layout.parts} tensor ranks"] * (layout.parts > 1)
+    words += [f"{layout.stages} stages of {','.join(map(str, partition))} layers"] * (layout.stages > 1)
+    machines = f" on {layout.machines} machines" * (layout.machines > 1)
+    return f"{' in each of '.join(words)}{machines}, over {group.way}; "

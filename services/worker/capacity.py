@@ -1,7 +1,5 @@
 """How long a context, and how large a KV cache, the settings and the machine allow."""
 
-from dataclasses import dataclass
-
 from ..common.errors import Diagnosis
 from ..common.reporter import Reporter
 from ..common.settings import WorkerSettings
@@ -13,12 +11,6 @@ _USUAL_CPU_CACHE = 4 << 30
 _USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
-
-
-@dataclass(frozen=True)
-class Capacity:
-    max_model_len: int
-    blocks: int
 
 
 def check_settings(settings: WorkerSettings, model_limit: int) -> None:
@@ -67,7 +59,7 @@ def memory_after(what: str, taken: int, budget: int, memory: Memory) -> int:
             f"they take {format_bytes(taken)}, and {format_bytes(memory.available)} is available{allowed}",
             "raise --gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs"
             if taken < memory.available
-            else "free some memory, choose a smaller model, or use a 16-bit --dtype",
+            else "free some memory, split the model over more GPUs or machines with -tp or -pp, or use a 16-bit --dtype",
         )
     return budget - taken
 
@@ -82,16 +74,18 @@ def default_cache(settings: WorkerSettings, model_limit: int, block_bytes: int, 
     return min(max(_USUAL_CPU_CACHE, one_sequence), room, useful)
 
 
-def size_cache(
-    settings: WorkerSettings, model_limit: int, block_bytes: int, default_bytes: int, free: int, reporter: Reporter
-) -> Capacity:
-    """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
+def count_blocks(settings: WorkerSettings, block_bytes: int, default_bytes: int, free: int) -> int:
     blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or default_bytes) // block_bytes
+    if blocks * block_bytes > free:
+        because = f"it would take {format_bytes(blocks * block_bytes)}, and the model leaves {format_bytes(free)}"
+        raise _refusal("the KV cache does not fit in memory", because, "ask for a smaller one")
+    return blocks
+
+
+def fit_context(settings: WorkerSettings, model_limit: int, blocks: int, block_bytes: int, reporter: Reporter) -> int:
+    """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
     length, tokens = settings.max_model_len or model_limit, blocks * BLOCK_SIZE
     size = format_bytes(blocks * block_bytes)
-    if blocks * block_bytes > free:
-        because = f"it would take {size}, and the model leaves {format_bytes(free)}"
-        raise _refusal("the KV cache does not fit in memory", because, "ask for a smaller one")
     if tokens < length and (settings.max_model_len or not blocks):
         needed = format_bytes(ceil_div(length, BLOCK_SIZE) * block_bytes)
         raise _refusal(
@@ -103,7 +97,7 @@ def size_cache(
         reporter.notice(
             f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
         )
-    return Capacity(min(length, tokens), blocks)
+    return min(length, tokens)
 
 
 def _refusal(error: str, because: str, fix: str) -> Diagnosis:

@@ -24,7 +24,7 @@ def own_files():
     return {path.name: path.read_text() for path in sorted(HERE.iterdir()) if path.suffix in (".h", ".cpp", ".cuh")}
 
 
-def compile_library(files, main, flags):
+def compile_library(files, main, flags, compiler="g++"):
     """Return its path. It is kept, under a hash of all that went into it."""
     library = CACHE / f"{xxhash.xxh3_128_hexdigest(repr((files, main, FLAGS, flags)).encode())}.so"
     if library.exists():
@@ -34,7 +34,7 @@ def compile_library(files, main, flags):
         for name, text in files.items():
             Path(folder, name).write_text(text)
         environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        command = ["g++", *FLAGS, "-I.", main, *flags, "-o", "out.so"]
+        command = [compiler, *FLAGS, "-I.", main, *flags, "-o", "out.so"]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise KernelError(next(line for line in done.stderr.splitlines() if "error" in line))

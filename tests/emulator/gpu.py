@@ -41,6 +41,8 @@ class Graph(TorchDispatchMode):
 
 
 class EmulatedGpu(gpu.Gpu):
+    stream, progress = 0x7F0012345678, 0
+
     def __init__(self):
         self.place, self.name, self.architecture = torch.device("cpu"), "emulator", "sm_90"
         self.multiprocessors, self.shared_bytes = 2, 227 << 10

@@ -5,19 +5,8 @@ import functools
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import NATIVE, load, make_sequence, random_tokens, run
-
-STEM = random_tokens(270)
-PENALIZED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logit_bias": {7: 3}}
-REQUESTS = [
-    (STEM[:1], {}),
-    (STEM[:15], {"temperature": 1, "seed": 0}),
-    (STEM[:16], {"temperature": 0.8, "seed": 1, "top_p": 0.9}),
-    (STEM[:33], {"temperature": 1.5, "seed": -2, "top_k": 30, "min_p": 0.01, **PENALIZED}),
-    (STEM[:245], PENALIZED),  # Its answer crosses into attention's second segment.
-    (STEM, {"temperature": 1, "seed": 3}),
-]
-TOKENS = 20
+from tests.support.engines import NATIVE, load, make_sequence, run
+from tests.support.scenarios import REQUESTS, TOKENS, one_by_one, sequences
 
 
 @pytest.fixture(scope="module", params=NATIVE)
@@ -34,14 +23,6 @@ def loader(request, backend, tmp_path_factory):
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), "Qwen3", head_dim=40, **windowed)
     dtype = "float32" if request.param == "float32" else "auto"
     return functools.partial(load, folder, dtype=dtype, max_model_len=304, **backend)
-
-
-def sequences(model):
-    return [make_sequence(model, prompt, TOKENS, **sampling) for prompt, sampling in REQUESTS]
-
-
-def one_by_one(model):
-    return [run(model, [sequence])[0] for sequence in sequences(model)]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Back ends, and the choice between them. Each is imported only when it is chosen."""
 
+import importlib.util
 import platform
 from collections.abc import Callable
 
@@ -16,11 +17,14 @@ MakeBackend = Callable[[DType], Backend]
 _MAX_THREADS = 1024
 
 
-def choose_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend:
-    """Decide before the checkpoint is fetched, which is what settles the weights' type."""
-    if on_gpu := _gpu_backend(settings, reporter):
+def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int = 0, sharers: int = 1) -> MakeBackend:
+    """Decide before the checkpoint is fetched, which is what settles the weights' type.
+
+    `sharers` is how many processes divide this machine's cores.
+    """
+    if on_gpu := _gpu_backend(settings, reporter, gpu_index):
         return on_gpu
-    threads = settings.cpu_threads or usable_cores()
+    threads = settings.cpu_threads or max(1, usable_cores() // sharers)
     if threads > _MAX_THREADS:
         raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
     if settings.backend == "reference":
@@ -53,14 +57,24 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend:
     return _reference(threads)
 
 
-def _gpu_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend | None:
-    """None means the CPU. A flag that belongs to one device chooses it."""
+def count_gpus(settings: WorkerSettings) -> int | None:
+    """None if they will not be used, or if only torch can tell."""
+    return None if _flags_by_device(settings)[1] else driver.look_for_gpu().count
+
+
+def _flags_by_device(settings: WorkerSettings) -> tuple[list[str], list[str]]:
     for_gpu = [f"--{name} cuda" for name in ("device", "backend") if getattr(settings, name) == "cuda"]
     for_cpu = [f"--{name} cpu" for name in ("device", "backend") if getattr(settings, name) == "cpu"]
     for_cpu += ["--cpu-threads"] * bool(settings.cpu_threads)
     for_cpu += ["--cpu-instructions"] * (settings.cpu_instructions != "auto")
     if for_gpu and for_cpu:
         raise _refusal(f"{for_gpu[0]} with {for_cpu[0]}", "one asks for a GPU, and one for the CPU", "leave one out")
+    return for_gpu, for_cpu
+
+
+def _gpu_backend(settings: WorkerSettings, reporter: Reporter, index: int) -> MakeBackend | None:
+    """None means the CPU. A flag that belongs to one device chooses it."""
+    for_gpu, for_cpu = _flags_by_device(settings)
     if for_cpu:
         return None
     found = driver.look_for_gpu()
@@ -71,11 +85,12 @@ def _gpu_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend | 
             reporter.notice(f"Running on the CPU, because {found.why_not}.")
         return None
 
+    need_torch("the GPU")
     from .cuda import gpu
     from .cuda.backend import CudaBackend
 
     try:
-        device = gpu.open_gpu()
+        device = gpu.open_gpu(index)
     except gpu.NoGpuSupport as error:
         if for_gpu:
             raise
@@ -84,7 +99,14 @@ def _gpu_backend(settings: WorkerSettings, reporter: Reporter) -> MakeBackend | 
     return lambda dtype: CudaBackend(dtype, device, settings, reporter)
 
 
+def need_torch(what: str) -> None:
+    """The CPU worker's image has none."""
+    if importlib.util.find_spec("torch") is None:
+        raise _refusal(what, "it needs torch, which is not installed", "install torch, or use the worker-cuda image")
+
+
 def _reference(threads: int) -> MakeBackend:
+    need_torch("the reference back end")
     import torch
 
     from .reference.backend import ReferenceBackend

@@ -69,11 +69,26 @@ class Memory(NamedTuple):
     total: int
 
 
+class Role(NamedTuple):
+    """A rank's part in a step. By default, all of it."""
+
+    samples: bool = True  # If not, its forward pass returns nothing.
+    capturable: bool = True  # A CUDA graph can hold its exchanges.
+    # Sends a step's sampled tokens to the other tensor ranks, or receives them in place, to be appended.
+    share_tokens: Callable[[Any], None] | None = None
+
+
 class Backend(ABC):
     on_gpu = False
+    role = Role()
     label: str  # For people, such as "cpu (avx512)".
     identity: str  # Everything about it that can change a bit of the logits.
     dtype: DType  # Of the matrices.
+
+    @property
+    def captures(self) -> bool:
+        """Whether it will use CUDA graphs. They pad a step's rows, so ranks must agree on it."""
+        return False
 
     def memory(self) -> Memory:
         return Memory(available_memory(), total_memory())
@@ -120,8 +135,23 @@ class Backend(ABC):
         """What runs `forward` for each step, and samples from its logits."""
 
     @abstractmethod
-    def embed(self, table: Matrix, batch: Batch) -> Activations:
-        """Each token's row of the table, as float32: the start of the residual stream."""
+    def new_rows(self, batch: Batch, width: int, sampled_only: bool = False) -> Activations:
+        """Room for float32 that other ranks send: a row for each token, or the logits of each row that samples."""
+
+    def between_ranks(self, exchange: Callable[..., None], *operands: Activations) -> None:
+        """At this point of every step, call `exchange` with the operands as tensors or arrays."""
+        exchange(*operands)
+
+    def sum_parts(self, parts: Any, out: Any) -> None:
+        """On torch's tensors, for an exchange: add the rows of `parts` from first to last, in float32."""
+        total = parts[0].float() + parts[1]
+        for part in parts[2:]:
+            total += part
+        out.copy_(total)
+
+    @abstractmethod
+    def embed(self, table: Matrix, batch: Batch, first_token: int = 0) -> Activations:
+        """Each token's row of the table, as float32: the start of the residual stream. Zeros if it has none."""
 
     @abstractmethod
     def add_norm(self, residual: Activations, x: Activations | None, weight: Vector, eps: float) -> Activations:

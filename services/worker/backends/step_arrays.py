@@ -42,4 +42,4 @@ def read_results(results: NDArray[np.int32]) -> StepResult:
         ids, values = words[TOP_IDS : TOP_IDS + top], floats[TOP_VALUES : TOP_VALUES + top]
         return Logprobs(float(floats[LOGPROB]), ids.tolist(), values.tolist())
 
-    return StepResult(results[:, TOKEN].tolist(), logprobs)
+    return StepResult(results[:, TOKEN].tolist(), logprobs, results)

@@ -30,7 +30,7 @@ def allocate_weights(plan: Plan, backend: Backend) -> dict[str, Any]:
 def randomize_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend) -> None:
     """The same every time, so that two workers agree."""
     for parameter in plan.parameters:
-        seed = xxhash.xxh32_intdigest(parameter.name.encode())
+        seed = xxhash.xxh32_intdigest(repr(parameter.sources).encode())
         if parameter.kind is Kind.VECTOR:
             values = np.random.default_rng(seed).uniform(0.5, 1.5, parameter.shape).astype(np.float32)
             backend.write_vector(weights[parameter.name], values)
@@ -38,41 +38,47 @@ def randomize_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend) 
             backend.write_random(weights[parameter.name], parameter.shape, seed)
 
 
-def read_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend, progress: Callable[[int, int], None]) -> str:
-    """Return a digest of all the bytes read."""
-    total = sum(math.prod(tensor.shape) * DTYPE_OF_CODE[tensor.code].size for tensor in plan.tensors.values())
-    digest, done = xxhash.xxh3_128(), 0
+def read_weights(
+    plan: Plan, weights: Mapping[str, Any], backend: Backend, progress: Callable[[int], None]
+) -> dict[str, str]:
+    """Return a digest of each part of a tensor that was read. `progress` gets the bytes so far, of `plan.bytes_kept`."""
+    digests, done = {}, 0
     for parameter in plan.parameters:
         is_vector = parameter.kind is Kind.VECTOR
         values = np.empty(parameter.shape if is_vector else 0, np.float32)
         row = 0
         for source in parameter.sources:
-            for chunk in _read_rows(plan.tensors[source.tensor]):
+            digest = xxhash.xxh3_64()
+            for chunk in _read_rows(plan.tensors[source.tensor], *source.kept):
                 if is_vector:
                     values[row : row + len(chunk.bits)] = chunk.to_float32()
                 else:
                     backend.write_rows(weights[parameter.name], row, chunk)
                 digest.update(chunk.bits.data)
                 row, done = row + len(chunk.bits), done + chunk.bits.nbytes
-                progress(done, total)
+                progress(done)
+            digests[f"{source.tensor} {source.kept}"] = digest.hexdigest()
         if is_vector:
             backend.write_vector(weights[parameter.name], values)
-    return digest.hexdigest()
+    return digests
 
 
-def _read_rows(tensor: StoredTensor) -> Iterator[RawArray]:
-    """Yield whole rows, in order. Each chunk is overwritten by the next."""
-    dtype, (rows, *row_shape) = DTYPE_OF_CODE[tensor.code], tensor.shape
-    step = max(64, _CHUNK_BYTES // (math.prod(row_shape) * dtype.size) // 64 * 64)
+def _read_rows(tensor: StoredTensor, kept: range, columns: range | None = None) -> Iterator[RawArray]:
+    """Yield rows, in order. They are read whole, and then cut. Each chunk is overwritten by the next."""
+    dtype, rows, row_shape = DTYPE_OF_CODE[tensor.code], len(kept), tensor.shape[1:]
+    row_bytes = math.prod(row_shape) * dtype.size
+    step = max(64, _CHUNK_BYTES // row_bytes // 64 * 64)
     buffer = np.empty((min(step, rows), *row_shape), dtype.bits)
     try:
         with tensor.path.open("rb") as file:
-            file.seek(tensor.offset)
+            file.seek(tensor.offset + kept.start * row_bytes)
             for first in range(0, rows, step):
                 chunk = buffer[: rows - first]
                 if file.readinto(chunk.data) != chunk.nbytes:
                     raise OSError("the file became shorter after its header was checked")
-                yield RawArray(chunk, dtype)
+                yield RawArray(
+                    np.ascontiguousarray(chunk[:, columns.start : columns.stop]) if columns else chunk, dtype
+                )
     except OSError as error:
         raise Diagnosis(
             f"cannot read {tensor.path.name}",

@@ -13,8 +13,11 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Source:
+    """The part of a stored tensor that one rank keeps."""
+
     tensor: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # Of the whole.
+    kept: tuple[range, ...]  # For each dimension.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(source.shape[0] for source in self.sources), *self.sources[0].shape[1:])
+        return (sum(len(source.kept[0]) for source in self.sources), *map(len, self.sources[0].kept[1:]))
 
     @property
     def elements(self) -> int:

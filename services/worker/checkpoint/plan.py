@@ -20,7 +20,7 @@ _SAME_MODEL = "check that config.json and the safetensors files come from the sa
 @dataclass(frozen=True)
 class Plan:
     parameters: tuple[Parameter, ...]
-    tensors: Mapping[str, StoredTensor]  # Those that are read.
+    tensors: Mapping[str, StoredTensor]  # Those that any rank reads.
 
     @property
     def stored_dtype(self) -> DType:
@@ -29,6 +29,12 @@ class Plan:
         for tensor in self.tensors.values():
             elements[tensor.code] += math.prod(tensor.shape)
         return DTYPE_OF_CODE[elements.most_common(1)[0][0]]
+
+    @property
+    def bytes_kept(self) -> int:
+        """As stored."""
+        sources = (source for parameter in self.parameters for source in parameter.sources)
+        return sum(math.prod(map(len, s.kept)) * DTYPE_OF_CODE[self.tensors[s.tensor].code].size for s in sources)
 
     def bytes_in_memory(self, dtype: DType) -> int:
         return sum(each.elements * (4 if each.kind is Kind.VECTOR else dtype.size) for each in self.parameters)

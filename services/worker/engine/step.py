@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ...protocol.common_pb2 import Sampling
 
@@ -50,6 +50,7 @@ class Logprobs(NamedTuple):
 class StepResult(NamedTuple):
     tokens: list[int]  # One for each sampled row, in the step's order.
     logprobs: Callable[[int, int], Logprobs]  # Given a row, and how many of the likeliest tokens its slot asked for.
+    words: Any = None  # The array that both are read from.
 
 
 class Runner(Protocol):

@@ -75,7 +75,9 @@ void check_linear(Type type, bool gated, int rows, int width, int inputs) {
   if (gated) return;
   OwnedBatch batch(0, 1, 0);
   batch.table.tokens(0)[0] = outputs - 1;
-  embed(pool, x, matrix, batch);
+  embed(pool, x, matrix, batch, outputs);
+  require(std::all_of(x.data, x.data + inputs, [](float value) { return value == 0; }), "another rank's token");
+  embed(pool, x, matrix, batch, 0);
   require(std::equal(x.data, x.data + inputs, &weights[(outputs - 1) * inputs]), "embed");
 }
 

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,13 +58,21 @@ class CpuBackend(Backend):
         return [LayerCache(start + layer * layer_bytes, stride) for layer in range(shape.layers)]
 
     def new_runner(self, forward: Forward, caches: Sequence[LayerCache], limits: StepLimits) -> Recording:
-        recording = Recording(self._kernels, self._arena, limits)
-        recording.record_sampling(forward(recording, caches))
+        recording = Recording(self._kernels, self._arena, limits, self.role)
+        logits = forward(recording, caches)
+        if self.role.samples:
+            recording.record_sampling(logits)
         return recording
 
-    def embed(self, table: native.Matrix, batch: Recording) -> Buffer:
+    def new_rows(self, batch: Recording, width: int, sampled_only: bool = False) -> Buffer:
+        return batch.new_buffer(width, sampled_only)
+
+    def between_ranks(self, exchange: Callable[..., None], *operands: Buffer) -> None:
+        operands[0].recording.record_call(exchange, operands)
+
+    def embed(self, table: native.Matrix, batch: Recording, first_token: int = 0) -> Buffer:
         out = batch.new_buffer(table.inputs)
-        batch.forward.record("embed", out.rows, table, batch.batch)
+        batch.forward.record("embed", out.rows, table, batch.batch, first_token)
         return out
 
     def add_norm(self, residual: Buffer, x: Buffer | None, weight: Floats, eps: float) -> Buffer:

@@ -69,11 +69,12 @@ def open_library(path: Path) -> ctypes.CDLL:
     signatures: dict[str, list[Any]] = {
         "new_pool": [c_int32],
         "delete_pool": [c_void_p],
+        "pool_progress": [c_void_p],
         "new_program": [],
         "delete_program": [c_void_p],
         "run_program": [c_void_p, c_void_p],
         "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
-        "record_embed": [c_void_p, rows, matrix, batch],
+        "record_embed": [c_void_p, rows, matrix, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
         "record_linear": [c_void_p, rows, rows, matrix, c_void_p],
@@ -85,4 +86,5 @@ def open_library(path: Path) -> ctypes.CDLL:
     for name, arguments in signatures.items():
         function = getattr(library, name)
         function.argtypes, function.restype = arguments, c_void_p if name.startswith("new_") else None
+    library.pool_progress.restype = c_int64
     return library

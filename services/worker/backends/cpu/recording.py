@@ -1,18 +1,22 @@
-"""A step as a list of native calls: recorded once, and replayed for every batch with no Python in between."""
+"""A step as a list of native calls: recorded once, and replayed for every batch with no Python in between.
+
+Only an exchange with other ranks interrupts the list.
+"""
 
 import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....common.units import round_up
 from ...engine.step import Runner, Step, StepResult
-from ..interface import StepLimits
-from ..step_arrays import RESULT_WIDTH, StepArrays, flatten_step, read_results
+from ..interface import Role, StepLimits
+from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
 from . import native
 from .memory import Arena
 
@@ -54,10 +58,11 @@ class Recording(Runner):
 
     depth = 1  # A step takes every core, so launching ahead would hide nothing.
 
-    def __init__(self, kernels: Kernels, arena: Arena, limits: StepLimits) -> None:
+    def __init__(self, kernels: Kernels, arena: Arena, limits: StepLimits, role: Role) -> None:
         layout = limits.layout
-        self._limits = limits
+        self._kernels, self._limits, self._role = kernels, limits, role
         self.forward, self._sampling = Program(kernels), Program(kernels)
+        self._before_forward: list[Callable[[], None]] = []  # Earlier programs, and the exchanges after them.
         self.table = np.zeros((limits.sequences, layout.width), np.int32)
         self._inputs = StepArrays(*np.zeros((len(StepArrays._fields), limits.tokens + 1), np.int32))
         self._results = np.zeros((limits.sequences, RESULT_WIDTH), np.int32)
@@ -65,6 +70,10 @@ class Recording(Runner):
         self.batch = native.Batch(0, 0, 0, *addresses, layout.width, layout.blocks, layout.tokens)
         self._arena = arena  # It also holds the weights and the cache, which the programs point into.
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # Addresses, by size.
+
+    @property
+    def progress(self) -> int:
+        return int(self._kernels.library.pool_progress(self._kernels.pool))
 
     def new_buffer(self, width: int, sampled_only: bool = False) -> Buffer:
         # The extra cache line keeps rows whose width is a power of two from sharing cache sets.
@@ -77,6 +86,11 @@ class Recording(Runner):
         weakref.finalize(buffer, spare.append, address)
         return buffer
 
+    def record_call(self, exchange: Callable[..., None], operands: Sequence[Buffer]) -> None:
+        places = [each.rows for each in operands]  # Not the buffers, whose memory later ops may have.
+        self._before_forward += self.forward.run, lambda: exchange(*map(_as_array, places))
+        self.forward = Program(self._kernels)
+
     def record_sampling(self, logits: Buffer) -> None:
         self._sampling.record("sample", self._results, logits.rows, self.batch)
 
@@ -87,10 +101,23 @@ class Recording(Runner):
         for target, values in zip(self._inputs, arrays, strict=True):
             target[: len(values)] = values
         batch.tokens, batch.sequences, batch.sampled = len(arrays.slots), len(step.slots), len(arrays.sampled_rows)
+        for piece in self._before_forward:
+            piece()
         self.forward.run()
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         self.feed(step)
         self._sampling.run()
-        result = read_results(self._results[: self.batch.sampled])
+        results = self._results[: self.batch.sampled]
+        if self._role.share_tokens and len(results):
+            self._role.share_tokens(tokens := results[:, TOKEN].copy())
+            inputs, rows = self._inputs, self._inputs.sampled_rows[: len(tokens)]
+            self.table[inputs.slots[rows], self._limits.layout.tokens + inputs.positions[rows] + 1] = tokens.clip(0)
+        result = read_results(results)
         return lambda: result
+
+
+def _as_array(rows: native.Rows) -> NDArray[np.float32]:
+    count = ctypes.c_int32.from_address(rows.count).value
+    floats = np.frombuffer((ctypes.c_float * (count * rows.stride)).from_address(rows.data), np.float32)
+    return floats.reshape(count, rows.stride)[:, : rows.width]

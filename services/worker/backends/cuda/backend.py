@@ -12,10 +12,11 @@ from ....common.settings import WorkerSettings
 from ...dtypes import FLOAT32, DType
 from ..interface import CacheShape, Forward, Memory, StepLimits
 from ..reference.backend import ReferenceBackend
+from ..reference.runner import TorchBatch
 from .gpu import Gpu
 from .ops import OPS, KernelOps
 from .programs import KernelError, sources_digest
-from .runner import CudaRunner
+from .runner import CudaBatch, CudaRunner
 from .self_test import Op, SelfTest
 from .trial_steps import Trial, largest_step, varied_step
 
@@ -38,6 +39,11 @@ class CudaBackend(ReferenceBackend):
         except KernelError as error:
             self.fallbacks = dict.fromkeys(OPS, str(error))
         self._settle()
+
+    @property
+    def captures(self) -> bool:
+        # The reference's ops read a step's lengths on the host, which a graph cannot. Sampling is outside the graphs.
+        return self.role.capturable and not self._settings.enforce_eager and set(self.fallbacks) <= {"sample"}
 
     def memory(self) -> Memory:
         return self.gpu.memory()
@@ -66,10 +72,13 @@ class CudaBackend(ReferenceBackend):
             return super().new_cache(shape, blocks)
 
     def new_runner(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> CudaRunner:
-        # The reference's ops read a step's lengths on the host, which a graph cannot. Sampling is outside the graphs.
-        graphs = not self._settings.enforce_eager and set(self.fallbacks) <= {"sample"}
         with _out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization, or add --enforce-eager"):
-            return CudaRunner(self.gpu, lambda batch: forward(batch, caches), self.sample, limits, graphs)
+            return CudaRunner(
+                self.gpu, lambda batch: forward(batch, caches), self.sample, limits, self.captures, self.role
+            )
+
+    def new_rows(self, batch: TorchBatch, width: int, sampled_only: bool = False) -> Tensor:
+        return batch.logits if sampled_only and isinstance(batch, CudaBatch) else super().new_rows(batch, width)
 
     def _test_and_tune(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> None:
         if "linear" not in self.fallbacks:

@@ -44,6 +44,9 @@ def open_gpu(index: int = 0) -> "Gpu":
     if found.cuda and torch.version.cuda:
         installed = {(each.name or "").lower().replace("_", "-") for each in importlib.metadata.distributions()}
         check_packages(installed, int(torch.version.cuda.split(".")[0]), found.cuda, found.extra)
+    if 0 < (count := torch.cuda.device_count()) <= index:
+        because, fix = f"this rank needs GPU {index}, and {count} are visible", "use fewer ranks on this machine"
+        raise Diagnosis("there are too few GPUs", where="opening the GPU", because=because, fix=fix)
     try:
         return Gpu(index)
     except RuntimeError as error:
@@ -55,7 +58,7 @@ class Gpu(Device):
     """Belongs to the thread that made it. All work goes to one stream: not the default, so it can be captured."""
 
     def __init__(self, index: int) -> None:
-        self.place = torch.device("cuda", index)
+        self.place, self.progress = torch.device("cuda", index), 0
         torch.cuda.set_device(index)
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
@@ -67,6 +70,10 @@ class Gpu(Device):
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = getattr(properties, "shared_memory_per_block_optin", _USUAL_SHARED_BYTES)
         self._held = self._outside_torch = 0
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream.cuda_stream)
 
     def compiler_version(self) -> str:
         """Raises KernelError if none of our kernels can run here."""
@@ -82,7 +89,7 @@ class Gpu(Device):
 
     def load(self, built: Any, name: str, sizes: Sequence[int], shared_bytes: int) -> Function:
         """`sizes` are those of the kernel's parameters, which only the emulator can check."""
-        return load_function(built, name, shared_bytes, self._stream.cuda_stream)
+        return load_function(built, name, shared_bytes, self.stream)
 
     def upload(self, words: NDArray[np.int32]) -> Tensor:
         # torch keeps a pool of pinned buffers, and hands one out again only when its copy has ended.

@@ -14,8 +14,9 @@ from .linears import Linears, Product
 from .programs import HEAD_SIZES, NARROW, REDUCE_BYTES, WIDE, KernelError, program
 from .runner import CudaBatch
 
-OPS = ("embed", "add_norm", "linear", "gated_linear", "rotate_and_store", "attend", "logits", "sample")
+OPS = ("embed", "add_norm", "linear", "gated_linear", "rotate_and_store", "attend", "sum_parts", "logits", "sample")
 _HEADS_PER_BLOCK = 4
+_SUM_THREADS = 128
 
 
 class KernelOps:
@@ -26,11 +27,12 @@ class KernelOps:
         self._head_starts: dict[tuple[int, ...], Tensor] = {}
         self.linears = Linears(gpu, self._library, dtype)
 
-    def embed(self, table: Tensor, batch: CudaBatch) -> Tensor:
+    def embed(self, table: Tensor, batch: CudaBatch, first_token: int = 0) -> Tensor:
         rows, width = len(batch.slots), table.shape[1]
         out = table.new_empty((rows, width), dtype=torch.float32)
+        held = {"first_token": first_token, "tokens": len(table)}
         self._library.get(self._rowwise, "embed")(
-            rows, _row_threads(width), out=out, embedding=table, width=width, **_tokens(batch)
+            rows, _row_threads(width), out=out, embedding=table, width=width, **held, **_tokens(batch)
         )
         return out
 
@@ -50,7 +52,16 @@ class KernelOps:
     def logits(self, x: Tensor, matrix: Tensor, batch: CudaBatch) -> Tensor:
         product = Product(matrix, to_logits=True)
         way = self.linears.choose(product, len(batch.logits))
-        return self.linears.run(way, product, x, batch.logits, batch.sampled_rows)
+        whole = batch.logits.shape[1] == len(matrix)  # Or else these are one tensor rank's.
+        out = batch.logits if whole else self.linears.new_output(product, len(batch.logits))
+        return self.linears.run(way, product, x, out, batch.sampled_rows)
+
+    def sum_parts(self, parts: Tensor, out: Tensor) -> None:
+        if len(out) % 4:
+            raise KernelError("the kernel needs a hidden size that is a multiple of 4")
+        self._library.get(self._rowwise, "sum_parts")(
+            ceil_div(len(out), 4 * _SUM_THREADS), _SUM_THREADS, out=out, parts=parts, count=len(parts), size=len(out)
+        )
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: CudaBatch) -> None:
         self._library.get(self._rowwise, "rotate_and_store")(

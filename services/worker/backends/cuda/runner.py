@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...engine.step import Step
-from ..interface import StepLimits
+from ..interface import Role, StepLimits
 from ..reference.runner import TorchBatch, TorchRunner
 from ..step_arrays import StepArrays, flatten_step
 from .attention_work import array_sizes, most_parts, plan_attention
@@ -33,8 +33,6 @@ class CudaBatch(TorchBatch):
 
 
 class CudaRunner(TorchRunner):
-    depth = 2  # The next step is scheduled and launched while this one runs.
-
     def __init__(
         self,
         gpu: Gpu,
@@ -42,10 +40,15 @@ class CudaRunner(TorchRunner):
         sample: Callable[[Tensor, TorchBatch], Tensor],
         limits: StepLimits,
         graphs: bool,
+        role: Role = Role(),  # noqa: B008
     ) -> None:
-        super().__init__(gpu, forward, sample, limits, array_sizes(limits))
+        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits))
+        # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
+        self.depth = 2 if role.capturable else 1
         most = min(limits.sequences, limits.tokens)
-        self._logits = torch.empty((most, limits.layout.vocab_size), dtype=torch.float32, device=gpu.place)
+        self._logits = torch.empty(
+            (most, limits.layout.vocab_size * role.samples), dtype=torch.float32, device=gpu.place
+        )
         most = min(most, _GRAPH_SIZES[-1])
         self.graph_sizes = [*(size for size in _GRAPH_SIZES if size < most), most] if graphs else []
         self._words["slots"].fill_(-1)  # The warm-up before a capture must touch no sequence.

@@ -113,7 +113,7 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
     """What an op changes in place."""
     if name == "sample":
         return [arguments[1].table]
-    return [arguments[index] for index in {"add_norm": [0], "rotate_and_store": [0, 2]}.get(name, [])]
+    return [arguments[index] for index in {"add_norm": [0], "rotate_and_store": [0, 2], "sum_parts": [1]}.get(name, [])]
 
 
 def _parts(name: str, result: Tensor | None) -> list[Tensor]:

@@ -53,10 +53,17 @@ class ReferenceBackend(Backend):
         return list(torch.empty(size, dtype=self.cache_type, device=self.device.place))
 
     def new_runner(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> Runner:
-        return TorchRunner(self.device, lambda batch: forward(batch, caches), self.sample, limits)
+        return TorchRunner(self.device, lambda batch: forward(batch, caches), self.sample, limits, self.role)
 
-    def embed(self, table: Tensor, batch: TorchBatch) -> Tensor:
-        return table[batch.table[batch.slots, batch.layout.tokens + batch.positions]].float()
+    def new_rows(self, batch: TorchBatch, width: int, sampled_only: bool = False) -> Tensor:
+        return batch.table.new_empty(
+            (len(batch.sampled_rows if sampled_only else batch.slots), width), dtype=torch.float32
+        )
+
+    def embed(self, table: Tensor, batch: TorchBatch, first_token: int = 0) -> Tensor:
+        rows = batch.table[batch.slots, batch.layout.tokens + batch.positions] - first_token
+        held = rows.clamp(0, len(table) - 1)
+        return table[held].float().masked_fill_((held != rows)[:, None], 0)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
@@ -64,6 +71,7 @@ class ReferenceBackend(Backend):
         return _norm(residual, weight, eps).to(self.activation_type)
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        self.device.progress += 1
         return _project(x, matrix, bias, x.dtype)
 
     def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -110,12 +118,12 @@ class ReferenceBackend(Backend):
     def sample(self, logits: Tensor, batch: TorchBatch) -> Tensor:
         """Return a row of results for each row of logits, and append the tokens to the slot table."""
         host, results = batch.host, np.zeros((len(logits), RESULT_WIDTH), np.int32)
-        slots, positions = batch.slots[batch.sampled_rows], batch.positions[batch.sampled_rows] + 1
+        slots = batch.slots[batch.sampled_rows]
         rows = zip(logits.cpu().numpy(), batch.table[slots].cpu().numpy(), results, strict=True)
         for (own_logits, slot, result), position in zip(rows, host.positions[host.sampled_rows].tolist(), strict=True):
             sample_row(own_logits, slot, batch.layout, position + 1, result)
         on_device = self.device.upload(results.ravel()).view(results.shape)
-        batch.table[slots, batch.layout.tokens + positions] = on_device[:, TOKEN].clamp(min=0)
+        batch.append(on_device[:, TOKEN])
         return on_device
 
 

@@ -12,6 +12,7 @@ class Device:
     def __init__(self) -> None:
         self.place = torch.device("cpu")
         self.architecture: str = torch.backends.cpu.get_cpu_capability()
+        self.progress = 0  # The reference counts its products here.
 
     def upload(self, words: NDArray[np.int32]) -> Tensor:
         """Copy a flat array without waiting. The caller must not change it afterwards."""

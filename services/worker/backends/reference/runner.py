@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...engine.step import Runner, Step, StepResult
-from ..interface import StepLimits
+from ..interface import Role, StepLimits
 from ..slot_table import SlotLayout, Words
-from ..step_arrays import StepArrays, flatten_step, read_results
+from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
 from .device import Device
 
 
@@ -23,6 +23,11 @@ class TorchBatch:
     positions: Tensor
     sampled_rows: Tensor
     host: StepArrays
+
+    def append(self, tokens: Tensor) -> None:
+        """Put the token of each row that samples in the slot table."""
+        rows = self.sampled_rows
+        self.table[self.slots[rows], self.layout.tokens + self.positions[rows] + 1] = tokens.clamp(min=0)
 
 
 class DeviceWords:
@@ -65,16 +70,28 @@ class TorchRunner(Runner):
         forward: Callable[[TorchBatch], Tensor],
         sample: Callable[[Tensor, TorchBatch], Tensor],
         limits: StepLimits,
+        role: Role,
         more_arrays: dict[str, int] | None = None,
     ) -> None:
         self._device, self._forward, self._sample, self._layout = device, forward, sample, limits.layout
+        self._role = role
         sizes = dict.fromkeys(("slots", "positions", "sampled_rows"), limits.tokens) | (more_arrays or {})
         self._words = DeviceWords(device, {"table": limits.sequences * limits.layout.width, **sizes})
         self._table = self._words["table"].view(limits.sequences, -1)
 
+    @property
+    def progress(self) -> int:
+        return self._device.progress
+
     def launch(self, step: Step) -> Callable[[], StepResult]:
         logits, batch = self.feed(step)
-        wait = self._device.download(self._sample(logits, batch))
+        role, rows = self._role, len(batch.sampled_rows)
+        results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, RESULT_WIDTH))
+        wait = self._device.download(results)
+        if role.share_tokens and rows:
+            role.share_tokens(tokens := results[:, TOKEN].contiguous() if role.samples else results.new_empty(rows))
+            if not role.samples:
+                batch.append(tokens)
         return lambda: read_results(wait())
 
     def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:

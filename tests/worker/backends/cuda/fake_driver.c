@@ -12,6 +12,9 @@ int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuGetErrorName(int status, const char** name) { return *name = "CUDA_ERROR_MADE_UP", 0; }
 int cuGetErrorString(int status, const char** text) { return *text = "made up", 0; }
 
+// NVRTC 13 looks here for the driver's own cache of compilations.
+int cuGetExportTable(const void** table, const void* id) { return 801; }
+
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   const int card = device ? setting("CARD") : 90;
   return *value = attribute == 75 ? card / 10 : attribute == 76 ? card % 10 : -1, 0;

@@ -9,7 +9,18 @@ RUNS = [(2, 0, 19), (0, 47, 1), (1, 14, 3)]
 @pytest.mark.parametrize("width", [4, 60, 1100])
 def test_embedding(bench, width):
     table, batch = bench.random(50, width), bench.batch(RUNS)
-    assert same_bits(bench.ours.embed(table, batch), bench.reference.embed(table, batch))
+    whole = bench.ours.embed(table, batch)
+    assert same_bits(whole, bench.reference.embed(table, batch))
+    parts = [bench.ours.embed(table[first : first + 17].clone(), batch, first) for first in (0, 17, 34)]
+    assert torch.equal(sum(parts), whole) and same_bits(parts[1], bench.reference.embed(table[17:34], batch, 17))
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (3, 516), (11, 1100)], ids=str)
+def test_tensor_ranks_parts_are_added_in_order(bench, shape):
+    parts, (ours, expected) = bench.random(*shape) * bench.random(*shape) ** 3, bench.random(2, shape[1])
+    bench.ours.sum_parts(parts, ours)
+    bench.reference.sum_parts(parts, expected)
+    assert same_bits(ours, expected)
 
 
 @pytest.mark.parametrize("width", [4, 60, 1100, 8200])

@@ -77,10 +77,11 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
   });
 }
 
-void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch) {
+void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token) {
   with_type(table.type, [&](auto stored) {
     pool.for_each(batch.tokens, 2, [&](int row) {
-      const int token = batch.table.tokens(batch.slots[row])[batch.positions[row]];
+      const int token = batch.table.tokens(batch.slots[row])[batch.positions[row]] - first_token;
+      if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
       const auto* source = find_row<decltype(stored)>(table, token);
       for (int k = 0; k < table.inputs; k++) out.row(row)[k] = widen(source[k * kPanel]);
     });

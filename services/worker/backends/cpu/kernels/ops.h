@@ -66,7 +66,7 @@ struct Attention {
 };
 
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type);
-void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch);
+void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token);
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias);

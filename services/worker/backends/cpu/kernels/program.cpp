@@ -15,6 +15,7 @@ extern "C" {
 
 ThreadPool* new_pool(int threads) { return new ThreadPool(threads); }
 void delete_pool(ThreadPool* pool) { delete pool; }
+uint64_t pool_progress(const ThreadPool* pool) { return pool->progress(); }
 
 Program* new_program() { return new Program; }
 void delete_program(Program* program) { delete program; }
@@ -27,8 +28,9 @@ void write_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_row, in
   write_rows(*pool, *matrix, first_row, count, rows, type);
 }
 
-void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch) {
-  program->push_back([=, out = *out, table = *table](ThreadPool& pool) { embed(pool, out, table, *batch); });
+void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch, int first_token) {
+  program->push_back(
+      [=, out = *out, table = *table](ThreadPool& pool) { embed(pool, out, table, *batch, first_token); });
 }
 
 void record_add_norm(Program* program, const Rows* out, const Rows* residual, const Rows* x, const float* weight,

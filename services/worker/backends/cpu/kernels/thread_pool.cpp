@@ -79,7 +79,10 @@ void ThreadPool::work(int thread) {
   int finished = 0;
   for (int offset = 0; offset < size(); offset++) {
     std::atomic<uint64_t>& bounds = runs_[(thread + offset) % size()].bounds;
-    for (int task; (task = take(bounds, offset == 0)) >= 0; finished++) call_(context_, task);
+    for (int task; (task = take(bounds, offset == 0)) >= 0; finished++) {
+      call_(context_, task);
+      if (thread == 0) count_task();
+    }
   }
   if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }

@@ -21,11 +21,14 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(runs_.size()); }
 
+  // How many tasks the calling thread has finished. Any thread may ask.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+
   // Calls task(0) to task(count - 1), in no set order, and returns when all have ended. One caller at a time.
   template <class Task>
   void for_each(int count, const Task& task) {
     if (count == 1 || size() == 1) {
-      for (int index = 0; index < count; index++) task(index);
+      for (int index = 0; index < count; index++) task(index), count_task();
     } else if (count > 0) {
       share(count, &task, [](const void* context, int index) { (*static_cast<const Task*>(context))(index); });
     }
@@ -46,6 +49,7 @@ class ThreadPool {
     std::atomic<uint64_t> bounds{0};  // The end in the upper half, and the next task in the lower.
   };
 
+  void count_task() { progress_.store(progress() + 1, std::memory_order_relaxed); }
   void share(int count, const void* context, Call call);
   void work(int thread);
   void serve(int thread);
@@ -60,6 +64,7 @@ class ThreadPool {
   std::atomic<int> sleepers_{0};
   std::atomic<bool> closing_{false};
 
+  alignas(128) std::atomic<uint64_t> progress_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   std::mutex mutex_;
   std::condition_variable wake_;

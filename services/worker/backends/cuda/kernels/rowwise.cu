@@ -3,12 +3,14 @@
 
 using namespace tokenyard;
 
-// out[rows, width] = each token's row of embedding[vocabulary, width]. A block takes a row; `width` is a multiple of 4.
+// out[rows, width] = each token's row of embedding[tokens, width], which starts at `first_token`, or zeros if it has
+// none. A block takes a row; `width` is a multiple of 4.
 extern "C" __global__ void embed(float* out, const Element* embedding, SlotTable table, const int* slots,
-                                 const int* positions, int width) {
-  const int slot = slots[blockIdx.x], token = slot < 0 ? 0 : table.tokens(slot)[positions[blockIdx.x]];
+                                 const int* positions, int width, int first_token, int tokens) {
+  const int slot = slots[blockIdx.x], token = slot < 0 ? -1 : table.tokens(slot)[positions[blockIdx.x]] - first_token;
+  const bool held = token >= 0 && token < tokens;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    store4(out + Index(blockIdx.x) * width + i, load4(embedding + Index(token) * width + i));
+    store4(out + Index(blockIdx.x) * width + i, held ? load4(embedding + Index(token) * width + i) : Floats4{});
   }
 }
 
@@ -45,6 +47,19 @@ extern "C" __global__ void gate(Element* out, const Element* x, int width) {
     UNROLL for (int j = 0; j < 4; j++) y.at[j] = silu_times(y.at[j], up.at[j]);
     store4(out + start + i, y);
   }
+}
+
+// out[size] = the rows of parts[count, size], one from each tensor rank, added from first to last in float32. A thread
+// takes 4 columns; `size` is a multiple of 4.
+extern "C" __global__ void sum_parts(Element* out, const Element* parts, int count, int size) {
+  const Index at = 4 * (Index(blockIdx.x) * threads() + thread());
+  if (at >= size) return;
+  Floats4 sum = load4(parts + at);
+  UNROLL_8 for (int part = 1; part < count; part++) {
+    const Floats4 added = load4(parts + Index(part) * size + at);
+    UNROLL for (int j = 0; j < 4; j++) sum.at[j] += added.at[j];
+  }
+  store4(out + at, sum);
 }
 
 namespace {

@@ -1,0 +1,123 @@
+from . import common_pb2 as _common_pb2
+from . import report_pb2 as _report_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Activity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVITY_UNSPECIFIED: _ClassVar[Activity]
+    ACTIVITY_IDLE: _ClassVar[Activity]
+    ACTIVITY_WORKING: _ClassVar[Activity]
+    ACTIVITY_WAITING: _ClassVar[Activity]
+ACTIVITY_UNSPECIFIED: Activity
+ACTIVITY_IDLE: Activity
+ACTIVITY_WORKING: Activity
+ACTIVITY_WAITING: Activity
+
+class Entry(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    value: bytes
+    def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class Word(_message.Message):
+    __slots__ = ("join", "pulse", "failure", "echo", "stop")
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    PULSE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    join: Join
+    pulse: Pulse
+    failure: _report_pb2.Diagnosis
+    echo: _report_pb2.Diagnosis
+    stop: bool
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., echo: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("machine", "rank", "terms")
+    class TermsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    machine: int
+    rank: int
+    terms: _containers.ScalarMap[str, str]
+    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Pulse(_message.Message):
+    __slots__ = ("phase", "activity", "progress", "steps")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    activity: Activity
+    progress: int
+    steps: int
+    def __init__(self, phase: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., progress: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class Ruling(_message.Message):
+    __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress")
+    MISSING_MACHINES_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    missing_machines: _containers.RepeatedScalarFieldContainer[int]
+    stopping: bool
+    ended: bool
+    diagnosis: _report_pb2.Diagnosis
+    progress: int
+    def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ...) -> None: ...
+
+class RankStep(_message.Message):
+    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples")
+    class Admission(_message.Message):
+        __slots__ = ("slot", "prompt_length", "vocab_size", "sampling")
+        SLOT_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+        VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+        SAMPLING_FIELD_NUMBER: _ClassVar[int]
+        slot: int
+        prompt_length: int
+        vocab_size: int
+        sampling: _common_pb2.Sampling
+        def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ...) -> None: ...
+    class Run(_message.Message):
+        __slots__ = ("slot", "start", "values")
+        SLOT_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        slot: int
+        start: int
+        values: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, slot: _Optional[int] = ..., start: _Optional[int] = ..., values: _Optional[_Iterable[int]] = ...) -> None: ...
+    ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    admissions: _containers.RepeatedCompositeFieldContainer[RankStep.Admission]
+    new_tokens: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
+    new_blocks: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    samples: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,0 +1,51 @@
+"""How ranks exchange tensors. Every rank of a set makes matching calls, in the same order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Transfers = Sequence[tuple[int, Tensor]]  # Each with the other rank's place in the set.
+
+
+class Collectives(ABC):
+    """Tensors are contiguous, and not empty. A call takes effect in order with the device's other work."""
+
+    def __init__(self, place: int, size: int) -> None:
+        self.place, self.size = place, size
+
+    @property
+    def others(self) -> list[int]:
+        return [place for place in range(self.size) if place != self.place]
+
+    @abstractmethod
+    def all_reduce(self, x: Tensor) -> None:
+        """Sum in place, in an order that the library may choose by the size."""
+
+    @abstractmethod
+    def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        """Send and receive, all at once."""
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        """`out` has a row for each rank's `x`."""
+        out[self.place].copy_(x)
+        self.exchange([(other, x) for other in self.others], [(other, out[other]) for other in self.others])
+
+    def check(self) -> None:  # noqa: B027
+        """Raise PeerLost if work that was launched has failed. Any thread may call this."""
+
+
+class Muted(Collectives):
+    """Lets a rank rehearse alone, in the memory that the real exchanges take. It receives noise."""
+
+    def __init__(self, place: int, size: int) -> None:
+        super().__init__(place, size)
+        torch.manual_seed(0)  # So that the self-test is the same at every start.
+
+    def all_reduce(self, x: Tensor) -> None:
+        pass
+
+    def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        for _, tensor in receives:
+            tensor.normal_() if tensor.is_floating_point() else tensor.zero_()

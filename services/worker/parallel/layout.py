@@ -1,0 +1,168 @@
+"""Which rank holds which part of a model. Shares may be uneven, so any number of ranks works."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ...common.parallel_settings import ParallelSettings, refusal
+from ...common.units import ceil_div
+from ..models.architecture import Architecture
+
+_MOST_SUGGESTIONS = 6
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks count through a stage first, so that those that exchange the most share a machine."""
+
+    parts: int = 1  # Tensor ranks in each stage.
+    stages: int = 1
+    machines: int = 1
+
+    @classmethod
+    def of(cls, settings: ParallelSettings) -> "Layout":
+        return cls(settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.nnodes or 1)
+
+    @property
+    def ranks(self) -> int:
+        return self.parts * self.stages
+
+    @property
+    def sampler(self) -> int:
+        return self.ranks - self.parts
+
+    def machine_of(self, rank: int) -> int:
+        return rank * self.machines // self.ranks
+
+    def on_machine(self, machine: int) -> range:
+        count = self.ranks // self.machines
+        return range(machine * count, (machine + 1) * count)
+
+    def in_stage(self, stage: int) -> range:
+        return range(stage * self.parts, (stage + 1) * self.parts)
+
+    def name(self, rank: int) -> str:
+        places = [f"stage {rank // self.parts}"] * (self.stages > 1 and self.parts > 1)
+        places += [f"machine {self.machine_of(rank)}"] * (self.machines > 1)
+        return f"rank {rank}" + (f" ({', '.join(places)})" if places else "")
+
+    def machine_name(self, machine: int) -> str:
+        first, *more = self.on_machine(machine)
+        return f"machine {machine} ({f'ranks {first} to {more[-1]}' if more else f'rank {first}'})"
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds. A KV head that serves the queries of several ranks is held by each."""
+
+    layers: range
+    heads: range
+    kv_heads: range
+    head_starts: tuple[int, ...]  # As in Attention, among its own heads.
+    mlp: range
+    vocab: range
+    part: int
+    embeds: bool
+    outputs: bool  # It has the last layer, and so the final norm and the output matrix.
+
+
+def share_of(model: Architecture, parts: int = 1, partition: Sequence[int] = (), rank: int = 0) -> Share:
+    """By default, the whole model."""
+    stage, part = divmod(rank, parts)
+    bounds = [0, *itertools.accumulate(partition or [model.layers])]
+    heads, group = _cut(model.heads, parts, 1)[part], model.heads // model.kv_heads
+    kv_heads = range(heads.start // group, ceil_div(heads.stop, group))
+    return Share(
+        layers=range(bounds[stage], bounds[stage + 1]),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_starts=(*(max(0, head * group - heads.start) for head in kv_heads), len(heads)),
+        mlp=split_width(model.mlp_size, parts)[part],
+        vocab=split_width(model.vocab_size, parts)[part],
+        part=part,
+        embeds=stage == 0,
+        outputs=bounds[stage + 1] == model.layers,
+    )
+
+
+def split_width(size: int, parts: int) -> list[range]:
+    """The CUDA linear needs multiples of 8, and reads multiples of 64 faster."""
+    return _cut(size, parts, 64 if size >= 1024 * parts else 8 if size >= 8 * parts else 1)
+
+
+def _cut(size: int, parts: int, unit: int) -> list[range]:
+    units = ceil_div(size, unit)
+    bounds = [min(size, ceil_div(units * part, parts) * unit) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def split_layers(layers: int, room: Sequence[int]) -> list[int]:
+    """Each stage's number of layers, given its room for them, so that the tightest stage has the largest KV cache.
+
+    A stage's cache per layer is its room per layer, less the weights, so each layer goes where that stays greatest.
+    """
+    counts = [1] * len(room)
+    for _ in range(layers - len(room)):
+        counts[max(range(len(room)), key=lambda stage: room[stage] / (counts[stage] + 1))] += 1
+    return counts
+
+
+def given_partition(settings: ParallelSettings) -> list[int]:
+    return [int(count) for count in (settings.pp_layer_partition or "").split(",") if count]
+
+
+def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | None) -> None:
+    """Refuse what cannot work, and name what would. `gpus` is this machine's number, if they will be used."""
+    layout, replicas, partition = Layout.of(settings), settings.data_parallel_size, given_partition(settings)
+    parts, stages, machines = layout.parts, layout.stages, layout.machines
+    typed = _flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
+    needed, ranks, other = replicas * ceil_div(layout.ranks, machines), layout.ranks, ""
+    if parts > _most_parts(model):
+        what = "attention heads" if parts > model.heads else "MLP rows" if parts > model.mlp_size else "tokens"
+        because = f"each tensor rank needs some of the {what}, and the model has {_most_parts(model)}"
+    elif stages > model.layers:
+        because = f"each stage needs a layer, and the model has {model.layers}"
+    elif ranks % machines:
+        because = f"that is {ranks} rank{'s' * (ranks > 1)}, which {machines} machines cannot share equally"
+    elif gpus is not None and needed > gpus:
+        because = f"it needs {needed} GPUs on this machine, and {gpus} {'is' if gpus == 1 else 'are'} visible"
+        other = "; or check CUDA_VISIBLE_DEVICES; or add machines, with --nnodes"
+    else:
+        return _check_partition(partition, stages, model.layers)
+
+    if gpus is not None and replicas > gpus:
+        raise refusal(f"cannot use {typed}", because, f"lower -dp to {gpus}{other}")
+    most = ceil_div(ranks, machines) if gpus is None else min(ceil_div(ranks, machines), gpus // replicas)
+    fix = "use " + (
+        ", or ".join(itertools.islice(_layouts(model, most, machines), _MOST_SUGGESTIONS)) or "fewer machines"
+    )
+    raise refusal(f"cannot use {typed}", because, fix + other)
+
+
+def _check_partition(partition: list[int], stages: int, layers: int) -> None:
+    if partition and (len(partition) != stages or sum(partition) != layers):
+        even = ",".join(str(len(each)) for each in _cut(layers, stages, 1))
+        raise refusal(
+            f"cannot use the layer partition {','.join(map(str, partition))}",
+            f"it has {sum(partition)} layers in {len(partition)} stages, and the model has {layers} and -pp is {stages}",
+            f"give --pp-layer-partition or VLLM_PP_LAYER_PARTITION a split such as {even}, or leave both out",
+        )
+
+
+def _layouts(model: Architecture, most_per_machine: int, machines: int) -> Iterator[str]:
+    """Those with the most ranks that any can have."""
+    most_parts = _most_parts(model)
+    for count in range(min(most_per_machine, most_parts * model.layers // machines), 0, -1):
+        ranks = count * machines
+        stages = [each for each in range(1, model.layers + 1) if ranks % each == 0 and ranks // each <= most_parts]
+        if stages:
+            yield from (_flags(ranks // each, each) for each in stages)
+            return
+
+
+def _most_parts(model: Architecture) -> int:
+    return min(model.heads, model.mlp_size, model.vocab_size)
+
+
+def _flags(parts: int, stages: int) -> str:
+    return " ".join([f"-tp {parts}"] * (parts > 1 or stages == 1) + [f"-pp {stages}"] * (stages > 1))

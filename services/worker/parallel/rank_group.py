@@ -1,0 +1,185 @@
+"""A rank's side of its group: it meets the others through the coordinator, and then connects to them directly."""
+
+import itertools
+import json
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from ...common.errors import Diagnosis, brief
+from ...common.parallel_settings import ParallelSettings
+from ...common.ports import join_address
+from ...protocol import group_pb2
+from ..backends.cpu.backend import CpuBackend
+from ..backends.cuda.backend import CudaBackend
+from ..backends.interface import Backend, Role
+from ..engine.step import Runner
+from .collectives import Collectives, Muted
+from .group import Group, Seat
+from .layout import Layout, given_partition
+from .member import Member
+from .nccl import NcclCollectives
+from .steps import Leader, Wire, follow
+from .team import Team
+from .torch_collectives import TorchWorld
+from .vitals import CONNECTING, IDLE, PULSE_SECONDS, SERVING, PeerLost
+
+_GREETING_BYTES = 32
+_SECONDS_TO_GREET = 5
+
+
+class RankGroup(Group):
+    def __init__(self, settings: ParallelSettings, rank: int) -> None:
+        """The settings name the coordinator's address and port."""
+        self.layout, self.rank, self.partition = Layout.of(settings), rank, given_partition(settings)
+        local = self.layout.on_machine(self.layout.machine_of(rank))
+        super().__init__(
+            Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
+        )
+        self._master, self._wanted = (settings.master_addr or "", settings.master_port or 0), settings.collectives
+        self._leader: Leader | None = None
+        self._wires: dict[int, Wire] = {}
+        self._check: Callable[[], None] = lambda: None
+        self._rounds = itertools.count()
+        self._used = ""
+        self.member = Member(join_address(*self._master), group_pb2.Join(rank=rank), self._hear)
+
+    def enter(self, phase: str) -> None:
+        self.member.vitals.phase = phase
+        self.member.vitals.progress += 1
+
+    def gather(self, value: Any) -> list[Any]:
+        turn = next(self._rounds)
+        self.member.put(f"{turn}/{self.rank}", json.dumps(value).encode())
+        return [json.loads(self.member.get(f"{turn}/{rank}")) for rank in range(self.layout.ranks)]
+
+    def connect(self, backend: Backend, reproducible: bool) -> Team:
+        layout, on_gpu = self.layout, backend.on_gpu
+        gpu = backend.gpu if isinstance(backend, CudaBackend) else None
+        if not on_gpu and self._wanted == "nccl":
+            because = f"it is for GPUs, and {layout.name(self.rank)} runs on the CPU"
+            raise Diagnosis("cannot use --collectives nccl", where=CONNECTING, because=because, fix="leave it out")
+        self._used = "gloo" if self._wanted == "gloo" or not on_gpu else "RCCL" if torch.version.hip else "NCCL"
+        if isinstance(backend, CpuBackend):
+            torch.set_num_threads(1)  # Its threads would spin on the kernels' cores.
+        address = self._own_address()
+        self.enter(CONNECTING)
+        self._wires = self._accept_followers(address) if self.rank == 0 else {0: self._reach_leader()}
+        stage, pipeline = self._open_collectives(address, gpu.stream if gpu else 0)
+        team = Team(stage, pipeline, backend, reproducible)
+        shares = layout.stages == 1
+        backend.role = Role(self.rank == layout.sampler, self._used == "NCCL", team.share_tokens if shares else None)
+        self._check = team.check
+        threading.Thread(target=self._poll, name="errors", daemon=True).start()
+        team.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
+        self.way = self._used + " through the host" * (on_gpu and self._used == "gloo")
+        if layout.parts > 1:
+            self.way += ", summing in rank order" if team.in_rank_order else ", with its own all-reduce"
+        return team
+
+    def lead(self, runner: Runner) -> Runner:
+        vitals = self.member.vitals
+        vitals.phase, vitals.activity, vitals.more_progress = SERVING, IDLE, lambda: runner.progress
+        if self.rank == 0:
+            self._leader = Leader(runner, self.layout, self._wires, vitals, self._check)
+        return self._leader or runner
+
+    def follow(self, runner: Runner) -> NoReturn:
+        follow(runner, self._wires[0], self.rank == self.layout.sampler, self.member.vitals, self._check)
+
+    def report_echo(self, error: PeerLost) -> None:
+        fix = "check the network between the machines, and start again"
+        if self._used in ("NCCL", "RCCL"):
+            fix = "start again with NCCL_DEBUG=WARN to see NCCL's own reason, or use the slower --collectives gloo"
+        name, where = self.layout.name(self.rank), self.member.vitals.phase
+        diagnosis = Diagnosis(f"{name} cannot exchange data with the others", where=where, because=str(error), fix=fix)
+        self.member.say(group_pb2.Word(echo=diagnosis.message))
+
+    def _hear(self, ruling: group_pb2.Ruling | None) -> None:
+        if ruling and self._leader:
+            self._leader.group_progress = ruling.progress
+
+    def _poll(self) -> None:
+        """The step's own thread may be waiting for a GPU that waits for a dead rank."""
+        try:
+            while True:
+                time.sleep(PULSE_SECONDS)
+                self._check()
+        except PeerLost as error:
+            self.report_echo(error)
+
+    def _open_collectives(self, address: str, stream: int) -> tuple[Collectives, Collectives]:
+        layout = self.layout
+        stages = [layout.in_stage(stage) for stage in range(layout.stages)]
+        pipelines = [range(part, layout.ranks, layout.parts) for part in range(layout.parts)]
+        world = None
+        if self._used != "NCCL":
+            world = TorchWorld(
+                self.member, "gloo" if self._used == "gloo" else "nccl", self.rank, layout.ranks, address
+            )
+
+        def open_own(sets: list[range]) -> Collectives:
+            own = next(ranks for ranks in sets if self.rank in ranks)
+            if len(own) == 1:
+                return Muted(0, 1)
+            if world:
+                return world.split(sets)
+            return NcclCollectives(self.member, f"nccl/{own}", own.index(self.rank), len(own), stream)
+
+        return open_own(stages), open_own(pipelines)
+
+    def _own_address(self) -> str:
+        """The one on the way to machine 0. That machine takes the one at which another found it."""
+        with socket.create_connection(self._master) as probe:
+            own, master = probe.getsockname()[0], probe.getpeername()[0]
+        master = self.gather(master)[-1]
+        if self.layout.machine_of(self.rank) == 0:
+            try:
+                _listen(master).close()
+            except OSError:  # It is translated on the way.
+                return str(own)
+            return str(master)
+        return str(own)
+
+    def _accept_followers(self, address: str) -> dict[int, Wire]:
+        greetings = {secrets.token_bytes(_GREETING_BYTES): rank for rank in range(1, self.layout.ranks)}
+        wires = {}
+        with _listen(address) as server:
+            for greeting, rank in greetings.items():
+                self.member.put(
+                    f"steps/{rank}", json.dumps([address, server.getsockname()[1], greeting.hex()]).encode()
+                )
+            while greetings:
+                with self.member.vitals:
+                    connection, _ = server.accept()
+                connection.settimeout(_SECONDS_TO_GREET)
+                try:
+                    rank = greetings.pop(connection.recv(_GREETING_BYTES, socket.MSG_WAITALL))
+                except (OSError, KeyError):  # Not one of ours.
+                    connection.close()
+                else:
+                    wires[rank] = Wire(connection, self.layout.name(rank))
+        return wires
+
+    def _reach_leader(self) -> Wire:
+        address, port, greeting = json.loads(self.member.get(f"steps/{self.rank}"))
+        try:
+            connection = socket.create_connection((address, port), timeout=4 * _SECONDS_TO_GREET)
+            connection.sendall(bytes.fromhex(greeting))
+        except OSError as error:
+            raise Diagnosis(
+                f"cannot reach rank 0 at {join_address(address, port)}",
+                where=CONNECTING,
+                because=brief(error),
+                fix="allow every TCP port between the group's machines, with no address translation",
+            ) from None
+        return Wire(connection, self.layout.name(0))
+
+
+def _listen(address: str) -> socket.socket:
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

@@ -1,0 +1,146 @@
+"""Rank 0 schedules, and sends each step to the others. In a pipeline, the rank that samples sends its results back."""
+
+import contextlib
+import queue
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import NoReturn
+
+import numpy as np
+
+from ...common.errors import brief
+from ...protocol.group_pb2 import RankStep
+from ..backends.step_arrays import RESULT_WIDTH, read_results
+from ..engine.step import Admission, Run, Runner, Step, StepResult
+from .layout import Layout
+from .vitals import IDLE, WORKING, PeerLost, Vitals
+
+_LENGTH = struct.Struct("<I")
+_SECONDS_BEFORE_IDLE = 0.05
+
+
+class Wire:
+    """Messages to and from one other rank. gRPC would add two hops between threads to every step."""
+
+    def __init__(self, connection: socket.socket, other: str) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection, self._other = connection, other
+
+    def send(self, body: bytes) -> None:
+        with self._errors():
+            self._connection.sendall(_LENGTH.pack(len(body)) + body)
+
+    def receive(self) -> bytearray:
+        return self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0])
+
+    def has_more(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._connection, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
+
+    def _read(self, size: int) -> bytearray:
+        body = bytearray(size)
+        rest = memoryview(body)
+        with self._errors():
+            while rest:
+                if not (count := self._connection.recv_into(rest)):
+                    raise OSError("it was closed")
+                rest = rest[count:]
+        return body
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise PeerLost(f"its connection to {self._other} broke: {brief(error)}") from None
+
+
+def encode(step: Step) -> bytes:
+    message = RankStep(slots=step.slots, starts=step.starts, counts=step.counts, samples=step.samples)
+    for admission in step.admissions:
+        message.admissions.add(**admission._asdict())
+    for field, runs in ((message.new_tokens, step.new_tokens), (message.new_blocks, step.new_blocks)):
+        for slot, start, values in runs:
+            field.add(slot=slot, start=start, values=values)
+    return message.SerializeToString()
+
+
+def decode(body: bytes) -> Step:
+    sent = RankStep.FromString(body)
+    admissions = [Admission(each.slot, each.prompt_length, each.vocab_size, each.sampling) for each in sent.admissions]
+    tokens, blocks = (
+        [Run(r.slot, r.start, list(r.values)) for r in runs] for runs in (sent.new_tokens, sent.new_blocks)
+    )
+    return Step(admissions, tokens, blocks, list(sent.slots), list(sent.starts), list(sent.counts), list(sent.samples))
+
+
+class Leader(Runner):
+    """The whole group, as rank 0's engine sees it. `check` raises if a result cannot be trusted."""
+
+    def __init__(
+        self, own: Runner, layout: Layout, wires: Mapping[int, Wire], vitals: Vitals, check: Callable[[], None]
+    ) -> None:
+        self._own, self._wires, self._vitals, self._check = own, wires, vitals, check
+        self._piped, self._in_flight = layout.stages > 1, 0
+        self.depth = layout.stages if self._piped else own.depth
+        self._results: queue.SimpleQueue[bytearray | PeerLost] = queue.SimpleQueue()
+        self.group_progress = 0  # The coordinator's count for all ranks.
+        if self._piped:  # On a thread, or this rank and the sampler could each wait for the other to read.
+            threading.Thread(target=self._collect, args=(wires[layout.sampler],), daemon=True).start()
+
+    @property
+    def progress(self) -> int:
+        return self.group_progress
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        vitals, body = self._vitals, encode(step)
+        vitals.activity, vitals.steps = WORKING, vitals.steps + 1
+        self._in_flight += 1
+        with vitals:
+            for wire in self._wires.values():
+                wire.send(body)
+        wait_for_own = self._own.launch(step)
+
+        def wait() -> StepResult:
+            with vitals:
+                result = wait_for_own()
+                self._check()
+                if self._piped:
+                    if isinstance(sent := self._results.get(), PeerLost):
+                        raise sent
+                    result = read_results(np.frombuffer(sent, np.int32).reshape(-1, RESULT_WIDTH))
+            self._in_flight -= 1
+            vitals.activity = WORKING if self._in_flight else IDLE
+            return result
+
+        return wait
+
+    def _collect(self, sampler: Wire) -> None:
+        try:
+            while True:
+                self._results.put(sampler.receive())
+        except PeerLost as error:
+            self._results.put(error)
+
+
+def follow(runner: Runner, wire: Wire, answers: bool, vitals: Vitals, check: Callable[[], None]) -> NoReturn:
+    """Run rank 0's steps. On a GPU, one that is under way must not delay the launch of the next."""
+    launched: deque[Callable[[], StepResult]] = deque()
+    while True:
+        if launched and (len(launched) >= runner.depth or not wire.has_more(0 if answers else _SECONDS_BEFORE_IDLE)):
+            with vitals:
+                result = launched.popleft()()
+                check()
+                if answers:
+                    wire.send(result.words.tobytes())
+        else:
+            vitals.activity = WORKING if launched else IDLE
+            step = decode(bytes(wire.receive()))
+            vitals.activity, vitals.steps = WORKING, vitals.steps + 1
+            launched.append(runner.launch(step))

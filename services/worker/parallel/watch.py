@@ -1,0 +1,177 @@
+"""Decides when a group has ended, and whose fault that is. It has no thread and no clock: it is told of each tick.
+
+Counting ticks means that a watch which was itself suspended blames nobody for the gap.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...common.errors import Diagnosis, quoted
+from ...protocol import group_pb2
+from .layout import Layout
+from .vitals import CONNECTING, IDLE, PULSE_SECONDS, SERVING, STARTING, WAITING, WORKING
+
+_SECONDS_FOR_A_FIRST_CAUSE = 2
+_SECONDS_TO_CONNECT = 90  # NCCL takes tens of seconds on a large host.
+
+
+class Who(NamedTuple):
+    kind: str  # "machine" or "rank".
+    number: int
+
+
+class Patience(NamedTuple):
+    """In seconds."""
+
+    serving: float
+    starting: float
+
+
+@dataclass
+class _Seen:
+    heard: float
+    pulse: group_pb2.Pulse = field(default_factory=lambda: group_pb2.Pulse(phase=STARTING, activity=WORKING))
+    attends: bool = False
+
+
+class Watch:
+    def __init__(self, layout: Layout, terms: Mapping[str, str], patience: Patience) -> None:
+        self._layout, self._terms, self._patience = layout, terms, patience
+        self._now = self._moved = 0.0
+        self._seen: dict[Who, _Seen] = {}
+        self._echo: tuple[float, Diagnosis] | None = None
+        self.ruling = group_pb2.Ruling(missing_machines=range(layout.machines))
+
+    def join(self, who: Who, terms: Mapping[str, str]) -> Diagnosis | None:
+        """Return why the newcomer is turned away. A stray one never ends a group that is whole."""
+        missing = self.ruling.missing_machines
+        if who.kind == "rank":
+            if who not in self._seen or self._seen[who].attends:
+                return _cannot_join(f"rank {who.number} is not expected", "end what is left of an earlier start")
+        elif differing := sorted(name for name in {*terms, *self._terms} if terms.get(name) != self._terms.get(name)):
+            name = differing[0]
+            refusal = _cannot_join(
+                f"{name} is {quoted(terms.get(name))} on machine {who.number}, and "
+                f"{quoted(self._terms.get(name))} on machine 0",
+                "give every machine the same version, model and flags, but for --node-rank",
+            )
+            if who.number in missing:
+                self.end(refusal)
+            return refusal
+        elif who.number not in missing:
+            return _cannot_join(f"the group already has a machine {who.number}", "give each its own --node-rank")
+        else:
+            missing.remove(who.number)
+            self._seen |= {Who("rank", rank): _Seen(self._now) for rank in self._layout.on_machine(who.number)}
+        self._seen[who], self._moved = _Seen(self._now, attends=True), self._now
+        return None
+
+    def hear(self, who: Who, word: group_pb2.Word) -> None:
+        seen = self._seen[who]
+        seen.heard = self._now
+        match word.WhichOneof("word"):
+            case "pulse":
+                if word.pulse != seen.pulse:
+                    seen.pulse, self._moved = word.pulse, self._now
+                    self.ruling.progress += 1
+            case "failure":
+                self.end(Diagnosis.from_proto(word.failure))
+            case "echo":
+                self._note_echo(Diagnosis.from_proto(word.echo))
+            case "stop":
+                self.ruling.stopping = True
+
+    def lose(self, who: Who) -> None:
+        """Its stream has closed. A rank's machine will say why."""
+        if who.kind == "machine":
+            self.end(self._lost(who, "its connection closed without a word: it was killed, or has crashed"))
+        else:
+            self._note_echo(self._lost(who, "its connection closed"))
+
+    def end(self, diagnosis: Diagnosis | None) -> None:
+        """The first cause stands. Once the group is stopping, members that go are no fault."""
+        if not self.ruling.ended:
+            self.ruling.ended = True
+            if diagnosis and not self.ruling.stopping:
+                self.ruling.diagnosis.CopyFrom(diagnosis.message)
+
+    def tick(self) -> None:
+        self._now += PULSE_SECONDS
+        if diagnosis := self._absence() or self._silence() or self._standstill() or self._unexplained_echo():
+            self.end(diagnosis)
+
+    def _absence(self) -> Diagnosis | None:
+        if self.ruling.missing_machines and self._now >= self._patience.starting:
+            return Diagnosis(
+                f"machine {', '.join(map(str, self.ruling.missing_machines))} did not join",
+                where="waiting for the other machines",
+                because=f"nothing was heard in {self._patience.starting:g} s",
+                fix="check its output, its --master-addr, and that it can reach --master-port here; to wait longer, "
+                "raise --distributed-timeout-seconds",
+            )
+        return None
+
+    def _silence(self) -> Diagnosis | None:
+        for who, seen in self._seen.items():
+            # While a rank imports and loads, a library may keep its other threads from running.
+            prompt = who.kind == "machine" or seen.pulse.phase == SERVING
+            if self._now - seen.heard >= (limit := self._patience.serving if prompt else self._limit(seen)):
+                machine = Who("machine", self._layout.machine_of(who.number))
+                if who.kind == "rank" and self._now - self._seen[machine].heard >= limit / 2:
+                    who = machine
+                why = "the link is down, or the machine is" if who.kind == "machine" else "it is frozen or suspended"
+                return self._lost(who, f"it has been silent for {limit:g} s: {why}")
+        return None
+
+    def _standstill(self) -> Diagnosis | None:
+        """One rank that hangs soon has all the others waiting, so nothing at all moves."""
+        busy = {who: seen for who, seen in self._seen.items() if seen.pulse.activity != IDLE}
+        still = self._now - self._moved
+        if self.ruling.missing_machines or not busy or still < max(map(self._limit, busy.values())):
+            return None
+        ranks = {who: seen for who, seen in self._seen.items() if who.kind == "rank"}
+        quiet = [who for who, seen in self._seen.items() if self._now - seen.heard >= still / 2]
+        working = [who for who, seen in busy.items() if seen.pulse.activity != WAITING]
+        behind = min(ranks, key=lambda who: (ranks[who].pulse.steps, ranks[who].pulse.activity != IDLE, who))
+        phase = next(iter(busy.values())).pulse.phase
+        flag = "--rank-timeout-seconds" if phase == SERVING else "--distributed-timeout-seconds"
+        fix = f"start again; if the work really takes that long, raise {flag}"
+        if quiet:
+            return None  # `_silence` will name it.
+        if working:
+            who, because = working[0], f"it has made no progress for {still:g} s, and holds up the rest"
+        elif len({(seen.pulse.steps, seen.pulse.activity) for seen in ranks.values()}) > 1:
+            who, because = behind, f"nothing has moved for {still:g} s, and it is the furthest behind"
+        else:
+            because = f"for {still:g} s each has waited for the others, or for its GPU"
+            fix = "check the links between them; on GPUs, try NCCL_DEBUG=WARN, or --collectives gloo"
+            return Diagnosis(f"all {len(ranks)} ranks have stalled", where=phase, because=because, fix=fix)
+        return Diagnosis(f"{self._name(who)} has stalled", where=self._seen[who].pulse.phase, because=because, fix=fix)
+
+    def _unexplained_echo(self) -> Diagnosis | None:
+        return self._echo[1] if self._echo and self._now - self._echo[0] >= _SECONDS_FOR_A_FIRST_CAUSE else None
+
+    def _note_echo(self, diagnosis: Diagnosis) -> None:
+        self._echo = self._echo or (self._now, diagnosis)
+
+    def _limit(self, seen: _Seen) -> float:
+        limits = {SERVING: self._patience.serving, CONNECTING: min(_SECONDS_TO_CONNECT, self._patience.starting)}
+        return limits.get(seen.pulse.phase, self._patience.starting)
+
+    def _lost(self, who: Who, because: str) -> Diagnosis:
+        rank = who if who.kind == "rank" else Who("rank", self._layout.on_machine(who.number)[0])
+        fix = "check that machine and the network, then start every machine again"
+        return Diagnosis(
+            f"lost {self._name(who)}",
+            where=self._seen[rank].pulse.phase,
+            because=because,
+            fix=fix if who.kind == "machine" else "start again; if it recurs, look for what stops that process",
+        )
+
+    def _name(self, who: Who) -> str:
+        return self._layout.name(who.number) if who.kind == "rank" else self._layout.machine_name(who.number)
+
+
+def _cannot_join(because: str, fix: str) -> Diagnosis:
+    return Diagnosis("the machines do not make one group", where="joining the group", because=because, fix=fix)

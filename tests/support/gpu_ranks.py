@@ -1,0 +1,23 @@
+"""Groups of ranks on GPUs: real ones, or the emulator's under the real cupy."""
+
+import torch
+
+from tests.emulator import nccl
+from tests.support.programs import absent
+from tests.support.ranks import ROOT, run_group
+
+
+def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, **settings):
+    """With too few cards, the ranks share one, as machines of their own."""
+    ranks = parallel.get("tensor_parallel_size", 1) * parallel.get("pipeline_parallel_size", 1)
+    settings, env = {"device": "cuda"} | settings, env or {}
+    if real and ranks <= torch.cuda.device_count():
+        return run_group(job, folder, parallel, env=lambda rank: env, **settings)
+    if real:
+        shared = env | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        machines = parallel | {"nnodes": ranks}
+        return run_group(job, folder, machines, env=lambda rank: shared | {"NCCL_HOSTID": f"host{rank}"}, **settings)
+    python = ROOT / f".cache/cuda{cuda}/bin/python"
+    if torch.version.cuda or not python.exists():
+        absent("a torch without CUDA, and the cupy that `make test-cuda` installs")
+    return run_group(job, folder, parallel, python=python, env=lambda rank: env, prepare=nccl.install, **settings)

@@ -1,0 +1,87 @@
+"""A group of real rank processes, with no server in front: rank 0 calls a function of the test's on its model."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tokenyard.common.errors import Diagnosis
+from tokenyard.common.parallel_settings import ParallelSettings
+from tokenyard.common.reporter import Reporter
+from tokenyard.common.settings import WorkerSettings
+from tokenyard.protocol import group_pb2
+from tokenyard.worker.parallel.coordinator import Coordinator
+from tokenyard.worker.parallel.layout import Layout
+from tokenyard.worker.parallel.member import Member
+from tokenyard.worker.parallel.vitals import IDLE, PeerLost
+from tokenyard.worker.parallel.watch import Patience, Watch
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_group(job, folder, parallel, *, python=sys.executable, env=lambda rank: {}, prepare=None, **settings):
+    """Return `job(model)`, or raise the group's diagnosis. Each rank first calls `prepare(rank)`.
+
+    Both are functions at the top of a module. With `folder` None nothing is loaded, and every rank calls `job(group)`.
+    """
+    parallel = {"nnodes": 1, "master_addr": "127.0.0.1"} | parallel
+    layout = Layout.of(ParallelSettings(**parallel))
+    watch = Watch(layout, {}, Patience(60, 120))
+    coordinator = Coordinator(watch, 2 * layout.ranks, "127.0.0.1", 0)
+    parallel["master_port"] = coordinator.port
+    for machine in range(layout.machines):
+        Member(f"127.0.0.1:{coordinator.port}", group_pb2.Join(machine=machine)).vitals.activity = IDLE
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        stack.callback(coordinator.close)
+        names = [each and (each.__module__, each.__name__) for each in (job, prepare)]
+        Path(scratch, "task").write_bytes(pickle.dumps((*names, folder, parallel, settings)))
+        ranks = []
+        for rank in range(layout.ranks):
+            command = [python, "-m", "tests.support.ranks", scratch, str(rank)]
+            ranks.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | env(rank))))
+            stack.callback(ranks[-1].kill)
+        while not (result := Path(scratch, "result")).exists():
+            if watch.ruling.ended:
+                raise Diagnosis.from_proto(watch.ruling.diagnosis)
+            assert all(each.poll() is None for each in ranks), "a rank ended: see what it printed"
+            time.sleep(0.02)
+        return pickle.loads(result.read_bytes())
+
+
+def _run_rank(scratch, rank):
+    from tokenyard.worker.assembly import load_model
+    from tokenyard.worker.parallel.rank_group import RankGroup
+
+    job, prepare, folder, parallel, settings = pickle.loads(Path(scratch, "task").read_bytes())
+
+    def call(name, argument):
+        return getattr(importlib.import_module(name[0]), name[1])(argument)
+
+    def refuse_fallbacks(report):
+        assert "Warning" not in report.notice, report.notice
+
+    if prepare:
+        call(prepare, rank)
+    group = RankGroup(ParallelSettings(**parallel), rank)
+    try:
+        model = folder and load_model(str(folder), WorkerSettings(**settings), Reporter(refuse_fallbacks), group)
+        if model and rank:
+            group.follow(model.runner)
+        result = call(job, model or group)
+        if rank == 0:
+            Path(scratch, "partial").write_bytes(pickle.dumps(result))
+            Path(scratch, "partial").rename(Path(scratch, "result"))
+    except PeerLost as error:
+        group.report_echo(error)
+    except Diagnosis as error:
+        group.member.say(group_pb2.Word(failure=error.message))
+    time.sleep(600)
+
+
+if __name__ == "__main__":
+    _run_rank(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,57 @@
+"""What test_nccl.py has its ranks do."""
+
+import itertools
+
+import torch
+
+from tests.emulator import nccl
+from tests.support.engines import SILENT, generate
+from tests.support.scenarios import alone_and_together
+from tokenyard.common.settings import WorkerSettings
+from tokenyard.worker.backends import choose_backend
+from tokenyard.worker.dtypes import BFLOAT16
+
+
+def connect(group, reproducible=True):
+    backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.seat.gpu)(BFLOAT16)
+    return backend, group.connect(backend, reproducible)
+
+
+def sum_rows(group):
+    """For each way to sum: whether a row's sum is the same bits in batches of every size, and is close to the truth."""
+    (backend, team), size, verdicts = connect(group), group.layout.parts, {}
+    every = torch.randn(size, 700, 164, generator=torch.Generator().manual_seed(0)).to(
+        backend.gpu.place, torch.bfloat16
+    )
+    for team.in_rank_order in (True, False):
+        sums = [every[group.rank, :rows].clone() for rows in (1, 2, 3, 699, 700)]
+        for each in sums:
+            team.sum(each)
+        same = all(torch.equal(a, b[: len(a)]) for a, b in itertools.pairwise(sums))
+        verdicts[team.in_rank_order] = [same, bool((sums[-1] - every.float().sum(0)).abs().max() < 0.04 * size)]
+    gathered = group.gather(list(verdicts.values()))
+    assert all(each == gathered[0] for each in gathered)
+    return verdicts
+
+
+def answer_and_count_calls(model):
+    """Also the kinds of call that went into graphs, where the emulator's NCCL can tell."""
+    answers = alone_and_together(model, 4)
+    if model.runner._device.place.type == "cuda":
+        return *answers, None
+    return *answers, {name for name, captured in nccl.installed().calls if captured}
+
+
+def fail_with_a_system_error(model, status=2):
+    generate(model, [1, 2, 3], 2)
+    nccl.installed().fails_with = status
+    return generate(model, [1, 2, 3], 2)
+
+
+def fail_with_a_remote_error(model):
+    return fail_with_a_system_error(model, 6)
+
+
+def misuse(group):
+    """Rank 1 passes more elements than rank 0."""
+    connect(group)[1].sum(torch.zeros(8 * (1 + group.rank), dtype=torch.bfloat16))

@@ -1,0 +1,60 @@
+"""Tiny models over real rank processes, against transformers and against one rank."""
+
+import functools
+
+import pytest
+
+from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
+from tests.support.engines import load
+from tests.support.ranks import run_group
+from tests.support.scenarios import REQUESTS, alone_and_together, only_alone
+
+BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 4}
+MODELS = {
+    # Eight ranks divide none of its sizes. A prompt is large enough to be summed by slices.
+    "wide": ("Llama", BIASED | {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 168}),
+    "deep": ("Qwen3", WINDOWED | {"num_hidden_layers": 9, "head_dim": 16, "tie_word_embeddings": True}),
+    "qwen2": ("Qwen2", {"num_hidden_layers": 3}),
+}
+SETTINGS = {"device": "cpu", "dtype": "float32", "max_model_len": 304, "enable_prefix_caching": False}
+TIGHT = SETTINGS | {"num_gpu_blocks_override": 22}  # So that the batch preempts.
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(
+        lambda name: write_checkpoint(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1])
+    )
+
+
+def check_against_transformers(folder, answers):
+    oracle = load_oracle(folder)
+    assert (
+        max(worst_error(oracle, prompt, answer) for (prompt, _), answer in zip(REQUESTS, answers, strict=True)) < 0.002
+    )
+
+
+def test_eight_tensor_ranks_with_uneven_shares_and_replicated_kv_heads(checkpoint):
+    folder = checkpoint("wide")
+    answers, fingerprint, summary, _ = run_group(alone_and_together, folder, {"tensor_parallel_size": 8}, **SETTINGS)
+    check_against_transformers(folder, answers)
+    assert "8 tensor ranks, over gloo, summing in rank order" in summary
+    assert fingerprint != load(folder, **SETTINGS).info.model.fingerprint
+
+
+def test_seven_stages_with_tied_embeddings_give_the_bits_and_the_fingerprint_of_one_rank(checkpoint):
+    folder, layout = checkpoint("deep"), {"pipeline_parallel_size": 7, "pp_layer_partition": "1,1,3,1,1,1,1"}
+    answers, fingerprint, summary, preemptions = run_group(
+        alone_and_together, folder, layout, max_num_batched_tokens=50, **TIGHT
+    )
+    assert (answers, fingerprint) == alone_and_together(load(folder, **SETTINGS))[:2]
+    assert "7 stages of 1,1,3,1,1,1,1 layers" in summary and preemptions
+    check_against_transformers(folder, answers)
+
+
+def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
+    folder, layout = checkpoint("qwen2"), {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    answers, summary = run_group(only_alone, folder, layout, backend="reference", **SETTINGS)
+    check_against_transformers(folder, answers)
+    assert "2 tensor ranks in each of 2 stages" in summary
