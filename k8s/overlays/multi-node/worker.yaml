@@ -1,0 +1,88 @@
+# Two groups, each of two pods with two GPUs. Keep -tp times -pp equal to `size` times a pod's GPUs.
+# Every pod runs the same command: the controller's LWS_ variables tell it its place.
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: worker
+spec:
+  replicas: 2
+  # A leader is not ready until the others have joined, so they must not wait for that.
+  startupPolicy: LeaderCreated
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      metadata: &metadata
+        labels: { app.kubernetes.io/name: tokenyard, app.kubernetes.io/component: worker }
+      spec: &pod
+        terminationGracePeriodSeconds: 20
+        automountServiceAccountToken: false
+        enableServiceLinks: false
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 10001
+          runAsGroup: 10001
+          fsGroup: 10001
+          seccompProfile: { type: RuntimeDefault }
+        tolerations:
+          - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+        containers:
+          - &container
+            name: tokenyard
+            image: tokenyard-worker-cuda
+            imagePullPolicy: IfNotPresent
+            args:
+              - worker
+              - $(MODEL)
+              - --host=0.0.0.0
+              - --port=50053
+              - --device=cuda
+              - --tensor-parallel-size=2
+              - --pipeline-parallel-size=2
+            envFrom:
+              - configMapRef: { name: settings }
+            env:
+              - name: VLLM_API_KEY
+                valueFrom:
+                  secretKeyRef: { name: tokenyard, key: VLLM_API_KEY, optional: true }
+              - name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: { name: tokenyard, key: HF_TOKEN, optional: true }
+            resources:
+              requests: { cpu: "4", memory: 16Gi }
+              limits: { memory: 32Gi, nvidia.com/gpu: 2 }
+            securityContext:
+              allowPrivilegeEscalation: false
+              readOnlyRootFilesystem: true
+              capabilities: { drop: [ALL] }
+            terminationMessagePolicy: FallbackToLogsOnError
+            volumeMounts:
+              - { name: cache, mountPath: /cache }
+              - { name: tmp, mountPath: /tmp }
+              - { name: shm, mountPath: /dev/shm }
+        volumes:
+          - { name: cache, emptyDir: {} }
+          - { name: tmp, emptyDir: {} }
+          - name: shm
+            emptyDir: { medium: Memory, sizeLimit: 2Gi }
+    # The same pod, with the port and the probes that only a leader has.
+    leaderTemplate:
+      metadata: *metadata
+      spec:
+        <<: *pod
+        containers:
+          - <<: *container
+            ports:
+              - { name: grpc, containerPort: 50053 }
+            startupProbe:
+              grpc: { port: 50053, service: liveness }
+              periodSeconds: 2
+              timeoutSeconds: 5
+              failureThreshold: 150
+            livenessProbe:
+              grpc: { port: 50053, service: liveness }
+              timeoutSeconds: 5
+            readinessProbe:
+              grpc: { port: 50053 }
+              periodSeconds: 2
+              timeoutSeconds: 5
