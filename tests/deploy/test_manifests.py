@@ -149,21 +149,26 @@ def test_the_scaler_alone_sets_the_number_of_workers(name):
     }
 
 
-def test_the_scalers_queries_count_this_namespaces_requests_over_all_routers(tmp_path):
+def test_the_scalers_queries_count_each_of_this_namespaces_requests_once(tmp_path):
     (scaler,) = of_kind(overlay("cpu", scaled=True), "ScaledObject")
     queries = {trigger["name"]: trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"]}
-    counts = {"waiting": (3, 4, 100), "running": (20, 30, 100)}
+    # Two routers queue 3 and 4 requests, and share workers in which 10 wait and 50 run.
+    counts = {
+        "tokenyard_requests_queued": (3, 4, 100),
+        "vllm:num_requests_waiting": (13, 14, 200),
+        "vllm:num_requests_running": (50, 50, 100),
+    }
     routers = ['namespace="tokenyard",pod="a"', 'namespace="tokenyard",pod="b"', 'namespace="other",pod="a"']
     test = {
         "interval": "1m",
         "input_series": [
-            {"series": f"vllm:num_requests_{state}{{{labels}}}", "values": str(count)}
-            for state in counts
-            for labels, count in zip(routers, counts[state], strict=True)
+            {"series": f"{metric}{{{labels}}}", "values": str(count)}
+            for metric in counts
+            for labels, count in zip(routers, counts[metric], strict=True)
         ],
         "promql_expr_test": [
             {"expr": queries[state], "eval_time": "0m", "exp_samples": [{"labels": "{}", "value": total}]}
-            for state, total in {"waiting": 7, "running": 50}.items()
+            for state, total in {"waiting": 17, "running": 50}.items()
         ],
     }
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [test]}))

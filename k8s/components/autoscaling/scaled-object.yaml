@@ -23,7 +23,10 @@ spec:
       name: waiting
       metadata:
         serverAddress: &prometheus http://prometheus-operated.monitoring.svc:9090
-        query: sum(vllm:num_requests_waiting{namespace="tokenyard"})
+        # Each router has its own queue, and they all report the same requests inside the workers.
+        query: >-
+          sum(tokenyard_requests_queued{namespace="tokenyard"})
+          + max(vllm:num_requests_waiting{namespace="tokenyard"} - tokenyard_requests_queued{namespace="tokenyard"})
         threshold: "8"
         ignoreNullValues: "false"
     # A fleet that just keeps up has no queue, and must not shrink.
@@ -31,6 +34,6 @@ spec:
       name: running
       metadata:
         serverAddress: *prometheus
-        query: sum(vllm:num_requests_running{namespace="tokenyard"})
+        query: max(vllm:num_requests_running{namespace="tokenyard"})
         threshold: "64"
         ignoreNullValues: "false"
