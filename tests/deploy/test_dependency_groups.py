@@ -1,5 +1,6 @@
 """An image installs a group and then the wheel alone, so nothing but these tests ties the groups to the package."""
 
+import re
 import tomllib
 
 import pytest
@@ -25,7 +26,7 @@ def pins(filename):
         if line.startswith("-c "):
             found |= pins(line.removeprefix("-c "))
         elif not line.startswith("#"):
-            name, version = line.split("==")
+            name, version = re.split("===?", line)
             found[canonicalize_name(name)] = version
     return found
 
