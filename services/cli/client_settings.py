@@ -11,8 +11,8 @@ from ..common.units import parse_count
 def _parse_url(text: str) -> str:
     url = text if "://" in text else f"http://{text}"
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https", "grpc") or not parts.hostname or parts.port == 0:
-        raise ValueError("give http://HOST:PORT, https://HOST or grpc://HOST:PORT")
+    if parts.scheme not in ("http", "https", "grpc", "grpcs") or not parts.hostname or parts.port == 0:
+        raise ValueError("give http://HOST:PORT, https://HOST, grpc://HOST:PORT or grpcs://HOST:PORT")
     return url
 
 
@@ -23,12 +23,27 @@ def _parse_rate(text: str) -> float:
 
 
 @dataclass(frozen=True)
-class TargetSettings:
+class ServerSettings:
     url: str = setting(
-        "http://127.0.0.1:8000/v1", "Any OpenAI-style server, or grpc://HOST:PORT for Tokenyard's gRPC.", _parse_url
+        "http://127.0.0.1:8000/v1",
+        "The server's HTTP address, or grpc://HOST:PORT for Tokenyard's gRPC. https and grpcs use TLS.",
+        _parse_url,
     )
+    api_key: str | None = setting(
+        None, "Sent as a bearer token. Default: VLLM_API_KEY.", secret_variable="VLLM_API_KEY"
+    )
+    ssl_ca_certs: str | None = setting(None, "The authorities to trust for TLS, in PEM. Default: the usual ones.")
+
+
+@dataclass(frozen=True)
+class TargetSettings(ServerSettings):
     model_name: str | None = setting(None, "The model to ask for. Default: the first that the server lists.")
-    api_key: str | None = setting(None, "Sent as a bearer token.")
+
+
+@dataclass(frozen=True)
+class StatusSettings:
+    watch: bool = setting(False, "Look again every second, until Ctrl-C.")
+    json: bool = setting(False, "Print JSON, one object for each look.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A streaming client for any OpenAI-style server, and its twin for Tokenyard's gRPC."""
 
 import contextlib
+import ssl
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
@@ -8,10 +9,12 @@ from urllib.parse import urlsplit
 import aiohttp
 import grpc
 import msgspec
+from google.protobuf import json_format
 
 from ..common.errors import Diagnosis, brief
+from ..common.tls import read_authorities
 from ..protocol import common_pb2, inference_pb2, inference_pb2_grpc
-from .client_settings import TargetSettings
+from .client_settings import ServerSettings, TargetSettings
 
 Prompt = str | list[int] | list[dict[str, str]]  # A text, token ids, or messages.
 
@@ -30,6 +33,8 @@ class Connection(Protocol):
 
     async def first_model(self) -> str: ...
 
+    async def status(self) -> inference_pb2.GetStatusResponse: ...
+
     def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
         """Any failure is a Diagnosis."""
         ...
@@ -37,6 +42,13 @@ class Connection(Protocol):
 
 @contextlib.asynccontextmanager
 async def connect(target: TargetSettings) -> AsyncIterator[Connection]:
+    async with open_connection(target) as connection:
+        connection.model = target.model_name or await connection.first_model()
+        yield connection
+
+
+@contextlib.asynccontextmanager
+async def open_connection(target: ServerSettings) -> AsyncIterator[Connection]:
     if target.api_key and not (target.api_key.isascii() and target.api_key.isprintable()):
         raise Diagnosis(
             "cannot send --api-key",
@@ -45,21 +57,30 @@ async def connect(target: TargetSettings) -> AsyncIterator[Connection]:
             fix="copy the key again, with nothing around it",
         )
     headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+    url, trusted = urlsplit(target.url), target.ssl_ca_certs
+    authorities = read_authorities("--ssl-ca-certs", trusted) if trusted else None
+    if trusted and url.scheme not in ("https", "grpcs"):
+        because = f"{url.scheme}:// does not use TLS"
+        raise Diagnosis(
+            "cannot use --ssl-ca-certs", where="setting up TLS", because=because, fix=f"give {url.scheme}s://"
+        )
     async with contextlib.AsyncExitStack() as stack:
-        connection: Connection
-        if target.url.startswith("grpc://"):
-            channel = await stack.enter_async_context(grpc.aio.insecure_channel(urlsplit(target.url).netloc))
-            connection = _Grpc(target.url, channel, tuple(headers.items()))
+        if url.scheme == "grpcs":
+            channel = grpc.aio.secure_channel(url.netloc, grpc.ssl_channel_credentials(authorities))
+            yield _Grpc(target.url, await stack.enter_async_context(channel), tuple(headers.items()))
+        elif url.scheme == "grpc":
+            channel = grpc.aio.insecure_channel(url.netloc)
+            yield _Grpc(target.url, await stack.enter_async_context(channel), tuple(headers.items()))
         else:
             session = aiohttp.ClientSession(
                 headers=headers,
-                connector=aiohttp.TCPConnector(limit=0),
+                connector=aiohttp.TCPConnector(
+                    limit=0, ssl=ssl.create_default_context(cafile=trusted) if trusted else True
+                ),
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
                 read_bufsize=1 << 23,  # The longest line is twice this, and one may hold a prompt's ids.
             )
-            connection = _Http(target.url, await stack.enter_async_context(session))
-        connection.model = target.model_name or await connection.first_model()
-        yield connection
+            yield _Http(target.url, await stack.enter_async_context(session))
 
 
 def _failure(url: str, because: str, fix: str = "change the request as the server says") -> Diagnosis:
@@ -78,8 +99,12 @@ class _Http:
         self._session = session
 
     async def first_model(self) -> str:
-        async with self._request("GET", "/models") as response:
+        async with self._request("GET", self._url + "/models") as response:
             return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+
+    async def status(self) -> inference_pb2.GetStatusResponse:
+        async with self._request("GET", self._url.removesuffix("/v1") + "/status") as response:
+            return json_format.Parse(await response.read(), inference_pb2.GetStatusResponse(), True)
 
     async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
         route, field = ("/chat/completions", "messages") if _is_chat(prompt) else ("/completions", "prompt")
@@ -87,7 +112,7 @@ class _Http:
         if field == "prompt" and not isinstance(prompt, str):
             body["return_token_ids"] = True  # The answer to token ids may have no text.
         finished = False
-        async with self._request("POST", route, body | sampling) as response:
+        async with self._request("POST", self._url + route, body | sampling) as response:
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
@@ -104,9 +129,9 @@ class _Http:
             raise _failure(self._url, "the stream ended before the answer did", "send it again")
 
     @contextlib.asynccontextmanager
-    async def _request(self, method: str, route: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, method: str, url: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            async with self._session.request(method, self._url + route, json=body) as response:
+            async with self._session.request(method, url, json=body) as response:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     with contextlib.suppress(msgspec.DecodeError):
@@ -115,7 +140,7 @@ class _Http:
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _failure(self._url, brief(error), _START_A_SERVER) from None
-        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError, json_format.Error) as error:
             raise _failure(
                 self._url, f"its answer is not in OpenAI's format: {brief(error)}", _START_A_SERVER
             ) from None
@@ -133,10 +158,17 @@ class _Grpc:
         self._url, self._stub, self._metadata = url, inference_pb2_grpc.InferenceStub(channel), metadata
 
     async def first_model(self) -> str:
+        if not (models := sorted((await self.status()).models, key=lambda model: not model.ready)):
+            raise _failure(self._url, "the server has no worker yet", "wait until it is ready")
+        return models[0].names[0]
+
+    async def status(self) -> inference_pb2.GetStatusResponse:
         async with self._errors():
-            request = inference_pb2.GetModelInfoRequest()
-            info = await self._stub.GetModelInfo(request, metadata=self._metadata, timeout=_CONNECT_SECONDS)
-            return str(info.names[0])
+            request = inference_pb2.GetStatusRequest()
+            status: inference_pb2.GetStatusResponse = await self._stub.GetStatus(
+                request, metadata=self._metadata, timeout=_CONNECT_SECONDS
+            )
+            return status
 
     async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
         field = "prompt" if isinstance(prompt, str) else "messages" if _is_chat(prompt) else "token_ids"

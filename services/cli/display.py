@@ -1,17 +1,15 @@
-"""What people see while a service starts: progress bars on a terminal, and plain lines in a log."""
+"""What a service prints: progress bars on a terminal, plain lines in a log, or one JSON object a line."""
 
+import datetime
 import json
-import shlex
-import shutil
 import sys
-import sysconfig
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..common.errors import printable
-from ..common.ports import join_address
+from ..common.errors import Diagnosis, printable
+from ..common.settings import RouterSettings
 from ..common.units import format_bytes
 from ..protocol import report_pb2
+from .ready_message import ready_message
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -23,9 +21,25 @@ class Display:
         self._tasks: dict[str, TaskID] = {}
         self._done: dict[str, int] = {}
 
-    def say(self, *lines: str) -> None:
+    def say(self, message: str, level: str = "info", **fields: object) -> None:
+        """`fields` are for programs. They say nothing that a person needs and `message` lacks."""
         self.close()
-        print("\n".join(map(printable, lines)), flush=True)
+        print(printable(message), flush=True)
+
+    def report(self, report: report_pb2.Report, service: str) -> None:
+        """A notice, or a log entry."""
+        fields = json.loads(report.log.fields or "{}")
+        self.say(report.notice or report.log.message, report.level or "info", service=service, **fields)
+
+    def ready(
+        self, settings: RouterSettings, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str
+    ) -> None:
+        self.close()
+        print("\n".join(map(printable, ready_message(settings, ports, router, summary))), flush=True)
+
+    def diagnosis(self, diagnosis: Diagnosis) -> None:
+        self.close()
+        print(diagnosis, file=sys.stderr, flush=True)
 
     def progress(self, progress: report_pb2.Progress) -> None:
         task, done, total = printable(progress.task), progress.done_bytes, progress.total_bytes
@@ -33,16 +47,19 @@ class Display:
         if done <= before:
             return
         self._done[task] = done
-        if sys.stdout.isatty():
+        if self._has_terminal():
             self._draw(task, done, total)
         elif before < 0 or done * 4 // total > before * 4 // total:
-            print(f"{task}: {done * 100 // total}% of {format_bytes(total)}", flush=True)
+            self.say(f"{task}: {done * 100 // total}% of {format_bytes(total)}")
 
     def close(self) -> None:
         """Leave the bars as they stand, and give the terminal back."""
         if self._bars:
             self._bars.stop()
             self._bars, self._tasks = None, {}
+
+    def _has_terminal(self) -> bool:
+        return sys.stdout.isatty()
 
     def _draw(self, task: str, done: int, total: int) -> None:
         from rich import progress
@@ -60,45 +77,30 @@ class Display:
         self._bars.update(self._tasks[task], completed=done)
 
 
-def ready_message(host: str, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str) -> list[str]:
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://{join_address(reachable, ports.http_port)}/v1"
-    local = host.startswith("127.") or host in ("localhost", "::1")
-    return [
-        "",
-        f"Tokenyard is ready, serving {router.model}",
-        f"  {summary}",
-        "",
-        f"  HTTP  {url}",
-        f"  gRPC  {join_address(reachable, ports.grpc_port)}",
-        "  Only this machine can connect. Add --host 0.0.0.0 for others." if local else f"  Listening on {host}.",
-        "",
-        "Try it:",
-        *_examples(url, router),
-        "",
-    ]
+class _JsonDisplay(Display):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def say(self, message: str, level: str = "info", **fields: object) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        print(
+            json.dumps({"time": now, "level": level, "service": self._service, "message": message} | fields), flush=True
+        )
+
+    def ready(
+        self, settings: RouterSettings, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str
+    ) -> None:
+        where = {"host": settings.host, "http_port": ports.http_port, "grpc_port": ports.grpc_port}
+        self.say(f"Tokenyard is ready, serving {router.model}", "info", model=router.model, summary=summary, **where)
+
+    def diagnosis(self, diagnosis: Diagnosis) -> None:
+        parts = diagnosis.message
+        self.say(parts.error, "error", where=parts.where, because=parts.because, fix=parts.fix)
+
+    def _has_terminal(self) -> bool:
+        return False
 
 
-def _examples(url: str, router: report_pb2.Ready) -> list[str]:
-    body: dict[str, object]
-    if router.ids_below:
-        route, body = "/completions", {"prompt": [1, 2, 3], "return_token_ids": True}
-        command = f"bench --vocab-size {router.ids_below} --random-input-len 16 --random-output-len 16"
-    else:
-        route, body = "/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 50}
-        command = "chat"
-    return [
-        f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json' \\",
-        f"    -d {shlex.quote(json.dumps({'model': router.model} | body))}",
-        f"  {_own_command()} {command} --url {shlex.quote(url)}",
-    ]
-
-
-def _own_command() -> str:
-    """How the user's shell can start this installation, whose environment may not be activated."""
-    script, found = Path(sysconfig.get_path("scripts"), "tokenyard"), shutil.which("tokenyard")
-    if found and (not script.exists() or script.samefile(found)):
-        return "tokenyard"
-    if script.exists():
-        return f"{shlex.quote(str(script.parent))}/tokenyard"
-    return f"{shlex.quote(sys.executable)} -m tokenyard"
+def open_display(log_format: str, service: str) -> Display:
+    return _JsonDisplay(service) if log_format == "json" else Display()

@@ -60,20 +60,42 @@ def normalize(arguments: Sequence[str]) -> list[str]:
 
 def read(parsed: argparse.Namespace, settings: type[T]) -> T:
     given = {field.name: getattr(parsed, field.name) for _, field, _ in declared(settings)}
+    for _, field, flag in declared(settings):
+        if flag.secret_variable and given[field.name] is None:
+            secrets = _secrets_in(flag)
+            given[field.name] = secrets if isinstance(field.default, tuple) else next(iter(secrets), None)
     return settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
 
 
 def to_arguments(settings: Any) -> list[str]:
-    """The flags that give another process these settings."""
+    """The flags that give another process these settings. Anyone can read them, so secrets are left out."""
     arguments = []
-    for name, field, _ in declared(settings):
-        if (value := getattr(settings, field.name)) == field.default:
+    for name, field, flag in declared(settings):
+        if (value := getattr(settings, field.name)) == field.default or flag.secret_variable:
             continue
         if isinstance(value, bool):
             arguments.append(name if value else f"--no-{name[2:]}")
         else:
             arguments += [f"{name}={each}" for each in (value if isinstance(value, tuple) else [value])]
     return arguments
+
+
+def export_secrets(settings: Any) -> None:
+    """Put them where child processes will find them."""
+    for _, field, flag in declared(settings):
+        if flag.secret_variable and (secrets := getattr(settings, field.name)):
+            os.environ[flag.secret_variable] = "\n".join(secrets)
+
+
+def _secrets_in(flag: Flag) -> list[str]:
+    """One a line, which also drops the line end of a secret that was kept in a file."""
+    try:
+        return [flag.parse(line) for line in os.environ.get(flag.secret_variable, "").splitlines() if line]
+    except ValueError as error:
+        name = flag.secret_variable
+        raise Diagnosis(
+            f"cannot use {name}", where="reading the environment", because=str(error), fix="correct it"
+        ) from None
 
 
 def check_utf8(arguments: Sequence[str]) -> None:
@@ -98,6 +120,8 @@ def _reader(flag: Flag) -> Callable[[str], Any]:
                 raise ValueError("it is empty")
             return flag.parse(text)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(f"cannot use {quoted(text)}: {error}") from None
+            raise argparse.ArgumentTypeError(
+                f"cannot use {'it' if flag.secret_variable else quoted(text)}: {error}"
+            ) from None
 
     return read_value

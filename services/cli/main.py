@@ -13,9 +13,17 @@ from typing import Any
 from .. import __version__
 from ..common.errors import Diagnosis
 from ..common.parallel_settings import ParallelSettings
-from ..common.settings import PeerSettings, RouterSettings, ServiceSettings, TokenizerSettings, WorkerSettings
+from ..common.settings import (
+    PairingSettings,
+    PeerSettings,
+    RouterSettings,
+    ServiceSettings,
+    TokenizerSettings,
+    WorkerSettings,
+)
 from . import flags
-from .client_settings import BenchSettings, ChatSettings, PromptSettings, TargetSettings
+from .client_settings import BenchSettings, ChatSettings, PromptSettings, ServerSettings, StatusSettings, TargetSettings
+from .display import open_display
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ COMMANDS = {
     "tokenizer": Command(
         "Run a tokenizer alone.",
         "tokenizer.service:run_tokenizer",
-        (ServiceSettings, TokenizerSettings),
+        (ServiceSettings, TokenizerSettings, PairingSettings),
         takes_model=True,
         is_service=True,
     ),
@@ -54,6 +62,9 @@ COMMANDS = {
     "chat": Command("Chat with a running server.", "cli.talk:chat", (TargetSettings, PromptSettings, ChatSettings)),
     "complete": Command(
         "Have a running server continue a text.", "cli.talk:complete", (TargetSettings, PromptSettings)
+    ),
+    "status": Command(
+        "Show a router's workers, load and cache.", "cli.status:status", (ServerSettings, StatusSettings)
     ),
     "bench": Command("Measure a server's throughput and latency.", "cli.bench:bench", (TargetSettings, BenchSettings)),
 }
@@ -113,10 +124,15 @@ def _run(arguments: list[str]) -> None:
         module, _, function = command.function.partition(":")
         getattr(importlib.import_module(f"..{module}", __package__), function)(*values, *more)
 
+    if (where := next((each for each in values if isinstance(each, RouterSettings | ServiceSettings)), None)) is None:
+        return call()
+    flags.export_secrets(where)
     if command.is_service:
         from .service_process import run_service
 
-        where = next(value for value in values if isinstance(value, RouterSettings | ServiceSettings))
-        run_service(name, where.host, call, report_fd)
-    else:
+        run_service(name, where, call, report_fd)
+    try:
         call()
+    except Diagnosis as diagnosis:
+        open_display(where.log_format, name).diagnosis(diagnosis)
+        sys.exit(1)

@@ -1,101 +1,53 @@
-"""`tokenyard serve`: the same three programs that run alone, as child processes that end together."""
+"""`tokenyard serve`: the same three programs that run alone, as child processes that restart, and end together."""
 
 import contextlib
 import dataclasses
+import math
 import os
 import queue
 import signal
-import subprocess
 import sys
-import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
 
 from ..common.errors import Diagnosis
 from ..common.parallel_settings import ParallelSettings
 from ..common.ports import choose_grpc_port
-from ..common.reporter import read_reports
 from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
+from ..common.tls import front_identity, peer_identity
 from ..protocol import report_pb2
-from .display import Display, ready_message
+from .backoff import Backoff
+from .child import PROGRAM, SECONDS_TO_STOP, Child, Events
+from .display import Display, open_display
 from .flags import to_arguments
 
-# -P keeps the current folder, which may be a model's, off the import path.
-_PROGRAM = (sys.executable, "-P", "-m", "tokenyard")
-_SECONDS_TO_STOP = 5
 # When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
 _SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
-
-# A service's name with its report, or with None once it has ended.
-Events = queue.SimpleQueue[tuple[str, report_pb2.Report | None]]
-
-
-class Child:
-    def __init__(self, name: str, arguments: Sequence[str], events: Events) -> None:
-        self.name, self.command = name, name.split()[0]  # A replica's name ends with its number.
-        self.ports: report_pb2.Listening | None = None
-        self.ready: report_pb2.Ready | None = None
-        reading, writing = os.pipe()
-        command = [*_PROGRAM, self.command, *arguments, f"--report-fd={writing}"]
-        # Its own process group keeps Ctrl-C from it, so that we stop it, in order. It ends if its stdin closes.
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], process_group=0)
-        os.close(writing)
-        threading.Thread(target=self._listen, args=(reading, events), daemon=True).start()
-
-    def _listen(self, fd: int, events: Events) -> None:
-        with os.fdopen(fd, "rb") as pipe:
-            for report in read_reports(pipe):
-                events.put((self.name, report))
-        events.put((self.name, None))
-
-    def stop(self) -> None:
-        self.process.terminate()
-        try:
-            self.process.wait(_SECONDS_TO_STOP)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
-
-    def explain_death(self) -> Diagnosis:
-        status, fix = self.process.wait(), "start again; if it recurs, report a bug with what was printed above"
-        because = f"it exited with status {status}"
-        if status < 0:
-            because = f"it got signal {-status} ({signal.strsignal(-status)})"
-        if status == -signal.SIGKILL:
-            fix = "if nobody killed it, the kernel did, for want of memory: free some, or lower --kv-cache-memory-bytes"
-        phase = "serving" if self.ready else "starting"
-        return Diagnosis(f"the {self.name} ended unexpectedly", where=phase, because=because, fix=fix)
-
-
-class _Stop(Exception):
-    """A signal asked for it."""
+_SECONDS_BETWEEN_LOOKS = 0.1  # The kernel may hand a signal to another thread, which would not wake this one.
+_SECONDS_FOR_A_ROUTER_TO_EXIT = 4  # After its answers.
 
 
 def serve(
     model: str, router: RouterSettings, worker: WorkerSettings, parallel: ParallelSettings, tokenizer: TokenizerSettings
 ) -> None:
     parallel = parallel.resolved()
+
+    def command_line(*settings: object) -> Callable[[report_pb2.Listening], list[str]]:
+        own = [f"--model={model}", *(argument for each in settings for argument in to_arguments(each))]
+        return lambda ports: [*own, *to_arguments(router.for_service(ports.grpc_port))]
+
     if parallel.node_rank:  # Machine 0 has the router and the tokenizer.
-        command = [*_PROGRAM, "worker", f"--model={model}", *to_arguments(worker), *to_arguments(parallel)]
-        os.execv(sys.executable, command)
+        os.execv(sys.executable, [*PROGRAM, "worker", *command_line(worker, parallel)(report_pb2.Listening())])
     router.check_tokenizer_flag("--tokenizer", tokenizer.tokenizer is not None)
     choose_grpc_port(router.host, router.port, router.grpc_port)  # A taken port is found before any loading.
-    events: Events = queue.SimpleQueue()
-    children: dict[str, Child] = {}
-    display = Display()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
-            signal.signal(number, lambda *_: events.put(("", None)))
-    try:
+    front_identity(router)
+    peer_identity(router)
+    with contextlib.closing(_Supervisor(router, open_display(router.log_format, "serve"))) as supervisor:
         for name, replica in _replicas(parallel).items():
-            children[name] = Child(name, [f"--model={model}", *to_arguments(worker), *to_arguments(replica)], events)
+            supervisor.add(name, command_line(worker, replica))
         if not router.skip_tokenizer_init:
-            children["tokenizer"] = Child("tokenizer", [f"--model={model}", *to_arguments(tokenizer)], events)
-        with contextlib.suppress(_Stop):
-            _supervise(children, events, router, display)
-    finally:
-        for child in reversed(children.values()):  # The router first, or it would mourn the others.
-            child.stop()
-        display.close()
+            supervisor.add("tokenizer", command_line(tokenizer))
+        supervisor.run()
 
 
 def _replicas(parallel: ParallelSettings) -> dict[str, ParallelSettings]:
@@ -105,60 +57,154 @@ def _replicas(parallel: ParallelSettings) -> dict[str, ParallelSettings]:
     return {f"worker {index}": dataclasses.replace(parallel, data_parallel_rank=index) for index in indices}
 
 
-def _supervise(children: dict[str, Child], events: Events, router: RouterSettings, display: Display) -> None:
-    announced, said = False, set[str]()
-    workers = [child for child in children.values() if child.command == "worker"]
-    while True:
-        name, report = _next_event(events)
-        child = children[name]
-        if report is None:
-            raise child.explain_death()
+class _Service:
+    """One process after another, on the ports that the first took."""
+
+    def __init__(self, name: str, arguments: Callable[[report_pb2.Listening], list[str]], events: Events) -> None:
+        self.name, self._arguments, self._events = name, arguments, events
+        self.ports = report_pb2.Listening()
+        self.backoff = Backoff()
+        self.start()
+
+    @property
+    def address(self) -> str:
+        return f"127.0.0.1:{self.ports.grpc_port}"
+
+    def start(self) -> None:
+        self.child = Child(self.name, self._arguments(self.ports), self._events)
+        self.ready_at: float | None = None
+        self.diagnosis: Diagnosis | None = None
+        self.due_at = math.inf  # When to start the next.
+
+
+class _Supervisor:
+    def __init__(self, settings: RouterSettings, display: Display) -> None:
+        self._settings, self._display = settings, display
+        self._events: Events = queue.SimpleQueue()
+        self._services: dict[str, _Service] = {}
+        self._said: set[str] = set()
+        self._serving = False  # Until then, any failure is final.
+        self._signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
+                signal.signal(number, lambda received, _: self._signals.append(received))
+
+    def add(self, name: str, arguments: Callable[[report_pb2.Listening], list[str]]) -> None:
+        self._services[name] = _Service(name, arguments, self._events)
+
+    def run(self) -> None:
+        while not self._signals:
+            self._turn()
+        if self._serving and self._is_graceful:  # Answers under way still need the others, restarted if need be.
+            router = self._services["router"].child.process
+            router.terminate()
+            deadline = time.monotonic() + self._settings.shutdown_timeout + _SECONDS_FOR_A_ROUTER_TO_EXIT
+            while router.poll() is None and self._is_graceful and time.monotonic() < deadline:
+                self._turn()
+
+    def close(self) -> None:
+        number = signal.SIGTERM if self._serving and self._is_graceful else signal.SIGINT
+        if router := self._services.pop("router", None):  # First, or it would mourn the others.
+            router.child.stop(signal.SIGINT, _SECONDS_FOR_A_ROUTER_TO_EXIT)
+        for service in self._services.values():
+            service.child.process.send_signal(number)
+        for service in self._services.values():
+            service.child.stop(number, SECONDS_TO_STOP)
+        self._display.close()
+
+    @property
+    def _is_graceful(self) -> bool:
+        return set(self._signals) == {signal.SIGTERM}
+
+    def _turn(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            name, report = self._events.get(timeout=_SECONDS_BETWEEN_LOOKS)
+            if report is None:
+                self._ended(self._services[name])
+            else:
+                self._take(self._services[name], report)
+        for service in self._services.values():
+            if service.due_at <= time.monotonic():
+                service.start()
+        if "router" not in self._services and all(each.ports.grpc_port for each in self._services.values()):
+            self.add("router", self._router_arguments)
+        if not self._serving and (front := self._services.get("router")):
+            self._announce(front)
+
+    def _take(self, service: _Service, report: report_pb2.Report) -> None:
         match report.WhichOneof("event"):
             case "progress":
-                display.progress(report.progress)
-            case "notice" if name != "router":  # The router's are of lost services, which we diagnose ourselves.
-                if report.notice not in said:  # Replicas say the same things.
-                    said.add(report.notice)
-                    display.say(report.notice)
+                self._display.progress(report.progress)
+            case "notice" if service.name != "router" or not self._serving:  # We diagnose lost services ourselves.
+                if report.notice not in self._said:  # Replicas say the same things.
+                    self._said.add(report.notice)
+                    self._display.report(report, service.name)
+            case "log":
+                self._display.report(report, service.name)
             case "listening":
-                child.ports = report.listening
+                service.ports = service.child.ports = report.listening
             case "ready":
-                child.ready = report.ready
+                service.child.ready, service.ready_at = report.ready, time.monotonic()
+                if self._serving:
+                    self._display.say(f"The {service.name} is ready again.")
+            case "hung_peer":
+                self._kill_hung(report.hung_peer)
+            case "diagnosis" if self._serving:
+                service.diagnosis = service.diagnosis or Diagnosis.from_proto(report.diagnosis)
             case "diagnosis":
-                better = _worker_diagnosis(events) if name == "tokenizer" and not workers[0].ready else None
-                raise Diagnosis.from_proto(better or report.diagnosis)
+                is_unsure = service.name == "tokenizer" and not self._of("worker")[0].ready_at
+                raise Diagnosis.from_proto((self._worker_diagnosis() if is_unsure else None) or report.diagnosis)
 
-        if "router" not in children and all(each.ports for each in children.values()):
-            peers = PeerSettings(_addresses(children, "tokenizer"), _addresses(children, "worker"))
-            children["router"] = Child("router", [*to_arguments(router), *to_arguments(peers)], events)
-        front, summaries = children.get("router"), [each.ready.summary for each in workers if each.ready]
-        if not announced and front and front.ports and front.ready and len(summaries) == len(workers):
-            announced = True
-            summary = f"{len(workers)} replicas, each with " * (len(workers) > 1) + summaries[0]
-            display.say(*ready_message(router.host, front.ports, front.ready, summary))
+    def _ended(self, service: _Service) -> None:
+        if service.name == "router" and self._signals:
+            return
+        death = service.child.explain_death()
+        if service.child.process.stdin:
+            service.child.process.stdin.close()
+        diagnosis = service.diagnosis or death
+        delay = service.backoff.next_delay(service.ready_at and time.monotonic() - service.ready_at)
+        if not self._serving or delay is None:
+            raise diagnosis
+        if service.diagnosis or service.child.process.returncode:
+            self._display.diagnosis(diagnosis)
+        self._display.say(f"The {service.name} has ended. Starting it again in {delay:g} s.", level="warning")
+        service.due_at = time.monotonic() + delay
 
+    def _kill_hung(self, address: str) -> None:
+        for service in self._of("worker") + self._of("tokenizer"):
+            if service.address == address and service.ready_at:
+                service.diagnosis = Diagnosis(
+                    f"the {service.name} hangs",
+                    where="serving",
+                    because=f"it has made no progress for {self._settings.hang_timeout:g} s, so it was killed",
+                    fix="if its work really takes that long, raise --hang-timeout",
+                )
+                service.child.process.kill()
 
-def _addresses(children: dict[str, Child], command: str) -> tuple[str, ...]:
-    listening = [child.ports for child in children.values() if child.ports and child.command == command]
-    return tuple(f"127.0.0.1:{ports.grpc_port}" for ports in listening)
+    def _of(self, command: str) -> list[_Service]:
+        return [service for service in self._services.values() if service.child.command == command]
 
+    def _router_arguments(self, ports: report_pb2.Listening) -> list[str]:
+        settings = self._settings
+        if ports.grpc_port:
+            settings = dataclasses.replace(settings, port=ports.http_port, grpc_port=ports.grpc_port)
+        peers = PeerSettings(*(tuple(each.address for each in self._of(kind)) for kind in ("tokenizer", "worker")))
+        return [*to_arguments(settings), *to_arguments(peers)]
 
-def _next_event(events: Events) -> tuple[str, report_pb2.Report | None]:
-    while True:
-        with contextlib.suppress(queue.Empty):  # The kernel may hand a signal to another thread, so wake to look.
-            name, report = events.get(timeout=1)
-            if not name:
-                raise _Stop
-            return name, report
+    def _announce(self, front: _Service) -> None:
+        workers = [service.child.ready for service in self._of("worker")]
+        if front.child.ready and workers[0] and all(workers):
+            self._serving = True
+            summary = f"{len(workers)} replicas, each with " * (len(workers) > 1) + workers[0].summary
+            self._display.ready(self._settings, front.ports, front.child.ready, summary)
 
-
-def _worker_diagnosis(events: Events) -> report_pb2.Diagnosis | None:
-    with contextlib.suppress(queue.Empty):
-        while True:
-            name, report = events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
-            event = report.WhichOneof("event") if report else None
-            if name.startswith("worker") and report and event == "diagnosis":
-                return report.diagnosis
-            if not name or (name.startswith("worker") and event in (None, "progress", "ready")):
-                break
-    return None
+    def _worker_diagnosis(self) -> report_pb2.Diagnosis | None:
+        with contextlib.suppress(queue.Empty):
+            while not self._signals:
+                name, report = self._events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
+                event = report.WhichOneof("event") if report else None
+                if name.startswith("worker") and report and event == "diagnosis":
+                    return report.diagnosis
+                if name.startswith("worker") and event in (None, "progress", "ready"):
+                    break
+        return None

@@ -50,7 +50,9 @@ class Failure(enum.Enum):
 
     INVALID = enum.auto()
     NOT_FOUND = enum.auto()
+    UNAUTHENTICATED = enum.auto()
     OVERLOADED = enum.auto()
+    DEADLINE = enum.auto()
     UNAVAILABLE = enum.auto()
     INTERNAL = enum.auto()
 
@@ -58,9 +60,10 @@ class Failure(enum.Enum):
 class RequestError(Exception):
     """Ends one request, and disturbs no other."""
 
-    def __init__(self, field: str, reason: str, failure: Failure = Failure.INVALID) -> None:
+    def __init__(self, field: str, reason: str, failure: Failure = Failure.INVALID, retry_after: int = 0) -> None:
+        """`retry_after` is in seconds, where sending the request again may help."""
         super().__init__(f"{field}: {reason}" if field else reason)
-        self.field, self.reason, self.failure = field, reason, failure
+        self.field, self.reason, self.failure, self.retry_after = field, reason, failure, retry_after
 
     @classmethod
     def from_proto(cls, refusal: common_pb2.Refusal) -> "RequestError":
@@ -71,4 +74,4 @@ class RequestError(Exception):
 
 
 def unavailable(reason: str) -> RequestError:
-    return RequestError("", reason, Failure.UNAVAILABLE)
+    return RequestError("", reason, Failure.UNAVAILABLE, retry_after=1)

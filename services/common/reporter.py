@@ -1,6 +1,7 @@
 """How a service tells people what it is doing: on its own terminal, or through the `serve` that started it."""
 
 import contextlib
+import json
 import struct
 import threading
 import time
@@ -26,8 +27,13 @@ class Reporter:
         with self._lock:
             self._deliver(report)
 
-    def notice(self, text: str) -> None:
-        self.send(report_pb2.Report(notice=encodable(text)))
+    def notice(self, text: str, level: str = "info") -> None:
+        self.send(report_pb2.Report(notice=encodable(text), level=level))
+
+    def log(self, level: str, message: str, **fields: object) -> None:
+        """Unlike a notice, which `serve` says once, it is always printed."""
+        entry = report_pb2.LogEntry(message=encodable(message), fields=json.dumps(fields))
+        self.send(report_pb2.Report(log=entry, level=level))
 
     def progress(self, task: str, done_bytes: int, total_bytes: int) -> None:
         now = time.monotonic()

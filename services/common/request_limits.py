@@ -10,6 +10,9 @@ from .errors import RequestError
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
 MAX_JSON_STRUCTURES = 128 * 1024  # Strings, arrays and objects.
 MAX_JSON_ITEMS = 2 * 1024 * 1024  # Room for a long context's token ids.
+MAX_JSON_DEPTH = 64
+MAX_PROTOBUF_FIELDS = 128 * 1024  # A packed list of numbers is one.
+MAX_SALT_LENGTH = 1024
 MAX_MESSAGES = 4096
 MAX_TOKENIZE_TOKENS = 128 * 1024  # For Detokenize too. A longer context raises it.
 SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts take turns to be encoded.

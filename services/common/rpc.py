@@ -1,17 +1,29 @@
-"""gRPC plumbing: options, ports, health and reflection."""
+"""gRPC plumbing: options, ports, credentials, health and reflection."""
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from . import shutdown
+from .api_keys import ApiKeys, peer_token
 from .ports import cannot_listen, check_port, join_address
+from .settings import ServiceSettings
+from .tls import Identity, peer_identity
 
 Options = list[tuple[str, int]]
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
+
+LIVENESS = "liveness"  # The health service's name for it. Any other name that it knows stands for readiness.
+BEAT_SECONDS = 0.25  # How often a service shows its routers that it is alive.
+_SECONDS_TO_HAND_OVER = 7
 
 SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),  # Or a second server would share a taken port in silence.
@@ -28,7 +40,7 @@ _KEEPALIVE: Options = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-CHANNEL_OPTIONS: Options = [
+_CHANNEL_OPTIONS: Options = [
     *_ANY_SIZE,
     *_KEEPALIVE,
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -38,34 +50,109 @@ CHANNEL_OPTIONS: Options = [
 ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, service: str, host: str, port: int, flag: str) -> int:
-    """Add reflection and a port to a server. Return the port."""
+def open_channel(address: str, name: str, identity: Identity | None) -> grpc.aio.Channel:
+    """To one address of the service called `name`, for which its certificate must be."""
+    if identity is None:
+        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    credentials = grpc.ssl_channel_credentials(identity.authorities, identity.key, identity.chain)
+    return grpc.aio.secure_channel(address, credentials, [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", name)])
+
+
+def add_reflection(server: grpc.Server | grpc.aio.Server, service: str) -> None:
     reflection.enable_server_reflection([service, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+
+def listen(server: grpc.Server | grpc.aio.Server, host: str, port: int, flag: str, identity: Identity | None) -> int:
+    """Add a port to a server, and return it."""
     check_port(host, port, flag)
     try:
-        return server.add_insecure_port(join_address(host, port))
+        if identity is None:
+            return server.add_insecure_port(join_address(host, port))
+        pairs, mutual = [(identity.key, identity.chain)], identity.authorities is not None
+        credentials = grpc.ssl_server_credentials(pairs, identity.authorities, mutual)
+        return server.add_secure_port(join_address(host, port), credentials)
     except RuntimeError as error:
         raise cannot_listen(host, port, flag, error) from None
 
 
+class _KeyCheck(grpc.ServerInterceptor):
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        self._keys = ApiKeys([*keys, *map(peer_token, keys)])
+
+    def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
+        call = handler_call_details
+        if (refusal := self._keys.call_refusal(call.method, call.invocation_metadata)) is None:
+            return continuation(call)
+
+        def refuse(_: Any, context: grpc.ServicerContext) -> Any:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)  # This shape suits a call of any other.
+
+
 class InternalServer:
-    """The threaded server of a tokenizer or a worker. It answers health checks while the service loads."""
+    """The threaded server of a tokenizer or a worker. It is live, and not ready, while the service loads."""
 
     _THREADS = 128  # Each router's stream holds one.
 
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, settings: ServiceSettings) -> None:
         options = [*SERVER_OPTIONS, *_ANY_SIZE, *_KEEPALIVE]
-        self.grpc = grpc.server(ThreadPoolExecutor(self._THREADS), options=options)
-        self._service = service
+        checks: list[grpc.ServerInterceptor] = [_KeyCheck(settings.api_key)] if settings.api_key else []
+        self.grpc = grpc.server(ThreadPoolExecutor(self._THREADS), interceptors=checks, options=options)
+        self.leaving = False
+        self._service, self._settings = service, settings
+        self._loaded = self._hung = False
+        self._streams, self._changed = 0, threading.Condition()
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        self.set_serving(False)
+        add_reflection(self.grpc, service)
+        self._publish()
 
-    def start(self, host: str, port: int) -> int:
-        port = listen(self.grpc, self._service, host, port, "--port")
+    def start(self) -> int:
+        where = self._settings
+        port = listen(self.grpc, where.host, where.port, "--port", peer_identity(where))
         self.grpc.start()
+        if where.health_port is not None:
+            self._probed = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._probed)
+            listen(self._probed, where.host, where.health_port, "--health-port", None)
+            self._probed.start()
         return port
 
-    def set_serving(self, serving: bool) -> None:
-        for name in ("", self._service):
-            self._health.set(name, SERVING if serving else NOT_SERVING)
+    def set_loaded(self, tell_routers: Callable[[], None] = lambda: None) -> None:
+        """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and waits for them to hang up."""
+
+        def hand_over() -> None:
+            with self._changed:
+                self.leaving = True
+                self._publish()
+                tell_routers()
+                self._changed.wait_for(lambda: not self._streams, _SECONDS_TO_HAND_OVER)
+
+        shutdown.before_exit(hand_over)
+        self._loaded = True
+        self._publish()
+
+    def set_hung(self, hung: bool) -> None:
+        if hung != self._hung:
+            self._hung = hung
+            self._publish()
+
+    @contextlib.contextmanager
+    def router_stream(self, context: grpc.ServicerContext) -> Iterator[None]:
+        with self._changed:
+            if self.leaving:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "this service is shutting down")
+            self._streams += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._streams -= 1
+                self._changed.notify_all()
+
+    def _publish(self) -> None:
+        with self._changed:
+            ready = self._loaded and not self._hung and not self.leaving
+            for name, is_well in (("", ready), (self._service, ready), (LIVENESS, not self._hung)):
+                self._health.set(name, SERVING if is_well else NOT_SERVING)

@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
+import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +20,14 @@ class Flag:
     choices: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names for choices.
     short: str = ""
+    # For a secret: the variable that gives its default, and that carries it to child processes. It is never shown.
+    secret_variable: str = ""
 
 
 def setting(default: Any, help: str, parse: Callable[[str], Any] = str, **details: Any) -> Any:
     """A dataclass field. A boolean default makes a switch, and a tuple a flag that takes several values."""
-    return dataclasses.field(default=default, metadata={"flag": Flag(help, parse, **details)})
+    flag = Flag(help, parse, **details)
+    return dataclasses.field(default=default, repr=not flag.secret_variable, metadata={"flag": flag})
 
 
 def parse_port(text: str) -> int:
@@ -44,16 +50,80 @@ def parse_share(text: str) -> float:
     raise ValueError("it must be above 0 and at most 1")
 
 
+def parse_seconds(text: str, least: float = 0) -> float:
+    with contextlib.suppress(ValueError):
+        if least <= float(text) < math.inf:
+            return float(text)
+    raise ValueError(f"it must be a number of seconds, from {least} up")
+
+
+def parse_key(text: str) -> str:
+    if not (text.isascii() and text.isprintable() and text.strip()):
+        raise ValueError("a key must be printable ASCII, to travel in a header")
+    return text.strip()
+
+
+def parse_origins(text: str) -> str:
+    """vLLM takes a JSON list. The result is separated by commas, which no origin holds."""
+    with contextlib.suppress(ValueError, TypeError):
+        origins = json.loads(text) if text.startswith("[") else text.split(",")
+        if all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII) for origin in origins):
+            return ",".join(origins) or "[]"
+    raise ValueError("give * or origins such as https://app.example.com, with no path, as a JSON list or with commas")
+
+
 def _host() -> Any:
     return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharedSettings:
+    """What every service takes. `serve` hands them on to all three."""
+
+    api_key: tuple[str, ...] = setting(
+        (),
+        "Ask for one of these bearer tokens on every route and RPC but health and metrics. Default: VLLM_API_KEY.",
+        parse_key,
+        secret_variable="VLLM_API_KEY",
+    )
+    mtls_certfile: str | None = setting(None, "This service's certificate, for mutual TLS between the services.")
+    mtls_keyfile: str | None = setting(None, "Its private key. Default: the one in --mtls-certfile.")
+    mtls_ca_certs: str | None = setting(None, "The authorities that may sign the other services' certificates.")
+    hang_timeout: float = setting(
+        30,
+        "Seconds without progress after which a worker or a tokenizer counts as hung.",
+        lambda text: parse_seconds(text, least=1),
+    )
+    otlp_traces_endpoint: str | None = setting(
+        None,
+        "Send OpenTelemetry traces there, such as http://127.0.0.1:4317. Default: OTEL_EXPORTER_OTLP_TRACES_ENDPOINT "
+        "or OTEL_EXPORTER_OTLP_ENDPOINT, or else no tracing.",
+    )
+    log_format: str = setting("text", "`json` prints one object a line.", choices=("text", "json"))
+
+    def for_service(self, port: int = 0) -> "ServiceSettings":
+        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(SharedSettings)}
+        return ServiceSettings(port=port, **shared)
+
+
 @dataclass(frozen=True)
-class ServiceSettings:
+class ServiceSettings(SharedSettings):
     """Where a tokenizer or a worker listens."""
 
     host: str = _host()
     port: int = setting(0, "The gRPC port. 0 takes a free one, and prints it.", parse_port)
+    health_port: int | None = setting(
+        None, "A second port, with only gRPC health and no TLS, for probes that cannot show a certificate.", parse_port
+    )
+
+
+@dataclass(frozen=True)
+class PairingSettings:
+    """Which workers a tokenizer serves."""
+
+    served_model_name: tuple[str, ...] = setting(
+        (), "Serve the workers that have one of these names. Default: those that were given the same MODEL."
+    )
 
 
 @dataclass(frozen=True)
@@ -132,15 +202,30 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True)
-class RouterSettings:
+class RouterSettings(SharedSettings):
     host: str = _host()
     port: int = setting(8000, "The HTTP port. 0 takes a free one, and prints it.", parse_port)
     grpc_port: int | None = setting(
         None, "The gRPC port. Default: 50051, or a free port, printed, when that one is taken.", parse_port
     )
     max_queued_requests: int = setting(
-        4096, "How many requests may wait for a worker. Any more are refused at once.", parse_count
+        4096, "How many requests may wait for each model's workers. Any more are refused at once.", parse_count
     )
+    placement: str = setting(
+        "cache",
+        "How a worker is chosen: by cached prefix and load, or in turn.",
+        choices=("cache", "round-robin"),
+    )
+    failover_timeout: float = setting(
+        120, "Seconds that requests wait for a replacement, once no worker or tokenizer can serve them.", parse_seconds
+    )
+    shutdown_timeout: float = setting(25, "Seconds that answers under way get to finish after SIGTERM.", parse_seconds)
+    ssl_certfile: str | None = setting(None, "Serve HTTP and gRPC over TLS, with this PEM certificate chain.")
+    ssl_keyfile: str | None = setting(None, "Its private key. Default: the one in --ssl-certfile.")
+    allowed_origins: str | None = setting(
+        None, "Web origins whose pages may call the API (CORS), as a JSON list, or `*`. Default: none.", parse_origins
+    )
+    enable_log_requests: bool = setting(False, "Log a line for each request: its outcome, counts and times.")
     skip_tokenizer_init: bool = setting(
         False, "Serve without a tokenizer. Prompts must be token ids, and answers have token ids and no text."
     )
@@ -159,5 +244,7 @@ class RouterSettings:
 class PeerSettings:
     """Where a router finds the other services."""
 
-    tokenizer_address: tuple[str, ...] = setting((), "A tokenizer's HOST:PORT. Repeat it for several.", parse_address)
-    worker_address: tuple[str, ...] = setting((), "A worker's HOST:PORT. Repeat it for several.", parse_address)
+    tokenizer_address: tuple[str, ...] = setting(
+        (), "A tokenizer's HOST:PORT. Repeat it for several. A name stands for all its addresses.", parse_address
+    )
+    worker_address: tuple[str, ...] = setting((), "A worker's HOST:PORT, likewise.", parse_address)

@@ -9,9 +9,11 @@ class InferenceStub(object):
     """Errors are gRPC statuses:
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
-    RESOURCE_EXHAUSTED  the queue is full, or the message is over 16 MiB
-    UNAVAILABLE         no worker or no tokenizer can be reached
-    INTERNAL            the model's arithmetic overflowed on this request
+    UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
+    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
+    UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
+    INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers
     """
 
     def __init__(self, channel):
@@ -40,19 +42,26 @@ class InferenceStub(object):
                 request_serializer=tokenyard_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 )
+        self.GetStatus = channel.unary_unary(
+                '/tokenyard.v1.Inference/GetStatus',
+                request_serializer=tokenyard_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+                )
 
 
 class InferenceServicer(object):
     """Errors are gRPC statuses:
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
-    RESOURCE_EXHAUSTED  the queue is full, or the message is over 16 MiB
-    UNAVAILABLE         no worker or no tokenizer can be reached
-    INTERNAL            the model's arithmetic overflowed on this request
+    UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
+    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
+    UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
+    INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers
     """
 
     def Generate(self, request, context):
-        """Streams one answer. Cancelling the call ends its work and frees its memory.
+        """Streams one answer. Cancelling the call, or its deadline, ends its work and frees its memory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +83,13 @@ class InferenceServicer(object):
 
     def GetModelInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """The models, workers and tokenizers that this router knows, and how busy they are.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -101,6 +117,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=tokenyard_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=tokenyard_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
             ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=tokenyard_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenyard.v1.Inference', rpc_method_handlers)
@@ -112,9 +133,11 @@ class Inference(object):
     """Errors are gRPC statuses:
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
-    RESOURCE_EXHAUSTED  the queue is full, or the message is over 16 MiB
-    UNAVAILABLE         no worker or no tokenizer can be reached
-    INTERNAL            the model's arithmetic overflowed on this request
+    UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
+    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
+    UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
+    INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers
     """
 
     @staticmethod
@@ -182,5 +205,22 @@ class Inference(object):
         return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Inference/GetModelInfo',
             tokenyard_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             tokenyard_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Inference/GetStatus',
+            tokenyard_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
+            tokenyard_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

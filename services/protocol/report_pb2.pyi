@@ -44,16 +44,30 @@ class Ready(_message.Message):
     ids_below: int
     def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ...) -> None: ...
 
+class LogEntry(_message.Message):
+    __slots__ = ("message", "fields")
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    fields: str
+    def __init__(self, message: _Optional[str] = ..., fields: _Optional[str] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("progress", "notice", "listening", "ready", "diagnosis")
+    __slots__ = ("progress", "notice", "listening", "ready", "diagnosis", "log", "hung_peer", "level")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     LISTENING_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    HUNG_PEER_FIELD_NUMBER: _ClassVar[int]
+    LEVEL_FIELD_NUMBER: _ClassVar[int]
     progress: Progress
     notice: str
     listening: Listening
     ready: Ready
     diagnosis: Diagnosis
-    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., notice: _Optional[str] = ..., listening: _Optional[_Union[Listening, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ...) -> None: ...
+    log: LogEntry
+    hung_peer: str
+    level: str
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., notice: _Optional[str] = ..., listening: _Optional[_Union[Listening, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ..., log: _Optional[_Union[LogEntry, _Mapping]] = ..., hung_peer: _Optional[str] = ..., level: _Optional[str] = ...) -> None: ...

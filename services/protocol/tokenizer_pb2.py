@@ -16,7 +16,7 @@ from . import common_pb2 as tokenyard_dot_v1_dot_common__pb2
 from . import inference_pb2 as tokenyard_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/tokenizer.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1ctokenyard/v1/inference.proto\"e\n\rEncodeRequest\x12,\n\x05input\x18\x01 \x01(\x0b\x32\x1d.tokenyard.v1.TokenizeRequest\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x12\n\nis_context\x18\x03 \x01(\x08\"K\n\x0e\x45ncodeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\"\xb1\x01\n\rTokenizerInfo\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\x12\x41\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32,.tokenyard.v1.TokenizerInfo.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x94\x01\n\nOpenAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bprompt_tail\x18\x02 \x03(\x05\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x05 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\"\x95\x01\n\nTokenFrame\x12(\n\x06opened\x18\x01 \x03(\x0b\x32\x18.tokenyard.v1.OpenAnswer\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\r\n\x05\x65nded\x18\x05 \x03(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x03(\x04\x12\r\n\x05spell\x18\x07 \x03(\x05\"\xbf\x01\n\tTextFrame\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.tokenyard.v1.TokenizerInfo\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x35\n\x07stopped\x18\x03 \x03(\x0b\x32$.tokenyard.v1.TextFrame.StoppedEntry\x12\x11\n\tspellings\x18\x04 \x03(\x0c\x1a.\n\x0cStoppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xde\x01\n\tTokenizer\x12\x43\n\x06\x45ncode\x12\x1b.tokenyard.v1.EncodeRequest\x1a\x1c.tokenyard.v1.EncodeResponse\x12K\n\x06\x44\x65\x63ode\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12?\n\x06Stream\x12\x18.tokenyard.v1.TokenFrame\x1a\x17.tokenyard.v1.TextFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/tokenizer.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1ctokenyard/v1/inference.proto\"z\n\rEncodeRequest\x12,\n\x05input\x18\x01 \x01(\x0b\x32\x1d.tokenyard.v1.TokenizeRequest\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x12\n\nis_context\x18\x03 \x01(\x08\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\"K\n\x0e\x45ncodeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\"\xd0\x01\n\rTokenizerInfo\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\x12\x41\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32,.tokenyard.v1.TokenizerInfo.FingerprintEntry\x12\r\n\x05names\x18\x04 \x03(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbf\x01\n\nOpenAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bprompt_tail\x18\x02 \x03(\x05\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x05 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0creplayed_ids\x18\x07 \x03(\x05\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\"\x95\x01\n\nTokenFrame\x12(\n\x06opened\x18\x01 \x03(\x0b\x32\x18.tokenyard.v1.OpenAnswer\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\r\n\x05\x65nded\x18\x05 \x03(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x03(\x04\x12\r\n\x05spell\x18\x07 \x03(\x05\"\xd0\x01\n\tTextFrame\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.tokenyard.v1.TokenizerInfo\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x35\n\x07stopped\x18\x03 \x03(\x0b\x32$.tokenyard.v1.TextFrame.StoppedEntry\x12\x11\n\tspellings\x18\x04 \x03(\x0c\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x1a.\n\x0cStoppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xde\x01\n\tTokenizer\x12\x43\n\x06\x45ncode\x12\x1b.tokenyard.v1.EncodeRequest\x1a\x1c.tokenyard.v1.EncodeResponse\x12K\n\x06\x44\x65\x63ode\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12?\n\x06Stream\x12\x18.tokenyard.v1.TokenFrame\x1a\x17.tokenyard.v1.TextFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,21 +28,21 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TEXTFRAME_STOPPEDENTRY']._options = None
   _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_options = b'8\001'
   _globals['_ENCODEREQUEST']._serialized_start=103
-  _globals['_ENCODEREQUEST']._serialized_end=204
-  _globals['_ENCODERESPONSE']._serialized_start=206
-  _globals['_ENCODERESPONSE']._serialized_end=281
-  _globals['_TOKENIZERINFO']._serialized_start=284
-  _globals['_TOKENIZERINFO']._serialized_end=461
-  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_start=411
-  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_end=461
-  _globals['_OPENANSWER']._serialized_start=464
-  _globals['_OPENANSWER']._serialized_end=612
-  _globals['_TOKENFRAME']._serialized_start=615
-  _globals['_TOKENFRAME']._serialized_end=764
-  _globals['_TEXTFRAME']._serialized_start=767
-  _globals['_TEXTFRAME']._serialized_end=958
-  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_start=912
-  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_end=958
-  _globals['_TOKENIZER']._serialized_start=961
-  _globals['_TOKENIZER']._serialized_end=1183
+  _globals['_ENCODEREQUEST']._serialized_end=225
+  _globals['_ENCODERESPONSE']._serialized_start=227
+  _globals['_ENCODERESPONSE']._serialized_end=302
+  _globals['_TOKENIZERINFO']._serialized_start=305
+  _globals['_TOKENIZERINFO']._serialized_end=513
+  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_start=463
+  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_end=513
+  _globals['_OPENANSWER']._serialized_start=516
+  _globals['_OPENANSWER']._serialized_end=707
+  _globals['_TOKENFRAME']._serialized_start=710
+  _globals['_TOKENFRAME']._serialized_end=859
+  _globals['_TEXTFRAME']._serialized_start=862
+  _globals['_TEXTFRAME']._serialized_end=1070
+  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_start=1024
+  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_end=1070
+  _globals['_TOKENIZER']._serialized_start=1073
+  _globals['_TOKENIZER']._serialized_end=1295
 # @@protoc_insertion_point(module_scope)

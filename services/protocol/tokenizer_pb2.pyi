@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("input", "max_tokens", "is_context")
+    __slots__ = ("input", "max_tokens", "is_context", "traceparent")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     input: _inference_pb2.TokenizeRequest
     max_tokens: int
     is_context: bool
-    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ...) -> None: ...
+    traceparent: str
+    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
     __slots__ = ("token_ids", "refusal")
@@ -26,7 +28,7 @@ class EncodeResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
-    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint")
+    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,26 +39,34 @@ class TokenizerInfo(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    source: str
+    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
-    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids")
+    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TAIL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_IDS_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     stop: _containers.RepeatedScalarFieldContainer[str]
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    replayed_ids: _containers.RepeatedScalarFieldContainer[int]
+    traceparent: str
+    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class TokenFrame(_message.Message):
     __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell")
@@ -77,7 +87,7 @@ class TokenFrame(_message.Message):
     def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TextFrame(_message.Message):
-    __slots__ = ("info", "texts", "stopped", "spellings")
+    __slots__ = ("info", "texts", "stopped", "spellings", "leaving")
     class StoppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,8 +99,10 @@ class TextFrame(_message.Message):
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     info: TokenizerInfo
     texts: _containers.RepeatedScalarFieldContainer[str]
     stopped: _containers.ScalarMap[int, int]
     spellings: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    leaving: bool
+    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ...) -> None: ...

@@ -51,6 +51,7 @@ class TokenizerServicer(object):
     def Stream(self, request_iterator, context):
         """Turns the tokens of all of a router's answers into text. The first TextFrame holds only `info`.
         After it, each TokenFrame gets one TextFrame, in order. Answers last no longer than the stream.
+        An idle router sends empty frames, to see that the tokenizer still answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -27,6 +27,7 @@ class WorkerServicer(object):
     def Stream(self, request_iterator, context):
         """One long-lived stream for each router: batches of requests in, one frame per step out. The
         first frame holds `info` and a credit. When the stream ends, its requests are cancelled.
+        Empty frames are heartbeats: they come while the step loop is idle or makes progress.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

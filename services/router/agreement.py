@@ -14,10 +14,19 @@ def check_workers_agree(new: worker_pb2.WorkerInfo, other: worker_pb2.WorkerInfo
             raise LinkBroken(f"it has {name} {own[name]}, and the other workers have {others[name]}")
 
 
-def check_tokenizers_agree(new: tokenizer_pb2.TokenizerInfo, other: tokenizer_pb2.TokenizerInfo) -> None:
-    own, others = dict(new.fingerprint), dict(other.fingerprint)
-    if differing := sorted({part for part, _ in own.items() ^ others.items()}):
-        raise LinkBroken(f"it differs from the other tokenizers in its {' and '.join(differing)}")
+def tokenizers_differ(new: tokenizer_pb2.TokenizerInfo, other: tokenizer_pb2.TokenizerInfo) -> str:
+    """How, or empty if they do not."""
+    differing = sorted({part for part, _ in dict(new.fingerprint).items() ^ dict(other.fingerprint).items()})
+    return f"it differs from the other tokenizers in its {' and '.join(differing)}" if differing else ""
+
+
+def text_rules(info: tokenizer_pb2.TokenizerInfo) -> str:
+    """What a tokenizer must share with another to go on with its answers. The template's work is done by then."""
+    return " ".join(digest for part, digest in sorted(info.fingerprint.items()) if part != "chat template")
+
+
+def serves(tokenizer: tokenizer_pb2.TokenizerInfo, worker: worker_pb2.WorkerInfo, sources: set[str]) -> bool:
+    return tokenizer.source in sources or any(name in worker.model.names for name in tokenizer.names)
 
 
 def _terms(info: worker_pb2.WorkerInfo) -> dict[str, object]:
@@ -25,6 +34,7 @@ def _terms(info: worker_pb2.WorkerInfo) -> dict[str, object]:
         "names": list(info.model.names),
         "vocab_size": info.model.vocab_size,
         "max_model_len": info.model.max_model_len,
+        "blocks of": info.block_size,
         "end tokens": sorted(info.eos_token_ids),
         "sampling defaults": MessageToDict(info.default_sampling, preserving_proto_field_name=True),
     }

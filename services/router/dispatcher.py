@@ -1,109 +1,166 @@
-"""Carries each answer from the queue to a worker, through a tokenizer, and to its reader."""
+"""Carries one model's answers from the queue to a worker, through a tokenizer, and to their readers."""
 
-import asyncio
-from collections import OrderedDict
+import math
+import time
 
 from ..common.errors import Failure, RequestError, unavailable
-from ..common.reporter import Reporter
-from ..common.settings import PeerSettings
-from ..protocol import tokenizer_pb2, worker_pb2
-from .agreement import check_tokenizers_agree, check_workers_agree
+from ..common.settings import RouterSettings
+from ..protocol import worker_pb2
+from .absences import Absences
 from .answer import Answer, Piece
-from .tokenizer_link import TokenizerLink
+from .answer_queue import AnswerQueue
+from .meters import Meters
+from .placement import POLICIES
+from .text_relay import TextRelay
 from .worker_link import WorkerLink
+
+_CRASHES_BEFORE_TRIAL = 2
+# A request that crashes workers does so at the same token each time. One that gets this much further alone is harmless.
+_TRIAL_TOKENS = 16
+_LONGEST_RETRY_AFTER = 30
 
 
 class Dispatcher:
-    def __init__(self, peers: PeerSettings, max_queued: int, reporter: Reporter) -> None:
-        self.changed = asyncio.Event()  # Set when a worker or a tokenizer comes or goes.
-        self._workers = [WorkerLink(a, reporter, self._on_change, self) for a in dict.fromkeys(peers.worker_address)]
-        self._tokenizers = [
-            TokenizerLink(a, reporter, self._on_change, self) for a in dict.fromkeys(peers.tokenizer_address)
-        ]
-        self.has_tokenizer = bool(self._tokenizers)
-        self._max_queued, self._reporter = max_queued, reporter
-        self._queue: OrderedDict[int, Answer] = OrderedDict()
-        self._tokenizer_of: dict[int, TokenizerLink] = {}
+    """A live answer is queued, or on one worker, or paused, or has all its tokens and waits for their text."""
 
-    async def run(self) -> None:
-        await asyncio.gather(*(link.run() for link in (*self._workers, *self._tokenizers)))
+    def __init__(self, info: worker_pb2.WorkerInfo, settings: RouterSettings) -> None:
+        self.info = info  # That of the last workers that it had.
+        self.sources: set[str] = set()
+        self.workers: list[WorkerLink] = []  # Those that are connected, even if they are leaving.
+        self.text = None if settings.skip_tokenizer_init else TextRelay(settings.failover_timeout)
+        self.queue = AnswerQueue()
+        self.paused: set[Answer] = set()
+        self.preparing = 0  # Requests on their way to the queue.
+        self.meters = Meters()
+        self._settings, self._choose = settings, POLICIES[settings.placement]
+        self._absences = Absences(settings.failover_timeout)
+
+    @property
+    def name(self) -> str:
+        return self.info.model.names[0]
 
     @property
     def ready(self) -> bool:
-        return all(any(link.connected for link in links) for links in (self._workers, self._tokenizers) if links)
+        return bool(self._able("")) and (self.text is None or bool(self.text.links))
 
-    def worker_info(self) -> worker_pb2.WorkerInfo:
-        for link in self._workers:
-            if link.connected:
-                return link.info
-        raise unavailable("no worker is ready")
+    @property
+    def given_up(self) -> bool:
+        return self._absences.is_too_long("")
 
-    def tokenizer(self) -> TokenizerLink:
-        """The least busy one."""
-        if connected := [link for link in self._tokenizers if link.connected]:
-            return min(connected, key=lambda link: len(link.answers))
-        raise unavailable("no tokenizer is ready")
+    def use(self, workers: list[WorkerLink]) -> None:
+        """A leaving worker keeps the answers that no other could go on with: they may yet finish there."""
+        self.workers = workers
+        self._absences.note_present({kind for worker in workers if worker.open for kind in ("", worker.fingerprint)})
+        for worker in workers:
+            for answer in list(worker.answers.values()) if worker.leaving else ():
+                if self._able(answer.needs):
+                    worker.cancel(answer)
+                    self._requeue(answer, "drain")
+        self.on_credit()
 
-    def check_room(self, ahead: int) -> None:
-        """Refuse a new request if the queue would overflow, counting `ahead` others that are on their way to it."""
-        if len(self._queue) + ahead >= self._max_queued + sum(link.credit for link in self._workers):
-            reason = f"the queue of {self._max_queued} requests is full; try again shortly"
-            raise RequestError("", reason, Failure.OVERLOADED)
+    def fail_overdue(self) -> None:
+        """Call it regularly."""
+        waited = f"within {self._settings.failover_timeout:g} s"
+        for needs in [needs for needs in self.queue.lanes if self._absences.is_too_long(needs)]:
+            which = "with the same weights and kernels took over this answer" if needs else "was ready"
+            for answer in self.queue.lanes[needs].copy():
+                self.fail(answer, unavailable(f"no worker {which} {waited}"))
+        for answer in self.text.overdue() if self.text else ():
+            self.fail(answer, unavailable(f"no tokenizer took over this answer {waited}"))
+
+    def check_room(self, priority: int) -> None:
+        """Refuse a new request if the queue would overflow, and holds none that is less urgent."""
+        room = self._settings.max_queued_requests + sum(worker.credit for worker in self._able(""))
+        if len(self.queue) + self.preparing >= room:
+            last = self.queue.last_unstarted()
+            if last is None or last.rank[0] <= priority or self.preparing >= room:
+                raise self._overloaded()
 
     def submit(self, answer: Answer) -> None:
-        self._queue[answer.id] = answer
+        self.queue.add(answer)
         self.on_credit()
+        last = self.queue.last_unstarted()
+        if len(self.queue) > self._settings.max_queued_requests and last and last.rank[0] > answer.rank[0]:
+            self.fail(last, self._overloaded())
 
     def release(self, answer: Answer) -> None:
         """End an answer's work, wherever it has got to. It does no harm to do so twice."""
-        self._queue.pop(answer.id, None)
-        for worker in self._workers:
-            worker.cancel(answer)
-        if tokenizer := self._tokenizer_of.pop(answer.id, None):
-            tokenizer.drop(answer)
+        self._withdraw(answer)
+        self.paused.discard(answer)
+        answer.when_read = None
+        if self.text:
+            self.text.drop(answer)
 
-    def check_worker(self, address: str, info: worker_pb2.WorkerInfo) -> None:
-        others = [link for link in self._workers if link.connected]
-        for other in others:
-            check_workers_agree(info, other.info)
-        if unlike := [link.address for link in others if link.info.model.fingerprint != info.model.fingerprint]:
-            self._reporter.notice(
-                f"The worker at {address} has another fingerprint than the one at {unlike[0]}: their weights, types "
-                "or kernels differ. Both are used, so the same request may get different tokens."
-            )
-
-    def check_tokenizer(self, info: tokenizer_pb2.TokenizerInfo) -> None:
-        for other in (link.info for link in self._tokenizers if link.connected):
-            check_tokenizers_agree(info, other)
-
-    def on_credit(self) -> None:
-        while self._queue and (willing := [link for link in self._workers if link.credit]):
-            min(willing, key=lambda link: len(link.answers)).send(self._queue.popitem(last=False)[1])
-
-    def on_tokens(self, answer: Answer, piece: Piece) -> None:
-        if not self.has_tokenizer:
-            for logprob in piece.each_logprob():
-                logprob.token = f"token_id:{logprob.token_id}"
-            return self.on_text(answer, piece)
-        try:
-            if answer.id not in self._tokenizer_of:
-                self._tokenizer_of[answer.id] = self.tokenizer()
-        except RequestError as error:
-            self.on_failure(answer, error)
-        else:
-            self._tokenizer_of[answer.id].push(answer, piece)
-
-    def on_text(self, answer: Answer, piece: Piece) -> None:
-        answer.deliver(piece)
-        if piece.finish_reason:
-            self.release(answer)
-
-    def on_failure(self, answer: Answer, error: RequestError) -> None:
+    def fail(self, answer: Answer, error: RequestError) -> None:
         answer.fail(error)
         self.release(answer)
 
-    def _on_change(self) -> None:
-        self.changed.set()
-        if not any(link.connected for link in self._workers):
-            for answer in list(self._queue.values()):
-                self.on_failure(answer, unavailable("the last worker was lost"))
+    def on_credit(self) -> None:
+        blocked: set[str] = set()
+        while answer := self.queue.first(but_for=blocked):
+            able = self._able(answer.needs)
+            if willing := [each for each in able if each.credit] or [each for each in able if each.yields_to(answer)]:
+                self.queue.discard(answer)
+                worker = self._choose(answer, willing)
+                worker.send(answer, _TRIAL_TOKENS if answer.crashes >= _CRASHES_BEFORE_TRIAL else 0)
+                answer.observation.placed(worker.address)
+            else:
+                blocked.add(answer.needs)
+
+    def on_tokens(self, answer: Answer, piece: Piece) -> None:
+        if self.text:
+            return self.text.push(answer, piece)
+        for logprob in piece.each_logprob():
+            logprob.token = f"token_id:{logprob.token_id}"
+        if answer.deliver(piece):
+            self.on_enough(answer)
+
+    def on_enough(self, answer: Answer) -> None:
+        """A paused answer holds nothing on a worker. It resumes like any other, mostly from the prefix cache."""
+        if answer.finish_reason:
+            self.release(answer)
+        elif self._withdraw(answer):
+            self.paused.add(answer)
+            answer.when_read = self._resume
+
+    def on_worker_lost(self, answers: list[Answer], crashed: bool) -> None:
+        for answer in answers:
+            if crashed and not self._settle_trial(answer):
+                reason = "workers crashed three times on this request, the last time while it ran alone"
+                self.fail(answer, RequestError("", reason, Failure.INTERNAL))
+            else:
+                self._requeue(answer, "crash" if crashed else "drain")
+                answer.crashes += crashed
+
+    def _able(self, needs: str) -> list[WorkerLink]:
+        return [worker for worker in self.workers if worker.open and needs in ("", worker.fingerprint)]
+
+    def _withdraw(self, answer: Answer) -> bool:
+        return any(worker.cancel(answer) for worker in self.workers) or self.queue.discard(answer)
+
+    def _requeue(self, answer: Answer, cause: str) -> None:
+        self._settle_trial(answer)
+        answer.observation.moved(cause)
+        self.queue.add(answer)
+
+    def _resume(self, answer: Answer) -> None:
+        self.paused.discard(answer)
+        self._requeue(answer, "slow_reader")
+        self.on_credit()
+
+    def _settle_trial(self, answer: Answer) -> bool:
+        """Clear an answer that has passed its trial. False: it was in the middle of one."""
+        start, answer.trial_from = answer.trial_from, None
+        if start is not None:
+            if len(answer.generated) < start + _TRIAL_TOKENS:
+                return False
+            answer.crashes = 0
+        return True
+
+    def _overloaded(self) -> RequestError:
+        """The time to retry is how long the queue's first has waited, which is about how long the queue is."""
+        first = self.queue.first()
+        waited = time.monotonic() - first.observation.arrived_at if first else 0
+        seconds = min(max(1, math.ceil(waited)), _LONGEST_RETRY_AFTER)
+        reason = f"the queue of {self._settings.max_queued_requests} requests is full; try again in {seconds} s"
+        return RequestError("", reason, Failure.OVERLOADED, seconds)

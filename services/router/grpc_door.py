@@ -1,22 +1,26 @@
 """The public gRPC service."""
 
-import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
 
 import grpc
 
+from ..common.api_keys import ApiKeys
 from ..common.errors import Failure, RequestError
 from ..protocol import inference_pb2 as api
-from ..protocol import inference_pb2_grpc
+from .grpc_parsing import parse
 from .inference import Inference
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+SERVICE = api.DESCRIPTOR.services_by_name["Inference"]
+
 _CODES = {
     Failure.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     Failure.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Failure.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Failure.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Failure.DEADLINE: grpc.StatusCode.DEADLINE_EXCEEDED,
     Failure.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Failure.INTERNAL: grpc.StatusCode.INTERNAL,
 }
@@ -24,20 +28,19 @@ _CODES = {
 _TOKENS_PER_MESSAGE = 512
 
 
-@contextlib.asynccontextmanager
-async def _as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(_CODES[error.failure], str(error))
-
-
-class InferenceService(inference_pb2_grpc.InferenceServicer):
+class InferenceService:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
 
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """The generated code would parse each request before we could bound it, or word its refusal."""
+        handlers = {method.name: self._handler(method) for method in SERVICE.methods}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
+
     async def Generate(self, request: api.GenerateRequest, context: Context) -> None:
-        async with _as_status(context), self._inference.generate(request) as answer:
+        """gRPC cancels it at the call's deadline."""
+        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+        async with self._inference.generate(request, headers) as answer:
             async for piece in answer.pieces():
                 for start in range(0, len(piece.token_ids), _TOKENS_PER_MESSAGE):
                     part = slice(start, start + _TOKENS_PER_MESSAGE)
@@ -49,14 +52,48 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
                             response.usage.CopyFrom(answer.usage)
                     await context.write(response)
 
-    async def Tokenize(self, request: api.TokenizeRequest, context: Context) -> api.TokenizeResponse:
-        async with _as_status(context):
-            return api.TokenizeResponse(token_ids=await self._inference.tokenize(request))
+    async def Tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
+        return api.TokenizeResponse(token_ids=await self._inference.tokenize(request))
 
-    async def Detokenize(self, request: api.DetokenizeRequest, context: Context) -> api.DetokenizeResponse:
-        async with _as_status(context):
-            return api.DetokenizeResponse(text=await self._inference.detokenize(request))
+    async def Detokenize(self, request: api.DetokenizeRequest, _: Context) -> api.DetokenizeResponse:
+        return api.DetokenizeResponse(text=await self._inference.detokenize(request))
 
-    async def GetModelInfo(self, request: api.GetModelInfoRequest, context: Context) -> api.GetModelInfoResponse:
-        async with _as_status(context):
-            return self._inference.model_info(request.model)
+    async def GetModelInfo(self, request: api.GetModelInfoRequest, _: Context) -> api.GetModelInfoResponse:
+        return self._inference.model_info(request.model)
+
+    async def GetStatus(self, request: api.GetStatusRequest, _: Context) -> api.GetStatusResponse:
+        return self._inference.status()
+
+    def _handler(self, method: Any) -> Any:
+        serve, kind = getattr(self, method.name), getattr(api, method.input_type.name)
+
+        async def handle(wire: bytes, context: Context) -> Any:
+            try:
+                return await serve(parse(kind, wire), context)
+            except RequestError as error:
+                await _abort(context, error)
+
+        shape = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        return shape(handle, response_serializer=getattr(api, method.output_type.name).SerializeToString)
+
+
+class KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: ApiKeys, on_refusal: Callable[[RequestError], None]) -> None:
+        self._keys, self._on_refusal = keys, on_refusal
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        call = handler_call_details
+        if (refusal := self._keys.call_refusal(call.method, call.invocation_metadata)) is None:
+            return await continuation(call)
+        self._on_refusal(refusal)
+
+        async def refuse(_: Any, context: Context) -> None:
+            await _abort(context, refusal)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)  # This shape suits a call of any other, and reads nothing.
+
+
+async def _abort(context: Context, error: RequestError) -> NoReturn:
+    seconds = error.retry_after
+    retry = (("retry-after", str(seconds)), ("grpc-retry-pushback-ms", str(1000 * seconds))) if seconds else ()
+    await context.abort(_CODES[error.failure], str(error), retry)

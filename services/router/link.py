@@ -3,13 +3,19 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from ..common.reporter import Reporter
-from ..common.rpc import CHANNEL_OPTIONS
+from ..common.rpc import BEAT_SECONDS, open_channel
+from ..common.tls import Identity
+from ..protocol import report_pb2
+from .answer import Answer
 
-_RETRY_SECONDS = 0.5
+_LOST = "the connection was lost"
+_RETRY_SECONDS = 0.25
 _SECONDS_TO_ANSWER = 3  # Services that start together open their ports within this.
 
 
@@ -17,67 +23,138 @@ class LinkBroken(Exception):
     """The stream is of no more use. The message says why."""
 
 
+@dataclass(frozen=True)
+class LinkContext:
+    """What all of a router's links share."""
+
+    reporter: Reporter
+    on_change: Callable[[], None]  # Called when a link's `connected` or `leaving` has changed.
+    hang_timeout: float
+    identity: Identity | None
+    metadata: tuple[tuple[str, str], ...]
+
+
 class Link(ABC):
     kind: str
 
-    def __init__(self, address: str, reporter: Reporter, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when `connected` has changed."""
-        self.address, self.connected = address, False
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._reporter, self._on_change = reporter, on_change
+    def __init__(self, address: str, name: str, context: LinkContext) -> None:
+        """`address` is one of those that the host `name` stands for."""
+        self.address = address
+        self.connected = False
+        self.leaving = False  # It takes no more work, and the stream is closed once it holds none.
+        self.problem = ""  # Why it cannot be used, as last reported.
+        self.answers: dict[int, Answer] = {}
+        self._context = context
+        self._channel = open_channel(address, name, context.identity)
         self._wake = asyncio.Event()  # There is something to send.
-        self._complaint = ""
+        self._silent_beats = 0  # Not a clock, so that a router that was itself held up does not blame its peers.
+        self._retired = False
+        self.task = asyncio.create_task(self._run())
 
-    async def run(self) -> None:
-        while True:
-            await self._reach()
-            try:
-                await self._converse()
-            except* (grpc.RpcError, asyncio.InvalidStateError, LinkBroken) as errors:
-                self._broke(errors.exceptions[0])
-            await asyncio.sleep(_RETRY_SECONDS)
+    @property
+    def open(self) -> bool:
+        return self.connected and not self.leaving
+
+    def retire(self) -> None:
+        """End `task`, after the work under way has moved."""
+        self._retired = True
+        if self.connected:
+            self._leave()
+        else:
+            self.task.cancel()
+
+    def complain(self, why: str) -> None:
+        if why != self.problem:
+            self.problem = why
+            self._say(f"Cannot use the {self.kind} at {self.address}: {why}. Trying again until it works.", "warning")
+
+    def absolve(self) -> None:
+        if self.problem:
+            self.problem = ""
+            self._say(f"The {self.kind} at {self.address} works now.")
 
     @abstractmethod
     async def _converse(self) -> None:
         """Open the stream, call `_established`, and use it until it raises."""
 
     @abstractmethod
-    def _abandon(self) -> None:
-        """Give up whatever the broken stream was carrying."""
+    def _abandon(self, crashed: bool) -> None:
+        """Give back whatever the broken stream was carrying."""
+
+    def _beat(self) -> None:
+        """Called a few times a second while connected."""
+        if self.leaving and not self.answers:
+            raise LinkBroken("it has left")
+
+    async def _run(self) -> None:
+        try:
+            while not self._retired:
+                await self._reach()
+                try:
+                    async with asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._watch())
+                        await self._converse()
+                except* (grpc.RpcError, asyncio.InvalidStateError, LinkBroken) as errors:
+                    self._broke(errors.exceptions[0])
+                await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            await self._channel.close()
 
     async def _reach(self) -> None:
-        silence = asyncio.get_running_loop().call_later(
-            _SECONDS_TO_ANSWER,
-            self._complain,
-            "no gRPC service answers there; check the address, and that it is running",
-        )
+        checks = "its certificate and ours" if self._context.identity else "that it asks for no certificate"
+        why = f"no gRPC service answers there; check the address, that it is running, and {checks}"
+        silence = asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, self.complain, why)
         try:
             await self._channel.channel_ready()
         finally:
             silence.cancel()
 
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if self.connected:  # Until then it may be loading.
+                self._silent_beats += 1
+                if self._silent_beats * BEAT_SECONDS > (timeout := self._context.hang_timeout):
+                    self._context.reporter.send(report_pb2.Report(hung_peer=self.address))
+                    raise LinkBroken(f"it has made no progress for {timeout:g} s")
+                self._beat()
+
+    async def _read(self, call: Any) -> Any:
+        if (frame := await call.read()) is grpc.aio.EOF:
+            raise LinkBroken("it closed the stream")
+        self._silent_beats = 0
+        return frame
+
     def _established(self) -> None:
-        if self._complaint:
-            self._reporter.notice(f"The {self.kind} at {self.address} works now.")
-        self.connected, self._complaint = True, ""
-        self._on_change()
+        self.connected = True
+        self._context.on_change()
+
+    def _leave(self) -> None:
+        if not self.leaving:
+            self.leaving = True
+            self._say(f"The {self.kind} at {self.address} is leaving.")
+            self._context.on_change()
 
     def _broke(self, error: BaseException) -> None:
-        self.connected = False
-        self._abandon()
-        self._on_change()
-        self._complain(self._explain(error))
+        why, left = self._explain(error), self.leaving
+        if left:
+            self.problem = _LOST  # Which needs no more words.
+        else:
+            self.complain(why)
+        self.connected = self.leaving = False
+        self._abandon(crashed=not left)
+        self._context.on_change()
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, LinkBroken):
             return str(error)
         if not isinstance(error, grpc.aio.AioRpcError) or error.code() is grpc.StatusCode.UNAVAILABLE:
-            return "the connection was lost"
+            return _LOST
         if error.code() is grpc.StatusCode.UNIMPLEMENTED:
             return f"the service there is not a {self.kind}"
+        if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+            return "it has an --api-key, and this router's first one is not among them"
         return f"its stream failed with {error.code().name} ({error.details()})"
 
-    def _complain(self, why: str) -> None:
-        if why != self._complaint:
-            self._complaint = why
-            self._reporter.notice(f"Cannot use the {self.kind} at {self.address}: {why}. Trying again until it works.")
+    def _say(self, message: str, level: str = "info") -> None:
+        self._context.reporter.notice(message, level)

@@ -1,25 +1,29 @@
 """The router's process: two front doors on one event loop."""
 
 import asyncio
+import concurrent.futures
 
 import grpc
 import uvloop
 from aiohttp import web
 from grpc_health.v1 import health, health_pb2_grpc
 
-from ..common import rpc
+from ..common import rpc, shutdown
+from ..common.api_keys import ApiKeys
 from ..common.errors import Diagnosis
 from ..common.ports import cannot_listen, choose_grpc_port
 from ..common.reporter import Reporter
 from ..common.request_limits import MAX_REQUEST_BYTES
 from ..common.settings import PeerSettings, RouterSettings
-from ..protocol import inference_pb2_grpc
-from .dispatcher import Dispatcher
-from .grpc_door import InferenceService
-from .http.app import make_runner
+from ..common.tls import front_identity
+from ..common.tracing import Tracer
+from .fleet import Fleet
+from .grpc_door import SERVICE, InferenceService, KeyCheck
+from .http.app import SECONDS_FOR_LAST_WRITES, make_runner
 from .inference import Inference
+from .metrics import make_registry
+from .observation import Observer
 
-_SERVICE = "tokenyard.v1.Inference"
 _BACKLOG = 4096
 
 
@@ -38,37 +42,51 @@ def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter
 
 async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
     grpc_port = choose_grpc_port(settings.host, settings.port, settings.grpc_port)
-    dispatcher = Dispatcher(peers, settings.max_queued_requests, reporter)
-    inference = Inference(dispatcher)
+    identity, fleet = front_identity(settings), Fleet(settings, peers, reporter)
+    tracer = Tracer("router", settings.otlp_traces_endpoint)
+    observer = Observer(tracer, reporter if settings.enable_log_requests else None)
+    inference = Inference(fleet, observer)
 
-    server = grpc.aio.server(options=[*rpc.SERVER_OPTIONS, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+    server = grpc.aio.server(
+        interceptors=[KeyCheck(ApiKeys(settings.api_key), inference.count_refusal)] if settings.api_key else [],
+        options=[*rpc.SERVER_OPTIONS, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
+    )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(inference), server)
-    grpc_port = rpc.listen(server, _SERVICE, settings.host, grpc_port, "--grpc-port")
+    InferenceService(inference).add_to(server)
+    rpc.add_reflection(server, SERVICE.full_name)
+    grpc_port = rpc.listen(server, settings.host, grpc_port, "--grpc-port", identity)
 
-    runner = make_runner(inference)
+    runner = make_runner(inference, make_registry(fleet, observer), settings)
     await runner.setup()
     try:
-        await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+        tls = identity.context if identity else None
+        await web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=_BACKLOG).start()
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, "--port", error) from None
 
     async def publish_health() -> None:
-        for name in ("", _SERVICE):
-            await status.set(name, rpc.SERVING if dispatcher.ready else rpc.NOT_SERVING)
+        for name in ("", SERVICE.full_name):
+            await status.set(name, rpc.SERVING if inference.ready else rpc.NOT_SERVING)
 
     async def follow_peers() -> None:
         announced = False
-        while await dispatcher.changed.wait():
-            dispatcher.changed.clear()
+        while await fleet.changed.wait():
+            fleet.changed.clear()
             await publish_health()
-            if dispatcher.ready and not announced:
-                announced, info = True, inference.model_info()
-                ids_below = 0 if dispatcher.has_tokenizer else info.vocab_size
+            if inference.ready and not announced:
+                announced, info = True, inference.models()[0]
+                ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
                 reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below)
 
+    async def drain() -> None:
+        await inference.close(settings.shutdown_timeout)
+        await asyncio.gather(runner.cleanup(), server.stop(SECONDS_FOR_LAST_WRITES))
+
+    await status.set(rpc.LIVENESS, rpc.SERVING)
     await publish_health()
     await server.start()
+    loop, longest = asyncio.get_running_loop(), settings.shutdown_timeout + 3 * SECONDS_FOR_LAST_WRITES
+    shutdown.before_exit(lambda: concurrent.futures.wait([asyncio.run_coroutine_threadsafe(drain(), loop)], longest))
     reporter.listening(grpc_port, runner.addresses[0][1])
-    await asyncio.gather(dispatcher.run(), follow_peers())
+    await asyncio.gather(fleet.run(), follow_peers())

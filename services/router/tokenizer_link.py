@@ -2,26 +2,33 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
-from ..common.errors import RequestError, unavailable
-from ..common.reporter import Reporter
+from ..common.errors import Failure, RequestError
 from ..common.request_limits import SHORT_PROMPT_BYTES
-from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
+from ..protocol import tokenizer_pb2, tokenizer_pb2_grpc
+from .agreement import text_rules
 from .answer import Answer, Piece
-from .link import Link, LinkBroken
+from .link import Link, LinkContext
+
+_CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+class TokenizerLost(Exception):
+    """A call got no answer, and may be made again."""
+
+    def __init__(self, crash: object | None) -> None:
+        """`crash` is the same for all calls that one death cut off. It is None if this call cannot have caused it."""
+        self.crash = crash
 
 
 class TextListener(Protocol):
-    def check_tokenizer(self, info: tokenizer_pb2.TokenizerInfo) -> None:
-        """Raise LinkBroken to turn the tokenizer away."""
+    def on_enough(self, answer: Answer) -> None:
+        """`Answer.deliver` has returned True."""
 
-    def on_text(self, answer: Answer, piece: Piece) -> None: ...
-
-    def on_failure(self, answer: Answer, error: RequestError) -> None: ...
+    def on_tokenizer_lost(self, answer: Answer, textless: Piece | None) -> None: ...
 
 
 class TokenizerLink(Link):
@@ -29,68 +36,90 @@ class TokenizerLink(Link):
 
     kind = "tokenizer"
 
-    def __init__(self, address: str, reporter: Reporter, on_change: Callable[[], None], listener: TextListener) -> None:
-        super().__init__(address, reporter, on_change)
+    def __init__(self, address: str, name: str, context: LinkContext, listener: TextListener) -> None:
+        super().__init__(address, name, context)
         self.info = tokenizer_pb2.TokenizerInfo()
-        self.answers: dict[int, Answer] = {}
+        self.text_rules = ""
         self._listener = listener
         self._stub = tokenizer_pb2_grpc.TokenizerStub(self._channel)
         self._outgoing = tokenizer_pb2.TokenFrame()
         self._waiting: dict[Answer, Piece] = {}
+        self._under_way: dict[Answer, Piece] = {}
+        self._calls: set[Any] = set()
+        self._session = object()
         # Long prompts wait here. In the tokenizer, each would hold one of the threads that short ones need.
         self._long_turn = asyncio.Lock()
 
-    async def encode(self, text: inference_pb2.TokenizeRequest, max_tokens: int, is_context: bool) -> list[int]:
-        async with self._long_turn if text.ByteSize() > SHORT_PROMPT_BYTES else contextlib.nullcontext():
-            request = tokenizer_pb2.EncodeRequest(input=text, max_tokens=max_tokens, is_context=is_context)
-            reply = await self._call(self._stub.Encode, request)
-        if reply.HasField("refusal"):
-            raise RequestError.from_proto(reply.refusal)
-        return list(reply.token_ids)
+    @property
+    def load(self) -> int:
+        return len(self.answers) + len(self._calls)
 
-    async def decode(self, request: inference_pb2.DetokenizeRequest) -> str:
-        return str((await self._call(self._stub.Decode, request)).text)
+    async def call(self, method: str, request: Any) -> Any:
+        is_long = method == "Encode" and request.ByteSize() > SHORT_PROMPT_BYTES
+        async with self._long_turn if is_long else contextlib.nullcontext():
+            if not self.open:
+                raise TokenizerLost(None)
+            session, call = self._session, getattr(self._stub, method)(request, metadata=self._context.metadata)
+            self._calls.add(call)
+            try:
+                return await call
+            except grpc.aio.AioRpcError as error:
+                if error.code() not in _CONNECTION_CODES:
+                    raise RequestError("", f"the tokenizer failed ({error.code().name})", Failure.INTERNAL) from None
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+            finally:
+                self._calls.discard(call)
+            raise TokenizerLost(None if self.leaving else session)
 
     def push(self, answer: Answer, piece: Piece) -> None:
-        """The listener gets the piece back with its text."""
+        """The answer gets the piece back with its text."""
         if answer.id not in self.answers:
             self.answers[answer.id] = answer
             self._outgoing.opened.append(answer.opening)
+            self._outgoing.opened[-1].replayed_ids.extend(answer.generated[: answer.delivered])
         if (earlier := self._waiting.setdefault(answer, piece)) is not piece:
             earlier.extend(piece)
         self._wake.set()
 
-    def drop(self, answer: Answer) -> None:
-        if self.answers.pop(answer.id, None):
-            self._waiting.pop(answer, None)
-            self._outgoing.dropped.append(answer.id)
-            self._wake.set()
+    def drop(self, answer: Answer) -> Piece | None:
+        """Return the tokens that have not got their text."""
+        if self.answers.pop(answer.id, None) is None:
+            return None
+        self._outgoing.dropped.append(answer.id)
+        self._wake.set()
+        earlier, later = self._under_way.get(answer), self._waiting.pop(answer, None)
+        if earlier and later:
+            earlier.extend(later)
+        return earlier or later
 
-    async def _call(self, method: Any, request: Any) -> Any:
-        try:
-            return await method(request)
-        except grpc.aio.AioRpcError as error:
-            raise unavailable(f"the tokenizer failed ({error.code().name})") from None
+    def _beat(self) -> None:
+        if not self._calls:
+            super()._beat()
+        self._wake.set()
 
     async def _converse(self) -> None:
-        call = self._stub.Stream()
-        call.add_done_callback(lambda _: self._wake.set())  # Or a tokenizer that died while idle would go unseen.
+        call = self._stub.Stream(metadata=self._context.metadata)
+        call.add_done_callback(lambda _: self._wake.set())
         try:
-            info = (await _read(call)).info
-            self._listener.check_tokenizer(info)
-            self.info = info
+            self.info = (await self._read(call)).info
+            self.text_rules, self._session = text_rules(self.info), object()
             self._established()
             while await self._wake.wait():
                 self._wake.clear()
-                frame, pieces = self._take_frame()
+                frame = self._take_frame()
                 await call.write(frame)
-                self._hand_back(pieces, frame, await _read(call))
+                reply = await self._read(call)
+                self._hand_back(frame, reply)
+                if reply.leaving:
+                    self._leave()
         finally:
             call.cancel()
 
-    def _take_frame(self) -> tuple[tokenizer_pb2.TokenFrame, dict[Answer, Piece]]:
+    def _take_frame(self) -> tokenizer_pb2.TokenFrame:
         frame, pieces = self._outgoing, self._waiting
-        self._outgoing, self._waiting = tokenizer_pb2.TokenFrame(), {}
+        self._outgoing, self._waiting, self._under_way = tokenizer_pb2.TokenFrame(), {}, pieces
         frame.ids.extend([answer.id for answer in pieces])
         frame.counts.extend([len(piece.token_ids) for piece in pieces.values()])
         frame.token_ids.extend([token for piece in pieces.values() for token in piece.token_ids])
@@ -98,11 +127,10 @@ class TokenizerLink(Link):
         frame.spell.extend(
             {each.token_id for piece in pieces.values() if piece.logprobs for each in piece.each_logprob()}
         )
-        return frame, pieces
+        return frame
 
-    def _hand_back(
-        self, pieces: dict[Answer, Piece], frame: tokenizer_pb2.TokenFrame, reply: tokenizer_pb2.TextFrame
-    ) -> None:
+    def _hand_back(self, frame: tokenizer_pb2.TokenFrame, reply: tokenizer_pb2.TextFrame) -> None:
+        pieces, self._under_way = self._under_way, {}
         spellings, stopped = dict(zip(frame.spell, reply.spellings, strict=True)), dict(reply.stopped)
         for (answer, piece), text in zip(pieces.items(), reply.texts, strict=True):
             if answer.id not in self.answers:
@@ -116,17 +144,13 @@ class TokenizerLink(Link):
             for logprob in piece.each_logprob() if piece.logprobs else ():
                 logprob.utf8 = spellings[logprob.token_id]
                 logprob.token = logprob.utf8.decode(errors="replace")
-            self._listener.on_text(answer, piece)
+            if answer.deliver(piece):
+                self._listener.on_enough(answer)
 
-    def _abandon(self) -> None:
-        lost, self.answers = self.answers, {}
-        self._outgoing, self._waiting = tokenizer_pb2.TokenFrame(), {}
-        for answer in lost.values():
-            self._listener.on_failure(answer, unavailable("the tokenizer that was serving this request was lost"))
-
-
-async def _read(call: Any) -> tokenizer_pb2.TextFrame:
-    frame: tokenizer_pb2.TextFrame = await call.read()
-    if not isinstance(frame, tokenizer_pb2.TextFrame):
-        raise LinkBroken("it closed the stream")
-    return frame
+    def _abandon(self, crashed: bool) -> None:
+        lost = [(answer, self.drop(answer)) for answer in list(self.answers.values())]
+        self._outgoing, self._under_way = tokenizer_pb2.TokenFrame(), {}
+        for call in self._calls:
+            call.cancel()
+        for answer, textless in lost:
+            self._listener.on_tokenizer_lost(answer, textless)

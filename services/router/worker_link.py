@@ -1,29 +1,36 @@
-"""The stream to one worker, and the credit that it has granted."""
+"""The stream to one worker, the credit that it has granted, and what it has cached."""
 
 import asyncio
+import itertools
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import grpc
-
-from ..common.errors import RequestError, unavailable
-from ..common.reporter import Reporter
+from ..common.errors import RequestError
 from ..common.units import ceil_div
-from ..protocol import worker_pb2, worker_pb2_grpc
+from ..protocol import inference_pb2, worker_pb2, worker_pb2_grpc
 from .answer import Answer, Piece
-from .link import Link, LinkBroken
+from .link import Link, LinkContext
+from .meters import Meters
+
+_SENDINGS = itertools.count(1)
 
 
 class WorkerListener(Protocol):
-    def check_worker(self, address: str, info: worker_pb2.WorkerInfo) -> None:
-        """Raise LinkBroken to turn the worker away."""
+    meters: Meters
 
     def on_tokens(self, answer: Answer, piece: Piece) -> None: ...
 
-    def on_failure(self, answer: Answer, error: RequestError) -> None: ...
-
     def on_credit(self) -> None: ...
+
+    def on_worker_lost(self, answers: list[Answer], crashed: bool) -> None: ...
+
+    def fail(self, answer: Answer, error: RequestError) -> None: ...
+
+
+# Finds the listener for a worker at an address, or raises LinkBroken to turn it away.
+Admit = Callable[[str, worker_pb2.WorkerInfo], WorkerListener]
 
 
 class WorkerLink(Link):
@@ -32,13 +39,11 @@ class WorkerLink(Link):
     _sequences: int  # What is left of the credit.
     _blocks: int
 
-    def __init__(
-        self, address: str, reporter: Reporter, on_change: Callable[[], None], listener: WorkerListener
-    ) -> None:
-        super().__init__(address, reporter, on_change)
+    def __init__(self, address: str, name: str, context: LinkContext, admit: Admit) -> None:
+        super().__init__(address, name, context)
         self.info = worker_pb2.WorkerInfo()
-        self.answers: dict[int, Answer] = {}
-        self._listener = listener
+        self.fingerprint, self.block_size, self.last_chosen = "", 0, 0
+        self._admit = admit
         self._reset()
 
     @property
@@ -46,33 +51,63 @@ class WorkerLink(Link):
         """How many more requests may be sent, at most."""
         return max(0, self._sequences) if self._blocks > 0 else 0
 
-    def send(self, answer: Answer) -> None:
+    @property
+    def waiting(self) -> int:
+        return self.load.waiting + len(self._unseen)
+
+    @property
+    def requests(self) -> int:
+        return self.load.running + self.waiting
+
+    def yields_to(self, answer: Answer) -> bool:
+        """Whether it may be sent without credit, being more urgent than one that the worker holds."""
+        return self._yields_below is not None and answer.rank[0] < self._yields_below and not self._unseen
+
+    def send(self, answer: Answer, trial_tokens: int) -> None:
         """All that are sent before the event loop's next turn travel in one batch."""
-        cost = ceil_div(len(answer.work.prompt_ids) + len(answer.generated), self.info.block_size)
+        cost = ceil_div(len(answer.work.prompt_ids) + len(answer.generated), self.block_size)
         self._unseen.append(cost)
         self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
-        self.answers[answer.id] = answer
-        self._outgoing.requests.append(answer.work)
+        self.answers[answer.id], self.last_chosen = answer, next(_SENDINGS)
+        request = self._outgoing.requests.add()
+        request.CopyFrom(answer.work)
+        request.generated_ids.extend(answer.generated)
+        request.attempt, request.trial_tokens = answer.attempt, trial_tokens
+        answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
+        self._cancelled.discard(answer.id)  # That would end this attempt, which ends the earlier one by itself.
         self._wake.set()
 
-    def cancel(self, answer: Answer) -> None:
-        if self.answers.pop(answer.id, None):
-            self._outgoing.cancelled.append(answer.id)
-            self._wake.set()
+    def cancel(self, answer: Answer) -> bool:
+        """Return whether it was here."""
+        if self.answers.pop(answer.id, None) is None:
+            return False
+        self._cancelled.add(answer.id)
+        self._wake.set()
+        return True
 
     def _reset(self) -> None:
-        self._outgoing = worker_pb2.RequestBatch()
+        self.listener: WorkerListener | None = None
+        self.load = inference_pb2.WorkerLoad()
+        self.cached: set[int] = set()
+        self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
         self._sent = self._sequences = self._blocks = 0
+        self._yields_below: int | None = None
         self._unseen: deque[int] = deque()  # The blocks of each request that the last credit did not know of.
 
     async def _converse(self) -> None:
-        call = worker_pb2_grpc.WorkerStub(self._channel).Stream()
+        call = worker_pb2_grpc.WorkerStub(self._channel).Stream(metadata=self._context.metadata)
         try:
+            frame = await self._read(call)
+            self.listener = listener = self._admit(self.address, frame.info)
+            self.info, self.load = frame.info, frame.load
+            self.fingerprint, self.block_size = self.info.model.fingerprint, self.info.block_size
+            self.absolve()
+            self._established()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write(call))
-                while (frame := await call.read()) is not grpc.aio.EOF:
-                    self._take(frame)
-                raise LinkBroken("it closed the stream")
+                while True:
+                    self._take(frame, listener)
+                    frame = await self._read(call)
         finally:
             call.cancel()
 
@@ -80,41 +115,66 @@ class WorkerLink(Link):
         while await self._wake.wait():
             self._wake.clear()
             batch, self._outgoing = self._outgoing, worker_pb2.RequestBatch()
+            batch.cancelled.extend(self._cancelled)
+            self._cancelled.clear()
             await call.write(batch)
 
-    def _take(self, frame: worker_pb2.StepFrame) -> None:
-        if not self.connected:
-            self._listener.check_worker(self.address, frame.info)
-            self.info = frame.info
-            self._established()
+    def _take(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
+        if frame.ids:
+            self._take_tokens(frame, listener)
+        self.cached.difference_update(frame.evicted)
+        self.cached.update(frame.cached)
+        if frame.leaving:
+            self._leave()
+        if frame.HasField("credit"):
+            credit, load = frame.credit, frame.load
+            while len(self._unseen) > self._sent - credit.received:
+                self._unseen.popleft()
+            self._sequences, self._blocks = credit.sequences - len(self._unseen), credit.blocks - sum(self._unseen)
+            self._yields_below = credit.yields_below if credit.HasField("yields_below") else None
+            listener.meters.preemptions += load.preemptions - self.load.preemptions
+            self.load = load
+            listener.on_credit()
+
+    def _take_tokens(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
         tokens, details, end = list(frame.token_ids), dict(frame.details), 0
+        now, heard_before = time.monotonic(), []
         columns = zip(frame.ids, frame.attempts, frame.positions, frame.counts, strict=True)
         for answer_id, attempt, position, count in columns:
             start, end = end, end + count
             answer = self.answers.get(answer_id)
-            if answer and attempt == answer.work.attempt and position == len(answer.generated):
-                self._take_tokens(answer, Piece(tokens[start:end]), details.get(answer_id))
-        if frame.HasField("credit"):
-            credit = frame.credit
-            while len(self._unseen) > self._sent - credit.received:
-                self._unseen.popleft()
-            self._sequences, self._blocks = credit.sequences - len(self._unseen), credit.blocks - sum(self._unseen)
-            self._listener.on_credit()
+            if not answer or attempt + 1 != answer.attempt or position != len(answer.generated):
+                continue
+            piece = Piece(tokens[start:end])
+            if answer_id in details and not self._take_detail(answer, piece, details[answer_id], listener):
+                continue
+            if position:
+                heard_before.append(answer.heard_at)
+            answer.heard_at = now
+            answer.generated += piece.token_ids
+            listener.on_tokens(answer, piece)
+        listener.meters.count_frame(end, now, heard_before)
 
-    def _take_tokens(self, answer: Answer, piece: Piece, detail: worker_pb2.StepDetail | None) -> None:
-        if detail is not None:
-            if detail.finish_reason or detail.HasField("refusal"):
-                del self.answers[answer.id]
-            if detail.HasField("refusal"):
-                return self._listener.on_failure(answer, RequestError.from_proto(detail.refusal))
-            if not answer.generated:
-                answer.cached_tokens = detail.cached_tokens
-            piece.logprobs, piece.finish_reason = list(detail.logprobs), detail.finish_reason
-        answer.generated += piece.token_ids
-        self._listener.on_tokens(answer, piece)
+    def _take_detail(
+        self, answer: Answer, piece: Piece, detail: worker_pb2.StepDetail, listener: WorkerListener
+    ) -> bool:
+        """Return whether the entry has tokens."""
+        if detail.on_trial:
+            answer.trial_from = len(answer.generated)
+            return False
+        if detail.finish_reason or detail.HasField("refusal"):
+            del self.answers[answer.id]
+        if detail.HasField("refusal"):
+            listener.fail(answer, RequestError.from_proto(detail.refusal))
+            return False
+        if not answer.generated:
+            answer.cached_tokens = detail.cached_tokens
+            answer.observation.first_token(len(answer.work.prompt_ids), detail.cached_tokens)
+        piece.logprobs, piece.finish_reason = list(detail.logprobs), detail.finish_reason
+        return True
 
-    def _abandon(self) -> None:
-        lost, self.answers = self.answers, {}
+    def _abandon(self, crashed: bool) -> None:
+        lost, listener, self.answers = list(self.answers.values()), self.listener, {}
         self._reset()
-        for answer in lost.values():
-            self._listener.on_failure(answer, unavailable("the worker that was serving this request was lost"))
+        if listener:
+            listener.on_worker_lost(lost, crashed)

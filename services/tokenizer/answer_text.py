@@ -22,6 +22,7 @@ class AnswerText:
         self._begun = self._stopped = False
         for token in opened.prompt_tail:
             self._decode(token)
+        self.push(opened.replayed_ids, last=False)
 
     def push(self, tokens: Sequence[int], last: bool) -> tuple[str, int]:
         """Return the text that can be sent, and how many of the tokens it took to complete a stop string, or 0."""

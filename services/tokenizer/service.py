@@ -1,5 +1,7 @@
 """The tokenizer's gRPC service."""
 
+import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -8,10 +10,13 @@ from typing import Any
 import grpc
 
 from ..common.errors import RequestError
+from ..common.pairing import source_of
 from ..common.reporter import Reporter
 from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..common.rpc import InternalServer
-from ..common.settings import ServiceSettings, TokenizerSettings
+from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
+from ..common.tracing import Span, Tracer
+from ..common.watchdog import Mark, watch
 from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_text import AnswerText
 from .fingerprint import fingerprint
@@ -25,7 +30,11 @@ _SHORT_PROMPTS_AT_ONCE = 4
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
     """Calls wait until `load` has been called."""
 
-    def __init__(self) -> None:
+    def __init__(self, server: InternalServer, tracer: Tracer, info: tokenizer_pb2.TokenizerInfo) -> None:
+        """`info` says whom it serves, and `load` fills in the rest."""
+        self._server, self._tracer, self._info = server, tracer, info
+        self._jobs: dict[int, int] = {}  # The thread of each that is under way, oldest first.
+        self._job_ids = itertools.count()
         self._loaded = threading.Event()
         # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
         self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
@@ -34,18 +43,23 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
         self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._info = tokenizer_pb2.TokenizerInfo(
-            vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=fingerprint(tokenizer)
+        self._info.MergeFrom(
+            tokenizer_pb2.TokenizerInfo(
+                vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=fingerprint(tokenizer)
+            )
         )
         self._loaded.set()
         return self._info
+
+    def mark(self) -> Mark:
+        return next(((thread, job) for job, thread in self._jobs.copy().items()), None)
 
     def Encode(
         self, request: tokenizer_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
         lane = self._short_lane if request.input.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
-        ids = lane.submit(self._encoder.encode, request.input, request.max_tokens, request.is_context)
+        ids = lane.submit(self._encode, request)
 
         def give_up() -> None:
             ids.cancel()
@@ -53,30 +67,60 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         if not context.add_callback(give_up):
             give_up()
         try:
-            return tokenizer_pb2.EncodeResponse(token_ids=ids.result())
+            return ids.result()
         except CancelledError:  # The caller has left.
             return tokenizer_pb2.EncodeResponse()
-        except RequestError as error:
-            return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
 
     def Decode(
         self, request: inference_pb2.DetokenizeRequest, _: grpc.ServicerContext
     ) -> inference_pb2.DetokenizeResponse:
         self._loaded.wait()
-        text = self._vocabulary.decode(list(request.token_ids), request.skip_special_tokens)
+        with self._job():
+            text = self._vocabulary.decode(list(request.token_ids), request.skip_special_tokens)
         return inference_pb2.DetokenizeResponse(text=text)
 
     def Stream(
-        self, frames: Iterator[tokenizer_pb2.TokenFrame], _: grpc.ServicerContext
+        self, frames: Iterator[tokenizer_pb2.TokenFrame], context: grpc.ServicerContext
     ) -> Iterator[tokenizer_pb2.TextFrame]:
         self._loaded.wait()
-        yield tokenizer_pb2.TextFrame(info=self._info)
         answers: dict[int, AnswerText] = {}
-        for frame in frames:
-            yield self._decode_frame(frame, answers)
+        spans: dict[int, Span] = {}
+        with self._server.router_stream(context):
+            try:
+                yield tokenizer_pb2.TextFrame(info=self._info)
+                for frame in frames:
+                    with self._job():
+                        reply = self._decode_frame(frame, answers, spans)
+                    yield reply
+            finally:
+                for span in spans.values():
+                    span.end()
 
-    def _decode_frame(self, frame: tokenizer_pb2.TokenFrame, answers: dict[int, AnswerText]) -> tokenizer_pb2.TextFrame:
+    @contextlib.contextmanager
+    def _job(self) -> Iterator[None]:
+        self._jobs[job := next(self._job_ids)] = threading.get_ident()
+        try:
+            yield
+        finally:
+            del self._jobs[job]
+
+    def _encode(self, request: tokenizer_pb2.EncodeRequest) -> tokenizer_pb2.EncodeResponse:
+        span = self._tracer.child("encode", request.traceparent)
+        try:
+            with self._job():
+                ids = self._encoder.encode(request.input, request.max_tokens, request.is_context)
+        except RequestError as error:
+            span.end(error="invalid")
+            return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
+        span.end({"tokenyard.tokens": len(ids)})
+        return tokenizer_pb2.EncodeResponse(token_ids=ids)
+
+    def _decode_frame(
+        self, frame: tokenizer_pb2.TokenFrame, answers: dict[int, AnswerText], spans: dict[int, Span]
+    ) -> tokenizer_pb2.TextFrame:
         for opened in frame.opened:
+            if opened.traceparent:
+                spans[opened.id] = self._tracer.child("detokenize", opened.traceparent)
             answers[opened.id] = AnswerText(self._vocabulary, opened)
         tokens, ended, end = list(frame.token_ids), set(frame.ended), 0
         texts, stopped = [], {}
@@ -88,16 +132,24 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
                 stopped[answer_id] = taken
         for answer_id in (*ended, *frame.dropped):
             answers.pop(answer_id, None)
+            if span := spans.pop(answer_id, None):
+                span.end()
         spellings = [self._vocabulary.spell(token) for token in frame.spell]
-        return tokenizer_pb2.TextFrame(texts=texts, stopped=stopped, spellings=spellings)
+        return tokenizer_pb2.TextFrame(texts=texts, stopped=stopped, spellings=spellings, leaving=self._server.leaving)
 
 
-def run_tokenizer(model: str, where: ServiceSettings, settings: TokenizerSettings, reporter: Reporter) -> None:
+def run_tokenizer(
+    model: str, where: ServiceSettings, settings: TokenizerSettings, pairing: PairingSettings, reporter: Reporter
+) -> None:
     block_torch()
-    service, server = TokenizerService(), InternalServer("tokenyard.v1.Tokenizer")
+    names = pairing.served_model_name
+    serves = tokenizer_pb2.TokenizerInfo(names=names or [model], source="" if names else source_of(model))
+    server = InternalServer("tokenyard.v1.Tokenizer", where)
+    service = TokenizerService(server, Tracer("tokenizer", where.otlp_traces_endpoint), serves)
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(service, server.grpc)
-    reporter.listening(server.start(where.host, where.port))
+    reporter.listening(server.start())
     info = service.load(load_tokenizer(settings.tokenizer or model, reporter))
-    server.set_serving(True)
+    watch("tokenizer", server, where.hang_timeout, service.mark)
+    server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")
     server.grpc.wait_for_termination()

@@ -6,25 +6,34 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from ..common.pairing import source_of
 from ..common.reporter import Reporter
 from ..common.rpc import InternalServer
 from ..common.settings import ServiceSettings
+from ..common.tracing import Tracer
+from ..common.watchdog import watch
 from ..protocol import worker_pb2, worker_pb2_grpc
 from .assembly import LoadedModel
-from .streams import RouterStream, StreamHub
+from .frames import RouterStream
+from .streams import StreamHub
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, hub: StreamHub) -> None:
-        self._hub = hub
+    def __init__(self, hub: StreamHub, server: InternalServer) -> None:
+        self._hub, self._server = hub, server
 
     def Stream(
         self, batches: Iterator[worker_pb2.RequestBatch], context: grpc.ServicerContext
     ) -> Iterator[worker_pb2.StepFrame]:
         stream = RouterStream()
-        threading.Thread(target=self._read, args=(stream, batches), daemon=True).start()
-        while (frame := stream.outbox.get()) is not None:
-            yield frame
+        with self._server.router_stream(context):
+            threading.Thread(target=self._read, args=(stream, batches), daemon=True).start()
+            while (item := stream.outbox.get()) is not None:
+                if isinstance(item, threading.Event):
+                    item.set()
+                else:
+                    item.leaving = self._server.leaving
+                    yield item
 
     def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
         self._hub.post(stream, worker_pb2.RequestBatch())
@@ -34,15 +43,22 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                     self._hub.post(stream, batch)
         finally:
             self._hub.post(stream, None)
+            stream.outbox.put(None)
 
 
-def serve_model(load: Callable[[], LoadedModel], where: ServiceSettings, reporter: Reporter) -> None:
-    """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in."""
-    hub, server = StreamHub(), InternalServer("tokenyard.v1.Worker")
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hub), server.grpc)
-    reporter.listening(server.start(where.host, where.port))
-    loaded = load()
-    server.set_serving(True)
+def serve_model(load: Callable[[], LoadedModel], where: ServiceSettings, reporter: Reporter, model: str) -> None:
+    """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in.
+
+    `model` is MODEL as it was typed, by which a router finds this worker's tokenizers.
+    """
+    hub = StreamHub(Tracer("worker", where.otlp_traces_endpoint))
+    server = InternalServer("tokenyard.v1.Worker", where)
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hub, server), server.grpc)
+    reporter.listening(server.start())
+    loaded, step_loop = load(), threading.get_ident()
+    engine, loaded.info.source = loaded.engine, source_of(model)
+    watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), hub.beat)
+    server.set_loaded(tell_routers=hub.beat)
     reporter.ready(loaded.summary)
     while True:
-        hub.turn(loaded.engine, loaded.info)
+        hub.turn(engine, loaded.info)

@@ -1,122 +1,160 @@
-"""The routers' streams, as the step loop sees them: requests in, frames and credit out."""
+"""The routers' streams, as the step loop sees them: requests in; frames, credit and cache events out."""
 
 import queue
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import threading
 
+from ..common.block_hashes import block_key
 from ..common.errors import RequestError
 from ..common.request_limits import check_length, check_sampling, check_token_ids
+from ..common.tracing import Tracer
 from ..common.units import ceil_div
+from ..common.watchdog import Mark
 from ..protocol import inference_pb2, worker_pb2
 from .engine.block_pool import BLOCK_SIZE
-from .engine.engine import Engine, Output
+from .engine.engine import Engine
+from .engine.scheduler import Scheduler
 from .engine.sequence import Sequence
+from .frames import Origin, RouterStream, forget, report
 
-_OVERFLOW = "the model's logits were not finite: its weights are damaged, or overflow in this --dtype"
-
-
-@dataclass(eq=False)
-class RouterStream:
-    """Only `outbox` may be touched by any thread but the step loop's. None in it ends the stream."""
-
-    outbox: "queue.SimpleQueue[worker_pb2.StepFrame | None]" = field(default_factory=queue.SimpleQueue)
-    sequences: dict[int, Sequence] = field(default_factory=dict)
-    received: int = 0
-    granted: tuple[int, int, int] | None = None
-    frame: worker_pb2.StepFrame | None = None  # Being filled.
-    entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # Its id, attempt, position and count.
-    tokens: list[int] = field(default_factory=list)
-
-    def open_frame(self) -> worker_pb2.StepFrame:
-        if self.frame is None:
-            self.frame = worker_pb2.StepFrame()
-        return self.frame
-
-    def flush(self) -> None:
-        if self.entries:
-            frame = self.open_frame()
-            columns = (frame.ids, frame.attempts, frame.positions, frame.counts)
-            for column, values in zip(columns, zip(*self.entries, strict=True), strict=True):
-                column.extend(values)
-            frame.token_ids.extend(self.tokens)
-            self.entries, self.tokens = [], []
-        if self.frame is not None:
-            self.outbox.put(self.frame)
-            self.frame = None
-
-
-class _Origin(NamedTuple):
-    stream: RouterStream
-    id: int
-    attempt: int
-    resumed_at: int
+_SECONDS_TO_ANNOUNCE = 1
 
 
 class StreamHub:
-    """Runs an engine for any number of routers. All methods but `post` belong to the step loop's thread."""
+    """Runs an engine for any number of routers. `post`, `mark` and `beat` are for other threads than the step loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
         self._inbox: queue.SimpleQueue[tuple[RouterStream, worker_pb2.RequestBatch | None]] = queue.SimpleQueue()
         self._streams: list[RouterStream] = []
+        self._suspects: dict[Sequence, int] = {}  # Awaiting their trials, with the length at which each has passed.
+        self._trial_ends_at = 0
+        self._idle, self._turns = True, 0
 
     def post(self, stream: RouterStream, batch: worker_pb2.RequestBatch | None) -> None:
         """A stream's first batch, which may be empty, opens it. None closes it."""
         self._inbox.put((stream, batch))
 
+    def mark(self, step_loop: int, engine: Engine) -> Mark:
+        return None if self._idle else (step_loop, (self._turns, engine.progress))
+
+    def beat(self) -> None:
+        for stream in self._streams.copy():
+            if stream.greeted and stream.outbox.empty():
+                stream.outbox.put(worker_pb2.StepFrame())
+
     def turn(self, engine: Engine, info: worker_pb2.WorkerInfo) -> None:
         """Take in what has arrived, or wait for something if there is no work. Then run a step, and send its frames."""
-        if not engine.busy:
-            self._receive(engine, info, *self._inbox.get())
+        scheduler = engine.scheduler
+        if not engine.busy and not self._suspects:
+            self._idle = True
+            arrival = self._inbox.get()
+            self._idle, self._turns = False, self._turns + 1
+            self._receive(scheduler, info, *arrival)
         for _ in range(self._inbox.qsize()):
-            self._receive(engine, info, *self._inbox.get())
+            self._receive(scheduler, info, *self._inbox.get())
+        self._hold_trials(scheduler)
         for output in engine.step():
-            _report(output)
-        self._grant_credit(engine)
+            report(output)
+        self._tell_cache_events(scheduler)
+        self._grant_credit(scheduler)
         for stream in self._streams:
             stream.flush()
 
     def _receive(
-        self, engine: Engine, info: worker_pb2.WorkerInfo, stream: RouterStream, batch: worker_pb2.RequestBatch | None
+        self,
+        scheduler: Scheduler,
+        info: worker_pb2.WorkerInfo,
+        stream: RouterStream,
+        batch: worker_pb2.RequestBatch | None,
     ) -> None:
         if stream not in self._streams:
+            self._tell_cache_events(scheduler)  # The newcomer's list already has them.
             self._streams.append(stream)
             stream.open_frame().info.CopyFrom(info)
+            stream.open_frame().cached.extend(map(block_key, scheduler.pool.cached_hashes()))
         for request in batch.requests if batch else ():
             stream.received += 1
-            if superseded := stream.sequences.pop(request.id, None):
-                engine.scheduler.finish(superseded)
-            try:
-                stream.sequences[request.id] = sequence = _to_sequence(stream, request, info.model)
-            except RequestError as error:
-                stream.entries.append((request.id, request.attempt, len(request.generated_ids), 0))
-                stream.open_frame().details[request.id].refusal.CopyFrom(error.to_proto())
-                stream.flush()
-            else:
-                engine.scheduler.add(sequence)
+            self._cancel(scheduler, stream.sequences.get(request.id))  # An earlier attempt.
+            self._start(scheduler, info.model, stream, request)
         for request_id in batch.cancelled if batch else list(stream.sequences):
-            if cancelled := stream.sequences.pop(request_id, None):
-                engine.scheduler.finish(cancelled)
+            self._cancel(scheduler, stream.sequences.get(request_id))
         if batch is None:
             self._streams.remove(stream)
-            stream.outbox.put(None)
 
-    def _grant_credit(self, engine: Engine) -> None:
+    def _start(
+        self,
+        scheduler: Scheduler,
+        model: inference_pb2.GetModelInfoResponse,
+        stream: RouterStream,
+        request: worker_pb2.WorkRequest,
+    ) -> None:
+        position = len(request.generated_ids)
+        try:
+            stream.sequences[request.id] = sequence = _to_sequence(request, model)
+        except RequestError as error:
+            refusal = worker_pb2.StepDetail(refusal=error.to_proto())
+            return stream.send_detail(request.id, request.attempt, position, refusal)
+        span = self._tracer.child("generate", request.traceparent)
+        sequence.key = Origin(stream, request.id, request.attempt, position, span)
+        if request.trial_tokens > 0:
+            self._suspects[sequence] = len(sequence.tokens) + request.trial_tokens
+        else:
+            scheduler.add(sequence)
+
+    def _cancel(self, scheduler: Scheduler, sequence: Sequence | None) -> None:
+        if sequence:
+            forget(sequence)
+            if self._suspects.pop(sequence, None) is None:
+                scheduler.finish(sequence)
+
+    def _hold_trials(self, scheduler: Scheduler) -> None:
+        """One suspect at a time runs alone. Its router hears of that first, and so knows whom to blame for a crash."""
+        if scheduler.isolated and len(scheduler.isolated.tokens) >= self._trial_ends_at:
+            scheduler.end_isolation()
+        if self._suspects and not scheduler.isolated:
+            suspect = next(iter(self._suspects))
+            self._trial_ends_at = self._suspects.pop(suspect)
+            stream, request_id, attempt, position, _ = suspect.key
+            stream.send_detail(request_id, attempt, position, worker_pb2.StepDetail(on_trial=True))
+            stream.outbox.put(sent := threading.Event())
+            sent.wait(_SECONDS_TO_ANNOUNCE)
+            scheduler.isolate(suspect)
+
+    def _tell_cache_events(self, scheduler: Scheduler) -> None:
+        if changes := scheduler.pool.take_changes():
+            events = worker_pb2.StepFrame(
+                cached=[block_key(digest) for digest, is_cached in changes.items() if is_cached],
+                evicted=[block_key(digest) for digest, is_cached in changes.items() if not is_cached],
+            )
+            for stream in self._streams:
+                if stream.frame and (stream.frame.cached or stream.frame.evicted):
+                    stream.flush()  # One frame's events have no order.
+                stream.open_frame().MergeFrom(events)
+
+    def _grant_credit(self, scheduler: Scheduler) -> None:
         """Share out what is spare now, plus a short waiting line. What one router leaves unused goes to the others."""
-        scheduler, shares = engine.scheduler, max(1, len(self._streams))
-        line = ceil_div(scheduler.max_sequences, 4)
-        sequences = scheduler.max_sequences + line - len(scheduler.running) - len(scheduler.waiting)
-        promised = sum(ceil_div(len(sequence.tokens), BLOCK_SIZE) for sequence in scheduler.waiting)
-        blocks = scheduler.pool.available + ceil_div(scheduler.pool.size, 8) - promised
+        pool, shares, line = scheduler.pool, max(1, len(self._streams)), ceil_div(scheduler.max_sequences, 4)
+        running, waiting = len(scheduler.running), len(scheduler.waiting) + len(self._suspects)
+        promised = sum(ceil_div(len(each.tokens), BLOCK_SIZE) for each in (*scheduler.waiting, *self._suspects))
+        sequences = ceil_div(max(scheduler.max_sequences + line - running - waiting, 0), shares)
+        blocks = ceil_div(max(pool.available + ceil_div(pool.size, 8) - promised, 0), shares)
+        # Urgent requests may push out all that run, but not grow the line without end.
+        lasts = [held[-1] for held in (scheduler.running, scheduler.waiting) if held]
+        priorities = [last.priority for last in lasts if last is not scheduler.isolated]
+        yields_below = max(priorities, default=None) if waiting < scheduler.max_sequences + line else None
+        used, preemptions = pool.size - pool.available, scheduler.preemptions
         for stream in self._streams:
-            grant = (ceil_div(max(sequences, 0), shares), ceil_div(max(blocks, 0), shares), stream.received)
-            if grant != stream.granted:
-                credit, stream.granted = stream.open_frame().credit, grant
-                credit.sequences, credit.blocks, credit.received = grant
+            news = (sequences, blocks, yields_below, stream.received, running, waiting, used, preemptions)
+            if news != stream.told:
+                stream.told, credit, load = news, stream.open_frame().credit, stream.open_frame().load
+                credit.sequences, credit.blocks, credit.received = sequences, blocks, stream.received
+                if yields_below is not None:
+                    credit.yields_below = yields_below
+                load.running, load.waiting, load.preemptions = running, waiting, preemptions
+                load.used_blocks, load.total_blocks = used, pool.size
 
 
-def _to_sequence(
-    stream: RouterStream, request: worker_pb2.WorkRequest, model: inference_pb2.GetModelInfoResponse
-) -> Sequence:
+def _to_sequence(request: worker_pb2.WorkRequest, model: inference_pb2.GetModelInfoResponse) -> Sequence:
     """The kernels index memory with these values, so nothing is taken on trust."""
     sampling, prompt, generated = request.sampling, list(request.prompt_ids), list(request.generated_ids)
     if not 0 < request.vocab_size <= model.vocab_size:
@@ -128,34 +166,13 @@ def _to_sequence(
     if sampling.max_tokens <= len(generated):
         raise RequestError("max_tokens", f"it must be above the {len(generated)} tokens that the answer already has")
     return Sequence(
-        key=_Origin(stream, request.id, request.attempt, len(generated)),
+        key=None,
         tokens=prompt + generated,
         prompt_length=len(prompt),
         max_length=len(prompt) + sampling.max_tokens,
         sampling=sampling,
         vocab_size=request.vocab_size,
         stop_ids=frozenset(sampling.stop_token_ids),
+        priority=request.priority,
+        cache_salt=request.cache_salt,
     )
-
-
-def _report(output: Output) -> None:
-    sequence, tokens, logprobs, finish_reason = output
-    stream, request_id, attempt, resumed_at = sequence.key
-    position = len(sequence.tokens) - sequence.prompt_length - len(tokens)
-    stream.entries.append((request_id, attempt, position, len(tokens)))
-    stream.tokens += tokens
-    if not (logprobs or finish_reason or position == resumed_at):
-        return
-    detail = stream.open_frame().details[request_id]
-    if position == resumed_at:
-        detail.cached_tokens = sequence.cached_tokens or 0
-    for token, (chosen, top_ids, top_values) in zip(tokens, logprobs or (), strict=False):
-        entry = detail.logprobs.add(chosen=inference_pb2.Logprob(token_id=token, logprob=chosen))
-        for top_id, value in zip(top_ids, top_values, strict=True):
-            entry.top.add(token_id=top_id, logprob=value)
-    if finish_reason == "error":
-        detail.refusal.reason = _OVERFLOW
-    else:
-        detail.finish_reason = finish_reason
-    if finish_reason:
-        del stream.sequences[request_id]

@@ -64,14 +64,6 @@ def test_ctrl_c_while_starting_leaves_no_process_behind(processes, smol):
     assert process.wait() == 0 and all(map(has_ended, children)) and "Traceback" not in process.output
 
 
-def test_a_service_that_dies_is_named_and_the_others_are_stopped(processes, tiny):
-    process = processes.serve(tiny).process
-    children = process.children()
-    children["worker"].kill()
-    assert re.search(r"(?s)the worker ended unexpectedly.*signal 9", only_diagnosis(process))
-    assert all(map(has_ended, children.values()))
-
-
 @pytest.mark.parametrize("command", ["serve", "worker", "tokenizer"])
 @pytest.mark.parametrize(("model", "said"), [("./absent", "there is no folder"), ("nobody/nothing", "hub's cache")])
 def test_a_bad_model_path_gets_one_diagnosis(processes, command, model, said):

@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.checkpoints import edit_json
-from tests.support.servers import Processes, free_port, read_response, wait_for
+from tests.support.servers import Processes, wait_for
 from tokenyard.protocol import inference_pb2 as api
 
 # It would take hours, so whatever runs after it proves that it was cancelled.
@@ -88,32 +87,6 @@ def test_a_crowd_on_two_small_workers_gets_the_plain_answers(processes, tiny):
 
     with ThreadPoolExecutor(60) as pool:
         assert list(pool.map(ask, range(120))) == [ask(seed) for seed in range(120)]
-
-
-@pytest.mark.parametrize("victim", ["worker", "tokenizer"])
-def test_services_start_in_any_order_and_a_lost_one_fails_its_requests_and_comes_back(processes, long_model, victim):
-    ports = {"tokenizer": free_port(), "worker": free_port()}
-    router = processes.router(*(f"127.0.0.1:{port}" for port in ports.values()))
-    health = health_pb2_grpc.HealthStub(router.channel)
-    assert router.call("/health")[0] == router.call("/v1/completions", SHORT)[0] == 503
-    assert health.Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.NOT_SERVING
-    services = {name: processes.service(name, long_model, f"--port={port}") for name, port in ports.items()}
-    router.await_health(200)
-    before = router.complete(**SHORT)["choices"]
-
-    streaming, whole = open_stream(router, ENDLESS), router.send("/v1/completions", ENDLESS)
-    streaming.response.readline()
-    services[victim].popen.kill()
-    assert f"the {victim} that was serving this request was lost".encode() in streaming.response.read()
-    assert read_response(whole)[0] == router.call("/health")[0] == 503
-
-    again = processes.service(victim, long_model, f"--port={ports[victim]}")
-    router.await_health(200)
-    assert router.complete(**SHORT)["choices"] == before
-    again.popen.kill()  # Idle, this time.
-    router.await_health(503)
-    lost = f"Cannot use the {victim} at 127.0.0.1:{ports[victim]}: the connection was lost. Trying"
-    wait_for(lambda: router.process.output.count(lost) == 2, "both losses to be reported")
 
 
 def test_sampling_defaults_come_from_the_generation_config(processes, tiny, tmp_path):

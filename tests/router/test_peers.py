@@ -31,7 +31,7 @@ def join(processes, first, folder):
         router = processes.router(first["tokenizer"], first["worker"], flags=[f"--{kind}-address=127.0.0.1:{port}"])
         router.await_health(200)
         router.process.expect(f"Cannot use the {kind} at 127.0.0.1:{port}: no gRPC service answers there")
-        processes.service(kind, folder, f"--port={port}", *flags)
+        processes.service(kind, folder, f"--port={port}", *flags or ["--served-model-name=tiny"])
         return router
 
     return start
@@ -40,14 +40,14 @@ def join(processes, first, folder):
 @pytest.mark.parametrize(
     ("name", "generation", "said"),
     [
-        ("other", {}, r"names \['other'\]"),
+        ("tiny other", {}, r"names \['tiny', 'other'\]"),
         ("tiny", {"eos_token_id": 7}, r"end tokens \[7, 257\]"),
         ("tiny", {"top_p": 0.9}, r"sampling defaults {'top_p': 0.9}"),
     ],
 )
 def test_a_worker_that_would_answer_differently_is_turned_away(join, folder, name, generation, said):
     edit_json(folder / "generation_config.json", **generation)
-    router = join("worker", f"--served-model-name={name}")
+    router = join("worker", "--served-model-name", *name.split())
     router.process.expect(f"Cannot use the worker at .* it has {said}")
     assert router.complete(prompt="a")["model"] == "tiny"
 

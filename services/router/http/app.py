@@ -3,35 +3,59 @@
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from google.protobuf.json_format import MessageToDict
+from prometheus_client import CollectorRegistry, generate_latest
 
+from ...common.api_keys import ApiKeys
 from ...common.errors import Failure, RequestError, quoted
 from ...common.request_limits import MAX_REQUEST_BYTES
+from ...common.settings import RouterSettings
+from ...protocol.inference_pb2 import GetModelInfoResponse
 from ..answer import Answer, Piece
 from ..inference import Inference
+from .access import Handler, allow_origins, require_key
 from .body import read_body
 from .requests import HttpRequest, parse_chat, parse_completion
 from .responses import ChatResponder, CompletionResponder, Json, Responder
+
+SECONDS_FOR_LAST_WRITES = 0.5
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
 _ERRORS = {
     Failure.INVALID: (400, "invalid_request_error"),
     Failure.NOT_FOUND: (404, "not_found_error"),
+    Failure.UNAUTHENTICATED: (401, "authentication_error"),
     Failure.OVERLOADED: (429, "rate_limit_error"),
+    Failure.DEADLINE: (504, "timeout_error"),
     Failure.UNAVAILABLE: (503, "service_unavailable_error"),
     Failure.INTERNAL: (500, "server_error"),
 }
+_ERROR_HEADERS = {
+    Failure.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
+    # OpenAI's clients would send these again, to crash more workers or to miss the deadline by more.
+    Failure.INTERNAL: {"X-Should-Retry": "false"},
+    Failure.DEADLINE: {"X-Should-Retry": "false"},
+}
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def make_runner(inference: Inference) -> web.AppRunner:
-    routes, app = _Routes(inference), web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_json_errors])
-    app.router.add_get("/health", routes.health)
+def make_runner(inference: Inference, metrics: CollectorRegistry, settings: RouterSettings) -> web.AppRunner:
+    routes = _Routes(inference, metrics)
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_json_errors])
+    for_probes = {"/health": routes.health, "/health/live": routes.live, "/metrics": routes.metrics}
+    open_routes = {app.router.add_get(path, handler).resource for path, handler in for_probes.items()}
+    if settings.allowed_origins:
+        allow_origins(app, settings.allowed_origins.split(","))
+    if settings.api_key:
+        app.middlewares.append(require_key(ApiKeys(settings.api_key), open_routes, inference.count_refusal))
+    app.router.add_get("/status", routes.status)
     app.router.add_get("/v1/models", routes.models)
     app.router.add_get("/v1/models/{name:.+}", routes.model)
     app.router.add_post("/v1/completions", routes.completions)
@@ -44,6 +68,7 @@ def make_runner(inference: Inference) -> web.AppRunner:
         auto_decompress=False,  # read_body does it, and refuses in our own words.
         access_log=None,
         logger=logger,
+        shutdown_timeout=SECONDS_FOR_LAST_WRITES,
     )
 
 
@@ -54,41 +79,59 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 class _Routes:
-    def __init__(self, inference: Inference) -> None:
-        self._inference, self._started = inference, int(time.time())
+    def __init__(self, inference: Inference, metrics: CollectorRegistry) -> None:
+        self._inference, self._metrics, self._started = inference, metrics, int(time.time())
 
     async def health(self, _: web.Request) -> web.Response:
-        self._inference.model_info()  # Raises unless a request can be served.
+        self._inference.check_ready()
         return _json({"status": "ok"})
 
+    async def live(self, _: web.Request) -> web.Response:
+        """The event loop that answers this does all of a router's work."""
+        return _json({"status": "ok"})
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._metrics), headers={"Content-Type": _PROMETHEUS_TEXT})
+
+    async def status(self, _: web.Request) -> web.Response:
+        return _json(MessageToDict(self._inference.status(), True, preserving_proto_field_name=True))
+
     async def models(self, _: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._card(name) for name in self._inference.model_info().names]})
+        cards = [self._card(name, model) for model in self._inference.models() for name in model.names]
+        return _json({"object": "list", "data": cards})
 
     async def model(self, http: web.Request) -> web.Response:
-        return _json(self._card(http.match_info["name"]))
+        name = http.match_info["name"]
+        return _json(self._card(name, self._inference.model_info(name)))
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        request = parse_completion(await read_body(http))
+        request = await self._read(http, parse_completion)
         return await self._answer(http, request, CompletionResponder, _COMPLETION_MAX_TOKENS)
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer(http, parse_chat(await read_body(http)), ChatResponder)
+        return await self._answer(http, await self._read(http, parse_chat), ChatResponder)
 
-    def _card(self, name: str) -> Json:
-        length = self._inference.model_info(name).max_model_len
+    async def _read(self, http: web.Request, parse: Callable[[bytes], HttpRequest]) -> HttpRequest:
+        try:
+            return parse(await read_body(http))
+        except RequestError as error:
+            self._inference.count_refusal(error)
+            raise
+
+    def _card(self, name: str, model: GetModelInfoResponse) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenyard",
-            "max_model_len": length,
+            "max_model_len": model.max_model_len,
         }
 
     async def _answer(
-        self, http: web.Request, request: HttpRequest, kind: type[Responder], default_max_tokens: int | None = None
+        self, http: web.Request, request: HttpRequest, kind: type[Responder], max_tokens: int | None = None
     ) -> web.StreamResponse:
         try:
-            async with self._inference.generate(request.generate, default_max_tokens) as answer:
+            async with self._inference.generate(request.generate, http.headers, max_tokens, request.timeout) as answer:
                 if request.stream:
                     return await _stream(http, answer, kind(request, answer), request.include_usage)
                 whole = Piece()
@@ -96,7 +139,8 @@ class _Routes:
                     whole.extend(piece)
                 return _json(kind(request, answer).whole(whole))
         except RequestError as error:
-            raise RequestError(request.spellings.get(error.field, error.field), error.reason, error.failure) from None
+            field = request.spellings.get(error.field, error.field)
+            raise RequestError(field, error.reason, error.failure, error.retry_after) from None
 
 
 async def _stream(http: web.Request, answer: Answer, responder: Responder, include_usage: bool) -> web.StreamResponse:
@@ -116,14 +160,13 @@ async def _stream(http: web.Request, answer: Answer, responder: Responder, inclu
 
 
 @web.middleware
-async def _json_errors(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
+async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except RequestError as error:
         status, body = _describe(error)
-        return _json(body, status, {"Retry-After": "1"} if error.failure is Failure.OVERLOADED else None)
+        retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+        return _json(body, status, _ERROR_HEADERS.get(error.failure, retry))
     except web.HTTPRequestEntityTooLarge:
         status, body = _describe(RequestError("body", f"it is over the limit of {MAX_REQUEST_BYTES >> 20} MiB"), 413)
         return _json(body, status)

@@ -1,6 +1,7 @@
 """From the bytes on the wire to JSON values, at a bounded cost: the event loop that parses them serves every stream."""
 
 import contextlib
+import itertools
 import zlib
 from typing import Any
 
@@ -9,9 +10,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ...common.errors import RequestError, quoted
-from ...common.request_limits import MAX_JSON_ITEMS, MAX_JSON_STRUCTURES, MAX_REQUEST_BYTES
+from ...common.request_limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_JSON_STRUCTURES, MAX_REQUEST_BYTES
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Read as signed bytes: in, and out.
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 async def read_body(http: web.Request) -> bytes:
@@ -48,7 +51,7 @@ def _inflate(packed: bytes) -> bytes:
 
 def _check_size(body: bytes) -> None:
     """Three bytes of JSON can become a hundred of Python, so values are counted before any is built."""
-    if len(body) <= MAX_JSON_STRUCTURES:
+    if len(body) <= MAX_JSON_STRUCTURES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left opens or closes a string.
     strings = unescaped.count(b'"') // 2
@@ -57,3 +60,6 @@ def _check_size(body: bytes) -> None:
         raise RequestError("body", f"it has more than {MAX_JSON_STRUCTURES} strings, arrays and objects")
     if outside.count(b",") >= MAX_JSON_ITEMS:
         raise RequestError("body", f"its arrays and objects have more than {MAX_JSON_ITEMS} entries")
+    steps = memoryview(outside.translate(_STEPS, _NOT_BRACKETS)[: 2 * MAX_JSON_STRUCTURES]).cast("b")
+    if max(itertools.accumulate(steps), default=0) > MAX_JSON_DEPTH:
+        raise RequestError("body", f"its arrays and objects nest more than {MAX_JSON_DEPTH} deep")

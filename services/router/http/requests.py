@@ -11,6 +11,7 @@ from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count
 from ...protocol import common_pb2, inference_pb2
 from .body import decode_json
 
+_LONGEST_TIMEOUT = 86400
 # Fields that have the same name and type in the Sampling message.
 _SAMPLING: dict[str, Any] = {
     **dict.fromkeys(("max_tokens", "seed", "top_k"), int),
@@ -26,13 +27,11 @@ _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
     **dict.fromkeys(("echo", "store", "use_beam_search", "continue_final_message"), (False,)),
-    **dict.fromkeys(("min_tokens", "priority"), (0,)),
+    "min_tokens": (0,),
     **dict.fromkeys(("tools", "functions", "bad_words", "documents"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("chat_template_kwargs", "structured_outputs"), ({},)),
-    **dict.fromkeys(
-        ("prompt_logprobs", "truncate_prompt_tokens", "cache_salt", "chat_template", "reasoning_effort"), ()
-    ),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "reasoning_effort"), ()),
     **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
     "service_tier": ("auto", "default"),
     "verbosity": ("medium",),
@@ -57,6 +56,7 @@ class HttpRequest:
     stream: bool
     include_usage: bool
     return_token_ids: bool
+    timeout: float | None
     spellings: dict[str, str]  # What this client called a field of `generate`, where the names differ.
 
 
@@ -131,6 +131,12 @@ def parse_chat(body: bytes) -> HttpRequest:
 def _parse_shared(fields: _Fields, request: inference_pb2.GenerateRequest, spellings: dict[str, str]) -> HttpRequest:
     _set(request, "model", fields.take("model", str))
     _set(request, "add_special_tokens", fields.take("add_special_tokens", bool))
+    _set(request, "priority", fields.take("priority", int))
+    if (salt := fields.take("cache_salt", str)) == "":
+        raise RequestError("cache_salt", "it is empty, which would keep nothing apart")
+    _set(request, "cache_salt", salt)
+    if (timeout := fields.take("timeout", float)) is not None and not 0 < timeout <= _LONGEST_TIMEOUT:
+        raise RequestError("timeout", f"it must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout:g}")
     for name, kind in _SAMPLING.items():
         value = fields.take(name, kind)
         if name == "allowed_token_ids" and value == []:
@@ -147,6 +153,7 @@ def _parse_shared(fields: _Fields, request: inference_pb2.GenerateRequest, spell
         stream=stream,
         include_usage=bool(options.take("include_usage", bool)),
         return_token_ids=bool(fields.take("return_token_ids", bool)),
+        timeout=timeout,
         spellings=spellings,
     )
     for label in _LABELS:

@@ -1,7 +1,6 @@
 """From an answer's pieces to OpenAI's JSON, whole or as chunks."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -15,7 +14,6 @@ Json = dict[str, Any]
 class Responder(ABC):
     """Formats one answer. Call either `whole`, or `opening` and then `chunk` for each piece in order."""
 
-    _id_prefix: str
     _whole_object: str
     _chunk_object: str
 
@@ -23,7 +21,7 @@ class Responder(ABC):
         self._answer, self._with_ids = answer, request.return_token_ids
         self._with_logprobs = request.generate.sampling.HasField("logprobs")
         self._envelope: Json = {
-            "id": self._id_prefix + uuid.uuid4().hex,
+            "id": answer.observation.id,
             "object": self._chunk_object if request.stream else self._whole_object,
             "created": int(time.time()),
             "model": answer.model,
@@ -76,7 +74,7 @@ class Responder(ABC):
 
 
 class CompletionResponder(Responder):
-    _id_prefix, _whole_object, _chunk_object = "cmpl-", "text_completion", "text_completion"
+    _whole_object, _chunk_object = "text_completion", "text_completion"
     _offset = 0
 
     def _content(self, piece: Piece, streamed: bool) -> Json:
@@ -101,7 +99,7 @@ class CompletionResponder(Responder):
 
 
 class ChatResponder(Responder):
-    _id_prefix, _whole_object, _chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> list[Json]:
         return [self._wrap({"delta": {"role": "assistant", "content": ""}}, Piece())]

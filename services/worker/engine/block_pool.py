@@ -1,21 +1,9 @@
 """Who owns which block of the KV cache, and which blocks hold a prefix worth keeping."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
 BLOCK_SIZE = 16
-
-
-def extend_hashes(hashes: list[bytes], tokens: list[int], blocks: int) -> None:
-    """Grow `hashes` to `blocks` entries. Each names all the tokens up to its block's end.
-
-    The hash is a cryptographic one, so that nobody can craft a prompt that reads another's blocks.
-    """
-    for index in range(len(hashes), blocks):
-        own = array("i", tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
-        hashes.append(hashlib.blake2b((hashes[-1] if hashes else b"") + own, digest_size=16).digest())
 
 
 class BlockPool:
@@ -32,6 +20,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # Whether each is in the cache now, where that is news.
 
     @property
     def available(self) -> int:
@@ -43,7 +32,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
+            digest = self._hash_of.pop(block)
+            del self._by_hash[digest]
+            self._note(digest, cached=False)
         self._users[block] = 1
         return block
 
@@ -68,8 +59,9 @@ class BlockPool:
 
     def publish(self, block: int, digest: bytes) -> None:
         """Offer a full block, which is never written again. If the cache has its twin, this one stays private."""
-        if self._by_hash.setdefault(digest, block) == block:
-            self._hash_of[block] = digest
+        if digest not in self._by_hash:
+            self._by_hash[digest], self._hash_of[block] = block, digest
+            self._note(digest, cached=True)
 
     def release(self, blocks: list[int]) -> None:
         """Give up a sequence's blocks. Its end is evicted before its start, which more prompts share."""
@@ -80,6 +72,18 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
+
+    def cached_hashes(self) -> Iterable[bytes]:
+        return self._by_hash.keys()
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The hashes that have entered the cache (True) or left it (False) since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _note(self, digest: bytes, cached: bool) -> None:
+        if self._changes.pop(digest, None) is None:  # Coming and going cancel out, which bounds the record.
+            self._changes[digest] = cached
 
     def check_integrity(self, owners: Iterable[list[int]]) -> None:
         """Assert that the books balance, given the block list of every live sequence."""

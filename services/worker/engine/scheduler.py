@@ -3,18 +3,25 @@
 There are no prefill and decode phases. Each sequence catches up with its own tokens, oldest first, under one budget
 for the step. When blocks run out, the youngest gives its own back and starts over later, from the prefix cache as
 far as that goes. The oldest is never preempted, and the cache holds one sequence of any length, so all finish.
+Priority comes before age in all of this, and a waiting sequence preempts those that are less urgent.
 
 A pipeline has a step in flight for each stage. Its last stage samples and its first embeds, so a token goes round
 through the host: a sequence sits out until its token is back, and the sequences are spread evenly over the steps.
 """
 
+import bisect
 from collections import deque
 from dataclasses import dataclass, field
+from operator import attrgetter
 
+from ...common.block_hashes import extend_hashes
 from ...common.units import ceil_div
-from .block_pool import BLOCK_SIZE, BlockPool, extend_hashes
+from .block_pool import BLOCK_SIZE, BlockPool
 from .sequence import Sequence
 from .step import FAILED_TOKEN, Admission, Run, Step
+
+_PRIORITY = attrgetter("priority")
+_BEFORE_ALL = -(1 << 63)
 
 
 @dataclass(slots=True)
@@ -31,7 +38,9 @@ class Scheduler:
         self.pool = BlockPool(blocks)
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
+        self.running: list[Sequence] = []  # Most urgent first, then oldest.
+        self.isolated: Sequence | None = None  # While there is one, no other is fed.
+        self._own_priority = 0  # The isolated one's.
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._prefix_caching = prefix_caching
@@ -39,11 +48,27 @@ class Scheduler:
         self._free_slots = list(reversed(range(max_sequences)))
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        if self.waiting and sequence.priority < self.waiting[-1].priority:
+            bisect.insort(self.waiting, sequence, key=_PRIORITY)
+        else:
+            self.waiting.append(sequence)
+
+    def isolate(self, sequence: Sequence) -> None:
+        """Add a sequence that runs alone, until it finishes or `end_isolation` is called. The others stand still."""
+        self.isolated, self._own_priority, sequence.priority = sequence, sequence.priority, _BEFORE_ALL
+        self.add(sequence)
+
+    def end_isolation(self) -> None:
+        """The isolated sequence must be running."""
+        if self.isolated:
+            self.isolated.priority, self.isolated = self._own_priority, None
+            self.running.sort(key=_PRIORITY)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence and free what it holds. Steps run in order, so one in flight harms no later owner."""
         sequence.finished = True
+        if sequence is self.isolated:
+            self.isolated = None
         if sequence.slot < 0:
             self.waiting.remove(sequence)
         else:
@@ -52,11 +77,13 @@ class Scheduler:
 
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
-        piped = self._stages > 1
+        self._make_way()
+        piped, alone = self._stages > 1, self.isolated
         share = self._share(launches) if piped else self.max_sequences
         plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
         spare_rows = self.max_sequences - len(self.running)  # A step samples no more rows than there are slots.
-        for sequence in self.running:  # Preemption shortens the list from its end, which has not had its turn.
+        # Preemption shortens the list from its end, which has not had its turn.
+        for sequence in self.running if not alone else [alone] if alone.slot >= 0 else []:
             length = len(sequence.tokens) + sequence.awaited
             if budget == 0 or sequence.drafting or length >= sequence.max_length:
                 continue
@@ -75,7 +102,7 @@ class Scheduler:
             self.waiting and budget and spare_rows and len(plan.step.slots) < share and preemptions == self.preemptions
         ):
             sequence = self.waiting[0]
-            if not self._admit(sequence, plan.step):
+            if (alone and sequence is not alone) or not self._admit(sequence, plan.step):
                 break
             count = min(len(sequence.tokens) - sequence.computed, budget)
             self._feed(sequence, count, [], plan)
@@ -107,25 +134,38 @@ class Scheduler:
         ready = live - sum(bool(sequence.awaited) for sequence in self.running)
         return min(ceil_div(live, self._stages), ceil_div(ready, launches))
 
+    def _make_way(self) -> None:
+        """Preempt less urgent sequences until the first that waits has a slot and its blocks."""
+        while self.waiting and self.running and self.waiting[0].priority < self.running[-1].priority:
+            if self._free_slots and self._find_room(self.waiting[0]) is not None:
+                return
+            self._preempt()
+
+    def _find_room(self, sequence: Sequence) -> list[int] | None:
+        """The cached blocks that a waiting sequence would start from. None: there are too few for its other tokens."""
+        tokens, cached = sequence.tokens, []
+        if self._prefix_caching:
+            reusable = (len(tokens) - 1) // BLOCK_SIZE  # The last token is always fed, for its logits.
+            extend_hashes(sequence.block_hashes, tokens, reusable, BLOCK_SIZE, sequence.cache_salt)
+            cached = self.pool.match(sequence.block_hashes[:reusable])
+        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
+        return cached if fresh + self.pool.count_idle(cached) <= self.pool.available else None
+
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """Start a waiting sequence, if there are blocks for all the tokens that it has."""
         if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
             return False
-        tokens, cached = sequence.tokens, []
-        if self._prefix_caching:
-            reusable = (len(tokens) - 1) // BLOCK_SIZE  # The last token is always fed, for its logits.
-            extend_hashes(sequence.block_hashes, tokens, reusable)
-            cached = self.pool.match(sequence.block_hashes[:reusable])
-        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
-        if fresh + self.pool.count_idle(cached) > self.pool.available:
+        if (cached := self._find_room(sequence)) is None:
             return False
+        tokens = sequence.tokens
+        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
         self.pool.share(cached)
         sequence.blocks = cached + [self.pool.allocate() for _ in range(fresh)]
         sequence.published, sequence.computed = len(cached), len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         sequence.slot = slot = self._free_slots.pop()
-        self.running.append(self.waiting.popleft())
+        bisect.insort(self.running, self.waiting.popleft(), key=_PRIORITY)
         step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling))
         step.new_tokens.append(Run(slot, 0, tokens.copy()))
         sequence.sent = len(tokens)
@@ -139,16 +179,19 @@ class Scheduler:
             return True
         missing = ceil_div(length, BLOCK_SIZE) - len(blocks)
         while self.pool.available < missing:
-            youngest = self.running.pop()
-            self._evict(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
+            if self._preempt() is sequence:
                 return False
         fresh = [self.pool.allocate() for _ in range(missing)]
         step.new_blocks.append(Run(sequence.slot, len(blocks), fresh))
         blocks += fresh
         return True
+
+    def _preempt(self) -> Sequence:
+        last = self.running.pop()
+        self._evict(last)
+        bisect.insort_left(self.waiting, last, key=_PRIORITY)
+        self.preemptions += 1
+        return last
 
     def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
         step, start = plan.step, sequence.computed
@@ -174,7 +217,7 @@ class Scheduler:
         """Offer the full blocks of known tokens. Each layer writes before it reads, so this step may share them."""
         if self._prefix_caching:
             full = min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE
-            extend_hashes(sequence.block_hashes, sequence.tokens, full)
+            extend_hashes(sequence.block_hashes, sequence.tokens, full, BLOCK_SIZE, sequence.cache_salt)
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
             sequence.published = full

@@ -15,6 +15,8 @@ class Sequence:
     sampling: Sampling
     vocab_size: int  # No id from this one up is chosen.
     stop_ids: frozenset[int] = frozenset()
+    priority: int = 0  # Lower goes first.
+    cache_salt: bytes = b""
 
     # Guesses at the next tokens. The next step checks as many as it has room for, and rolls back the wrong ones.
     draft: list[int] = field(default_factory=list)

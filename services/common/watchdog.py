@@ -1,0 +1,51 @@
+"""Tells a busy service from a hung one, by whether its work moves."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from . import shutdown
+from .errors import Diagnosis
+from .rpc import BEAT_SECONDS, InternalServer
+
+# The thread that is at work, with a value that changes as it gets on. None: there is nothing to do.
+Mark = tuple[int, object] | None
+
+
+def watch(
+    name: str, server: InternalServer, timeout: float, mark: Callable[[], Mark], beat: Callable[[], None] = lambda: None
+) -> None:
+    """Call `beat` while work moves, or while there is none.
+
+    After `timeout` at a standstill the service is neither live nor ready. After twice that it ends itself, for where
+    no probe would end it. Time is counted in beats, so a process that was suspended does not blame its work.
+    """
+
+    def run() -> None:
+        last, still = None, 0.0
+        while True:
+            time.sleep(BEAT_SECONDS)
+            now = mark()
+            last, still = now, still + BEAT_SECONDS if now is not None and now == last else 0.0
+            server.set_hung(still >= timeout)
+            if not still:
+                beat()
+            elif now and still >= 2 * timeout:
+                return shutdown.requests.put(_diagnose(name, now[0], still))
+
+    threading.Thread(target=run, name="watchdog", daemon=True).start()
+
+
+def _diagnose(name: str, thread: int, seconds: float) -> Diagnosis:
+    frame = sys._current_frames().get(thread)
+    stack = traceback.extract_stack(frame, limit=3) if frame else []
+    place = ", called from ".join(f"{each.name} ({Path(each.filename).name}:{each.lineno})" for each in stack[::-1])
+    return Diagnosis(
+        f"the {name} hangs",
+        where="serving",
+        because=f"it has made no progress for {seconds:g} s, in {place}",
+        fix="start it again; if its work really takes that long, raise --hang-timeout on every service",
+    )

@@ -1,0 +1,113 @@
+"""What is noted of one request, for the metrics, its trace and the log. None of it is text that the client sent."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+
+from ..common.errors import Failure
+from ..common.reporter import Reporter
+from ..common.tracing import Tracer
+from ..protocol import common_pb2, inference_pb2
+from .meters import Meters
+
+_TRACED_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
+
+
+class Observer:
+    """What all of a router's observations share."""
+
+    def __init__(self, tracer: Tracer, log: Reporter | None) -> None:
+        self.tracer, self.log = tracer, log
+        self.failures = Counter({failure.name.lower(): 0 for failure in Failure})
+
+
+class Observation:
+    def __init__(self, observer: Observer, is_chat: bool, headers: Mapping[str, str]) -> None:
+        self.id = ("chatcmpl-" if is_chat else "cmpl-") + uuid.uuid4().hex
+        self.arrived_at = time.monotonic()
+        self._observer, self._operation = observer, "chat" if is_chat else "text_completion"
+        self._span = observer.tracer.request(self._operation, headers)
+        self.traceparent = self._span.traceparent
+        self._model, self._meters = "", _UNCLAIMED
+        self._sampling = common_pb2.Sampling()
+        self._first_token_at = 0.0
+        self._placements = 0
+
+    def is_for(self, model: str, meters: Meters) -> None:
+        self._model, self._meters = model, meters
+
+    def queued(self, sampling: common_pb2.Sampling) -> None:
+        self._sampling, self._queued_at = sampling, time.monotonic()
+        self._span.event("queued")
+
+    def placed(self, worker: str) -> None:
+        if not self._placements:
+            self._meters.queue_time.observe(time.monotonic() - self._queued_at)
+        self._placements += 1
+        self._span.event("placed", {"tokenyard.worker": worker})
+
+    def moved(self, cause: str) -> None:
+        self._meters.moved[cause] += 1
+        self._span.event("moved", {"tokenyard.cause": cause})
+
+    def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
+        self._first_token_at, meters = time.monotonic(), self._meters
+        meters.first_token.observe(self._first_token_at - self.arrived_at)
+        meters.prompt_tokens += prompt_tokens
+        meters.cached_tokens += cached_tokens
+        self._span.event("first token")
+
+    def end(self, usage: inference_pb2.Usage, finish_reason: str, failure: Failure | None) -> None:
+        """With neither a finish reason nor a failure, the client has left."""
+        now, meters = time.monotonic(), self._meters
+        error = failure.name.lower() if failure else ""
+        outcome = error or finish_reason or "abort"
+        (self._observer.failures if error else meters.finished)[outcome] += 1
+        if outcome == finish_reason:
+            meters.whole_request.observe(now - self.arrived_at)
+            meters.decode_time.observe(now - self._first_token_at)
+            meters.prompt_length.observe(usage.prompt_tokens)
+            meters.answer_length.observe(usage.completion_tokens)
+            if usage.completion_tokens > 1:
+                meters.per_token.observe((now - self._first_token_at) / (usage.completion_tokens - 1))
+        if self._span.recording:
+            self._span.end(self._attributes(usage, outcome), error, f"{self._operation} {self._model}".strip())
+        if self._observer.log:
+            self._log(self._observer.log, usage, outcome, now)
+
+    def _attributes(self, usage: inference_pb2.Usage, outcome: str) -> dict[str, object]:
+        attributes: dict[str, object] = {"operation.name": self._operation, "provider.name": "tokenyard"}
+        if self._model:
+            attributes |= {"request.model": self._model, "response.model": self._model}
+        if usage.prompt_tokens:
+            given = {field.name: value for field, value in self._sampling.ListFields()}
+            attributes |= {f"request.{name}": given[name] for name in _TRACED_SETTINGS if name in given}
+            attributes |= {
+                "response.id": self.id,
+                "response.finish_reasons": [outcome],
+                "usage.input_tokens": usage.prompt_tokens,
+                "usage.output_tokens": usage.completion_tokens,
+                "usage.cache_read.input_tokens": usage.cached_tokens,
+            }
+        return {f"gen_ai.{name}": value for name, value in attributes.items()}
+
+    def _log(self, log: Reporter, usage: inference_pb2.Usage, outcome: str, now: float) -> None:
+        seconds = round(now - self.arrived_at, 4)
+        log.log(
+            "info",
+            f"{self.id}: {outcome} after {usage.prompt_tokens} + {usage.completion_tokens} tokens and {seconds:.3f} s",
+            id=self.id,
+            model=self._model,
+            outcome=outcome,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+            seconds=seconds,
+            first_token_seconds=round(self._first_token_at - self.arrived_at, 4) if self._first_token_at else None,
+            attempts=self._placements,
+            trace_id=self.traceparent[3:35] or None,
+        )
+
+
+_UNCLAIMED = Meters()  # Never exported. It stands in until a request's model is known.

@@ -1,0 +1,102 @@
+"""One router's stream: its sequences, and the frame that is being filled for it."""
+
+import queue
+import threading
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..common.tracing import Span
+from ..protocol import inference_pb2, worker_pb2
+from .engine.engine import Output
+from .engine.sequence import Sequence
+
+_OVERFLOW = "the model's logits were not finite: its weights are damaged, or overflow in this --dtype"
+
+
+@dataclass(eq=False)
+class RouterStream:
+    """Only `outbox` and `greeted` are for any thread but the step loop's.
+
+    None in the outbox ends the stream, and an event there is set once all before it has been sent.
+    """
+
+    outbox: "queue.SimpleQueue[worker_pb2.StepFrame | threading.Event | None]" = field(
+        default_factory=queue.SimpleQueue
+    )
+    greeted: bool = False  # Its first frame is in the outbox.
+    sequences: dict[int, Sequence] = field(default_factory=dict)
+    received: int = 0
+    told: object = None  # The credit and the load that it last heard.
+    frame: worker_pb2.StepFrame | None = None  # Being filled.
+    entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # Its id, attempt, position and count.
+    tokens: list[int] = field(default_factory=list)
+
+    def open_frame(self) -> worker_pb2.StepFrame:
+        if self.frame is None:
+            self.frame = worker_pb2.StepFrame()
+        return self.frame
+
+    def send_detail(self, request_id: int, attempt: int, position: int, detail: worker_pb2.StepDetail) -> None:
+        """At once, in an entry with no tokens."""
+        self.entries.append((request_id, attempt, position, 0))
+        self.open_frame().details[request_id].CopyFrom(detail)
+        self.flush()
+
+    def flush(self) -> None:
+        if self.entries:
+            frame = self.open_frame()
+            columns = (frame.ids, frame.attempts, frame.positions, frame.counts)
+            for column, values in zip(columns, zip(*self.entries, strict=True), strict=True):
+                column.extend(values)
+            frame.token_ids.extend(self.tokens)
+            self.entries, self.tokens = [], []
+        if self.frame is not None:
+            self.outbox.put(self.frame)
+            self.frame, self.greeted = None, True
+
+
+class Origin(NamedTuple):
+    """A sequence's key."""
+
+    stream: RouterStream
+    id: int
+    attempt: int
+    resumed_at: int
+    span: Span
+
+
+def report(output: Output) -> None:
+    sequence, tokens, logprobs, finish_reason = output
+    stream, request_id, attempt, resumed_at, span = sequence.key
+    position = len(sequence.tokens) - sequence.prompt_length - len(tokens)
+    stream.entries.append((request_id, attempt, position, len(tokens)))
+    stream.tokens += tokens
+    if not (logprobs or finish_reason or position == resumed_at):
+        return
+    detail = stream.open_frame().details[request_id]
+    if position == resumed_at:
+        detail.cached_tokens = sequence.cached_tokens or 0
+        span.event("first token")
+    for token, (chosen, top_ids, top_values) in zip(tokens, logprobs or (), strict=False):
+        entry = detail.logprobs.add(chosen=inference_pb2.Logprob(token_id=token, logprob=chosen))
+        for top_id, value in zip(top_ids, top_values, strict=True):
+            entry.top.add(token_id=top_id, logprob=value)
+    if finish_reason == "error":
+        detail.refusal.reason = _OVERFLOW
+    else:
+        detail.finish_reason = finish_reason
+    if finish_reason:
+        forget(sequence, error="internal" if finish_reason == "error" else "")
+
+
+def forget(sequence: Sequence, error: str = "") -> None:
+    stream, request_id, attempt, resumed_at, span = sequence.key
+    del stream.sequences[request_id]
+    if span.recording:
+        counts = {
+            "tokenyard.attempt": attempt,
+            "tokenyard.resumed_at": resumed_at,
+            "tokenyard.cached_tokens": sequence.cached_tokens or 0,
+            "tokenyard.tokens": len(sequence.tokens) - sequence.prompt_length - resumed_at,
+        }
+        span.end(counts, error)
