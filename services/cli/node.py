@@ -10,4 +10,4 @@ from ..worker.service import serve_model
 def run_worker(
     model: str, where: ServiceSettings, settings: WorkerSettings, parallel: ParallelSettings, reporter: Reporter
 ) -> None:
-    serve_model(lambda: load_model(model, settings, reporter), where, reporter)
+    serve_model(lambda: load_model(model, settings, reporter), where, reporter, model)
