@@ -13,8 +13,9 @@ MODEL is a hub name or a folder; `--model MODEL` works too. In a flag's name, `_
 
 def main() -> None:
     print(INTRODUCTION)
-    for settings in dict.fromkeys(each for command in COMMANDS.values() for each in command.settings):
-        users = [f"`{name}`" for name, command in COMMANDS.items() if settings in command.settings]
+    public = {name: command for name, command in COMMANDS.items() if command.help}
+    for settings in dict.fromkeys(each for command in public.values() for each in command.settings):
+        users = [f"`{name}`" for name, command in public.items() if settings in command.settings]
         print(f"\n## For {', '.join(users)}\n\n| Flag | Meaning |\n|---|---|")
         for name, field, flag in flags.declared(settings):
             names = ", ".join(f"`{each}`" for each in (flag.short, name) if each)

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import __version__
 from ..common.errors import Diagnosis
-from ..common.parallel_settings import ParallelSettings
+from ..common.parallel_settings import ParallelSettings, RankSettings
 from ..common.settings import (
     PairingSettings,
     PeerSettings,
@@ -28,7 +28,7 @@ from .display import open_display
 
 @dataclass(frozen=True)
 class Command:
-    help: str
+    help: str  # Empty for one that only Tokenyard itself runs.
     function: str  # module:name. It takes MODEL if the command does, then the settings, then a service's reporter.
     settings: tuple[type, ...]
     takes_model: bool = False
@@ -56,6 +56,13 @@ COMMANDS = {
         "Run a worker alone.",
         "cli.node:run_worker",
         (ServiceSettings, WorkerSettings, ParallelSettings),
+        takes_model=True,
+        is_service=True,
+    ),
+    "rank": Command(
+        "",
+        "cli.rank:run_rank",
+        (ServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
         takes_model=True,
         is_service=True,
     ),
@@ -115,7 +122,8 @@ def _run(arguments: list[str]) -> None:
         parser.add_argument("--version", action="version", version=__version__)
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
         for name, command in COMMANDS.items():
-            commands.add_parser(name, help=command.help)
+            if command.help:
+                commands.add_parser(name, help=command.help)
         parser.parse_args(arguments[:1] or ["--help"])  # Whatever it is, this prints and exits, or raises.
     name, command = arguments[0], COMMANDS[arguments[0]]
     values, report_fd = parse(name, arguments[1:])

@@ -1,6 +1,7 @@
 """Each image's dependencies, installed alone by the Dockerfile's own steps, and run by the deployments' commands."""
 
 import json
+import re
 
 import grpc
 import pytest
@@ -11,7 +12,7 @@ from tests.support.servers import SMOL, free_port
 from tokenyard.protocol import inference_pb2
 
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
-PROBES = ("readinessProbe",)
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 IMPORT_ALL = """
 import importlib, pkgutil, sys
 package = importlib.import_module(sys.argv[1])
@@ -84,15 +85,25 @@ def test_the_health_check_fails_while_a_service_is_up_but_not_ready(built, proce
     assert (done.returncode, done.stderr) == (1, "not ready\n")
 
 
-def test_the_cpu_overlays_commands_serve_the_default_model_and_pass_their_probes(smol, network):
+def test_the_cpu_overlays_commands_serve_the_default_model_its_probes_and_its_scaler(smol, network):
     objects = manifests.overlay("cpu")
     pods = manifests.pods_of(objects).values()
     containers = [manifests.as_started(objects, pod) for pod in pods]
     network.start(containers)
-    check_it_answers(network.front("router", 8000, 50051))
+    front = network.front("router", 8000, 50051)
+    check_it_answers(front)
     for pod, container in zip(pods, containers, strict=True):
         for probe in (manifests.container_of(pod)[name]["grpc"] for name in PROBES):
             with grpc.insecure_channel(f"127.0.0.1:{network.ports[container.host, probe['port']]}") as channel:
                 request = health_pb2.HealthCheckRequest(service=probe.get("service", ""))
                 reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=30)
             assert reply.status == reply.SERVING, (container.host, probe)
+
+    (scaler,) = manifests.of_kind(manifests.overlay("cpu", scaled=True), "ScaledObject")
+    queries = " ".join(trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"])
+    series = re.compile(r"([\w:]+)\{")
+    assert (
+        set()
+        < set(series.findall(queries))
+        <= set(series.findall(front.send("/metrics").getresponse().read().decode()))
+    )
