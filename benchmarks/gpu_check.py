@@ -18,7 +18,8 @@ from tokenyard.worker.backends.cuda import driver
 from .gpu_report import ENGINES, report
 from .gpu_shapes import REAL, TINY
 
-_TESTS = ("models", "start", "sampling", "linear", "attention", "rowwise")
+_TESTS = ("nccl", "models", "start", "sampling", "linear", "attention", "rowwise")
+_SUMS = "nccl sums"
 _SECONDS = 450  # For everything.
 _LINES_OF_A_FAILURE = 12
 
@@ -52,8 +53,10 @@ def run_jobs(jobs: list[Job], output: Path, at_once: int, deadline: float) -> di
 def time_part(part: str, rehearse: bool) -> dict[str, Any]:
     from tokenyard.worker.backends.cuda import gpu
 
-    from . import gpu_kernels, gpu_models
+    from . import gpu_kernels, gpu_models, gpu_sums
 
+    if part == _SUMS:
+        return gpu_sums.time_sums(rehearse)
     (model, kind), scale = part.split(), TINY if rehearse else REAL
     arguments = (gpu.open_gpu(), scale.models[model], scale)
     if kind == "kernels":
@@ -67,10 +70,11 @@ def check(output: Path, rehearse: bool, only: str) -> bool:
     deadline, scale = time.monotonic() + _SECONDS, TINY if rehearse else REAL
     pytest = ["-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider", *["--gpu"] * (not rehearse)]
     names = _TESTS[-1:] if rehearse else _TESTS
-    tests = [Job(f"test {name}", [*pytest, f"tests/worker/backends/cuda/test_{name}.py"], 150) for name in names]
+    tests = [Job(f"test {name}", [*pytest, f"tests/worker/backends/cuda/test_{name}.py"], 200) for name in names]
     timing = ["-m", "benchmarks.gpu_check", f"--output={output}", *["--rehearse"] * rehearse, "--part"]
     # What the targets need comes first, in case time runs out.
     parts = [f"{model} {kind}" for kind in ("kernels", *ENGINES) for model in reversed(scale.models)]
+    parts.insert(2 * len(scale.models), _SUMS)
     for part in parts:
         _figures_file(output, part).unlink(missing_ok=True)
     failures = run_jobs([job for job in tests if only in job.name], output, len(tests), deadline)

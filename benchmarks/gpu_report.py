@@ -18,6 +18,10 @@ def report(figures: dict[str, Any], scale: Scale) -> Iterator[str]:
                 more = f"   sampled {each['sampled']:.0f}, start {each['start']:.0f} s" if "start" in each else ""
                 rates = f"{each['one_stream']:>10.1f}{each['many_streams']:>13.0f}"
                 yield f"{name:<22}{rates}{1000 * each['first_token']:>13.0f} ms{more}"
+    if sums := figures.get("nccl sums"):
+        yield f"\nSums over {sums['ranks']} ranks on {sums['gpus']} GPUs, µs{'own order':>12}{'rank order':>12}"
+        for rows, (own, ordered) in sums["seconds"].items():
+            yield f"{f'{rows} rows':<33}{1e6 * own:>12.1f}{1e6 * ordered:>12.1f}"
     yield "\nTargets, which are for an H100: 8B in bfloat16, reproducible"
     for what, value, least in _targets(figures, scale):
         yield f"{'met' if value >= least else 'MISSED':<7}{what}: {value:.1f}, of {least}"

@@ -59,7 +59,7 @@ def memory_after(what: str, taken: int, budget: int, memory: Memory) -> int:
             f"they take {format_bytes(taken)}, and {format_bytes(memory.available)} is available{allowed}",
             "raise --gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs"
             if taken < memory.available
-            else "free some memory, split the model over more GPUs or machines with -tp or -pp, or use a 16-bit --dtype",
+            else "free some memory, use more GPUs or machines with -tp or -pp, or use a 16-bit --dtype",
         )
     return budget - taken
 

@@ -30,7 +30,7 @@ class Communicator:
         self.error, self.aborted = 0, threading.Event()
         listener = connection.Listener(f"\0{name}-{rank}", backlog=size)
         self._to = {other: _connect(f"\0{name}-{other}", rank) for other in self.others}
-        self._from = dict((arrived.recv(), arrived) for arrived in (listener.accept() for _ in self.others))
+        self._from = {arrived.recv(): arrived for arrived in (listener.accept() for _ in self.others)}
 
     def send(self, other, call, data):
         self._to[other].send((call, data))

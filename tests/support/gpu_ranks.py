@@ -3,8 +3,18 @@
 import torch
 
 from tests.emulator import nccl
+from tests.support.engines import SILENT
 from tests.support.programs import absent
 from tests.support.ranks import ROOT, run_group
+from tokenyard.common.settings import WorkerSettings
+from tokenyard.worker.backends import choose_backend
+from tokenyard.worker.dtypes import BFLOAT16
+
+
+def connect(group):
+    """For a job that has no model: a rank's back end and its team."""
+    backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.seat.gpu)(BFLOAT16)
+    return backend, group.connect(backend, reproducible=True)
 
 
 def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, **settings):

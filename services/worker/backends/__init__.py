@@ -59,7 +59,7 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
 
 def count_gpus(settings: WorkerSettings) -> int | None:
     """None if they will not be used, or if only torch can tell."""
-    return None if _flags_by_device(settings)[1] else driver.look_for_gpu().count
+    return None if _flags_by_device(settings)[1] else driver.look_for_gpu().gpus
 
 
 def _flags_by_device(settings: WorkerSettings) -> tuple[list[str], list[str]]:

@@ -41,7 +41,7 @@ def randomize_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend) 
 def read_weights(
     plan: Plan, weights: Mapping[str, Any], backend: Backend, progress: Callable[[int], None]
 ) -> dict[str, str]:
-    """Return a digest of each part of a tensor that was read. `progress` gets the bytes so far, of `plan.bytes_kept`."""
+    """Return a digest of each part of a tensor read. `progress` gets the bytes so far, of `plan.bytes_kept`."""
     digests, done = {}, 0
     for parameter in plan.parameters:
         is_vector = parameter.kind is Kind.VECTOR

@@ -144,7 +144,7 @@ def _check_partition(partition: list[int], stages: int, layers: int) -> None:
         even = ",".join(str(len(each)) for each in _cut(layers, stages, 1))
         raise refusal(
             f"cannot use the layer partition {','.join(map(str, partition))}",
-            f"it has {sum(partition)} layers in {len(partition)} stages, and the model has {layers} and -pp is {stages}",
+            f"it has {sum(partition)} layers in {len(partition)} stages; the model has {layers}, and -pp is {stages}",
             f"give --pp-layer-partition or VLLM_PP_LAYER_PARTITION a split such as {even}, or leave both out",
         )
 

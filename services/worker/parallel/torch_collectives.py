@@ -18,7 +18,7 @@ from .vitals import PeerLost, Vitals
 _NEVER = datetime.timedelta(days=365)  # The group's watch has the deadlines, and knows whom to blame.
 
 
-class _Store(distributed.Store):
+class _Store(distributed.Store):  # type: ignore[name-defined, misc]
     def __init__(self, member: Member) -> None:
         super().__init__()
         self._member = member

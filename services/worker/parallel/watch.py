@@ -13,6 +13,7 @@ from .layout import Layout
 from .vitals import CONNECTING, IDLE, PULSE_SECONDS, SERVING, STARTING, WAITING, WORKING
 
 _SECONDS_FOR_A_FIRST_CAUSE = 2
+_PATIENCE_AT_START = 5
 _SECONDS_TO_CONNECT = 90  # NCCL takes tens of seconds on a large host.
 
 
@@ -39,6 +40,7 @@ class Watch:
     def __init__(self, layout: Layout, terms: Mapping[str, str], patience: Patience) -> None:
         self._layout, self._terms, self._patience = layout, terms, patience
         self._now = self._moved = 0.0
+        self._serving = False  # Once one rank is, all have loaded, even one that froze before it could say so.
         self._seen: dict[Who, _Seen] = {}
         self._echo: tuple[float, Diagnosis] | None = None
         self.ruling = group_pb2.Ruling(missing_machines=range(layout.machines))
@@ -75,6 +77,7 @@ class Watch:
                 if word.pulse != seen.pulse:
                     seen.pulse, self._moved = word.pulse, self._now
                     self.ruling.progress += 1
+                    self._serving |= word.pulse.phase == SERVING
             case "failure":
                 self.end(Diagnosis.from_proto(word.failure))
             case "echo":
@@ -115,8 +118,8 @@ class Watch:
     def _silence(self) -> Diagnosis | None:
         for who, seen in self._seen.items():
             # While a rank imports and loads, a library may keep its other threads from running.
-            prompt = who.kind == "machine" or seen.pulse.phase == SERVING
-            if self._now - seen.heard >= (limit := self._patience.serving if prompt else self._limit(seen)):
+            limit = self._patience.serving * (1 if who.kind == "machine" or self._serving else _PATIENCE_AT_START)
+            if self._now - seen.heard >= (limit := limit if seen.attends else self._patience.starting):
                 machine = Who("machine", self._layout.machine_of(who.number))
                 if who.kind == "rank" and self._now - self._seen[machine].heard >= limit / 2:
                     who = machine
@@ -130,15 +133,14 @@ class Watch:
         still = self._now - self._moved
         if self.ruling.missing_machines or not busy or still < max(map(self._limit, busy.values())):
             return None
+        if any(self._now - seen.heard >= still / 2 for seen in self._seen.values()):
+            return None  # `_silence` will name it.
         ranks = {who: seen for who, seen in self._seen.items() if who.kind == "rank"}
-        quiet = [who for who, seen in self._seen.items() if self._now - seen.heard >= still / 2]
         working = [who for who, seen in busy.items() if seen.pulse.activity != WAITING]
         behind = min(ranks, key=lambda who: (ranks[who].pulse.steps, ranks[who].pulse.activity != IDLE, who))
-        phase = next(iter(busy.values())).pulse.phase
+        phase = self._phase(next(iter(busy.values())))
         flag = "--rank-timeout-seconds" if phase == SERVING else "--distributed-timeout-seconds"
         fix = f"start again; if the work really takes that long, raise {flag}"
-        if quiet:
-            return None  # `_silence` will name it.
         if working:
             who, because = working[0], f"it has made no progress for {still:g} s, and holds up the rest"
         elif len({(seen.pulse.steps, seen.pulse.activity) for seen in ranks.values()}) > 1:
@@ -147,7 +149,7 @@ class Watch:
             because = f"for {still:g} s each has waited for the others, or for its GPU"
             fix = "check the links between them; on GPUs, try NCCL_DEBUG=WARN, or --collectives gloo"
             return Diagnosis(f"all {len(ranks)} ranks have stalled", where=phase, because=because, fix=fix)
-        return Diagnosis(f"{self._name(who)} has stalled", where=self._seen[who].pulse.phase, because=because, fix=fix)
+        return Diagnosis(f"{self._name(who)} has stalled", where=self._phase(self._seen[who]), because=because, fix=fix)
 
     def _unexplained_echo(self) -> Diagnosis | None:
         return self._echo[1] if self._echo and self._now - self._echo[0] >= _SECONDS_FOR_A_FIRST_CAUSE else None
@@ -155,16 +157,19 @@ class Watch:
     def _note_echo(self, diagnosis: Diagnosis) -> None:
         self._echo = self._echo or (self._now, diagnosis)
 
+    def _phase(self, seen: _Seen) -> str:
+        return SERVING if self._serving else seen.pulse.phase
+
     def _limit(self, seen: _Seen) -> float:
         limits = {SERVING: self._patience.serving, CONNECTING: min(_SECONDS_TO_CONNECT, self._patience.starting)}
-        return limits.get(seen.pulse.phase, self._patience.starting)
+        return limits.get(self._phase(seen), self._patience.starting)
 
     def _lost(self, who: Who, because: str) -> Diagnosis:
         rank = who if who.kind == "rank" else Who("rank", self._layout.on_machine(who.number)[0])
         fix = "check that machine and the network, then start every machine again"
         return Diagnosis(
             f"lost {self._name(who)}",
-            where=self._seen[rank].pulse.phase,
+            where=self._phase(self._seen[rank]),
             because=because,
             fix=fix if who.kind == "machine" else "start again; if it recurs, look for what stops that process",
         )

@@ -18,7 +18,7 @@ class Found(NamedTuple):
     surprising: bool = False  # A driver is installed, and does not work.
     cuda: int = 0  # The newest major version that the driver runs. 0 on ROCm.
     oldest_card: tuple[int, int] = (0, 0)
-    count: int | None = None  # Unknown on ROCm.
+    gpus: int | None = None  # Unknown on ROCm.
 
     @property
     def extra(self) -> str:
@@ -56,7 +56,7 @@ def look_for_gpu() -> Found:
     ]
     if not cards:
         return Found(False, "the driver sees no GPU")
-    return Found(True, cuda=ask("cuDriverGetVersion") // 1000, oldest_card=min(cards), count=len(cards))
+    return Found(True, cuda=ask("cuDriverGetVersion") // 1000, oldest_card=min(cards), gpus=len(cards))
 
 
 if __name__ == "__main__":

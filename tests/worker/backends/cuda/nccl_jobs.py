@@ -5,16 +5,9 @@ import itertools
 import torch
 
 from tests.emulator import nccl
-from tests.support.engines import SILENT, generate
+from tests.support.engines import generate
+from tests.support.gpu_ranks import connect
 from tests.support.scenarios import alone_and_together
-from tokenyard.common.settings import WorkerSettings
-from tokenyard.worker.backends import choose_backend
-from tokenyard.worker.dtypes import BFLOAT16
-
-
-def connect(group, reproducible=True):
-    backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.seat.gpu)(BFLOAT16)
-    return backend, group.connect(backend, reproducible)
 
 
 def sum_rows(group):

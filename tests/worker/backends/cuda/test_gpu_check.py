@@ -23,6 +23,7 @@ def test_it_runs_tests_and_every_timing_without_the_servers_packages(tmp_path):
     assert len(re.findall(r"^(met|MISSED) ", done.stdout, re.M)) == 4 and "the figures mean nothing" in done.stdout
     figures = json.loads((tmp_path / "figures.json").read_text())
     assert figures["8B transformers"]["one_stream"] > 0 and figures["8B kernels"]["linears"][0]["tiles"]
+    assert "Sums over 2 ranks" in done.stdout
 
 
 def test_it_goes_on_past_a_crash_and_a_hang(tmp_path):
