@@ -1,12 +1,13 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.programs import absent
 from tests.support.servers import SMOL, Processes
 
@@ -37,6 +38,23 @@ def smol():
 def tiny(tmp_path_factory):
     """A tiny Llama with random weights and a byte-level tokenizer. Copy it before changing it."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"), "Llama")
+
+
+@pytest.fixture(scope="session")
+def long_model(tiny, tmp_path_factory):
+    """`tiny`, with room for answers that would take hours."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("long") / "model")
+    edit_json(folder / "config.json", max_position_embeddings=1 << 20)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_tokenizer(tiny):
+    """The address of a tokenizer for the workers of `tiny`, and for those that are named tiny. Leave it running."""
+    with Processes() as processes:
+        tokenizer = processes.service("tokenizer", tiny, "--served-model-name", tiny, "tiny")
+        tokenizer.expect("is ready")
+        yield tokenizer.address
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from ..protocol.common_pb2 import Sampling
 from .errors import RequestError
 
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_BODY_SILENCE_SECONDS = 10
 MAX_JSON_STRUCTURES = 128 * 1024  # Strings, arrays and objects.
 MAX_JSON_ITEMS = 2 * 1024 * 1024  # Room for a long context's token ids.
 MAX_JSON_DEPTH = 64

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.programs import need
 from tests.support.servers import has_ended, only_diagnosis, wait_for
+from tokenyard.cli.backoff import Backoff
 
 
 def test_the_request_that_it_prints_works_when_pasted(smol_server):
@@ -94,3 +95,33 @@ def test_the_usual_grpc_port_gives_way_when_it_is_taken(processes, tiny):
         with contextlib.suppress(OSError):  # Then it is taken already.
             stack.enter_context(socket.create_server(("127.0.0.1", 50051)))
         assert processes.start("serve", tiny, "--port=0").expect(r"gRPC  \S+:(\d+)\n")[1] != "50051"
+
+
+def test_a_service_that_dies_or_hangs_is_named_and_started_again_and_no_answer_is_lost(processes, long_model):
+    front = processes.serve(long_model, "--hang-timeout=2", "--cpu-threads=1")
+    request = {"prompt": "Oak", "seed": 1, "ignore_eos": True, "max_tokens": 200}
+    process, plain = front.process, front.stream(**request).whole()
+    faults = [("worker", "kill"), ("worker", "suspend"), ("tokenizer", "kill"), ("router", "kill")]
+    for count, (name, fault) in enumerate(faults, 1):
+        getattr(process.children()[name], fault)()
+        assert name == "router" or front.stream(**request).whole() == plain
+        wait_for(lambda count=count: process.output.count("is ready again") == count, "the restart")
+    assert front.stream(**request).whole() == plain
+    process.expect(r"(?s)the worker ended unexpectedly.*signal 9.*again in 0.5 s.*the worker hangs.*again in 1 s")
+
+
+def test_restarts_back_off_and_end_when_the_service_cannot_start():
+    backoff = Backoff()
+    assert [backoff.next_delay(1) for _ in range(8)] == [0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert backoff.next_delay(3600) == 0.5
+    assert [backoff.next_delay(None) for _ in range(5)] == [1, 2, 4, 8, None]
+
+
+def test_sigterm_waits_for_answers_and_ctrl_c_then_does_not(processes, long_model):
+    front = processes.serve(long_model, "--cpu-threads=1", "--shutdown-timeout=600")
+    children, stream = front.process.children().values(), front.stream(prompt="a", max_tokens=10**6, ignore_eos=True)
+    front.process.popen.terminate()
+    front.await_health(503)
+    assert not stream.read(front.metric("vllm:generation_tokens_total") + 100).error and not stream.finish_reason
+    front.process.popen.send_signal(signal.SIGINT)
+    assert front.process.wait() == 0 and all(map(has_ended, children))

@@ -1,26 +1,22 @@
-"""The queue, credit and cancellation, and services that come and go."""
+"""The queue, credit, cancellation, priorities and deadlines."""
 
+import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import openai
 import pytest
 
 from tests.support.checkpoints import edit_json
 from tests.support.servers import Processes, wait_for
 from tokenyard.protocol import inference_pb2 as api
+from tokenyard.protocol.inference_pb2_grpc import InferenceStub
 
 # It would take hours, so whatever runs after it proves that it was cancelled.
 ENDLESS = {"prompt": [1], "max_tokens": 1_000_000, "ignore_eos": True}
 ENDLESS_CALL = api.GenerateRequest(token_ids=[1], sampling={"max_tokens": 1_000_000, "ignore_eos": True})
 SHORT = {"prompt": [2], "max_tokens": 2}
-
-
-@pytest.fixture(scope="module")
-def long_model(tiny, tmp_path_factory):
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("long") / "model")
-    edit_json(folder / "config.json", max_position_embeddings=1 << 20)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +56,84 @@ def test_a_full_queue_refuses_and_those_who_leave_it_make_room(narrow):
     with pytest.raises(grpc.RpcError) as caught:
         next(narrow.grpc.Generate(ENDLESS_CALL))
     assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    retry = dict(caught.value.trailing_metadata())
+    assert int(retry["grpc-retry-pushback-ms"]) == 1000 * int(retry["retry-after"]) >= 1000
+    with pytest.raises(openai.RateLimitError) as refused:
+        narrow.openai.completions.create(model="", **SHORT)
+    assert 1 <= int(refused.value.response.headers["Retry-After"]) <= 30
     unstreamed.close()
     last = wait_for(lambda: open_stream(narrow, SHORT), "room")
     for connection in (queued, in_worker, running):
         connection.close()
     assert b'"finish_reason":"length"' in last.response.read()
+
+
+def await_idle(front):
+    wait_for(lambda: front.metric("vllm:num_requests_running") + front.metric("vllm:num_requests_waiting") == 0, "idle")
+
+
+def test_an_urgent_request_passes_a_full_queue_and_a_full_worker_and_changes_no_answer(narrow):
+    await_idle(narrow)
+    preemptions, seeded = narrow.metric("vllm:num_preemptions_total"), ENDLESS | {"seed": 1}
+    running = narrow.stream(**seeded).read(1)
+    in_worker, first, last = (narrow.stream(**ENDLESS) for _ in range(3))
+    assert narrow.call("/v1/completions", SHORT)[0] == 429
+    assert narrow.complete(**SHORT, priority=-1)["usage"]["completion_tokens"] == 2
+    assert narrow.metric("vllm:num_preemptions_total") == preemptions + 1
+    generated = narrow.metric("vllm:generation_tokens_total")
+    wait_for(lambda: narrow.metric("vllm:generation_tokens_total") > generated + 10, "the first to go on")
+    for stream in (in_worker, first, last, running.read(300)):
+        stream.close()
+    assert narrow.stream(**seeded | {"max_tokens": 300}).read().token_ids == running.token_ids[:300]
+
+
+def test_the_queue_goes_by_priority_and_sheds_the_least_urgent(narrow):
+    await_idle(narrow)
+    holders = [narrow.stream(**ENDLESS, priority=-9) for _ in range(2)]
+    shed, late = narrow.stream(**ENDLESS, priority=3), narrow.stream(**ENDLESS, priority=2)
+    early = narrow.stream(**SHORT, priority=1)
+    assert shed.read().error["code"] == 429
+    for holder in holders:
+        holder.close()
+    assert early.whole() and late.read(1).token_ids
+    late.close()
+
+
+def test_a_deadline_ends_a_request_wherever_it_is(narrow):
+    await_idle(narrow)
+    running = narrow.stream(**ENDLESS, timeout=1)
+    assert running.read().error["code"] == 504 and running.token_ids
+    holders = [narrow.stream(**ENDLESS) for _ in range(2)]
+    status, reply = narrow.call("/v1/completions", SHORT | {"timeout": 0.1})
+    assert (status, reply["error"]["param"]) == (504, "timeout")
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        next(narrow.grpc.Generate(ENDLESS_CALL, timeout=0.2))
+    wait_for(lambda: narrow.metric("tokenyard_requests_queued") == 0, "both to leave the queue")
+    for holder in holders:
+        holder.close()
+    assert narrow.call("/v1/completions", SHORT | {"timeout": 0})[0] == 400
+
+
+@pytest.mark.parametrize("door", ["http", "grpc"])
+def test_a_reader_that_stops_gives_up_its_place_and_later_gets_the_same_answer(narrow, door):
+    await_idle(narrow)
+    sampling = {"max_tokens": 1_000_000, "ignore_eos": True, "seed": 1, "logprobs": 20}
+    before = narrow.metric("vllm:generation_tokens_total")
+    with grpc.insecure_channel(narrow.grpc_address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        if door == "http":
+            stream = narrow.stream(prompt=[1], **sampling)
+        else:
+            call = InferenceStub(channel).Generate(api.GenerateRequest(token_ids=[1], sampling=sampling))
+        wait_for(lambda: narrow.metric("tokenyard_requests_paused") == 1, "the pause")
+        await_idle(narrow)
+        wanted = int(narrow.metric("vllm:generation_tokens_total") - before) + 100
+        plain = narrow.complete(prompt=[1], **sampling | {"max_tokens": wanted, "logprobs": None, "temperature": 1})
+        if door == "http":
+            tokens = stream.read(wanted).token_ids
+            stream.close()
+        else:
+            tokens = itertools.chain.from_iterable(reply.token_ids for reply in call)
+        assert list(itertools.islice(tokens, wanted)) == plain["choices"][0]["token_ids"]
 
 
 def test_a_stop_string_ends_the_workers_work(narrow):

@@ -33,7 +33,7 @@ def test_every_service_has_health_and_reflection(processes, tiny):
         ("Worker", worker.address),
     ):
         assert "stream .tokenyard.v1." in grpcurl(address, "describe", f"tokenyard.v1.{name}")
-        for service in ("", f"tokenyard.v1.{name}"):
+        for service in ("", "liveness", f"tokenyard.v1.{name}"):
             assert '"SERVING"' in grpcurl(address, "grpc.health.v1.Health/Check", body={"service": service})
 
 
@@ -71,6 +71,7 @@ def test_tokenize_detokenize_and_model_information(smol_server):
         ("Generate", {"prompt": "a" * (17 << 20)}, "RESOURCE_EXHAUSTED", ""),
         ("Generate", {"prompt": "a", "model": "other"}, "NOT_FOUND", "model: "),
         ("Generate", {"messages": [{}] * 4097}, "INVALID_ARGUMENT", "messages: it has 4097 entries"),
+        ("Generate", {"prompt": "a", "cache_salt": "s" * 1025}, "INVALID_ARGUMENT", "cache_salt: "),
         ("Tokenize", {}, "INVALID_ARGUMENT", "prompt: "),
         ("Tokenize", {"messages": [{}] * 4097}, "INVALID_ARGUMENT", "messages: it has 4097 entries"),
         ("Tokenize", {"prompt": "a" * 131_072}, "INVALID_ARGUMENT", "prompt: the limit of Tokenize is 131072"),
@@ -84,3 +85,11 @@ def test_a_bad_call_gets_a_status_that_names_the_field(tiny_server, method, fiel
     with pytest.raises(grpc.RpcError) as caught:
         list(getattr(tiny_server.grpc, method)(getattr(api, f"{method}Request")(**fields)))
     assert caught.value.code().name == code and caught.value.details().startswith(start)
+
+
+@pytest.mark.parametrize(
+    "wire", [b"\xff\xff\xff", b"\x12\x02\xc3\x28", b"\x13" * 400_000], ids=["cut", "utf8", "groups"]
+)
+def test_bytes_that_are_not_a_request_are_refused_as_such(tiny_server, wire):
+    with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*not a valid tokenyard\.v1\.GenerateRequest"):
+        list(tiny_server.channel.unary_stream("/tokenyard.v1.Inference/Generate")(wire))

@@ -62,3 +62,18 @@ def test_grpc_spoken_to_the_http_port_fails_quietly(server):
 def test_a_compressed_body_is_read_or_refused_in_json(server, encoding, body, status, field):
     answered, reply = server.call("/v1/completions", body, {"Content-Encoding": encoding})
     assert (answered, reply.get("error", {}).get("param")) == (status, field)
+
+
+@pytest.mark.parametrize(("depth", "status"), [(64, 200), (65, 400), (50_000, 400)])
+def test_json_may_nest_64_deep(server, depth, status):
+    body = BODY[:-1] + b', "user": "[[[[", "metadata": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+    answered, reply = server.call("/v1/completions", body)
+    assert answered == status and (status == 200 or "nest more than 64 deep" in reply["error"]["message"])
+
+
+def test_a_bad_chunk_after_a_good_one_gets_a_400(server):
+    with socket.create_connection(("127.0.0.1", server.http_port), PATIENCE) as connection:
+        connection.sendall(POST + b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n")
+        assert b" 100 " in connection.recv(100)
+        connection.sendall(b"zz\r\n")
+        assert b" 400 " in connection.recv(100)

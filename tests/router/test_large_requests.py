@@ -60,3 +60,15 @@ def test_a_body_of_countless_small_values_is_refused_unparsed(services, entry):
 
 def test_punctuation_inside_a_string_is_not_counted(services):
     assert services.router.complete(prompt="a", max_tokens=1, metadata={"note": '\\"[{,' * 200_000})["choices"]
+
+
+@pytest.mark.parametrize(
+    "wire",
+    [b"\x1a\x00" * 7_000_000, b"\x2a\x80\x80\x80\x04" + b"\x62\x00" * (1 << 22)],
+    ids=["messages", "stop strings"],
+)
+def test_a_call_of_countless_small_fields_is_refused_unparsed(services, wire):
+    before = services.router.process.peak_memory()
+    with pytest.raises(grpc.RpcError, match="more than 131072 fields"):
+        list(services.router.channel.unary_stream("/tokenyard.v1.Inference/Generate")(wire))
+    assert services.router.process.peak_memory() - before < 100

@@ -1,8 +1,10 @@
 """Real `tokenyard` processes, on free loopback ports."""
 
+import contextlib
 import functools
 import http.client
 import json
+import math
 import os
 import re
 import socket
@@ -13,6 +15,7 @@ import time
 
 import grpc
 import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenyard.protocol import inference_pb2_grpc
 
@@ -40,10 +43,18 @@ def has_ended(process):
         return True
 
 
+def health(address, service=""):
+    """Whether the standard health service says that it is serving."""
+    with grpc.insecure_channel(address) as channel:
+        request = health_pb2.HealthCheckRequest(service=service)
+        reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=PATIENCE)
+    return reply.status == health_pb2.HealthCheckResponse.SERVING
+
+
 class Process:
     def __init__(self, arguments, program=(sys.executable, "-m", "tokenyard"), env=None, **options):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+        environment = os.environ | {"VLLM_API_KEY": "", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         self.popen = subprocess.Popen([*program, *map(str, arguments)], env=environment, **streams | options)
 
@@ -106,6 +117,56 @@ class Front:
     def await_health(self, status):
         wait_for(lambda: self.call("/health")[0] == status, f"/health to be {status}")
 
+    def stream(self, **body):
+        return Stream(self, body)
+
+    def peers(self, kind="workers", state="ready"):
+        """By address."""
+        return {peer["address"]: peer for peer in self.call("/status")[1][kind] if peer["state"] == state}
+
+    def await_peers(self, count, kind="workers"):
+        wait_for(lambda: len(self.peers(kind)) == count, f"{count} {kind}")
+
+    def metric(self, name, **labels):
+        """Summed over the series that have these labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        with contextlib.closing(self.send("/metrics")) as connection:
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        named = [sample for family in families for sample in family.samples if sample.name == name]
+        assert named, f"there is no {name}"
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+
+
+class Stream:
+    """A completion that is read a little at a time."""
+
+    def __init__(self, front, body):
+        self.connection = front.send("/v1/completions", body | {"stream": True, "return_token_ids": True})
+        self.response = self.connection.getresponse()
+        assert self.response.status == 200, self.response.read()
+        self.text, self.token_ids, self.logprobs, self.finish_reason, self.error = "", [], [], None, None
+
+    def read(self, tokens=math.inf):
+        """Until there are that many in all, or the end."""
+        while len(self.token_ids) < tokens and (line := self.response.readline()):
+            event = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+            self.error = event.get("error", self.error)
+            for choice in event.get("choices", ()):
+                self.text += choice["text"]
+                self.token_ids += choice["token_ids"]
+                self.logprobs += choice["logprobs"]["top_logprobs"] if choice["logprobs"] else []
+                self.finish_reason = choice["finish_reason"]
+        return self
+
+    def whole(self):
+        self.read()
+        assert self.finish_reason and not self.error, self.error
+        return self.text, self.token_ids, self.logprobs, self.finish_reason
+
+    def close(self):
+        self.connection.close()
+
 
 def read_response(connection):
     response = connection.getresponse()
@@ -142,17 +203,19 @@ class Processes:
             process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|bench)").groups()
         )
 
-    def service(self, name, model, *flags):
-        """A tokenizer or a worker, with its `address`."""
-        process = self.start(name, model, *flags)
+    def service(self, name, model, *flags, **options):
+        """A tokenizer or a worker, with its `address`. `again` starts another in its place."""
+        process = self.start(name, model, *flags, **options)
         process.address = process.expect(r"listens on (\S+) ")[1]
+        port = process.address.rpartition(":")[2]
+        process.again = lambda *more: self.service(name, model, *flags, f"--port={port}", *more, **options)
         return process
 
-    def router(self, tokenizer, *workers, flags=()):
+    def router(self, tokenizer, *workers, flags=(), **options):
         """With None for `tokenizer`, a router that has none."""
         peers = [f"--worker-address={worker}" for worker in workers]
         peers.append(f"--tokenizer-address={tokenizer}" if tokenizer else "--skip-tokenizer-init")
-        process = self.start("router", "--port=0", "--grpc-port=0", *peers, *flags)
+        process = self.start("router", "--port=0", "--grpc-port=0", *peers, *flags, **options)
         grpc_port, http_port = process.expect(r":(\d+) \(gRPC\) and \S+:(\d+) ").groups()
         return Front(process, http_port, grpc_port)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,7 @@ _ERROR_HEADERS = {
     Failure.INTERNAL: {"X-Should-Retry": "false"},
     Failure.DEADLINE: {"X-Should-Retry": "false"},
 }
+_UNSENT_BYTES = 64 * 1024
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -147,6 +149,7 @@ async def _stream(http: web.Request, answer: Answer, responder: Responder, inclu
     response = web.StreamResponse(headers=_EVENT_STREAM)
     with contextlib.suppress(ConnectionError):  # The client has left.
         await response.prepare(http)
+        _bound_send_buffer(http)
         try:
             for chunk in responder.opening():
                 await response.write(_event(chunk))
@@ -157,6 +160,13 @@ async def _stream(http: web.Request, answer: Answer, responder: Responder, inclu
             last = _event(_describe(error)[1])
         await response.write_eof(last + b"data: [DONE]\n\n")
     return response
+
+
+def _bound_send_buffer(http: web.Request) -> None:
+    """Or the kernel would hold megabytes for a reader that has stopped, before we heard of it."""
+    if http.transport and (connection := http.transport.get_extra_info("socket")):
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 @web.middleware

@@ -1,5 +1,6 @@
 """From the bytes on the wire to JSON values, at a bounded cost: the event loop that parses them serves every stream."""
 
+import asyncio
 import contextlib
 import itertools
 import zlib
@@ -10,8 +11,15 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ...common.errors import RequestError, quoted
-from ...common.request_limits import MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_JSON_STRUCTURES, MAX_REQUEST_BYTES
+from ...common.request_limits import (
+    MAX_BODY_SILENCE_SECONDS,
+    MAX_JSON_DEPTH,
+    MAX_JSON_ITEMS,
+    MAX_JSON_STRUCTURES,
+    MAX_REQUEST_BYTES,
+)
 
+_MISMATCH = "it does not match its Content-Length or Transfer-Encoding"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Read as signed bytes: in, and out.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
@@ -24,9 +32,9 @@ async def read_body(http: web.Request) -> bytes:
     if encoding not in ("identity", "gzip", "deflate"):
         raise RequestError("Content-Encoding", f"it must be gzip, deflate or identity, not {quoted(encoding)}")
     try:
-        body = await http.read()
+        body = await (http.read() if http.content.is_eof() else _read_as_it_comes(http))
     except (web.RequestPayloadError, HttpProcessingError):
-        raise RequestError("body", "it does not match its Content-Length or Transfer-Encoding") from None
+        raise RequestError("body", _MISMATCH) from None
     return body if encoding == "identity" else _inflate(body)
 
 
@@ -36,6 +44,19 @@ def decode_json(body: bytes) -> Any:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError("body", f"it is not valid JSON: {error}") from None
+
+
+async def _read_as_it_comes(http: web.Request) -> bytes:
+    """aiohttp says nothing of a bad chunk in the middle of a body. To us it looks like a client that has stalled."""
+    body = bytearray()
+    while not http.content.at_eof():
+        try:
+            body += await asyncio.wait_for(http.content.readany(), MAX_BODY_SILENCE_SECONDS)
+        except TimeoutError:
+            raise RequestError("body", f"{_MISMATCH}, or it stopped for {MAX_BODY_SILENCE_SECONDS} s") from None
+        if len(body) > MAX_REQUEST_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body))
+    return bytes(body)
 
 
 def _inflate(packed: bytes) -> bytes:

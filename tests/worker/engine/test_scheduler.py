@@ -90,13 +90,18 @@ def run_random_traffic(seed):
         stages=rng.choice([1, 1, 2, 7]),
     )
     scheduler, stems = engine.scheduler, [rng.choices(range(VOCABULARY), k=60) for _ in range(2)]
-    expected, cancelled = {}, set()
+    expected, cancelled, mirror = {}, set(), set()
+    priorities, salts = rng.choice([[0], [-1, 0, 0, 5]]), rng.choice([[b""], [b"", b"salt"]])
     for turn in range(5000):
         if len(expected) < 12 and rng.random() < 0.3:
             prompt = rng.choice(stems)[: rng.randint(1, 60)] + rng.choices(range(VOCABULARY), k=rng.choice([0, 0, 5]))
             sequence = make_sequence(prompt, rng.randint(1, MAX_LENGTH - len(prompt)), rng.choice([(), (STOP,)]))
             expected[sequence] = plain_answer(prompt, sequence.max_length, sequence.stop_ids)
-            scheduler.add(sequence)
+            sequence.priority, sequence.cache_salt = rng.choice(priorities), rng.choice(salts)
+            is_suspect = len(priorities) > 1 and not scheduler.isolated and rng.random() < 0.2
+            (scheduler.isolate if is_suspect else scheduler.add)(sequence)
+        if scheduler.isolated and len(scheduler.isolated.key) > 3:
+            scheduler.end_isolation()
         live = [*scheduler.running, *scheduler.waiting]
         if live and rng.random() < 0.01:
             cancelled.add(victim := rng.choice(live))
@@ -109,6 +114,13 @@ def run_random_traffic(seed):
             output.sequence.key.extend(output.tokens)
             assert bool(output.finish_reason) == (output.sequence.tokens == expected[output.sequence])
         scheduler.pool.check_integrity(sequence.blocks for sequence in scheduler.running)
+        for line in (scheduler.running, scheduler.waiting):
+            assert [each.priority for each in line] == sorted(each.priority for each in line)
+        if rng.random() < 0.3:  # As a router follows the cache.
+            for digest, is_cached in scheduler.pool.take_changes().items():
+                assert is_cached != (digest in mirror)
+                mirror ^= {digest}
+            assert mirror == set(scheduler.pool.cached_hashes())
         if turn > 10 and len(expected) == 12 and not engine.busy:
             break
     assert not engine.busy and scheduler.pool.available == scheduler.pool.size
@@ -164,6 +176,38 @@ def test_equal_blocks_after_different_starts_are_not_shared():
     finish(engine, make_sequence([1] * 16 + [2] * 17, 1), make_sequence([3] * 17, 1))
     finish(engine, mixed := make_sequence([3] * 16 + [2] * 17, 1))
     assert mixed.cached_tokens == 16
+
+
+def test_only_equal_salts_share_blocks():
+    engine, _ = make_engine()
+    sequences = [make_sequence(range(20), 1) for _ in range(4)]
+    for sequence, salt in zip(sequences, [b"", b"ours", b"theirs", b"ours"], strict=True):
+        sequence.cache_salt = salt
+        finish(engine, sequence)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 16]
+
+
+@pytest.mark.parametrize("limits", [{"sequences": 2}, {"blocks": 4}], ids=["slots", "blocks"])
+@pytest.mark.parametrize(("priority", "running"), [(-1, [2, 0]), (0, [0, 1]), (1, [0, 1])])
+def test_only_a_more_urgent_sequence_takes_the_place_of_the_youngest(limits, priority, running):
+    engine, _ = make_engine(**limits)
+    sequences = [make_sequence([index] * 17, 9) for index in range(3)]
+    sequences[2].priority = priority
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+        engine.step()
+    assert engine.scheduler.running == [sequences[index] for index in running]
+
+
+def test_nothing_runs_beside_an_isolated_sequence():
+    engine, _ = make_engine()
+    engine.scheduler.add(early := make_sequence([1], 20))
+    engine.step()
+    engine.scheduler.isolate(suspect := make_sequence([2], 20))
+    engine.scheduler.add(late := make_sequence([3], 20))
+    assert [output.sequence for _ in range(3) for output in engine.step()] == [suspect] * 3
+    engine.scheduler.end_isolation()
+    assert {output.sequence for output in engine.step()} == {early, suspect, late}
 
 
 def test_a_correct_draft_yields_several_tokens_in_one_step():

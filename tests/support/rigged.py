@@ -1,0 +1,47 @@
+"""`tokenyard`, with a step loop that is slow enough to interrupt, and with prompts that break a service."""
+
+import os
+import sys
+import time
+
+CRASH, HANG, LONG_STEP = [66, 66], [77, 77], [88, 88]  # A worker reacts to prompts that start so.
+FATAL_TEXT = "fatal to a tokenizer"
+LONG_STEP_SECONDS = 3
+PROGRAM = (sys.executable, "-P", __file__)
+
+
+def rig_worker():
+    from tokenyard.worker.engine.engine import Engine
+
+    step, progress, extra = Engine.step, Engine.progress.fget, [0]
+
+    def rigged_step(engine):
+        time.sleep(0.004)
+        outputs = step(engine)
+        starts = [output.sequence.tokens[:2] for output in outputs]
+        if CRASH in starts:
+            os._exit(70)
+        while HANG in starts:
+            time.sleep(1)
+        for _ in range(10 * LONG_STEP_SECONDS * (LONG_STEP in starts)):
+            time.sleep(0.1)
+            extra[0] += 1
+        return outputs
+
+    Engine.step, Engine.progress = rigged_step, property(lambda engine: progress(engine) + extra[0])
+
+
+def rig_tokenizer():
+    from tokenyard.tokenizer.prompts import PromptEncoder
+
+    encode = PromptEncoder.encode
+    PromptEncoder.encode = lambda self, text, *more: (
+        os._exit(70) if text.prompt == FATAL_TEXT else encode(self, text, *more)
+    )
+
+
+if __name__ == "__main__":
+    from tokenyard.cli.main import main
+
+    {"worker": rig_worker, "tokenizer": rig_tokenizer}[sys.argv[1]]()
+    main()
