@@ -34,15 +34,8 @@ SERVER_OPTIONS: Options = [
 ]
 # Between our own services: the router has already bounded each request, and a batch holds many.
 _ANY_SIZE: Options = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-# A peer whose machine vanished never closes its stream. Pings find that out.
-_KEEPALIVE: Options = [
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 _CHANNEL_OPTIONS: Options = [
     *_ANY_SIZE,
-    *_KEEPALIVE,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),  # http_proxy is for downloads, not for our own services.
@@ -50,12 +43,24 @@ _CHANNEL_OPTIONS: Options = [
 ]
 
 
-def open_channel(address: str, name: str, identity: Identity | None) -> grpc.aio.Channel:
+def _keepalive(hang_timeout: float) -> Options:
+    """A peer whose machine vanished never closes its stream. Pings find that out, but later than heartbeats would."""
+    patience = int(min(1000 * (hang_timeout + 10), 1 << 30))
+    return [
+        ("grpc.keepalive_time_ms", 10_000),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def open_channel(address: str, name: str, identity: Identity | None, hang_timeout: float) -> grpc.aio.Channel:
     """To one address of the service called `name`, for which its certificate must be."""
+    options = [*_CHANNEL_OPTIONS, *_keepalive(hang_timeout)]
     if identity is None:
-        return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(identity.authorities, identity.key, identity.chain)
-    return grpc.aio.secure_channel(address, credentials, [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", name)])
+    return grpc.aio.secure_channel(address, credentials, [*options, ("grpc.ssl_target_name_override", name)])
 
 
 def add_reflection(server: grpc.Server | grpc.aio.Server, service: str) -> None:
@@ -96,7 +101,7 @@ class InternalServer:
     _THREADS = 128  # Each router's stream holds one.
 
     def __init__(self, service: str, settings: ServiceSettings) -> None:
-        options = [*SERVER_OPTIONS, *_ANY_SIZE, *_KEEPALIVE]
+        options = [*SERVER_OPTIONS, *_ANY_SIZE, *_keepalive(settings.hang_timeout)]
         checks: list[grpc.ServerInterceptor] = [_KeyCheck(settings.api_key)] if settings.api_key else []
         self.grpc = grpc.server(ThreadPoolExecutor(self._THREADS), interceptors=checks, options=options)
         self.leaving = False

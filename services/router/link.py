@@ -45,7 +45,7 @@ class Link(ABC):
         self.problem = ""  # Why it cannot be used, as last reported.
         self.answers: dict[int, Answer] = {}
         self._context = context
-        self._channel = open_channel(address, name, context.identity)
+        self._channel = open_channel(address, name, context.identity, context.hang_timeout)
         self._wake = asyncio.Event()  # There is something to send.
         self._silent_beats = 0  # Not a clock, so that a router that was itself held up does not blame its peers.
         self._retired = False

@@ -1,5 +1,6 @@
 """Workers and tokenizers that die, hang or leave, in the middle of answers."""
 
+import functools
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -165,17 +166,17 @@ def test_an_innocent_answer_survives_any_number_of_crashes(worker, router, plain
     assert not stream.error
 
 
-def test_a_prompt_that_crashes_tokenizers_fails_the_third_time(processes, worker, long_model):
+def test_a_prompt_that_hangs_tokenizers_ends_them_and_fails_the_third_time(processes, worker, long_model):
+    start = functools.partial(processes.service, "tokenizer", long_model, program=rigged.PROGRAM)
     with ThreadPoolExecutor() as pool:
-        starts = [pool.submit(processes.service, "tokenizer", long_model, program=rigged.PROGRAM) for _ in range(3)]
-    first, *others = [start.result() for start in starts]
-    front = processes.router(
-        first.address, worker().address, flags=["--tokenizer-address", *(t.address for t in others)]
-    )
+        tokenizers = list(pool.map(start, ["--hang-timeout=1"] * 3))
+    first, *others = [each.address for each in tokenizers]
+    front = processes.router(first, worker().address, flags=["--tokenizer-address", *others])
     front.await_peers(3, "tokenizers")
     front.await_health(200)
-    status, reply = front.call("/v1/completions", {"prompt": rigged.FATAL_TEXT})
-    assert status == 500 and "three tokenizers crashed" in reply["error"]["message"]
+    status, reply = front.call("/v1/completions", {"prompt": rigged.HANG_TEXT})
+    assert status == 500 and "three tokenizers crashed or hung" in reply["error"]["message"]
+    assert all("in rigged_encode" in only_diagnosis(each) for each in tokenizers)
 
 
 def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):

@@ -5,7 +5,7 @@ import sys
 import time
 
 CRASH, HANG, LONG_STEP = [66, 66], [77, 77], [88, 88]  # A worker reacts to prompts that start so.
-FATAL_TEXT = "fatal to a tokenizer"
+HANG_TEXT = "hang"  # And a tokenizer to this.
 LONG_STEP_SECONDS = 3
 PROGRAM = (sys.executable, "-P", __file__)
 
@@ -35,9 +35,13 @@ def rig_tokenizer():
     from tokenyard.tokenizer.prompts import PromptEncoder
 
     encode = PromptEncoder.encode
-    PromptEncoder.encode = lambda self, text, *more: (
-        os._exit(70) if text.prompt == FATAL_TEXT else encode(self, text, *more)
-    )
+
+    def rigged_encode(encoder, request, *more):
+        while request.prompt == HANG_TEXT:
+            time.sleep(1)
+        return encode(encoder, request, *more)
+
+    PromptEncoder.encode = rigged_encode
 
 
 if __name__ == "__main__":
