@@ -39,9 +39,13 @@ class Child:
                 events.put((self.name, report))
         events.put((self.name, None))
 
-    def stop(self, number: signal.Signals = signal.SIGTERM, seconds: float = SECONDS_TO_STOP) -> None:
-        """SIGTERM lets it hand over its work first, and SIGINT does not. It is killed after `seconds`."""
-        self.process.send_signal(number)
+    def dismiss(self) -> None:
+        """Tell it to end at once. Unlike SIGINT, this draws no traceback from a Python that is still starting."""
+        if self.process.stdin:
+            self.process.stdin.close()
+
+    def await_end(self, seconds: float = SECONDS_TO_STOP) -> None:
+        """After `dismiss`, or after SIGTERM, which lets it hand over its work. It is killed if it takes longer."""
         try:
             self.process.wait(seconds)
         except subprocess.TimeoutExpired:

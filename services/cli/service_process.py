@@ -40,6 +40,8 @@ def run_service(
         reporter = Reporter(functools.partial(write_report, os.fdopen(report_fd, "wb")))
     logging.basicConfig(handlers=[_LibraryLog(reporter)])
     logging.captureWarnings(True)
+    if where.log_format == "json":
+        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its C++ writes a line of plain text for each bad handshake.
 
     def start(work: Callable[[], None]) -> None:
         """The process ends when any of these does."""

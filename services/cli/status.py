@@ -76,7 +76,7 @@ def _tables(fleet: GetStatusResponse, rates: dict[str, float]) -> Group:
     problems = [f"{peer.address}: {peer.problem}" for peer in (*fleet.workers, *fleet.tokenizers) if peer.problem]
     return Group(
         f"The router is {'ready' if fleet.ready else 'not ready'}.",
-        *(table for table in tables if table.row_count),
+        *(Group("", table) for table in tables if table.row_count),
         *(Text(printable(problem)) for problem in problems),
     )
 
@@ -99,7 +99,7 @@ def _peer(peer: PeerStatus) -> list[str]:
 
 
 def _table(headings: list[str], of_words: int, rows: Iterable[list[str]]) -> Table:
-    table = Table(box=None, pad_edge=False, title=" ")
+    table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index < of_words else "right", overflow="fold")
     for name, state, *rest in rows:

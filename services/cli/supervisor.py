@@ -24,7 +24,7 @@ from .flags import to_arguments
 # When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
 _SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
 _SECONDS_BETWEEN_LOOKS = 0.1  # The kernel may hand a signal to another thread, which would not wake this one.
-_SECONDS_FOR_A_ROUTER_TO_EXIT = 4  # After its answers.
+_SECONDS_TO_EXIT = 4  # For a service that has no work left to hand over.
 
 
 def serve(
@@ -98,18 +98,20 @@ class _Supervisor:
         if self._serving and self._is_graceful:  # Answers under way still need the others, restarted if need be.
             router = self._services["router"].child.process
             router.terminate()
-            deadline = time.monotonic() + self._settings.shutdown_timeout + _SECONDS_FOR_A_ROUTER_TO_EXIT
+            deadline = time.monotonic() + self._settings.shutdown_timeout + _SECONDS_TO_EXIT
             while router.poll() is None and self._is_graceful and time.monotonic() < deadline:
                 self._turn()
 
     def close(self) -> None:
-        number = signal.SIGTERM if self._serving and self._is_graceful else signal.SIGINT
+        is_graceful = self._serving and self._is_graceful
         if router := self._services.pop("router", None):  # First, or it would mourn the others.
-            router.child.stop(signal.SIGINT, _SECONDS_FOR_A_ROUTER_TO_EXIT)
-        for service in self._services.values():
-            service.child.process.send_signal(number)
-        for service in self._services.values():
-            service.child.stop(number, SECONDS_TO_STOP)
+            router.child.dismiss()
+            router.child.await_end(_SECONDS_TO_EXIT)
+        children = [service.child for service in self._services.values()]
+        for child in children:
+            (child.process.terminate if is_graceful else child.dismiss)()
+        for child in children:
+            child.await_end(SECONDS_TO_STOP if is_graceful else _SECONDS_TO_EXIT)
         self._display.close()
 
     @property
@@ -159,8 +161,7 @@ class _Supervisor:
         if service.name == "router" and self._signals:
             return
         death = service.child.explain_death()
-        if service.child.process.stdin:
-            service.child.process.stdin.close()
+        service.child.dismiss()
         diagnosis = service.diagnosis or death
         delay = service.backoff.next_delay(service.ready_at and time.monotonic() - service.ready_at)
         if not self._serving or delay is None:
