@@ -41,8 +41,8 @@ def _instrument(rank: int) -> None:
         before.append(_memory("VmRSS"))
         return allocate(*arguments)
 
-    def noted_read(plan: Any, weights: Any, backend: Any, progress: Any) -> Any:
-        digests = read(plan, weights, backend, progress)
+    def noted_read(plan: Any, weights: Any, backend: Any, *more: Any) -> Any:
+        digests = read(plan, weights, backend, *more)
         print(_memory("VmHWM") - before[0], plan.bytes_in_memory(backend.dtype), file=notes)
         return digests
 

@@ -23,7 +23,7 @@ from .backends.interface import Backend, CacheShape, Forward, Memory, StepLimits
 from .backends.slot_table import SlotLayout
 from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
 from .checkpoint.plan import Plan
-from .description import describe, plan_checkpoint
+from .description import Description, describe, plan_checkpoint
 from .engine.block_pool import BLOCK_SIZE
 from .engine.engine import Engine
 from .engine.scheduler import Scheduler
@@ -101,7 +101,7 @@ def load_model(
         digests = {"dummy": ""}
         reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.")
     else:
-        digests = _read(plan, weights, backend, group, reporter)
+        digests = _read(described, plan, weights, backend, group, reporter)
     digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))
     # A pipeline changes no bit, unless its stages run on different kernels.
     kernels = identities[0] if len(set(identities)) == 1 else (identities, partition)
@@ -158,7 +158,9 @@ def _check_alike(group: Group, backend: Backend) -> None:
             )
 
 
-def _read(plan: Plan, weights: Mapping[str, Any], backend: Backend, group: Group, reporter: Reporter) -> dict[str, str]:
+def _read(
+    described: Description, plan: Plan, weights: Mapping[str, Any], backend: Backend, group: Group, reporter: Reporter
+) -> dict[str, str]:
     total = plan.bytes_kept
     group.gather(None)  # No rank reads a weight until every rank has passed its checks.
 
@@ -166,7 +168,7 @@ def _read(plan: Plan, weights: Mapping[str, Any], backend: Backend, group: Group
         group.enter("loading the weights")
         reporter.progress("loading weights", done, total)
 
-    return read_weights(plan, weights, backend, progress)
+    return read_weights(plan, weights, backend, described.read, progress)
 
 
 def _combine(gathered: list[Any]) -> tuple[dict[str, str], list[str], list[str]]:

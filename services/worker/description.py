@@ -1,5 +1,6 @@
 """What a model's small files and headers say. Nothing here touches a device, or reads a weight."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..common.errors import Diagnosis
@@ -9,6 +10,7 @@ from ..protocol.common_pb2 import Sampling
 from . import capacity
 from .checkpoint.headers import read_headers
 from .checkpoint.plan import Plan, make_plan
+from .checkpoint.reading import Chunks, Part, read_in_order
 from .dtypes import BFLOAT16, DTYPES, DType
 from .models import describe_model
 from .models.architecture import Architecture
@@ -25,6 +27,9 @@ class Description:
     model: Architecture
     eos_ids: list[int]
     default_sampling: Sampling
+
+    def read(self, parts: Sequence[Part]) -> Iterator[Chunks]:
+        return read_in_order(parts)
 
 
 def describe(source: FolderSource, settings: WorkerSettings) -> Description:

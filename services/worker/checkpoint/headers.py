@@ -14,6 +14,7 @@ from ..models.config import Config, convert
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
+ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"F8_E4M3": 1, "I32": 4, "I64": 8}
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,8 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
     end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        (start, stop), dtype = entry.data_offsets, DTYPE_OF_CODE.get(entry.dtype)
-        if not end <= start <= stop or (dtype and stop - start != math.prod(entry.shape) * dtype.size):
+        (start, stop), width = entry.data_offsets, ELEMENT_BYTES.get(entry.dtype)
+        if not end <= start <= stop or (width and stop - start != math.prod(entry.shape) * width):
             raise damaged(f"the bytes given for {quoted(name)} overlap another tensor's, or do not fit its shape")
         end = stop
     check_size(8 + length + end)
