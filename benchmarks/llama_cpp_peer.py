@@ -9,6 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from tokenyard.common.sources import LocalFile
 from tokenyard.worker.checkpoint.headers import DTYPE_OF_CODE, read_header
 from tokenyard.worker.dtypes import RawArray
 
@@ -33,7 +34,7 @@ def write_gguf(folder: Path, target: Path, kind: str) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # Prompts are token ids.
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for name, stored in read_header(folder / "model.safetensors").items():
+    for name, stored in read_header(LocalFile(folder / "model.safetensors")).items():
         dtype = DTYPE_OF_CODE[stored.code]
         values = RawArray(np.memmap(stored.path, dtype.bits, "r", stored.offset, stored.shape), dtype).to_float32()
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, where transformers rotates halves.

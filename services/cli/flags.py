@@ -40,8 +40,9 @@ def describe(field: dataclasses.Field[Any], flag: Flag) -> str:
     return f"{flag.help} Default: {'on' if field.default is True else field.default}."
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
-    for name, field, flag in declared(settings):
+def add_flags(parser: argparse.ArgumentParser, *settings: type) -> None:
+    """A setting that two of the classes inherit is one flag, which both read."""
+    for name, field, flag in {each[1]: each for kind in settings for each in declared(kind)}.values():
         options: dict[str, Any] = {"default": None, "help": describe(field, flag).replace("%", "%%")}
         if isinstance(field.default, bool):
             options["action"] = argparse.BooleanOptionalAction

@@ -1,7 +1,6 @@
 """The parent of one machine's ranks. It speaks for them, and ends them all when the group ends."""
 
 import dataclasses
-import os
 import queue
 import threading
 from collections.abc import Callable
@@ -29,7 +28,15 @@ _SECONDS_BEFORE_A_NOTICE = 3
 # The settings that every machine must be given alike.
 _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
-    *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
+    *(
+        "dtype",
+        "load_format",
+        "config_format",
+        "max_model_len",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+        "reproducible",
+    ),
 )
 
 
@@ -144,7 +151,7 @@ class Machine:
         vitals.phase = "fetching the checkpoint"
         try:
             plan_checkpoint(self._described, self._settings)
-            self._member.put(folder_key(self._number), os.fsencode(self._described.source.folder))
+            self._member.put(folder_key(self._number), self._described.source.pin())
         except Diagnosis as diagnosis:
             self._fail(diagnosis, f"machine {self._number}" if self._layout.machines > 1 else "")
         except PeerLost:

@@ -99,12 +99,13 @@ def parse(name: str, arguments: Sequence[str]) -> tuple[list[Any], int | None]:
     command = COMMANDS[name]
     parser = flags.Parser(prog=f"tokenyard {name}", description=command.help)
     if command.takes_model:
-        parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="A hub name, or a folder.")
+        parser.add_argument(
+            "positional_model", nargs="?", metavar="MODEL", help="A hub name, a folder or s3://BUCKET/PREFIX."
+        )
         parser.add_argument("--model", help="The same as MODEL.")
     if command.is_service:
         parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
-    for settings in command.settings:
-        flags.add_flags(parser, settings)
+    flags.add_flags(parser, *command.settings)
     flags.check_utf8(arguments)
     parsed = parser.parse_args(arguments)
     values: list[Any] = [flags.read(parsed, settings) for settings in command.settings]

@@ -22,7 +22,9 @@ def run_worker(
         raise refusal(f"cannot use -dp {parallel.data_parallel_size} here", "a worker is one replica", fix)
 
     def check(reporter: Reporter) -> Description:
-        described = describe(open_source(model, reporter), settings)
+        described = describe(open_source(model, reporter, settings), settings)
+        if described.notice:
+            reporter.notice(described.notice)
         check_layout(described.model, parallel, count_gpus(settings))
         return described
 

@@ -1,18 +1,16 @@
 """One rank of several, which only a machine's `tokenyard worker` starts."""
 
 import ctypes
-import os
 import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 from ..common import shutdown
 from ..common.parallel_settings import ParallelSettings, RankSettings
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
-from ..common.sources import FolderSource
+from ..common.sources import open_pinned
 from ..protocol import group_pb2
 from ..worker.assembly import LoadedModel, load_model
 from ..worker.parallel.member import folder_key
@@ -37,8 +35,8 @@ def run_rank(
     group = RankGroup(parallel, own.rank)
 
     def load() -> LoadedModel:
-        folder = os.fsdecode(group.member.get(folder_key(parallel.node_rank or 0)))
-        return load_model(model, settings, reporter, group, FolderSource(model, Path(folder)))
+        pin = group.member.get(folder_key(parallel.node_rank or 0))
+        return load_model(model, settings, reporter, group, open_pinned(model, pin))
 
     def stop_the_group() -> None:
         """systemd sends SIGTERM to every process. Rank 0 needs this one until it has handed over."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import Diagnosis
+from .loader_options import LoaderOptions, parse_loader_options
 from .units import parse_count
 
 
@@ -72,6 +73,16 @@ def parse_origins(text: str) -> str:
     raise ValueError("give * or origins such as https://app.example.com, with no path, as a JSON list or with commas")
 
 
+def parse_media_limits(text: str) -> str:
+    """vLLM takes a JSON object, and once took pairs."""
+    with contextlib.suppress(ValueError):
+        pairs = json.loads(text).items() if text.startswith("{") else (each.split("=") for each in text.split(","))
+        limits = [f"{kind.strip()}={str(count).strip()}" for kind, count in pairs]
+        if limits and all(re.fullmatch(r"(image|video|audio)=[0-9]+", limit) for limit in limits):
+            return ",".join(limits)
+    raise ValueError('give a count for image, video or audio, as image=4 or {"image": 4}')
+
+
 def _host() -> Any:
     return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
 
@@ -126,13 +137,34 @@ class PairingSettings:
     )
 
 
-@dataclass(frozen=True)
-class TokenizerSettings:
-    tokenizer: str | None = setting(None, "A hub name or a folder to take the tokenizer from. Default: the model's.")
+@dataclass(frozen=True, kw_only=True)
+class HubSettings:
+    revision: str | None = setting(None, "A hub model's branch, tag or commit. Default: main.")
+    download_dir: str | None = setting(None, "The folder that caches hub models. Default: Hugging Face's own cache.")
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class TokenizerSettings(HubSettings):
+    tokenizer: str | None = setting(None, "Where to take the tokenizer from, given like MODEL. Default: the model's.")
+    tokenizer_revision: str | None = setting(
+        None, "The tokenizer's revision on the hub. Default: --revision for the model's own, and main for another."
+    )
+    tokenizer_mode: str = setting(
+        "auto",
+        "`mistral` reads tekken.json or tokenizer.model.v* with mistral-common, and `hf` reads transformers' files. "
+        "`auto` takes Mistral's if there are no others.",
+        choices=("auto", "hf", "mistral"),
+    )
+    limit_mm_per_prompt: str | None = setting(
+        None,
+        'The most images or other media in a prompt, as image=4 or {"image": 4}. Only text is served, so a prompt '
+        "with any is refused whatever the limit, and a notice says so.",
+        parse_media_limits,
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(HubSettings):
     served_model_name: tuple[str, ...] = setting(
         (), "The names that requests may give as `model`. Answers carry the first. Default: MODEL as typed."
     )
@@ -152,10 +184,26 @@ class WorkerSettings:
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
     )
+    config_format: str = setting(
+        "auto",
+        "`hf` reads config.json, and `mistral` reads params.json. `auto` takes whichever there is; of both, "
+        "config.json, unless --load-format is `mistral`.",
+        choices=("auto", "hf", "mistral"),
+    )
     load_format: str = setting(
         "auto",
-        "`dummy` reads no checkpoint and makes the weights random, for benchmarks from a config.json alone.",
-        choices=("auto", "safetensors", "dummy"),
+        "`safetensors` reads model*.safetensors, and `mistral` reads consolidated*.safetensors. `auto` and "
+        "`runai_streamer` take whichever there is; of both, those that go with the config. `dummy` reads no "
+        "checkpoint and makes the weights random, for benchmarks from a config alone.",
+        choices=("auto", "safetensors", "mistral", "runai_streamer", "dummy"),
+        aliases={"hf": "safetensors"},
+    )
+    model_loader_extra_config: LoaderOptions | None = setting(  # noqa: RUF009
+        None,
+        "A JSON object. `concurrency` is how many reads each rank has under way: by default 16 from S3, and 8 from "
+        "disk. `memory_limit` is the size of its buffer in bytes: by default 16 MiB a read from S3, and 2 MiB a read "
+        "from disk.",
+        parse_loader_options,
     )
     max_model_len: int | None = setting(
         None,

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from ..protocol import tokenizer_pb2
+from .mistral import MistralTokenizer
 from .stop_strings import StopMatcher
 from .vocabulary import Vocabulary
 
@@ -13,7 +14,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class AnswerText:
     """Its state follows from the `OpenAnswer` and the tokens alone, however they were grouped into frames."""
 
-    def __init__(self, vocabulary: Vocabulary, opened: tokenizer_pb2.OpenAnswer) -> None:
+    def __init__(self, vocabulary: Vocabulary | MistralTokenizer, opened: tokenizer_pb2.OpenAnswer) -> None:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if opened.skip_special_tokens else frozenset()
         self._matcher = StopMatcher(opened.stop, opened.include_stop_str_in_output) if opened.stop else None

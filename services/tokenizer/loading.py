@@ -1,20 +1,24 @@
-"""Opens a model's tokenizer through transformers, which knows each family's quirks."""
+"""Opens a model's tokenizer: through transformers, which knows each family's quirks, or through mistral-common."""
 
 import codecs
 import contextlib
+import dataclasses
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import Diagnosis, brief
 from ..common.reporter import Reporter
-from ..common.sources import FolderSource, open_source
+from ..common.settings import TokenizerSettings
+from ..common.sources import CONFIGS, FolderSource, ModelSource, StoredFile, open_source
+from . import mistral
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SENTENCEPIECE = "tokenizer.model"
+_VOCABULARIES = ("tokenizer.json", _SENTENCEPIECE, "vocab.json")
 _JSON_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATE = "chat_template.jinja"
 
@@ -26,29 +30,55 @@ def block_torch() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would only take the worker's cores.
 
 
-def load_tokenizer(name: str, reporter: Reporter) -> Any:
-    def failure(because: str) -> Diagnosis:
-        return Diagnosis(
-            f"cannot load the tokenizer of {name}",
-            where="loading the tokenizer",
-            because=because,
-            fix="download the tokenizer's files again, or name a folder or hub model that has them with --tokenizer",
-        )
+def load_tokenizer(model: str, reporter: Reporter, settings: TokenizerSettings | None = None) -> Any:
+    """One of transformers' tokenizers, or a `MistralTokenizer`."""
+    settings = settings or TokenizerSettings()
+    name, mode = settings.tokenizer or model, settings.tokenizer_mode
+    revision = settings.tokenizer_revision or (settings.revision if name == model else None)
+    first_files = (*CONFIGS, "tokenizer_config.json", "tekken.json")
+    source = open_source(name, reporter, dataclasses.replace(settings, revision=revision), first_files)
+    if mode == "mistral":
+        return _load_mistral(source)
+    names = [*_VOCABULARIES, *_JSON_SETTINGS, _TEMPLATE, "merges.txt"]
+    files = {name: file for name, file in zip(names, source.open_all(names), strict=True) if file}
+    vocabularies = files.keys() & _VOCABULARIES
+    # transformers needs to be told what kind of tokenizer a SentencePiece file is for.
+    is_complete = vocabularies - {_SENTENCEPIECE} or (vocabularies and "tokenizer_config.json" in files)
+    if mode == "auto" and not is_complete:
+        is_mistrals = vocabularies and "config.json" not in files and source.open("params.json")
+        if is_mistrals or any(map(source.open, mistral.FILENAMES)):
+            return _load_mistral(source)
+    if not vocabularies:
+        wanted = [*_VOCABULARIES, *["tekken.json", "tokenizer.model.v*"] * (mode == "auto")]
+        raise _failure(source, f"there is none of {', '.join(wanted)} in {source.place}")
+    return _load_transformers(source, files)
 
-    source = open_source(name, reporter)
-    paths = source.fetch_all([*_VOCABULARIES, *_JSON_SETTINGS, _TEMPLATE, "merges.txt"])
-    if not any(paths[: len(_VOCABULARIES)]):
-        raise failure(f"there is none of {', '.join(_VOCABULARIES)} in {source.folder.absolute()}")
 
+def _load_mistral(source: ModelSource) -> mistral.MistralTokenizer:
+    file = next(filter(None, map(source.open, (*mistral.FILENAMES, _SENTENCEPIECE))), None)
+    if file is None:
+        because = f"there is neither tekken.json nor tokenizer.model.v* in {source.place}"
+        raise _failure(source, because, "leave out --tokenizer-mode mistral")
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, file.name)
+        path.write_bytes(_plain_utf8(file) if file.name.endswith(".json") else file.read())
+        try:
+            return mistral.MistralTokenizer(path)
+        except Exception as error:
+            said = brief(error).replace(f"{scratch}/", "")
+            raise _failure(source, f"mistral-common cannot read {file.name}: {type(error).__name__}: {said}") from None
+
+
+def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile]) -> Any:
     from transformers import AutoTokenizer
 
-    with _as_plain_utf8(source) as folder:
+    with _view(source, files) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:
-            raise failure(brief(error)) from None
+            raise _failure(source, brief(error)) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise failure(f"{type(tokenizer).__name__} is not built on the tokenizers library")
+        raise _failure(source, f"{type(tokenizer).__name__} is not built on the tokenizers library")
     # A tokenizer.json may be saved with either on, and a prompt must never be cut or padded in silence.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
@@ -56,22 +86,35 @@ def load_tokenizer(name: str, reporter: Reporter) -> Any:
 
 
 @contextlib.contextmanager
-def _as_plain_utf8(source: FolderSource) -> Iterator[Path]:
-    """A view of the folder in which the files that people edit have no byte-order mark.
+def _view(source: ModelSource, files: Mapping[str, StoredFile]) -> Iterator[Path]:
+    """A folder for transformers, in which the files that people edit have no byte-order mark.
 
-    transformers refuses one in JSON, and writes one from a template into every prompt.
+    transformers refuses one in JSON, and writes one from a template into every prompt. Mistral's files are left out,
+    or it would prefer them.
     """
     with tempfile.TemporaryDirectory() as scratch:
         view = Path(scratch)
-        for path in source.folder.absolute().iterdir():
-            if path.name in _JSON_SETTINGS and path.is_file():
-                (view / path.name).write_text(json.dumps(source.read_json(path.name)))
-            elif path.name == _TEMPLATE and path.is_file():
-                raw = path.read_bytes()
-                is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                (view / path.name).write_bytes(
-                    raw.decode("utf-16").encode() if is_utf16 else raw.removeprefix(codecs.BOM_UTF8)
-                )
+        for name, file in files.items():
+            if name in _JSON_SETTINGS:
+                (view / name).write_text(json.dumps(source.read_json(name)))
             else:
+                (view / name).write_bytes(_plain_utf8(file) if name == _TEMPLATE else file.read())
+        for path in source.folder.absolute().iterdir() if isinstance(source, FolderSource) else ():
+            if path.name not in files and path.name not in mistral.FILENAMES:
                 (view / path.name).symlink_to(path)
         yield view
+
+
+def _plain_utf8(file: StoredFile) -> bytes:
+    raw = file.read()
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16").encode() if is_utf16 else raw.removeprefix(codecs.BOM_UTF8)
+
+
+def _failure(source: ModelSource, because: str, fix: str = "download the tokenizer's files again") -> Diagnosis:
+    return Diagnosis(
+        f"cannot load the tokenizer of {source.name}",
+        where="loading the tokenizer",
+        because=because,
+        fix=f"{fix}, or name a folder or hub model that has its files with --tokenizer",
+    )

@@ -22,16 +22,16 @@ class PromptEncoder:
         self, request: inference_pb2.TokenizeRequest, max_tokens: int = 0, is_context: bool = False
     ) -> list[int]:
         field = "messages" if request.messages else "prompt"
-        text = self._render(request.messages) if request.messages else request.prompt
+        text = self._prepare(request.messages) if request.messages else request.prompt
         most = max_tokens or MAX_TOKENIZE_TOKENS
         limit = "this model's maximum context length" if is_context else "the limit of Tokenize"
         if self._is_far_over(text, most):
             raise RequestError(field, f"{limit} is {most} tokens, and these {len(text)} characters cannot fit in it")
         # A template writes its own BOS.
         special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.messages
-        if len(encoding := self._encode(text, special)) > most:
+        if len(encoding := self._encode_request(request, text, special)) > most:
             raise RequestError(field, f"{limit} is {most} tokens, and this text has {len(encoding)}")
-        return list(encoding.ids)
+        return self._ids(encoding)
 
     def _is_far_over(self, text: str, most: int) -> bool:
         """Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
@@ -46,24 +46,36 @@ class PromptEncoder:
         counts = (len(self._encode(each, special=False)) for each in slices)
         return any(total > 2 * most for total in itertools.accumulate(counts))
 
+    def _encode_request(self, request: inference_pb2.TokenizeRequest, text: str, special: bool) -> Any:
+        return self._encode(text, special)
+
+    def _ids(self, encoding: Any) -> list[int]:
+        return list(encoding.ids)
+
     def _encode(self, text: str, special: bool) -> Any:
         # Unlike encode, this lets go of the GIL, so a long text stalls no answer.
         return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0]
 
-    def _render(self, messages: Sequence[common_pb2.Message]) -> str:
+    def _prepare(self, messages: Sequence[common_pb2.Message]) -> str:
+        """A conversation's text."""
         template = self._tokenizer.chat_template
         if not template:
             raise RequestError("messages", "this model has no chat template; send a plain prompt instead")
-        turns = []
-        for index, message in enumerate(messages):
-            if message.role not in _ROLES:
-                reason = f"it must be one of {', '.join(_ROLES)}, not {quoted(message.role)}"
-                raise RequestError(f"messages[{index}].role", reason)
-            # OpenAI's newer name for the system role, which few templates know.
-            role = "system" if message.role == "developer" and "developer" not in str(template) else message.role
-            named = {"name": message.name} if message.HasField("name") else {}
-            turns.append({"role": role, "content": message.content, **named})
+        turns = read_turns(messages, knows_developer="developer" in str(template))
         try:
             return str(self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError("messages", f"the model's chat template refused them: {brief(error)}") from None
+
+
+def read_turns(messages: Sequence[common_pb2.Message], knows_developer: bool) -> list[dict[str, str]]:
+    turns = []
+    for index, message in enumerate(messages):
+        if message.role not in _ROLES:
+            reason = f"it must be one of {', '.join(_ROLES)}, not {quoted(message.role)}"
+            raise RequestError(f"messages[{index}].role", reason)
+        # OpenAI's newer name for the system role, which few templates know.
+        role = "system" if message.role == "developer" and not knows_developer else message.role
+        named = {"name": message.name} if message.HasField("name") else {}
+        turns.append({"role": role, "content": message.content, **named})
+    return turns

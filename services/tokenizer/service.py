@@ -21,6 +21,7 @@ from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_text import AnswerText
 from .fingerprint import fingerprint
 from .loading import block_torch, load_tokenizer
+from .mistral import MistralPromptEncoder, MistralTokenizer
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
 
@@ -40,13 +41,17 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
 
     def load(self, tokenizer: Any) -> tokenizer_pb2.TokenizerInfo:
-        self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-        self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token)
+        if isinstance(tokenizer, MistralTokenizer):
+            self._vocabulary: Vocabulary | MistralTokenizer = tokenizer
+            self._encoder: PromptEncoder = MistralPromptEncoder(tokenizer, tokenizer.longest_token)
+            parts = tokenizer.fingerprint
+        else:
+            self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+            self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token)
+            parts = fingerprint(tokenizer)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._info.MergeFrom(
-            tokenizer_pb2.TokenizerInfo(
-                vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=fingerprint(tokenizer)
-            )
+            tokenizer_pb2.TokenizerInfo(vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts)
         )
         self._loaded.set()
         return self._info
@@ -148,7 +153,9 @@ def run_tokenizer(
     service = TokenizerService(server, Tracer("tokenizer", where.otlp_traces_endpoint), serves)
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(service, server.grpc)
     reporter.listening(server.start())
-    info = service.load(load_tokenizer(settings.tokenizer or model, reporter))
+    if settings.limit_mm_per_prompt:
+        reporter.notice("--limit-mm-per-prompt changes nothing: a prompt can hold only text.")
+    info = service.load(load_tokenizer(model, reporter, settings))
     watch("tokenizer", server, where.hang_timeout, service.mark)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")

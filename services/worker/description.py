@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..common.errors import Diagnosis
+from ..common.loader_options import LoaderOptions
 from ..common.settings import WorkerSettings
-from ..common.sources import FolderSource
+from ..common.sources import ModelSource
 from ..protocol.common_pb2 import Sampling
 from . import capacity
-from .checkpoint.headers import read_headers
+from .checkpoint.formats import read_config, read_tensors
+from .checkpoint.headers import StoredTensor
 from .checkpoint.plan import Plan, make_plan
 from .checkpoint.reading import Chunks, Part, read_in_order
 from .dtypes import BFLOAT16, DTYPES, DType
@@ -22,29 +23,29 @@ from .parallel.layout import share_of
 
 @dataclass(frozen=True)
 class Description:
-    source: FolderSource
-    config: Config
+    source: ModelSource
+    config: Config  # In transformers' terms, whichever file it came from.
     model: Architecture
     eos_ids: list[int]
     default_sampling: Sampling
+    config_name: str
+    settings: WorkerSettings
+    notice: str  # What the user should hear once, if anything.
+
+    def read_headers(self) -> dict[str, StoredTensor]:
+        return read_tensors(self.source, self.settings.load_format, self.config_name, self.model.head_size)
 
     def read(self, parts: Sequence[Part]) -> Iterator[Chunks]:
-        return read_in_order(parts)
+        return read_in_order(parts, self.source.pace, self.settings.model_loader_extra_config or LoaderOptions())
 
 
-def describe(source: FolderSource, settings: WorkerSettings) -> Description:
-    if (values := source.read_json("config.json")) is None:
-        raise Diagnosis(
-            f"{source.name} is not a model",
-            where="finding the model",
-            because=f"there is no config.json in {source.folder.absolute()}",
-            fix="give the folder that holds config.json and the safetensors files",
-        )
-    model = describe_model(config := Config(values))
+def describe(source: ModelSource, settings: WorkerSettings) -> Description:
+    config_name, config, notice = read_config(source, settings)
+    model = describe_model(config)
     generation = Config(source.read_json("generation_config.json") or {}, "generation_config.json")
     eos_ids, default_sampling = read_eos_ids(model.vocab_size, config, generation), read_default_sampling(generation)
     capacity.check_settings(settings, model.rotary.max_length)
-    return Description(source, config, model, eos_ids, default_sampling)
+    return Description(source, config, model, eos_ids, default_sampling, config_name, settings, notice)
 
 
 def plan_checkpoint(described: Description, settings: WorkerSettings) -> tuple[Plan, DType]:
@@ -55,6 +56,6 @@ def plan_checkpoint(described: Description, settings: WorkerSettings) -> tuple[P
         plan = Plan(parameters, {})
         stored = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
     else:
-        plan = make_plan(parameters, read_headers(described.source), skip_rules(model))
+        plan = make_plan(parameters, described.read_headers(), skip_rules(model))
         stored = plan.stored_dtype
     return plan, DTYPES.get(settings.dtype, stored)

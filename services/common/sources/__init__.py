@@ -1,33 +1,60 @@
-"""Where a model's files come from: a folder or the Hugging Face hub."""
+"""Where a model's files come from: a folder, the Hugging Face hub or S3."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import Diagnosis
 from ..reporter import Reporter
-from .folder import FolderSource
+from ..settings import HubSettings
+from .base import ModelSource, Pace, StoredFile, not_opened
+from .folder import FolderSource, LocalFile
 
-__all__ = ["FolderSource", "open_source"]
+__all__ = ["CONFIGS", "FolderSource", "LocalFile", "ModelSource", "Pace", "StoredFile", "open_pinned", "open_source"]
+
+CONFIGS = ("config.json", "params.json")
+_A_HUB_NAME = "a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def open_source(model: str, reporter: Reporter, first_file: str = "config.json") -> FolderSource:
-    """A folder wins over a hub name. On the hub, `first_file` is fetched at once, which fixes the revision."""
+def open_source(
+    model: str, reporter: Reporter, settings: HubSettings | None = None, first_files: Sequence[str] = CONFIGS
+) -> ModelSource:
+    """A folder wins over a hub name. On the hub, one of `first_files` is fetched at once, which fixes the revision."""
+    settings = settings or HubSettings()
     path = Path(model).expanduser() if model.startswith("~/") else Path(model)
     try:
-        if model and path.is_dir():
-            return FolderSource(model, path)
-        is_file, has_parent = path.is_file(), "/" in model and path.parent.is_dir()
+        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+        has_parent = "/" in model and path.parent.is_dir()
     except OSError as error:
-        because, fix = error.strerror or "", "give a folder that this user may read"
-    else:
-        if is_file:
-            because, fix = "it is a file", "give the folder that holds config.json and the safetensors files"
-        elif "://" in model:
-            because, fix = "it is a URL", "give a folder, or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        elif not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            because = f"there is no folder {path.absolute()}" if model else "its name is empty"
-            fix = "check the path, or give a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        else:
-            from .hub import HubSource  # huggingface_hub is slow to import.
+        raise not_opened(model, error.strerror or "", "give a folder that this user may read") from None
+    if settings.revision and (is_folder or _is_s3(model)):
+        because = f"only a hub model has revisions, and this is {'a folder' if is_folder else 'in S3'}"
+        raise not_opened(model, because, f"leave out the revision, {settings.revision!r}")
+    if _is_s3(model):
+        from .s3 import S3Source  # boto3 is slow to import.
 
-            return HubSource(model, first_file, reporter, might_be_folder=has_parent or "/" not in model)
-    raise Diagnosis(f"cannot open the model {model!r}", where="finding the model", because=because, fix=fix)
+        return S3Source(model)
+    if is_folder:
+        return FolderSource(model, path)
+    if is_file:
+        raise not_opened(model, "it is a file", "give the folder that holds config.json and the safetensors files")
+    if "://" in model:
+        raise not_opened(model, "it is a URL, and only s3:// is read", f"give a folder, or {_A_HUB_NAME}")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        because = f"there is no folder {path.absolute()}" if model else "its name is empty"
+        raise not_opened(model, because, f"check the path, or give {_A_HUB_NAME}")
+    from .hub import HubSource  # So is huggingface_hub.
+
+    return HubSource(model, first_files, settings, reporter, might_be_folder=has_parent or "/" not in model)
+
+
+def open_pinned(model: str, pin: bytes) -> ModelSource:
+    """What another process of this machine has opened. A hub model is then just its folder in the cache."""
+    if _is_s3(model):
+        from .s3 import S3Source
+
+        return S3Source(model, pin)
+    return FolderSource(model, Path(os.fsdecode(pin)))
+
+
+def _is_s3(model: str) -> bool:
+    return model.lower().startswith("s3://")

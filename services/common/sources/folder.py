@@ -1,43 +1,45 @@
 """A model's files in a local folder."""
 
-import json
-from collections.abc import Iterable
+import os
 from pathlib import Path
-from typing import Any
 
-from ..errors import Diagnosis
+from ..errors import Diagnosis, brief
+from .base import ModelSource, Pace, StoredFile
 
 
-class FolderSource:
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name = name  # As the user typed it.
-        self.folder = folder
+class LocalFile(StoredFile):
+    def __init__(self, path: Path) -> None:
+        status = path.stat()
+        self.name, self.size, self._path, self._modified = path.name, status.st_size, path, status.st_mtime_ns
 
-    def fetch(self, filename: str) -> Path | None:
-        """Return the file's local path, or None if the model has no such file."""
-        path = self.folder / filename
-        return path if path.is_file() else None
+    def __fspath__(self) -> str:
+        return str(self._path)
 
-    def fetch_all(self, filenames: Iterable[str]) -> list[Path | None]:
-        return [self.fetch(filename) for filename in filenames]
-
-    def read_json(self, filename: str) -> dict[str, Any] | None:
-        path = self.fetch(filename)
-        if path is None:
-            return None
+    def read_into(self, offset: int, target: memoryview) -> None:
         try:
-            content = json.loads(path.read_bytes())  # From bytes, json honours a byte-order mark, and UTF-16.
-        except json.JSONDecodeError as error:
-            because = f"it is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
-        except (OSError, ValueError, RecursionError) as error:
-            because = str(error)
+            with self._path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                while target and (count := file.readinto(target)):
+                    target = target[count:]
+                status = os.fstat(file.fileno())
+        except OSError as error:
+            because, fix = brief(error), "check the disk, and that this user may read the file"
         else:
-            if isinstance(content, dict):
-                return content
-            because = "it does not hold a JSON object"
-        raise Diagnosis(
-            f"cannot read {filename}",
-            where=f"reading {self.name}",
-            because=because,
-            fix=f"correct {path}, or download it again",
-        )
+            if not target and (status.st_size, status.st_mtime_ns) == (self.size, self._modified):
+                return
+            because, fix = "it changed while it was being read", "start again when nothing is writing to it"
+        raise Diagnosis(f"cannot read {self.name}", where=f"reading {self._path.parent}", because=because, fix=fix)
+
+
+class FolderSource(ModelSource):
+    pace = Pace(concurrency=8, request_bytes=1 << 20, gap_bytes=16 << 10)
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder, self.place = name, folder, str(folder.absolute())
+
+    def open(self, filename: str) -> StoredFile | None:
+        path = self.folder / filename
+        return LocalFile(path) if path.is_file() else None
+
+    def pin(self) -> bytes:
+        return os.fsencode(self.folder)

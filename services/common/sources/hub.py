@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,25 +14,54 @@ from tqdm import tqdm
 
 from ..errors import Diagnosis, brief
 from ..reporter import Reporter
-from .folder import FolderSource
+from ..settings import HubSettings
+from .base import StoredFile, not_opened
+from .folder import FolderSource, LocalFile
 
 _PARALLEL_DOWNLOADS = 8
 _SMALLEST_FILE_WITH_A_BAR = 4 << 20
 
 
 class HubSource(FolderSource):
-    def __init__(self, name: str, first_file: str, reporter: Reporter, might_be_folder: bool) -> None:
+    def __init__(
+        self, name: str, first_files: Sequence[str], settings: HubSettings, reporter: Reporter, might_be_folder: bool
+    ) -> None:
         huggingface_hub.logging.set_verbosity_error()
         self.name, self._reporter = name, reporter
+        self._cache = settings.download_dir and os.path.expanduser(settings.download_dir)
         try:
             # The cache keeps a revision's files in one folder, named by its commit.
-            super().__init__(name, self._download(first_file, None).parent)
+            super().__init__(name, self._download_any(first_files, settings.revision).parent)
         except Exception as error:
-            raise _not_opened(name, first_file, error, might_be_folder) from None
+            because, fix = _explain(name, first_files, settings.revision, _cause(error))
+            not_here = f"there is no folder {Path(name).absolute()}, and " if might_be_folder else ""
+            raise not_opened(name, not_here + because, fix) from None
 
-    def fetch(self, filename: str) -> Path | None:
+    def open(self, filename: str) -> StoredFile | None:
+        path = self._fetch(filename)
+        return LocalFile(path) if path else None
+
+    def open_all(self, filenames: Iterable[str]) -> list[StoredFile | None]:
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(self.open, filenames))
+
+    def _download_any(self, filenames: Sequence[str], revision: str | None) -> Path:
+        try:
+            return self._download(filenames[0], revision)
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            if _is_absence(_cause(error)) and filenames[1:]:
+                return self._download_any(filenames[1:], revision)
+            for filename in filenames[1:]:  # The hub may be out of reach.
+                if isinstance(cached := self._cached(filename, revision), str):
+                    return Path(cached)
+            raise
+
+    def _cached(self, filename: str, revision: str | None) -> object:
+        return huggingface_hub.try_to_load_from_cache(self.name, filename, cache_dir=self._cache, revision=revision)
+
+    def _fetch(self, filename: str) -> Path | None:
         commit = self.folder.name
-        cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=commit)
+        cached = self._cached(filename, commit)
         if cached is not None:  # Either the file, or a note that the revision has none.
             return Path(cached) if isinstance(cached, str) else None
         if huggingface_hub.constants.HF_HUB_OFFLINE or self._is_unlisted(filename):
@@ -41,25 +71,23 @@ class HubSource(FolderSource):
         except Exception as error:
             cause = _cause(error)
         if not _is_absence(cause):
-            raise Diagnosis(
-                f"cannot download {filename}",
-                where=f"downloading {self.name}",
-                because=_status(cause) if isinstance(cause, errors.HfHubHTTPError) else brief(cause),
-                fix=f"check the network, HF_TOKEN and the free space under {self.folder.parent.parent}, then start "
-                "again; if the cache holds the whole model, set HF_HUB_OFFLINE=1",
+            because = _status(cause) if isinstance(cause, errors.HfHubHTTPError) else brief(cause)
+            fix = (
+                f"check the network, HF_TOKEN and the free space under {self.folder.parent.parent}, then start "
+                "again; if the cache holds the whole model, set HF_HUB_OFFLINE=1"
             )
+            if isinstance(cause, errors.GatedRepoError):
+                because, fix = _explain_gate(self.name, cause)
+            raise Diagnosis(f"cannot download {filename}", where=f"downloading {self.name}", because=because, fix=fix)
         self._note_absence(filename)
         return None
-
-    def fetch_all(self, filenames: Iterable[str]) -> list[Path | None]:
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            return list(pool.map(self.fetch, filenames))
 
     def _is_unlisted(self, filename: str) -> bool:
         """`hf download` leaves the revision's list of files in the cache, where the library is new enough."""
         if read_listing := getattr(huggingface_hub, "get_cached_repo_tree", None):
             with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-                return all(file.path != filename for file in read_listing(self.name, revision=self.folder.name))
+                files = read_listing(self.name, revision=self.folder.name, cache_dir=self._cache)
+                return all(file.path != filename for file in files)
         return False
 
     def _note_absence(self, filename: str) -> None:
@@ -80,7 +108,8 @@ class HubSource(FolderSource):
                 if self.total and self.total >= _SMALLEST_FILE_WITH_A_BAR:
                     reporter.progress(f"downloading {filename}", int(self.n), int(self.total))
 
-        return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=revision, tqdm_class=Bar))
+        download = huggingface_hub.hf_hub_download
+        return Path(download(self.name, filename, revision=revision, cache_dir=self._cache, tqdm_class=Bar))
 
 
 def _cause(error: Exception) -> BaseException:
@@ -97,22 +126,37 @@ def _status(error: errors.HfHubHTTPError) -> str:
     return f"the hub answered with status {error.response.status_code}"
 
 
-def _not_opened(name: str, first_file: str, error: Exception, might_be_folder: bool) -> Diagnosis:
+def _explain_gate(name: str, error: errors.GatedRepoError) -> tuple[str, str]:
+    accept = f"accept its terms at huggingface.co/{name}"
+    if huggingface_hub.get_token() is None:
+        return "the model is gated, and no token is set", f"{accept}, and set HF_TOKEN"
+    if error.response.status_code == 401:
+        return "the model is gated, and the hub does not know the token", f"{accept}, and renew HF_TOKEN"
+    because = "the model is gated, and the token has no access to it"
+    return because, f"{accept} with the token's account, and let the token read gated models"
+
+
+def _explain(name: str, first_files: Sequence[str], revision: str | None, cause: BaseException) -> tuple[str, str]:
     check_name = "check the name; for a private or gated model, set HF_TOKEN"
-    cause = _cause(error)
     if isinstance(cause, errors.GatedRepoError):
-        because, fix = "the model is gated", f"accept its terms at huggingface.co/{name}, and set HF_TOKEN"
-    elif isinstance(cause, errors.RepositoryNotFoundError):
-        because, fix = "the hub has no such model, or it is private", check_name
-    elif isinstance(cause, errors.HFValidationError):
-        because, fix = "that is not a valid hub name", "give a folder, or a name of the form OWNER/MODEL"
-    elif isinstance(cause, errors.RemoteEntryNotFoundError):
-        because, fix = f"the hub has no {first_file} under that name", "name a model in transformers' format"
-    elif isinstance(cause, errors.HfHubHTTPError):
-        because, fix = _status(cause), check_name if cause.response.status_code < 429 else "start again later"
-    else:
-        because = f"it is not in the hub's cache, and could not be downloaded: {brief(cause)}"
-        fix = "check the network and HF_HUB_OFFLINE, or give a folder that holds the model"
-    if might_be_folder:
-        because = f"there is no folder {Path(name).absolute()}, and {because}"
-    return Diagnosis(f"cannot open the model {name!r}", where="finding the model", because=because, fix=fix)
+        return _explain_gate(name, cause)
+    if isinstance(cause, errors.RepositoryNotFoundError):
+        return "the hub has no such model, or it is private", check_name
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"it has no revision {revision or 'main'!r}", "give --revision a branch, a tag or a commit that it has"
+    if isinstance(cause, errors.HFValidationError):
+        return "that is not a valid hub name", "give a folder, or a name of the form OWNER/MODEL"
+    if isinstance(cause, errors.RemoteEntryNotFoundError):
+        fix = "name a model in transformers' format or in Mistral's"
+        return f"the hub has no {' or '.join(first_files)} under that name", fix
+    if isinstance(cause, errors.HfHubHTTPError):
+        fix = check_name + "; check --revision too" * bool(revision)
+        return _status(cause), fix if cause.response.status_code < 429 else "start again later"
+    if isinstance(cause, OSError) and cause.filename:
+        return f"the cache cannot be written: {brief(cause)}", "give --download-dir a folder that this user may write"
+    what = f"its revision {revision!r}" if revision else "it"
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        fix = "unset HF_HUB_OFFLINE, or give --download-dir the cache that holds it"
+        return f"{what} is not in the hub's cache, and HF_HUB_OFFLINE is set", fix
+    because = f"{what} is not in the hub's cache, and could not be downloaded: {brief(cause)}"
+    return because, "check the network and HF_ENDPOINT, or give a folder that holds the model"

@@ -2,16 +2,17 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ...common.errors import Diagnosis, brief, quoted
-from ...common.sources import FolderSource
+from ...common.sources import ModelSource, StoredFile
 from ..dtypes import DTYPES
 from ..models.config import Config, convert
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_FIRST_READ_BYTES = 64 << 10  # Most headers need no second.
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"F8_E4M3": 1, "I32": 4, "I64": 8}
@@ -19,10 +20,11 @@ ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
+    path: StoredFile
     code: str  # The format's name for its type, such as BF16.
     shape: tuple[int, ...]
     offset: int  # From the start of the file.
+    interleaved_head: int = 0  # A head's rows, if its rotary pairs are stored as neighbours and not as two halves.
 
 
 class _Entry(NamedTuple):
@@ -43,29 +45,29 @@ def checkpoint_fault(error: str, because: str, fix: str = "download that file ag
     return Diagnosis(error, where="checking the checkpoint", because=because, fix=fix)
 
 
-def read_headers(source: FolderSource) -> dict[str, StoredTensor]:
-    index = Config(source.read_json(_INDEX) or {}, _INDEX)
+def read_headers(source: ModelSource, single: str) -> dict[str, StoredTensor] | None:
+    """The tensors in the shards that the index of `single` lists, or else in that file. None if there is neither."""
+    index_name = f"{single}.index.json"
+    index = Config(source.read_json(index_name) or {}, index_name)
     file_of = index.get("weight_map", dict[str, str]) if index else {}
-    filenames = sorted(set(file_of.values())) or [_SINGLE]
+    filenames = sorted(set(file_of.values())) or [single]
     for filename in filenames:
         if PurePosixPath(filename).is_absolute() or ".." in PurePosixPath(filename).parts:
             raise index.wrong("weight_map", f"it names {quoted(filename)}, which is outside the model's folder")
+    files = source.open_all(filenames)
+    if None in files and not file_of:
+        return None
+    if None in files:
+        raise checkpoint_fault(f"{filenames[files.index(None)]} is missing", f"{index_name} lists it")
     tensors: dict[str, StoredTensor] = {}
-    for filename, path in zip(filenames, source.fetch_all(filenames), strict=True):
-        if path is None and file_of:
-            raise checkpoint_fault(f"{filename} is missing", f"{_INDEX} lists it")
-        if path is None:
-            raise checkpoint_fault(
-                f"found no weights for {source.name}",
-                f"there is neither {_SINGLE} nor {_INDEX} in {source.folder}",
-                "download them, or convert the checkpoint to safetensors; .bin and .gguf files are not read",
-            )
-        # If two files hold a tensor, the index says which counts.
-        tensors |= {name: each for name, each in read_header(path).items() if file_of.get(name, filename) == filename}
+    with ThreadPoolExecutor(source.pace.concurrency) as pool:
+        for filename, header in zip(filenames, pool.map(read_header, filter(None, files)), strict=True):
+            # If two files hold a tensor, the index says which counts.
+            tensors |= {name: each for name, each in header.items() if file_of.get(name, filename) == filename}
     return tensors
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: StoredFile) -> dict[str, StoredTensor]:
     def damaged(because: str) -> Diagnosis:
         return checkpoint_fault(f"{path.name} is not a valid safetensors file", because)
 
@@ -74,21 +76,18 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             because = f"its header describes {needed:,} bytes, and the file has {size:,}"
             raise checkpoint_fault(f"{path.name} is cut short", because)
 
+    size, head = path.size, path.read(0, _FIRST_READ_BYTES)
+    if head.startswith(b"version https://git-lfs"):
+        because = "the repository was cloned without Git LFS"
+        raise checkpoint_fault(f"{path.name} is only a pointer", because, "run git lfs pull in the clone")
+    if (length := int.from_bytes(head[:8], "little")) > _MAX_HEADER_BYTES:
+        raise damaged(f"it claims a header of {length:,} bytes")
+    check_size(8 + length)
+    head += path.read(len(head), max(0, 8 + length - len(head)))
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            if file.peek(32).startswith(b"version https://git-lfs"):
-                because = "the repository was cloned without Git LFS"
-                raise checkpoint_fault(f"{path.name} is only a pointer", because, f"run git lfs pull in {path.parent}")
-            length = int.from_bytes(file.read(8), "little")
-            if length > _MAX_HEADER_BYTES:
-                raise damaged(f"it claims a header of {length:,} bytes")
-            check_size(8 + length)
-            raw = convert(json.loads(file.read(length).decode()), dict[str, Any])
+        raw = convert(json.loads(head[8 : 8 + length].decode()), dict[str, Any])
         raw.pop("__metadata__", None)
         entries = {name: _read_entry(name, entry) for name, entry in raw.items()}
-    except OSError as error:
-        raise checkpoint_fault(f"cannot read {path.name}", brief(error), "let this user read it") from None
     except (ValueError, RecursionError) as error:
         raise damaged(f"its header cannot be read: {brief(error)}") from None
 

@@ -1,47 +1,61 @@
-"""Tensors' bytes, from where they are stored."""
+"""Tensors' rows, from where they are stored."""
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.errors import Diagnosis, brief
+from ...common.loader_options import LoaderOptions
+from ...common.sources import Pace
 from .headers import ELEMENT_BYTES, StoredTensor
+from .read_ahead import Span, read_ahead
 
 _CHUNK_BYTES = 1 << 20
+_ROW_MULTIPLE = 64  # Of every chunk but a part's last.
 
 Chunks = Iterator[NDArray[Any]]
 
 
 class Part(NamedTuple):
     tensor: StoredTensor
-    rows: range  # A tensor with no dimension has one row.
+    rows: range  # A tensor with no dimension has one row. Interleaved heads are taken whole.
 
 
-def read_in_order(parts: Sequence[Part]) -> Iterator[Chunks]:
-    """For each part, its whole rows as integers of the elements' size. A chunk holds until the next is asked for."""
-    return map(_read_rows, parts)
+def read_in_order(parts: Sequence[Part], pace: Pace, options: LoaderOptions) -> Iterator[Chunks]:
+    """For each part, its whole rows as integers of the elements' size.
+
+    A chunk holds until the next is asked for, of any part. To ask for a part gives up what is left of the one before.
+    """
+    cuts = [_cut(part) for part in parts]
+    spans = [_span(part.tensor, rows) for part, cut in zip(parts, cuts, strict=True) for rows in cut]
+    with closing(read_ahead(spans, pace, options)) as stream:
+        for part, cut in zip(parts, cuts, strict=True):
+            rest = zip(cut, stream, strict=False)
+            yield (_as_rows(raw, part.tensor, len(rows)) for rows, raw in rest)
+            for _ in rest:
+                pass
 
 
-def _read_rows(part: Part) -> Chunks:
-    tensor, rows, row_shape = part.tensor, len(part.rows), part.tensor.shape[1:]
-    row_bytes = math.prod(row_shape) * ELEMENT_BYTES[tensor.code]
-    step = max(64, _CHUNK_BYTES // row_bytes // 64 * 64)
-    buffer = np.empty((min(step, rows), *row_shape), f"<i{ELEMENT_BYTES[tensor.code]}")
-    try:
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset + part.rows.start * row_bytes)
-            for first in range(0, rows, step):
-                chunk = buffer[: rows - first]
-                if file.readinto(chunk.data) != chunk.nbytes:
-                    raise OSError("the file became shorter after its header was checked")
-                yield chunk
-    except OSError as error:
-        raise Diagnosis(
-            f"cannot read {tensor.path.name}",
-            where="loading the weights",
-            because=brief(error),
-            fix="check the disk, and that nothing is writing to the file",
-        ) from None
+def _row_bytes(tensor: StoredTensor) -> int:
+    return math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code]
+
+
+def _cut(part: Part) -> list[range]:
+    multiple = math.lcm(_ROW_MULTIPLE, part.tensor.interleaved_head or 1)
+    step = max(1, _CHUNK_BYTES // (_row_bytes(part.tensor) * multiple or 1)) * multiple
+    return [part.rows[first : first + step] for first in range(0, len(part.rows), step)]
+
+
+def _span(tensor: StoredTensor, rows: range) -> Span:
+    row_bytes = _row_bytes(tensor)
+    return Span(tensor.path, tensor.offset + rows.start * row_bytes, len(rows) * row_bytes)
+
+
+def _as_rows(raw: NDArray[np.uint8], tensor: StoredTensor, rows: int) -> NDArray[Any]:
+    chunk = raw.view(f"<i{ELEMENT_BYTES[tensor.code]}").reshape(rows, *tensor.shape[1:])
+    if head := tensor.interleaved_head:
+        return chunk.reshape(rows // head, head // 2, 2, -1).swapaxes(1, 2).copy().reshape(chunk.shape)
+    return chunk if chunk.flags.aligned else chunk.copy()

@@ -13,6 +13,7 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import generate, load
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.reporter import Reporter
+from tokenyard.common.sources import LocalFile
 from tokenyard.worker.checkpoint.headers import read_header
 
 WEIGHTS, INDEX, NORM = "model.safetensors", "model.safetensors.index.json", "model.norm.weight"
@@ -89,7 +90,7 @@ def test_any_damage_to_a_header_is_diagnosed_or_stays_inside_the_file(tiny, tmp_
     raw, path = (tiny / WEIGHTS).read_bytes(), tmp_path_factory.getbasetemp() / "damaged.safetensors"
     path.write_bytes(raw[:at] + damage + raw[at + len(damage) :])
     try:
-        tensors = read_header(path)
+        tensors = read_header(LocalFile(path))
     except Diagnosis as diagnosis:
         assert path.name in diagnosis.message.error
     else:

@@ -1,0 +1,76 @@
+"""What a folder, the hub and S3 have in common."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..errors import Diagnosis
+
+
+class Pace(NamedTuple):
+    """How a kind of storage is best read."""
+
+    concurrency: int
+    request_bytes: int  # The most in one read.
+    gap_bytes: int  # Reading this many unwanted bytes costs less than another read.
+
+
+class StoredFile(ABC):
+    """One version of a file. Any thread may read it. A failure, or a change to the file, raises a `Diagnosis`."""
+
+    name: str
+    size: int
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target`, which must end within the file."""
+
+    def read(self, offset: int = 0, count: int | None = None) -> bytes:
+        """Up to `count` bytes, or all the rest."""
+        rest = max(0, self.size - offset)
+        buffer = bytearray(rest if count is None else min(count, rest))
+        if buffer:
+            self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+
+class ModelSource(ABC):
+    name: str  # As the user typed it.
+    place: str  # Where its files lie, for messages.
+    pace: Pace
+
+    @abstractmethod
+    def open(self, filename: str) -> StoredFile | None:
+        """None if the model has no such file."""
+
+    @abstractmethod
+    def pin(self) -> bytes:
+        """What lets `open_pinned`, in another process, see the files opened so far just as this one saw them."""
+
+    def open_all(self, filenames: Iterable[str]) -> list[StoredFile | None]:
+        return [self.open(filename) for filename in filenames]
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (file := self.open(filename)) is None:
+            return None
+        try:
+            content = json.loads(file.read())  # From bytes, json honours a byte-order mark, and UTF-16.
+        except json.JSONDecodeError as error:
+            because = f"it is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
+        except (ValueError, RecursionError) as error:
+            because = str(error)
+        else:
+            if isinstance(content, dict):
+                return content
+            because = "it does not hold a JSON object"
+        raise Diagnosis(
+            f"cannot read {filename}",
+            where=f"reading {self.name}",
+            because=because,
+            fix=f"correct {self.place}/{filename}, or download it again",
+        )
+
+
+def not_opened(model: str, because: str, fix: str) -> Diagnosis:
+    return Diagnosis(f"cannot open the model {model!r}", where="finding the model", because=because, fix=fix)

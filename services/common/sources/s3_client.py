@@ -1,0 +1,219 @@
+"""Requests to one bucket: their retries, and what each failure means.
+
+No diagnosis quotes a server's message or a failed request, since either may repeat a key or a token.
+"""
+
+import functools
+import os
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
+
+import boto3
+import botocore.session
+import urllib3.exceptions
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+
+from ..errors import Diagnosis, brief, quoted
+from ..loader_options import MAX_CONCURRENCY
+from .base import not_opened
+
+T = TypeVar("T")
+
+_ATTEMPTS = 10  # In a row, with no byte gained.
+_ATTEMPTS_AT_FIRST_CONTACT = 2  # A wrong endpoint should not take long to find.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_PIECE_BYTES = 256 << 10
+_CONFIG = Config(
+    connect_timeout=4,
+    read_timeout=15,
+    max_pool_connections=MAX_CONCURRENCY,
+    retries={"total_max_attempts": 1},  # botocore's retries end with the headers. Ours also cover the body.
+    response_checksum_validation="when_required",  # Some servers send the whole object's checksum with a range.
+)
+_BROKEN_LINK = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    urllib3.exceptions.HTTPError,
+)
+_CHECK_ENDPOINT = "check AWS_ENDPOINT_URL, with its scheme and port, and the network"
+_CHECK_REGION = "set AWS_REGION to the bucket's region"
+# By S3's error code: what it means, and the fix.
+_REFUSALS = {
+    "NoSuchBucket": ("there is no such bucket", "check the bucket's name, and AWS_ENDPOINT_URL"),
+    "InvalidAccessKeyId": ("the access key is unknown there", "check AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL"),
+    "SignatureDoesNotMatch": ("the secret key does not fit the access key", "check AWS_SECRET_ACCESS_KEY"),
+    "ExpiredToken": ("the credentials have expired", "renew them"),
+    "InvalidToken": ("the session token is not valid", "renew or unset AWS_SESSION_TOKEN"),
+    "RequestTimeTooSkewed": ("this machine's clock is too far from the server's", "set the clock"),
+    "AuthorizationHeaderMalformed": ("the request was signed for another region", _CHECK_REGION),
+    "PermanentRedirect": ("the bucket is in another region", _CHECK_REGION),
+    "InvalidObjectState": ("the object is archived", "restore it"),
+    "AccessDenied": ("access is denied", "give credentials that allow s3:ListBucket and s3:GetObject there"),
+}
+_ORIGINS = {"env": "the environment", "shared-credentials-file": "the credentials file", "iam-role": "the IAM role"}
+
+
+class Version(NamedTuple):
+    size: int
+    etag: str
+
+
+class _Changed(Exception):
+    """The object is no longer the one that was listed."""
+
+
+class _NotS3(Exception):
+    """An answer that S3 would not give."""
+
+
+class Bucket:
+    """Any thread may use it."""
+
+    def __init__(self, name: str, model: str) -> None:
+        self.name, self._model, self._has_answered = name, model, False
+        if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):
+            raise not_opened(model, f"{quoted(name)} is not a bucket's name", "give s3://BUCKET or s3://BUCKET/PREFIX")
+        try:
+            core = botocore.session.get_session()
+            session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION") or None)
+            credentials = session.get_credentials()
+            # With none, a public bucket can still be read.
+            config = _CONFIG if credentials else _CONFIG.merge(Config(signature_version=UNSIGNED))
+            self._client = session.client("s3", config=config)
+            self._attempts: int = core.get_config_variable("max_attempts") or _ATTEMPTS
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise not_opened(model, *_explain_settings(error)) from None
+        self.endpoint = _without_password(self._client.meta.endpoint_url)
+        origin = credentials and _ORIGINS.get(credentials.method, credentials.method)
+        self._identity = f"with credentials from {origin}" if origin else "and no credentials were found"
+
+    def list_folder(self, prefix: str) -> tuple[dict[str, Version], list[str]]:
+        """The objects directly under `prefix`, by key, and the prefixes one level down."""
+        objects, folders, more = {}, [], dict[str, str]()
+        while True:
+            request = functools.partial(self._list_page, Prefix=prefix, **more)
+            page = self._persist(request, f"cannot open the model {self._model!r}", "finding the model")
+            objects |= {each["Key"]: Version(each["Size"], each["ETag"]) for each in page.get("Contents", ())}
+            folders += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                objects.pop(prefix, None)  # What a console makes for a new folder.
+                return objects, folders
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read_into(self, key: str, version: Version, offset: int, target: memoryview) -> None:
+        """A body that is cut short is taken up where it ended."""
+        done = 0
+
+        def read_the_rest() -> None:
+            nonlocal done
+            span = f"{offset + done}-{offset + len(target) - 1}"
+            reply = self._client.get_object(Bucket=self.name, Key=key, Range=f"bytes={span}", IfMatch=version.etag)
+            with closing(reply["Body"]) as body:
+                if reply.get("ETag", version.etag).strip('"') != version.etag.strip('"'):  # Not all heed If-Match.
+                    raise _Changed
+                if reply.get("ContentRange", f"bytes 0-{version.size - 1}/").partition("/")[0] != f"bytes {span}":
+                    raise _NotS3("it ignores the range of a request")
+                while done < len(target):
+                    if not (piece := body.read(min(_PIECE_BYTES, len(target) - done))):
+                        raise exceptions.IncompleteReadError(actual_bytes=done, expected_bytes=len(target))
+                    target[done : done + len(piece)] = piece
+                    done += len(piece)
+
+        self._persist(read_the_rest, f"cannot read s3://{self.name}/{key}", "reading from S3", lambda: done)
+
+    def _list_page(self, **request: str) -> Any:
+        page = self._client.list_objects_v2(Bucket=self.name, Delimiter="/", **request)
+        if "Name" not in page or (page.get("IsTruncated") and not page.get("NextContinuationToken")):
+            raise _NotS3("its answer is not a bucket's listing")
+        return page
+
+    def _persist(self, request: Callable[[], T], what: str, where: str, progress: Callable[[], int] = int) -> T:
+        failures = 0
+        while True:
+            before = progress()
+            try:
+                result = request()
+            except (exceptions.BotoCoreError, exceptions.ClientError, *_BROKEN_LINK, *_ODD_ANSWERS) as error:
+                failures = 0 if progress() > before else failures + 1
+                if failures >= self._attempts_after(error):
+                    because, fix = self._explain(error)
+                    tries = f", in {failures} attempts" * (failures > 1)
+                    raise Diagnosis(what, where=where, because=because + tries, fix=fix) from None
+                if failures:
+                    time.sleep(min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1))
+            else:
+                self._has_answered = True
+                return result
+
+    def _attempts_after(self, error: Exception) -> int:
+        if isinstance(error, exceptions.ClientError):
+            return self._attempts if _is_busy(error) else 0
+        if not isinstance(error, _BROKEN_LINK):
+            return 0
+        was_cut = isinstance(error, exceptions.ConnectionClosedError | exceptions.ResponseStreamingError)
+        if self._has_answered:
+            return self._attempts
+        return min(self._attempts, _ATTEMPTS_AT_FIRST_CONTACT * (3 if was_cut else 1))
+
+    def _explain(self, error: Exception) -> tuple[str, str]:
+        endpoint = self.endpoint
+        status, code = _answer(error) if isinstance(error, exceptions.ClientError) else (0, "")
+        if isinstance(error, _Changed) or status in (412, 416) or (code == "NoSuchKey" and self._has_answered):
+            return "it was changed or deleted after the model was opened", "start again when the upload has finished"
+        if isinstance(error, exceptions.ClientError):
+            said = f"{endpoint} answered {status} {code}".rstrip()
+            if _is_busy(error):
+                fix = "start again later, or lower `concurrency` in --model-loader-extra-config"
+                return f"the server is busy or failing: {said}", fix
+            if not code:
+                return f"the endpoint does not answer as S3 does: {said}", _CHECK_ENDPOINT
+            meaning, fix = _REFUSALS.get(code, ("the request was refused", "check the AWS settings"))
+            return f"{meaning}: {said}, {self._identity}", fix
+        if isinstance(error, _NotS3 | ResponseParserError):
+            how = error if isinstance(error, _NotS3) else "its answer is not XML"
+            return f"the endpoint {endpoint} does not answer as S3 does: {how}", _CHECK_ENDPOINT
+        if isinstance(error, exceptions.SSLError):
+            fix = "name its authority's certificate in AWS_CA_BUNDLE; if it has no TLS, use http:// in AWS_ENDPOINT_URL"
+            return f"TLS with {endpoint} failed: {_without_password(brief(error.kwargs['error']))}", fix
+        if isinstance(error, exceptions.ProxyConnectionError):
+            return f"cannot reach the proxy for {endpoint}", "check HTTPS_PROXY, HTTP_PROXY and NO_PROXY"
+        if isinstance(error, exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError):
+            return f"cannot connect to the endpoint {endpoint}", _CHECK_ENDPOINT
+        if type(error) is exceptions.HTTPClientError:
+            return f"the request to {endpoint} could not be sent", "check the keys and the token for a stray line end"
+        if isinstance(error, _BROKEN_LINK):
+            return f"the connection to {endpoint} broke or stalled ({type(error).__name__})", _CHECK_ENDPOINT
+        return _explain_settings(error)
+
+
+_ODD_ANSWERS = (_Changed, _NotS3, ResponseParserError)
+
+
+def _answer(error: Any) -> tuple[int, str]:
+    """The status, and S3's code if there is one. Without one, botocore repeats the status."""
+    code = str(error.response.get("Error", {}).get("Code"))
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return status, code if code.isalpha() and code != "None" else ""
+
+
+def _is_busy(error: Any) -> bool:
+    status, code = _answer(error)
+    return status in (408, 429, 500, 502, 503, 504) or code in ("SlowDown", "RequestTimeout", "Throttling")
+
+
+def _explain_settings(error: Exception) -> tuple[str, str]:
+    if isinstance(error, exceptions.CredentialRetrievalError):  # Its message holds whatever a helper printed.
+        return f"the credentials could not be fetched from {error.kwargs['provider']}", "sign in again"
+    fix = "check the AWS_ variables, and the profile in ~/.aws"
+    return f"the AWS settings cannot be used: {_without_password(brief(error))}", fix
+
+
+def _without_password(text: str) -> str:
+    return re.sub(r"[^\s/]*@", "", text)

@@ -1,0 +1,83 @@
+"""Mistral's own tokenizers, tekken and SentencePiece. mistral-common turns a chat into ids, with no template."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..common.errors import RequestError, brief
+from ..protocol import common_pb2, inference_pb2
+from .prompts import PromptEncoder, read_turns
+
+# In order of preference. A SentencePiece file's name says which form of chat the model knows.
+FILENAMES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1", "v7", "v3m1", "v3", "v2", "v1")))
+
+
+class MistralTokenizer:
+    """It is also its own vocabulary, with the members of `Vocabulary`."""
+
+    def __init__(self, path: Path) -> None:
+        from mistral_common.tokens.tokenizers import base, mistral, tekken
+
+        self.chat: Any = mistral.MistralTokenizer.from_file(path)
+        self.text: Any = self.chat.instruct_tokenizer.tokenizer
+        self.size: int = self.text.n_words
+        self.eos_token_id: int = self.text.eos_id
+        self.special_ids = frozenset[int](self.text.special_ids)
+        self._is_tekken = isinstance(self.text, tekken.Tekkenizer)
+        if self._is_tekken:
+            self._spellings = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
+        else:
+            self._spellings = [_piece_bytes(piece) for piece in self.text.vocab()]
+        self.longest_token = max(map(len, self._spellings))
+        self.fingerprint = {
+            "vocabulary": hashlib.sha256(path.read_bytes()).hexdigest(),
+            "chat template": f"mistral-common {self.text.version.value}",
+        }
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        kept = [token for token in ids if not (skip_special_tokens and token in self.special_ids)]
+        return b"".join([*map(self.spell_first, kept[:1]), *map(self.spell, kept[1:])]).decode(errors="replace")
+
+    def spell(self, token: int) -> bytes:
+        """A model may have more rows than its tokenizer has tokens."""
+        return bytes(self._spellings[token]) if 0 <= token < self.size else b""
+
+    def spell_first(self, token: int) -> bytes:
+        spelling = self.spell(token)
+        has_mark = spelling and not self._is_tekken and self.text.id_to_piece(token).startswith("▁")
+        return spelling[1:] if has_mark else spelling
+
+
+class MistralPromptEncoder(PromptEncoder):
+    def _prepare(self, messages: Sequence[common_pb2.Message]) -> str:
+        return "".join(message.content for message in messages)
+
+    def _encode_request(self, request: inference_pb2.TokenizeRequest, text: str, special: bool) -> Any:
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        if not request.messages:
+            return self._encode(text, special)
+        turns: Any = read_turns(request.messages, knows_developer=False)
+        for turn in turns:
+            turn.pop("name", None)  # Mistral's chats have no place for a speaker's name.
+        try:
+            ids = self._tokenizer.chat.encode_chat_completion(ChatCompletionRequest(messages=turns)).tokens
+        except Exception as error:  # Its checks raise several kinds, assertions among them.
+            raise RequestError("messages", f"Mistral's tokenizer refused them: {brief(error)}") from None
+        return self._encode("", special) + ids
+
+    def _encode(self, text: str, special: bool) -> Any:
+        try:
+            return self._tokenizer.text.encode(text, bos=special, eos=False)
+        except ValueError as error:  # tekken's pattern gives up on a very long run of spaces.
+            raise RequestError("prompt", f"Mistral's tokenizer refused it: {brief(error)}") from None
+
+    def _ids(self, encoding: Any) -> list[int]:
+        return list(encoding)
+
+
+def _piece_bytes(piece: str) -> bytes:
+    byte = re.fullmatch(r"<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
