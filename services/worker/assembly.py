@@ -14,7 +14,7 @@ import xxhash
 from ..common.errors import Diagnosis
 from ..common.reporter import Reporter
 from ..common.settings import WorkerSettings
-from ..common.sources import FolderSource, open_source
+from ..common.sources import ModelSource, open_source
 from ..common.units import format_bytes
 from ..protocol import inference_pb2, worker_pb2
 from . import capacity
@@ -47,11 +47,11 @@ def load_model(
     settings: WorkerSettings,
     reporter: Reporter,
     group: Group | None = None,
-    source: FolderSource | None = None,
+    source: ModelSource | None = None,
 ) -> LoadedModel:
     group = group or Group()
     layout, seat = group.layout, group.seat
-    described = describe(source or open_source(name, reporter), settings)
+    described = describe(source or open_source(name, reporter, settings), settings)
     model, model_limit = described.model, described.model.rotary.max_length
     group.enter("opening the device")
     make_backend = choose_backend(settings, reporter, seat.gpu, seat.replicas * seat.ranks)
