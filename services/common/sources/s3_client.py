@@ -96,7 +96,7 @@ class Bucket:
 
     def list_folder(self, prefix: str) -> tuple[dict[str, Version], list[str]]:
         """The objects directly under `prefix`, by key, and the prefixes one level down."""
-        objects, folders, more = {}, [], dict[str, str]()
+        objects, folders, more = dict[str, Version](), list[str](), dict[str, str]()
         while True:
             request = functools.partial(self._list_page, Prefix=prefix, **more)
             page = self._persist(request, f"cannot open the model {self._model!r}", "finding the model")

@@ -4,7 +4,7 @@ A loader's order is not the files', so ranges are taken a window at a time, and 
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class _Flight(NamedTuple):
     reads: list[Future[None]]
 
 
-def read_ahead(spans: Sequence[Span], pace: Pace, options: LoaderOptions) -> Generator[NDArray[np.uint8], None, None]:
+def read_ahead(spans: Sequence[Span], pace: Pace, options: LoaderOptions) -> Iterator[NDArray[np.uint8]]:
     """Each span's bytes, valid until the next are asked for. The buffer passes its limit only to hold one span."""
     threads = options.concurrency or pace.concurrency
     limit = 2 * threads * pace.request_bytes if options.memory_limit is None else options.memory_limit

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +30,12 @@ def read_in_order(parts: Sequence[Part], pace: Pace, options: LoaderOptions) -> 
     """
     cuts = [_cut(part) for part in parts]
     spans = [_span(part.tensor, rows) for part, cut in zip(parts, cuts, strict=True) for rows in cut]
-    with closing(read_ahead(spans, pace, options)) as stream:
-        for part, cut in zip(parts, cuts, strict=True):
-            rest = zip(cut, stream, strict=False)
-            yield (_as_rows(raw, part.tensor, len(rows)) for rows, raw in rest)
-            for _ in rest:
-                pass
+    stream = read_ahead(spans, pace, options)  # Its threads and buffer go with the last iterator that uses it.
+    for part, cut in zip(parts, cuts, strict=True):
+        rest = zip(cut, stream, strict=False)
+        yield (_as_rows(raw, part.tensor, len(rows)) for rows, raw in rest)
+        for _ in rest:
+            pass
 
 
 def _row_bytes(tensor: StoredTensor) -> int:
