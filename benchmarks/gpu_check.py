@@ -18,7 +18,7 @@ from tokenyard.worker.backends.cuda import driver
 from .gpu_report import ENGINES, report
 from .gpu_shapes import REAL, TINY
 
-_TESTS = ("nccl", "models", "start", "sampling", "linear", "attention", "rowwise")
+_TESTS = ("nccl", "models", "start", "sampling", "linear", "attention", "mixed", "rowwise")
 _SUMS = "nccl sums"
 _SECONDS = 450  # For everything.
 _LINES_OF_A_FAILURE = 12

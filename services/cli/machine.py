@@ -29,6 +29,7 @@ _SECONDS_BEFORE_A_NOTICE = 3
 # The settings that every machine must be given alike.
 _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
+    "enable_expert_parallel",
     *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
 )
 

@@ -38,6 +38,9 @@ class ParallelSettings:
         "free memory.",
         parse_partition,
     )
+    enable_expert_parallel: bool = setting(
+        False, "In a mixture of experts, give each tensor rank whole experts, and not a slice of every one."
+    )
     data_parallel_size: int = setting(
         1,
         "How many replicas share this machine, each with its own GPUs or share of the cores. `serve` starts them all, "

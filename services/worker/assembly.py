@@ -29,7 +29,8 @@ from .engine.engine import Engine
 from .engine.scheduler import Scheduler
 from .engine.step import Runner
 from .models.architecture import Architecture
-from .models.decoder import Decoder, list_parameters
+from .models.decoder import Decoder
+from .models.layers import list_parameters
 from .parallel.group import Group
 from .parallel.layout import Share, share_of, split_layers
 
@@ -53,6 +54,8 @@ def load_model(
     layout, seat = group.layout, group.seat
     described = describe(source or open_source(name, reporter), settings)
     model, model_limit = described.model, described.model.rotary.max_length
+    if model.experts and group.whole_experts and layout.parts > 1:
+        model = dataclasses.replace(model, experts=dataclasses.replace(model.experts, whole=True))
     group.enter("opening the device")
     make_backend = choose_backend(settings, reporter, seat.gpu, seat.replicas * seat.ranks)
     whole, dtype = plan_checkpoint(described, settings)
@@ -66,13 +69,15 @@ def load_model(
         memory = Memory(memory.available // seat.replicas, memory.total // seat.replicas)
     budget = capacity.memory_budget(settings, memory, on_gpu)
     tokens = min(group.gather(capacity.step_tokens(settings, memory, on_gpu)))
-    partition = group.partition or _split_by_memory(model, group, backend, budget if on_gpu else budget // seat.ranks)
+    partition = group.partition or _split_by_memory(
+        model, whole, group, backend, budget if on_gpu else budget // seat.ranks
+    )
     shares = [share_of(model, layout.parts, partition, rank) for rank in range(layout.ranks)]
     share, plan = shares[group.rank], _plan_of(model, shares[group.rank], whole)
     # On the CPU, a machine's ranks draw on one memory.
     sharing = [share] if on_gpu else [shares[rank] for rank in layout.on_machine(layout.machine_of(group.rank))]
     block_bytes = sum(backend.block_bytes(_cache_shape(model, each)) for each in sharing)
-    free = capacity.memory_after("the weights", _weight_bytes(model, sharing, backend), budget, memory)
+    free = capacity.memory_after("the weights", _weight_bytes(model, sharing, whole, backend), budget, memory)
 
     def build(length: int) -> tuple[Forward, StepLimits]:
         table = backend.new_vector(model.rotary.for_length(length).table(length))
@@ -120,7 +125,7 @@ def load_model(
         model=about, block_size=BLOCK_SIZE, eos_token_ids=described.eos_ids, default_sampling=described.default_sampling
     )
     summary = (
-        f"{format_bytes(whole.bytes_in_memory(dtype))} of {dtype.name} weights on {about.backend}; "
+        f"{format_bytes(whole.bytes_in_memory(dtype))} of {whole.describe_types(dtype)} weights on {about.backend}; "
         f"{_describe_ranks(group, partition)}a context of {length:,} tokens; a KV cache for {blocks * BLOCK_SIZE:,}"
     )
     scheduler = Scheduler(blocks, limits.sequences, limits.tokens, settings.enable_prefix_caching, layout.stages)
@@ -135,14 +140,14 @@ def _cache_shape(model: Architecture, share: Share) -> CacheShape:
     return CacheShape(len(share.layers), len(share.kv_heads), model.head_size)
 
 
-def _weight_bytes(model: Architecture, shares: Sequence[Share], backend: Backend) -> int:
-    return sum(Plan(tuple(list_parameters(model, share)), {}).bytes_in_memory(backend.dtype) for share in shares)
+def _weight_bytes(model: Architecture, shares: Sequence[Share], whole: Plan, backend: Backend) -> int:
+    return sum(_plan_of(model, share, whole).bytes_in_memory(backend.dtype) for share in shares)
 
 
-def _split_by_memory(model: Architecture, group: Group, backend: Backend, budget: int) -> list[int]:
+def _split_by_memory(model: Architecture, whole: Plan, group: Group, backend: Backend, budget: int) -> list[int]:
     layout = group.layout
     share = share_of(model, layout.parts, split_layers(model.layers, [1] * layout.stages), group.rank)
-    rooms = group.gather(budget - _weight_bytes(model, [dataclasses.replace(share, layers=range(0))], backend))
+    rooms = group.gather(budget - _weight_bytes(model, [dataclasses.replace(share, layers=range(0))], whole, backend))
     return split_layers(model.layers, [min(rooms[rank] for rank in layout.in_stage(s)) for s in range(layout.stages)])
 
 
@@ -161,10 +166,9 @@ def _check_alike(group: Group, backend: Backend) -> None:
 def _read(
     described: Description, plan: Plan, weights: Mapping[str, Any], backend: Backend, group: Group, reporter: Reporter
 ) -> dict[str, str]:
-    total = plan.bytes_kept
     group.gather(None)  # No rank reads a weight until every rank has passed its checks.
 
-    def progress(done: int) -> None:
+    def progress(done: int, total: int) -> None:
         group.enter("loading the weights")
         reporter.progress("loading weights", done, total)
 

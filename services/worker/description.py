@@ -1,5 +1,6 @@
 """What a model's small files and headers say. Nothing here touches a device, or reads a weight."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,15 +9,16 @@ from ..common.settings import WorkerSettings
 from ..common.sources import FolderSource
 from ..protocol.common_pb2 import Sampling
 from . import capacity
+from .checkpoint import quantized
 from .checkpoint.headers import read_headers
-from .checkpoint.plan import Plan, make_plan
+from .checkpoint.plan import Plan, make_plan, random_plan
 from .checkpoint.reading import Chunks, Part, read_in_order
 from .dtypes import BFLOAT16, DTYPES, DType
 from .models import describe_model
 from .models.architecture import Architecture
 from .models.config import Config
-from .models.decoder import list_parameters, skip_rules
 from .models.generation import read_default_sampling, read_eos_ids
+from .models.layers import list_parameters, skip_rules
 from .parallel.layout import share_of
 
 
@@ -41,6 +43,9 @@ def describe(source: FolderSource, settings: WorkerSettings) -> Description:
             fix="give the folder that holds config.json and the safetensors files",
         )
     model = describe_model(config := Config(values))
+    if quantization := config.section("quantization_config"):
+        quantized.check_method(quantization)
+        model = dataclasses.replace(model, group_size=quantized.assume(quantization, 0).group)
     generation = Config(source.read_json("generation_config.json") or {}, "generation_config.json")
     eos_ids, default_sampling = read_eos_ids(model.vocab_size, config, generation), read_default_sampling(generation)
     capacity.check_settings(settings, model.rotary.max_length)
@@ -52,9 +57,11 @@ def plan_checkpoint(described: Description, settings: WorkerSettings) -> tuple[P
     model, config = described.model, described.config
     parameters = tuple(list_parameters(model, share_of(model)))
     if settings.load_format == "dummy":
-        plan = Plan(parameters, {})
+        plan = random_plan(parameters, config.section("quantization_config"))
         stored = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
     else:
-        plan = make_plan(parameters, read_headers(described.source), skip_rules(model))
+        plan = make_plan(
+            parameters, read_headers(described.source), skip_rules(model), config.section("quantization_config")
+        )
         stored = plan.stored_dtype
     return plan, DTYPES.get(settings.dtype, stored)

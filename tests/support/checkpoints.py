@@ -31,7 +31,8 @@ RAGGED = {
 def write_checkpoint(folder, family, dtype=torch.bfloat16, shard_size="1GB", seed=0, **config):
     torch.manual_seed(seed)
     model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**RAGGED | config))
-    for name, parameter in model.named_parameters():  # Default norms and biases would hide faults.
+    choice_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
+    for name, parameter in [*model.named_parameters(), *choice_biases]:  # Default norms and biases would hide faults.
         mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 1.5 / parameter.shape[-1] ** 0.5)
         torch.nn.init.normal_(parameter, mean, spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -58,7 +59,9 @@ def edit_json(path, remove=(), **changes):
 
 
 def load_oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @torch.no_grad()

@@ -9,9 +9,10 @@ from tests.support.engines import SILENT
 from tokenyard.common.settings import WorkerSettings
 from tokenyard.common.units import ceil_div
 from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.worker.backends.composite import Composite, PieceForm, Router
 from tokenyard.worker.backends.cuda.backend import CudaBackend
 from tokenyard.worker.backends.cuda.runner import CudaRunner
-from tokenyard.worker.backends.interface import Attention, CacheShape, StepLimits
+from tokenyard.worker.backends.interface import Attention, Backend, CacheShape, StepLimits
 from tokenyard.worker.backends.slot_table import SlotLayout
 from tokenyard.worker.engine.step import Admission, Run, Step
 
@@ -64,6 +65,20 @@ class Bench:
             if length % 16:
                 cache[int(batch.table[slot, batch.layout.blocks + length // 16]), :, :, length % 16 :] = np.nan
         return cache
+
+    def composite(self, packing, rows, inputs, gated=False, experts=(), to_float=False):
+        return self.join([PieceForm(rows, inputs, 0, gated, packing, tuple(experts))], rows, gated, to_float)
+
+    def join(self, forms, rows, gated=False, to_float=False):
+        """With its own scales for every row, unlike a dummy model's."""
+        pieces = tuple((form, self.ours.new_piece(form)) for form in forms)
+        for seed, (form, piece) in enumerate(pieces):
+            Backend.write_random_piece(self.ours, piece, form, seed)
+        return Composite(pieces, rows, gated, to_float)
+
+    def routes(self, tokens, experts, chosen, held=None):
+        router = Router(experts, chosen, False, True, held or range(experts))
+        return self.reference.route(self.floats(tokens, experts), None, router, None)
 
     def assert_close(self, ours, expected, roundings=1):
         """To within so many roundings of each row's largest value."""

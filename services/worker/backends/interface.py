@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ...common.host import available_memory, total_memory
 from ..dtypes import FLOAT32, DType, RawArray
 from ..engine.step import Runner
+from .composite import Composite, PackedRows, PieceForm, Router, WideNorm, random_rows
 from .slot_table import SlotLayout
 
 # Each back end has its own type for each of these.
@@ -22,6 +23,8 @@ Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 LayerCache: TypeAlias = Any
 Batch: TypeAlias = Any
+Piece: TypeAlias = Any
+Routes: TypeAlias = Any  # Each token's experts, and their weights.
 
 Forward = Callable[[Batch, Sequence[LayerCache]], Activations]
 
@@ -117,11 +120,24 @@ class Backend(ABC):
             self.write_rows(matrix, first, RawArray(rows.reshape(-1, inputs).view(np.int32), FLOAT32))
 
     @abstractmethod
+    def new_piece(self, form: PieceForm) -> Piece:
+        """Room for a piece of a composite matrix. Write every row before using it."""
+
+    @abstractmethod
+    def write_piece(self, piece: Piece, place: int, first_row: int, rows: RawArray | PackedRows) -> None:
+        """To that place in its stack. The rows are packed if the piece is."""
+
+    def write_random_piece(self, piece: Piece, form: PieceForm, seed: int) -> None:
+        for place in range(form.stack):
+            self.write_piece(piece, place, 0, random_rows(form, form.rows, np.random.default_rng([seed, place])))
+
+    @abstractmethod
     def new_vector(self, values: NDArray[np.float32]) -> Vector:
         """A norm's weights, a bias or a table. The caller must not change `values` afterwards."""
 
     @abstractmethod
-    def write_vector(self, vector: Vector, values: NDArray[np.float32]) -> None: ...
+    def write_vector(self, vector: Vector, values: NDArray[np.float32]) -> None:
+        """At its start. A slice of a vector is a vector."""
 
     @abstractmethod
     def block_bytes(self, shape: CacheShape) -> int:
@@ -144,10 +160,7 @@ class Backend(ABC):
 
     def sum_parts(self, parts: Any, out: Any) -> None:
         """On torch's tensors, for an exchange: add the rows of `parts` from first to last, in float32."""
-        total = parts[0].float() + parts[1]
-        for part in parts[2:]:
-            total += part
-        out.copy_(total)
+        add_in_order(parts, out)
 
     @abstractmethod
     def embed(self, table: Matrix, batch: Batch, first_token: int = 0) -> Activations:
@@ -165,6 +178,30 @@ class Backend(ABC):
         """A linear, then silu(first half) * second half."""
 
     @abstractmethod
+    def mixed_linear(
+        self, x: Activations, matrix: Composite, bias: Vector | None, routes: Routes = None
+    ) -> Activations:
+        """A linear, gated if the matrix is. With routes it gives a row for each of a token's experts, and takes those
+        or the tokens' own rows. The row of an expert on another rank holds anything.
+        """
+
+    @abstractmethod
+    def route(self, logits: Activations, bias: Vector | None, router: Router, batch: Batch) -> Routes:
+        """`bias` is added to the scores for the choice alone."""
+
+    @abstractmethod
+    def combine(self, x: Activations, routes: Routes) -> Activations:
+        """Each token's weighted sum over this rank's experts, from its best to its last."""
+
+    @abstractmethod
+    def sum_squares(self, qkv: Activations, norm: WideNorm) -> Activations:
+        """[tokens, 2] in float32: of this rank's queries, and of the keys that it counts."""
+
+    @abstractmethod
+    def normalize(self, qkv: Activations, squares: Activations, norm: WideNorm) -> None:
+        """In place, given the sums over all ranks."""
+
+    @abstractmethod
     def rotate_and_store(self, qkv: Activations, attention: Attention, cache: LayerCache, batch: Batch) -> None:
         """Norm and rotate queries, in place, and keys. Write keys and values to the cache."""
 
@@ -174,4 +211,11 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:
-        """A linear, to float32, of only the rows that sample."""
+        """A linear, to float32, of only the rows that sample. The matrix may be a composite."""
+
+
+def add_in_order(parts: Any, out: Any) -> None:
+    total = parts[0].float() + parts[1]
+    for part in parts[2:]:
+        total += part
+    out.copy_(total)

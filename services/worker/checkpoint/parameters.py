@@ -7,30 +7,39 @@ from dataclasses import dataclass
 
 class Kind(enum.Enum):
     VECTOR = enum.auto()  # Held as float32.
+    TABLE = enum.auto()  # A matrix whose rows are also looked up, so it is never quantized.
     MATRIX = enum.auto()  # [outputs, inputs], held in the back end's own layout.
     GATED_MATRIX = enum.auto()  # A gate's rows, then as many rows that it gates.
+    FLOAT_MATRIX = enum.auto()  # Its products stay float32.
 
 
 @dataclass(frozen=True)
 class Source:
-    """The part of a stored tensor that one rank keeps."""
+    """The part of a stored tensor that one rank keeps. A quantized matrix is named as if it were not."""
 
     tensor: str
     shape: tuple[int, ...]  # Of the whole.
     kept: tuple[range, ...]  # For each dimension.
 
+    @property
+    def module(self) -> str:
+        return self.tensor.removesuffix(".weight")
+
 
 @dataclass(frozen=True)
 class Parameter:
-    """Its sources' rows, one source after the other."""
+    """Its sources' rows, one source after the other. With experts, each has its own sources, in turn."""
 
     name: str
     kind: Kind
     sources: tuple[Source, ...]
+    experts: range = range(0)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(len(source.kept[0]) for source in self.sources), *map(len, self.sources[0].kept[1:]))
+        """For one expert."""
+        rows = sum(len(source.kept[0]) for source in self.sources) // (len(self.experts) or 1)
+        return (rows, *map(len, self.sources[0].kept[1:]))
 
     @property
     def elements(self) -> int:

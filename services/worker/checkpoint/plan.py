@@ -3,16 +3,21 @@
 Every parameter has its sources, and every tensor is either read or skipped by a named rule.
 """
 
+import dataclasses
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...common.errors import quoted
 from ..dtypes import DType
+from ..models.config import Config
+from . import quantized
 from .headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 from .parameters import Kind, Parameter
+from .pieces import pieces_of
+from .quantized.scheme import FLOATS, Expected, Module, Scheme, unsupported
 
 _SAME_MODEL = "check that config.json and the safetensors files come from the same model"
 
@@ -21,43 +26,74 @@ _SAME_MODEL = "check that config.json and the safetensors files come from the sa
 class Plan:
     parameters: tuple[Parameter, ...]
     tensors: Mapping[str, StoredTensor]  # Those that any rank reads.
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)  # Of the sources that are quantized.
 
     @property
     def stored_dtype(self) -> DType:
-        """The type of most of the weights. It can differ from what config.json says."""
+        """The type of most of the plain weights. It can differ from what config.json says."""
         elements: Counter[str] = Counter()
-        for tensor in self.tensors.values():
-            elements[tensor.code] += math.prod(tensor.shape)
+        for source in (source for parameter in self.parameters for source in parameter.sources):
+            if source.tensor not in self.schemes:
+                elements[self.tensors[source.tensor].code] += math.prod(source.shape)
         return DTYPE_OF_CODE[elements.most_common(1)[0][0]]
 
-    @property
-    def bytes_kept(self) -> int:
-        """As stored."""
-        sources = (source for parameter in self.parameters for source in parameter.sources)
-        return sum(math.prod(map(len, s.kept)) * DTYPE_OF_CODE[self.tensors[s.tensor].code].size for s in sources)
-
     def bytes_in_memory(self, dtype: DType) -> int:
-        return sum(each.elements * (4 if each.kind is Kind.VECTOR else dtype.size) for each in self.parameters)
+        def size(parameter: Parameter) -> int:
+            packed = sum(piece.form.size(dtype) for piece in pieces_of(parameter, self.schemes))
+            return packed or parameter.elements * (4 if parameter.kind is Kind.VECTOR else dtype.size)
+
+        return sum(map(size, self.parameters))
+
+    def describe_types(self, dtype: DType) -> str:
+        return " and ".join([*sorted({scheme.code.value for scheme in self.schemes.values()}), dtype.name])
 
 
-def make_plan(parameters: Iterable[Parameter], stored: Mapping[str, StoredTensor], skip_rules: Iterable[str]) -> Plan:
+def make_plan(
+    parameters: Iterable[Parameter], stored: Mapping[str, StoredTensor], skip_rules: Iterable[str], quantization: Config
+) -> Plan:
     parameters = tuple(parameters)
-    wanted = {source.tensor: source.shape for parameter in parameters for source in parameter.sources}
-    if missing := [name for name in wanted if name not in stored]:
-        raise checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "config.json calls for it", _SAME_MODEL)
-    for name, shape in wanted.items():
-        tensor = stored[name]
-        if tensor.code not in DTYPE_OF_CODE:
-            because = f"it is {quoted(tensor.code)}, and the supported ones are {', '.join(DTYPE_OF_CODE)}"
-            raise checkpoint_fault(f"{name} has an unsupported type", because, "serve an unquantized checkpoint")
-        if tensor.shape != shape:
-            because = f"config.json implies {list(shape)}, and {tensor.path.name} holds {list(tensor.shape)}"
-            raise checkpoint_fault(f"{name} has the wrong shape", because, _SAME_MODEL)
-    skipped = re.compile("|".join(f"(?:{rule})" for rule in skip_rules))
+    sources = {source.tensor: (source, parameter.kind) for parameter in parameters for source in parameter.sources}
+    wanted, schemes = {}, {}
+    for name, (source, kind) in sources.items():
+        module = Module(source.module, source.shape[0], source.shape[-1], stored, quantization)
+        if kind is Kind.VECTOR or (scheme := quantized.detect(module)) is None:
+            wanted[name] = Expected(FLOATS, source.shape)
+            continue
+        if kind is Kind.TABLE:
+            raise unsupported("a quantized embedding", f"{module.name} must be in 16 or 32 bits")
+        if module.has("bias") and f"{module.name}.bias" not in sources:  # Old packers write zeros, which is checked.
+            scheme = dataclasses.replace(scheme, tensors={**scheme.tensors, "bias": Expected(FLOATS, source.shape[:1])})
+        schemes[name] = scheme
+        wanted |= {f"{module.name}.{suffix}": each for suffix, each in scheme.tensors.items()}
+    _check_tensors(wanted, stored)
+    rules = [*skip_rules, *(quantized.SKIP_RULES if schemes else ())]
+    skipped = re.compile("|".join(f"(?:{rule})" for rule in rules))
     if extra := [name for name in stored if name not in wanted and not skipped.fullmatch(name)]:
         because = "the model that config.json describes has no place for it, so its answers would be wrong"
         raise checkpoint_fault(f"the checkpoint also holds {_some(extra)}", because, _SAME_MODEL)
-    return Plan(parameters, {name: stored[name] for name in wanted})
+    return Plan(parameters, {name: stored[name] for name in wanted}, schemes)
+
+
+def random_plan(parameters: Iterable[Parameter], quantization: Config) -> Plan:
+    """With no checkpoint. A quantization_config is taken to cover the layers' linears."""
+    parameters = tuple(parameters)
+    matrices = [each for each in parameters if each.kind in (Kind.MATRIX, Kind.GATED_MATRIX) and each.name != "output"]
+    sources = [source for parameter in matrices for source in parameter.sources] if quantization else []
+    return Plan(parameters, {}, {source.tensor: quantized.assume(quantization, source.shape[1]) for source in sources})
+
+
+def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTensor]) -> None:
+    if missing := [name for name in wanted if name not in stored]:
+        raise checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "config.json calls for it", _SAME_MODEL)
+    for name, (codes, shape) in wanted.items():
+        tensor = stored[name]
+        if tensor.code not in codes:
+            because = f"it is {quoted(tensor.code)}, and the supported ones are {', '.join(codes)}"
+            fix = "serve a checkpoint that is unquantized, or in a supported format"
+            raise checkpoint_fault(f"{name} has an unsupported type", because, fix)
+        if tensor.shape != shape:
+            because = f"config.json implies {list(shape)}, and {tensor.path.name} holds {list(tensor.shape)}"
+            raise checkpoint_fault(f"{name} has the wrong shape", because, _SAME_MODEL)
 
 
 def _some(names: list[str]) -> str:

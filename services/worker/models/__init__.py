@@ -3,15 +3,18 @@
 from collections.abc import Callable
 
 from ...common.errors import Diagnosis, quoted
-from . import llama, mistral, qwen
+from . import llama, minimax, mistral, qwen
 from .architecture import Architecture
 from .config import Config
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "LlamaForCausalLM": llama.describe,
+    "MiniMaxM2ForCausalLM": minimax.describe,
     "MistralForCausalLM": mistral.describe,
+    "MixtralForCausalLM": mistral.describe_mixtral,
     "Qwen2ForCausalLM": qwen.describe_qwen2,
     "Qwen3ForCausalLM": qwen.describe_qwen3,
+    "Qwen3MoeForCausalLM": qwen.describe_qwen3_moe,
 }
 
 
@@ -25,12 +28,5 @@ def describe_model(config: Config) -> Architecture:
             where="reading config.json",
             because=f"`architectures` must hold one of {', '.join(FAMILIES)}",
             fix="serve a model of one of those families",
-        )
-    if quantization := config.section("quantization_config"):
-        raise Diagnosis(
-            f"the checkpoint is quantized ({quoted(quantization.get('quant_method', str, 'by an unnamed method'))})",
-            where="reading config.json",
-            because="only bfloat16, float16 and float32 weights are supported",
-            fix="serve the model's unquantized checkpoint",
         )
     return family(config)

@@ -6,6 +6,22 @@ from ...common.errors import quoted
 from .config import Config
 from .rotary import Rotary, read_rotary
 
+MOST_EXPERTS = 4096
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # For each token.
+    width: int
+    layers: tuple[int, ...]  # The others have a plain MLP.
+    module: str = "block_sparse_moe"
+    linears: tuple[str, ...] = ("w1", "w3", "w2")  # The gate, what it gates, and the way down.
+    sigmoid: bool = False  # Or else a softmax.
+    renormalizes: bool = True
+    choice_bias: bool = False  # It changes which experts are chosen, and not their weights.
+    whole: bool = False  # Tensor ranks each take some of the experts, and not some of each.
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -24,6 +40,10 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False  # An RMS norm on each head's query and key.
+    wide_qk_norm: bool = False  # One over all the heads' queries, and one over their keys.
+    experts: Experts | None = None
+    spare_layers: int = 0  # How many a checkpoint may hold past the last.
+    group_size: int = 0  # Of quantized weights: where tensor ranks are best split.
 
     @property
     def layers(self) -> int:
@@ -31,7 +51,15 @@ class Architecture:
 
 
 def read_decoder(
-    config: Config, name: str, *, vocab_size: int, mlp_size: int, positions: int, kv_heads: int = 0, head_size: int = 0
+    config: Config,
+    name: str,
+    *,
+    vocab_size: int,
+    mlp_size: int,
+    positions: int,
+    kv_heads: int = 0,
+    head_size: int = 0,
+    partly_rotary: bool = False,
 ) -> Architecture:
     """Read the keys that all families share. The arguments are the family's defaults in transformers."""
     hidden_size, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
@@ -56,10 +84,20 @@ def read_decoder(
         kv_heads=kv_heads,
         head_size=head_size,
         norm_eps=config.positive("rms_norm_eps", 1e-6),
-        rotary=read_rotary(config, head_size, config.size("max_position_embeddings", positions)),
+        rotary=read_rotary(config, head_size, config.size("max_position_embeddings", positions), partly_rotary),
         tied_embeddings=config.get("tie_word_embeddings", bool, False),
         windows=(0,) * layers,
     )
+
+
+def read_experts(config: Config, base: Architecture, count: int, chosen: int) -> Experts:
+    """In every layer, and as wide as the MLP."""
+    count = config.size("num_local_experts", config.size("num_experts", count))
+    if count > MOST_EXPERTS:
+        raise config.wrong("num_local_experts", f"it is {count}, and the limit is {MOST_EXPERTS}")
+    if (chosen := config.size("num_experts_per_tok", chosen)) > count:
+        raise config.wrong("num_experts_per_tok", f"it is {chosen}, and there are {count} experts")
+    return Experts(count, chosen, base.mlp_size, tuple(range(base.layers)))
 
 
 def read_windows(config: Config, layers: int, window: int, first_windowed: int) -> tuple[int, ...]:

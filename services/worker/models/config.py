@@ -68,6 +68,10 @@ class Config:
         """For the keys where transformers tells null from absent."""
         return None if key in self.values and self.values[key] is None else self.size(key, default)
 
+    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
+        missing = {key: value for key, value in defaults.items() if self.values.get(key) is None}
+        return Config(self.values | missing, self._filename, self._prefix)
+
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict[str, Any], {}), self._filename, f"{self._prefix}{key}.")
 

@@ -1,75 +1,15 @@
-"""The decoder that all families share: which parameters a rank has, and how it uses them."""
+"""The decoder that all families share: how a rank uses its parameters."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..backends.composite import Composite, Router, WideNorm
 from ..backends.interface import Activations, Attention, Backend, Batch, LayerCache, Vector
-from ..checkpoint.parameters import Kind, Parameter, Source
 from ..parallel.layout import Share
 from .architecture import Architecture
 
 if TYPE_CHECKING:
     from ..parallel.team import Team
-
-Extent = tuple[int, range]  # A dimension's size, and the part of it that is kept.
-
-
-def list_parameters(model: Architecture, share: Share) -> Iterator[Parameter]:
-    def of_heads(count: int, own: range) -> Extent:
-        return count * model.head_size, range(own.start * model.head_size, own.stop * model.head_size)
-
-    hidden, vocab, inner = _whole(model.hidden_size), (model.vocab_size, share.vocab), (model.mlp_size, share.mlp)
-    queries, keys = of_heads(model.heads, share.heads), of_heads(model.kv_heads, share.kv_heads)
-    adds_bias = share.part == 0  # To a product that tensor ranks then sum.
-    if share.embeds or (share.outputs and model.tied_embeddings):
-        yield from _linear("embedding", {"model.embed_tokens": vocab}, hidden)
-    for layer in share.layers:
-        block = f"model.layers.{layer}"
-        attention, mlp = f"{block}.self_attn", f"{block}.mlp"
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        yield _norm(f"{layer}.attention_norm", f"{block}.input_layernorm", model.hidden_size)
-        yield from _linear(f"{layer}.qkv", qkv, hidden, model.qkv_bias)
-        if model.qk_norm:
-            yield _norm(f"{layer}.q_norm", f"{attention}.q_norm", model.head_size)
-            yield _norm(f"{layer}.k_norm", f"{attention}.k_norm", model.head_size)
-        yield from _linear(f"{layer}.out", {f"{attention}.o_proj": hidden}, queries, model.output_bias and adds_bias)
-        yield _norm(f"{layer}.mlp_norm", f"{block}.post_attention_layernorm", model.hidden_size)
-        yield from _linear(f"{layer}.gate_up", gate_up, hidden, model.mlp_bias, Kind.GATED_MATRIX)
-        yield from _linear(f"{layer}.down", {f"{mlp}.down_proj": hidden}, inner, model.mlp_bias and adds_bias)
-    if share.outputs:
-        yield _norm("final_norm", "model.norm", model.hidden_size)
-        if not model.tied_embeddings:
-            yield from _linear("output", {"lm_head": vocab}, hidden)
-
-
-def skip_rules(model: Architecture) -> dict[str, str]:
-    """Patterns of tensors that a checkpoint may hold and the decoder does not read, each with its reason."""
-    rules = {r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "computed from the config"}
-    if model.tied_embeddings:
-        rules[r"lm_head\.weight"] = "tied to the embedding"
-    return rules
-
-
-def _whole(size: int) -> Extent:
-    return size, range(size)
-
-
-def _source(tensor: str, *extents: Extent) -> Source:
-    return Source(tensor, tuple(size for size, _ in extents), tuple(kept for _, kept in extents))
-
-
-def _norm(name: str, module: str, size: int) -> Parameter:
-    return Parameter(name, Kind.VECTOR, (_source(f"{module}.weight", _whole(size)),))
-
-
-def _linear(
-    name: str, modules: dict[str, Extent], inputs: Extent, bias: bool = False, kind: Kind = Kind.MATRIX
-) -> Iterator[Parameter]:
-    yield Parameter(name, kind, tuple(_source(f"{module}.weight", rows, inputs) for module, rows in modules.items()))
-    if bias:
-        sources = tuple(_source(f"{module}.bias", rows) for module, rows in modules.items())
-        yield Parameter(f"{name}.bias", Kind.VECTOR, sources)
 
 
 class Decoder:
@@ -105,13 +45,14 @@ class Decoder:
         residual, x = self._first_residual(batch), None
         for (layer, attention), cache in zip(self._attention.items(), caches, strict=True):
             x = ops.add_norm(residual, x, weights[f"{layer}.attention_norm"], eps)
-            x = ops.linear(x, *self._with_bias(f"{layer}.qkv"))
+            x = self._linear(x, f"{layer}.qkv")
+            if self._model.wide_qk_norm:
+                self._norm_across_heads(x, weights[f"{layer}.wide_norm"])
             ops.rotate_and_store(x, attention, cache, batch)
             x = ops.attend(x, attention, cache, batch)
-            x = self._summed(ops.linear(x, *self._with_bias(f"{layer}.out")))
+            x = self._summed(self._linear(x, f"{layer}.out"))
             x = ops.add_norm(residual, x, weights[f"{layer}.mlp_norm"], eps)
-            x = ops.gated_linear(x, *self._with_bias(f"{layer}.gate_up"))
-            x = self._summed(ops.linear(x, *self._with_bias(f"{layer}.down")))
+            x = self._summed(self._mlp(x, layer, batch))
         if self._team and not self._share.outputs:
             return ops.between_ranks(self._team.pass_on, residual, x)
         return self._logits(ops.add_norm(residual, x, weights["final_norm"], eps), batch)
@@ -125,6 +66,23 @@ class Decoder:
         if self._tensor_team:
             ops.between_ranks(self._tensor_team.merge, residual)
         return residual
+
+    def _norm_across_heads(self, qkv: Activations, weight: Vector) -> None:
+        model, share, size = self._model, self._share, self._model.head_size
+        heads = (len(share.heads), len(share.kv_heads), len(share.heads) + share.borrows_a_kv_head)
+        widths = [count * size for count in (*heads, model.heads, model.kv_heads)]
+        norm = WideNorm(weight, widths[0], widths[1], widths[2], widths[3], widths[4], model.norm_eps)
+        self._ops.normalize(qkv, self._summed(self._ops.sum_squares(qkv, norm)), norm)
+
+    def _mlp(self, x: Activations, layer: int, batch: Batch) -> Activations:
+        ops, weights, experts = self._ops, self._weights, self._model.experts
+        if not experts or layer not in experts.layers:
+            return self._linear(self._linear(x, f"{layer}.gate_up", gated=True), f"{layer}.down")
+        router = Router(experts.count, experts.chosen, experts.sigmoid, experts.renormalizes, self._share.experts)
+        routes = ops.route(self._linear(x, f"{layer}.router"), weights.get(f"{layer}.choice_bias"), router, batch)
+        for name in ("gate_up", "down"):
+            x = ops.mixed_linear(x, weights[f"{layer}.{name}"], None, routes)
+        return ops.combine(x, routes)
 
     def _summed(self, x: Activations) -> Activations:
         if self._tensor_team:
@@ -142,5 +100,7 @@ class Decoder:
         ops.between_ranks(self._tensor_team.gather_logits, own, whole)
         return whole
 
-    def _with_bias(self, name: str) -> tuple[Any, Vector | None]:
-        return self._weights[name], self._weights.get(f"{name}.bias")
+    def _linear(self, x: Activations, name: str, gated: bool = False) -> Activations:
+        ops, matrix = self._ops, self._weights[name]
+        op = ops.mixed_linear if isinstance(matrix, Composite) else ops.gated_linear if gated else ops.linear
+        return op(x, matrix, self._weights.get(f"{name}.bias"))

@@ -37,12 +37,15 @@ class _Unscaled:
     trained: int  # The length before the context was extended.
 
 
-def read_rotary(config: Config, size: int, positions: int) -> Rotary:
+def read_rotary(config: Config, size: int, positions: int, partly: bool = False) -> Rotary:
     options = config.section("rope_scaling") or config.section("rope_parameters")
     theta = options.positive("rope_theta", config.positive("rope_theta", 10000.0))
-    for owner in (config, options):
-        if owner.positive("partial_rotary_factor", 1.0) != 1:
-            raise owner.wrong("partial_rotary_factor", "this family rotates whole heads")
+    owner = options if options.values.get("partial_rotary_factor") else config
+    share = owner.positive("partial_rotary_factor", config.size("rotary_dim", size) / size if partly else 1.0)
+    if share != 1 and not partly:
+        raise owner.wrong("partial_rotary_factor", "this family rotates whole heads")
+    if share > 1 or (size := int(size * share + 1e-6)) % 2 or not size:
+        raise owner.wrong("partial_rotary_factor", "it, or `rotary_dim`, must leave an even part of a head")
     kind = options.get("rope_type", str, options.get("type", str, "default"))
     if kind not in _SCALINGS:
         raise options.wrong("rope_type", f"it is {quoted(kind)}, and the supported ones are {', '.join(_SCALINGS)}")

@@ -27,6 +27,7 @@ class Seat(NamedTuple):
 class Group:
     layout, rank = Layout(), 0
     partition: Sequence[int] = ()  # As the user gave it.
+    whole_experts = False
     way = ""  # How the ranks exchange data, in words.
 
     def __init__(self, seat: Seat | None = None) -> None:

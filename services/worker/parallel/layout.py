@@ -9,6 +9,7 @@ from ...common.units import ceil_div
 from ..models.architecture import Architecture
 
 _MOST_SUGGESTIONS = 6
+_UNITS = {64: 1024, 32: 32, 8: 8, 1: 1}  # Each with the least share that it suits.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,10 @@ class Share:
     heads: range
     kv_heads: range
     head_starts: tuple[int, ...]  # As in Attention, among its own heads.
+    borrows_a_kv_head: bool  # The rank before has its first one too.
     mlp: range
+    experts: range
+    expert_width: range
     vocab: range
     part: int
     embeds: bool
@@ -72,12 +76,19 @@ def share_of(model: Architecture, parts: int = 1, partition: Sequence[int] = (),
     bounds = [0, *itertools.accumulate(partition or [model.layers])]
     heads, group = _cut(model.heads, parts, 1)[part], model.heads // model.kv_heads
     kv_heads = range(heads.start // group, ceil_div(heads.stop, group))
+    experts = expert_width = range(0)
+    if sparse := model.experts:
+        experts = _cut(sparse.count, parts, 1)[part] if sparse.whole else range(sparse.count)
+        expert_width = range(sparse.width) if sparse.whole else split_width(sparse.width, parts, model.group_size)[part]
     return Share(
         layers=range(bounds[stage], bounds[stage + 1]),
         heads=heads,
         kv_heads=kv_heads,
         head_starts=(*(max(0, head * group - heads.start) for head in kv_heads), len(heads)),
-        mlp=split_width(model.mlp_size, parts)[part],
+        borrows_a_kv_head=heads.start % group > 0,
+        mlp=split_width(model.mlp_size, parts, model.group_size)[part],
+        experts=experts,
+        expert_width=expert_width,
         vocab=split_width(model.vocab_size, parts)[part],
         part=part,
         embeds=stage == 0,
@@ -85,9 +96,14 @@ def share_of(model: Architecture, parts: int = 1, partition: Sequence[int] = (),
     )
 
 
-def split_width(size: int, parts: int) -> list[range]:
-    """The CUDA linear needs multiples of 8, and reads multiples of 64 faster."""
-    return _cut(size, parts, 64 if size >= 1024 * parts else 8 if size >= 8 * parts else 1)
+def split_width(size: int, parts: int, group: int = 0) -> list[range]:
+    """On the borders of quantized groups, unless the shares would be far from even; then on those of the kernels' own.
+
+    The CUDA linear needs multiples of 8, and reads multiples of 64 faster.
+    """
+    if group and (size % (group * parts) == 0 or size >= 8 * group * parts):
+        return _cut(size, parts, group)
+    return _cut(size, parts, next(unit for unit, least in _UNITS.items() if size >= least * parts or unit == 1))
 
 
 def _cut(size: int, parts: int, unit: int) -> list[range]:
@@ -117,9 +133,14 @@ def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | No
     parts, stages, machines = layout.parts, layout.stages, layout.machines
     typed = _flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
     needed, ranks, other = replicas * ceil_div(layout.ranks, machines), layout.ranks, ""
-    if parts > _most_parts(model):
-        what = "attention heads" if parts > model.heads else "MLP rows" if parts > model.mlp_size else "tokens"
-        because = f"each tensor rank needs some of the {what}, and the model has {_most_parts(model)}"
+    if settings.enable_expert_parallel and not model.experts:
+        raise refusal("cannot use --enable-expert-parallel", "the model is not a mixture of experts", "leave it out")
+    divided = {"attention heads": model.heads, "MLP rows": model.mlp_size, "tokens": model.vocab_size}
+    if sparse := model.experts:
+        divided |= {"experts": sparse.count} if settings.enable_expert_parallel else {"experts' rows": sparse.width}
+    if parts > (most_parts := min(divided.values())):
+        what = min(divided, key=divided.__getitem__)
+        because = f"each tensor rank needs some of the {what}, and the model has {most_parts}"
     elif stages > model.layers:
         because = f"each stage needs a layer, and the model has {model.layers}"
     elif ranks % machines:
@@ -134,7 +155,8 @@ def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | No
         raise refusal(f"cannot use {typed}", because, f"lower -dp to {gpus}{other}")
     most = ceil_div(ranks, machines) if gpus is None else min(ceil_div(ranks, machines), gpus // replicas)
     fix = "use " + (
-        ", or ".join(itertools.islice(_layouts(model, most, machines), _MOST_SUGGESTIONS)) or "fewer machines"
+        ", or ".join(itertools.islice(_layouts(model, most_parts, most, machines), _MOST_SUGGESTIONS))
+        or "fewer machines"
     )
     raise refusal(f"cannot use {typed}", because, fix + other)
 
@@ -149,19 +171,14 @@ def _check_partition(partition: list[int], stages: int, layers: int) -> None:
         )
 
 
-def _layouts(model: Architecture, most_per_machine: int, machines: int) -> Iterator[str]:
+def _layouts(model: Architecture, most_parts: int, most_per_machine: int, machines: int) -> Iterator[str]:
     """Those with the most ranks that any can have."""
-    most_parts = _most_parts(model)
     for count in range(min(most_per_machine, most_parts * model.layers // machines), 0, -1):
         ranks = count * machines
         stages = [each for each in range(1, model.layers + 1) if ranks % each == 0 and ranks // each <= most_parts]
         if stages:
             yield from (_flags(ranks // each, each) for each in stages)
             return
-
-
-def _most_parts(model: Architecture) -> int:
-    return min(model.heads, model.mlp_size, model.vocab_size)
 
 
 def _flags(parts: int, stages: int) -> str:

@@ -42,6 +42,7 @@ class RankGroup(Group):
             Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
         )
         self._master, self._wanted = (settings.master_addr or "", settings.master_port or 0), settings.collectives
+        self.whole_experts = settings.enable_expert_parallel
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
         self._check: Callable[[], None] = lambda: None

@@ -84,7 +84,9 @@ def test_a_scaling_sets_the_longest_context(scaling, length):
         ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"rope_scaling": {"type": "linear"}}, "`rope_scaling.factor`"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ({"family": "Mixtral", "num_experts_per_tok": 9}, "there are 8 experts"),
+        ({"family": "MiniMaxM2", "rotary_dim": 7}, "an even part of a head"),
+        ({"family": "MiniMaxM2", "scoring_func": "softmax"}, "`scoring_func`"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused_by_name(values, named):

@@ -16,6 +16,13 @@ def rope(kind, **options):
 EXTENDED = {"factor": 4.0, "original_max_position_embeddings": 256}
 LONG = {"long_factor": [1.0, 2.0, 3.0, 5.0, 8.0], "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4], **EXTENDED}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
+SPARSE = {"num_experts": 19, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+MINIMAX = {
+    "num_local_experts": 9,
+    "num_experts_per_tok": 4,
+    "head_dim": 16,
+    **rope("default", partial_rotary_factor=0.5),
+}
 CASES = {
     "llama": ("Llama", {}),
     "llama, tied, with biases": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -34,6 +41,11 @@ CASES = {
     "qwen3": ("Qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3, windowed, with biases": ("Qwen3", {"head_dim": 24, "attention_bias": True, **WINDOWED}),
     "mistral": ("Mistral", {"sliding_window": None, "head_dim": 64}),
+    "mixtral": ("Mixtral", {"num_local_experts": 5, "sliding_window": 300}),
+    "mixtral, one expert a token": ("Mixtral", {"num_local_experts": 3, "num_experts_per_tok": 1}),
+    "qwen3-moe, with a plain layer": ("Qwen3Moe", SPARSE | {"mlp_only_layers": [0], "head_dim": 16}),
+    "qwen3-moe, renormalized": ("Qwen3Moe", SPARSE | {"norm_topk_prob": True, "attention_bias": True}),
+    "minimax-m2": ("MiniMaxM2", MINIMAX),
     "mistral, windowed": ("Mistral", {"sliding_window": 300}),
 }
 PROMPT = random_tokens(530)  # Past the trained length, the windows and two of attention's segments.
@@ -56,6 +68,8 @@ def checkpoint(tmp_path_factory):
 def test_logprobs_match_transformers(checkpoint, case, backend, dtype, tolerance):
     folder, oracle = checkpoint(case)
     model = load(folder, dtype=dtype, max_num_batched_tokens=200, **backend)
+    if dtype == "auto" and hasattr(oracle.config, "num_experts_per_tok"):
+        tolerance = 0.25  # Among 530 tokens, rounding the cache tips some near tie between two experts.
     assert worst_error(oracle, PROMPT, generate(model, PROMPT, 6)) < tolerance
 
 

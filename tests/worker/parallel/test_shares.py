@@ -14,7 +14,7 @@ from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.engine.step import Admission, Run, Step
 from tokenyard.worker.models import describe_model
 from tokenyard.worker.models.config import Config
-from tokenyard.worker.models.decoder import list_parameters
+from tokenyard.worker.models.layers import list_parameters
 from tokenyard.worker.parallel.layout import check_layout, share_of, split_layers
 from tokenyard.worker.parallel.steps import decode, encode
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ....common.units import round_up
 from ...dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ...engine.block_pool import BLOCK_SIZE
+from ..composite import Composite, PackedRows, PieceForm, Router, WideNorm
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
 from . import native
 from .memory import Arena
@@ -41,11 +42,36 @@ class CpuBackend(Backend):
         kernels, bits, code = self._kernels, rows.bits, native.TYPE_CODES[rows.dtype]
         kernels.library.write_matrix_rows(kernels.pool, matrix, first_row, len(bits), bits.ctypes.data, code)
 
+    def new_piece(self, form: PieceForm) -> native.Matrix:
+        packing, places = form.packing, form.places
+        inputs, kind, group = (packing.inputs, packing.code, packing.group) if packing else (form.inputs, self.dtype, 0)
+        one = form._replace(
+            rows=round_up(form.rows, native.PANEL), experts=(), packing=packing and packing._replace(reordered=False)
+        )
+        size = round_up(one.size(self.dtype), 64)
+        orders = np.empty((form.stack, inputs), np.int32) if packing and packing.reordered else None
+        piece = native.Matrix(
+            *(self._arena.allocate(form.stack * size), form.rows, inputs, native.TYPE_CODES[kind], form.gated, group),
+            *(len(places), size, places.ctypes.data, None if orders is None else orders.ctypes.data),
+        )
+        piece.arrays = places, orders
+        return piece
+
+    def write_piece(self, piece: native.Matrix, place: int, first_row: int, rows: RawArray | PackedRows) -> None:
+        one, kernels = native.Matrix.from_buffer_copy(piece), self._kernels
+        one.data += place * piece.place_bytes
+        if isinstance(rows, RawArray):
+            return self.write_rows(one, first_row, rows)
+        addresses = rows.codes.ctypes.data, rows.scales.ctypes.data
+        kernels.library.write_packed_matrix_rows(kernels.pool, one, first_row, len(rows.codes), *addresses)
+        if rows.order is not None:
+            piece.arrays[1][place] = rows.order
+
     def new_vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
     def write_vector(self, vector: Floats, values: Floats) -> None:
-        vector[:] = values
+        vector[: len(values)] = values
 
     def block_bytes(self, shape: CacheShape) -> int:
         # A block holds all layers, so that the cache fills from one end. It takes an odd number of heads' room, so
@@ -81,11 +107,51 @@ class CpuBackend(Backend):
         return out
 
     def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None) -> Buffer:
-        out = x.recording.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs)
-        x.recording.forward.record("linear", out.rows, x.rows, matrix, bias)
+        out = x.recording.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs, x.sampled_only)
+        x.recording.forward.record("linear", out.rows, x.rows, matrix, bias, None)
         return out
 
     gated_linear = linear  # The matrix's layout says which it is.
+
+    def mixed_linear(
+        self, x: Buffer, matrix: Composite, bias: Floats | None, routes: native.Routes | None = None
+    ) -> Buffer:
+        batch, times = x.recording, routes.chosen if routes else 1
+        out, by_token = batch.new_buffer(matrix.width, x.sampled_only, times), bool(routes) and not x.by_pair
+        for form, piece in matrix.pieces:
+            own = x
+            if by_token or piece.orders:
+                own = batch.new_buffer(piece.inputs, x.sampled_only, times)
+                batch.forward.record("arrange", own.rows, x.rows, piece, routes, by_token)
+            target = native.Rows.from_buffer_copy(out.rows)
+            target.data, target.width = target.data + 4 * form.column, form.outputs
+            batch.forward.record(
+                "linear", target, own.rows, piece, None if bias is None else bias[form.column :], routes
+            )
+        if matrix.gates_later:
+            products, out = out, batch.new_buffer(matrix.rows // 2, x.sampled_only, times)
+            batch.forward.record("gate", out.rows, products.rows)
+        out.by_pair = bool(routes)
+        return out
+
+    def route(self, logits: Buffer, bias: Floats | None, router: Router, batch: Recording) -> native.Routes:
+        batch.forward.record("route", routes := batch.new_routes(router), logits.rows, bias)
+        return routes
+
+    def combine(self, x: Buffer, routes: native.Routes) -> Buffer:
+        out = x.recording.new_buffer(x.rows.width)
+        x.recording.forward.record("combine", out.rows, x.rows, routes)
+        return out
+
+    def sum_squares(self, qkv: Buffer, norm: WideNorm) -> Buffer:
+        out = qkv.recording.new_buffer(2)
+        qkv.recording.forward.record("sum_squares", out.rows, qkv.rows, native.WideNorm(None, *norm[1:]))
+        return out
+
+    def normalize(self, qkv: Buffer, squares: Buffer, norm: WideNorm) -> None:
+        described = native.WideNorm(norm.weight.ctypes.data, *norm[1:])
+        described.kept_alive = norm.weight
+        qkv.recording.forward.record("normalize", qkv.rows, squares.rows, described)
 
     def rotate_and_store(self, qkv: Buffer, attention: Attention, cache: LayerCache, batch: Recording) -> None:
         batch.forward.record("rotate_and_store", qkv.rows, self._describe(attention, cache), batch.batch)
@@ -95,11 +161,14 @@ class CpuBackend(Backend):
         batch.forward.record("attend", out.rows, qkv.rows, self._describe(attention, cache), batch.batch)
         return out
 
-    def logits(self, x: Buffer, matrix: native.Matrix, batch: Recording) -> Buffer:
-        picked, out = (batch.new_buffer(width, sampled_only=True) for width in (matrix.inputs, matrix.outputs))
+    def logits(self, x: Buffer, matrix: native.Matrix | Composite, batch: Recording) -> Buffer:
+        picked = batch.new_buffer(x.rows.width, sampled_only=True)
         batch.forward.record("pick_sampled", picked.rows, x.rows, batch.batch)
-        batch.forward.record("linear", out.rows, picked.rows, matrix, None)
-        return out
+        return (
+            self.mixed_linear(picked, matrix, None)
+            if isinstance(matrix, Composite)
+            else self.linear(picked, matrix, None)
+        )
 
     def _head_bytes(self, shape: CacheShape) -> int:
         return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, native.PANEL)) * self.cache_dtype.size

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ...dtypes import BFLOAT16, FLOAT16, FLOAT32
+from ..composite import Code
 
 PANEL = 32
-TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2}
+TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5}
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _FLAGS_NEEDED = {"avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": _AVX2}
@@ -39,11 +40,31 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Rows(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "data count"), *_fields(c_int32, "width stride"))
+    _fields_ = (*_fields(c_void_p, "data count"), *_fields(c_int32, "width stride times"))
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *_fields(c_int32, "outputs inputs type gated"))
+    _fields_ = (
+        ("data", c_void_p),
+        *_fields(c_int32, "outputs inputs type gated group experts"),
+        ("place_bytes", c_int64),
+        *_fields(c_void_p, "places orders"),
+    )
+
+
+class Routes(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int32, "experts chosen sigmoid renormalizes first_held end_held"),
+        *_fields(c_void_p, "rows weights tokens starts"),
+    )
+
+
+class WideNorm(ctypes.Structure):
+    _fields_ = (
+        ("weight", c_void_p),
+        *_fields(c_int32, "queries keys first_counted all_queries all_keys"),
+        ("eps", c_float),
+    )
 
 
 class Batch(ctypes.Structure):
@@ -66,6 +87,7 @@ class Attention(ctypes.Structure):
 def open_library(path: Path) -> ctypes.CDLL:
     """Calls release the GIL."""
     rows, matrix, batch, attention = POINTER(Rows), POINTER(Matrix), POINTER(Batch), POINTER(Attention)
+    routes, norm = POINTER(Routes), POINTER(WideNorm)
     signatures: dict[str, list[Any]] = {
         "new_pool": [c_int32],
         "delete_pool": [c_void_p],
@@ -74,10 +96,17 @@ def open_library(path: Path) -> ctypes.CDLL:
         "delete_program": [c_void_p],
         "run_program": [c_void_p, c_void_p],
         "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
+        "write_packed_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_void_p],
         "record_embed": [c_void_p, rows, matrix, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
-        "record_linear": [c_void_p, rows, rows, matrix, c_void_p],
+        "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes],
+        "record_arrange": [c_void_p, rows, rows, matrix, routes, c_int32],
+        "record_gate": [c_void_p, rows, rows],
+        "record_route": [c_void_p, routes, rows, c_void_p],
+        "record_combine": [c_void_p, rows, rows, routes],
+        "record_sum_squares": [c_void_p, rows, rows, norm],
+        "record_normalize": [c_void_p, rows, rows, norm],
         "record_rotate_and_store": [c_void_p, rows, attention, batch],
         "record_attend": [c_void_p, rows, rows, attention, batch],
         "record_sample": [c_void_p, c_void_p, rows, batch],

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ....common.units import round_up
 from ...engine.step import Runner, Step, StepResult
+from ..composite import Router
 from ..interface import Role, StepLimits
 from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
 from . import native
@@ -45,12 +46,14 @@ class Program:
         self._kernels.library.run_program(self._kernels.pool, self._handle)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Buffer:
     """Activations. Once the model drops the last reference, a later op gets the same memory."""
 
     rows: native.Rows
     recording: "Recording"
+    sampled_only: bool
+    by_pair: bool = False  # Its rows are experts', in the routes' order.
 
 
 class Recording(Runner):
@@ -69,22 +72,34 @@ class Recording(Runner):
         addresses = [array.ctypes.data for array in (*self._inputs, self.table)]
         self.batch = native.Batch(0, 0, 0, *addresses, layout.width, layout.blocks, layout.tokens)
         self._arena = arena  # It also holds the weights and the cache, which the programs point into.
+        self._routes: dict[Router, native.Routes] = {}
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # Addresses, by size.
 
     @property
     def progress(self) -> int:
         return int(self._kernels.library.pool_progress(self._kernels.pool))
 
-    def new_buffer(self, width: int, sampled_only: bool = False) -> Buffer:
-        # The extra cache line keeps rows whose width is a power of two from sharing cache sets.
-        stride = round_up(width, native.PANEL) + 16
-        size = 4 * stride * (self._limits.sequences if sampled_only else self._limits.tokens)
+    def new_buffer(self, width: int, sampled_only: bool = False, times: int = 1) -> Buffer:
+        # A piece of a matrix may write a panel past its end, wherever it starts. The extra cache line keeps rows whose
+        # width is a power of two from sharing cache sets.
+        stride = round_up(width, native.PANEL) + native.PANEL + 16
+        size = 4 * stride * times * (self._limits.sequences if sampled_only else self._limits.tokens)
         spare = self._spare[size]
         address = spare.pop() if spare else self._arena.allocate(size)
         count = native.Batch.sampled if sampled_only else native.Batch.tokens
-        buffer = Buffer(native.Rows(address, ctypes.addressof(self.batch) + count.offset, width, stride), self)
+        buffer = Buffer(
+            native.Rows(address, ctypes.addressof(self.batch) + count.offset, width, stride, times), self, sampled_only
+        )
         weakref.finalize(buffer, spare.append, address)
         return buffer
+
+    def new_routes(self, router: Router) -> native.Routes:
+        """Every layer has the same, since one is done with them before the next starts."""
+        if router not in self._routes:
+            sizes = [*[self._limits.tokens * router.chosen] * 3, router.experts + 1]
+            arrays = [self._arena.allocate(4 * size) for size in sizes]
+            self._routes[router] = native.Routes(*router[:-1], router.held.start, router.held.stop, *arrays)
+        return self._routes[router]
 
     def record_call(self, exchange: Callable[..., None], operands: Sequence[Buffer]) -> None:
         places = [each.rows for each in operands]  # Not the buffers, whose memory later ops may have.

@@ -3,15 +3,18 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
 from ....common.reporter import Reporter
 from ....common.settings import WorkerSettings
-from ...dtypes import FLOAT32, DType
+from ...dtypes import FLOAT32, DType, RawArray
+from ..composite import PieceForm, random_rows
 from ..interface import CacheShape, Forward, Memory, StepLimits
 from ..reference.backend import ReferenceBackend
+from ..reference.pieces import TorchPiece
 from ..reference.runner import TorchBatch
 from .gpu import Gpu
 from .ops import OPS, KernelOps
@@ -29,7 +32,7 @@ class CudaBackend(ReferenceBackend):
         self.gpu, self._settings, self._reporter = gpu, settings, reporter
         self.kernels = KernelOps(gpu, dtype)
         self.fallbacks: dict[str, str] = {}  # Why, for each op that the reference runs.
-        self._compiler = ""
+        self._compiler, self._used = "", list(OPS)  # People are told only of the ops that their model has.
         try:
             if settings.backend == "reference":
                 raise KernelError("--backend asks for the reference")
@@ -67,6 +70,19 @@ class CudaBackend(ReferenceBackend):
     def write_random(self, matrix: Tensor, shape: tuple[int, ...], seed: int) -> None:
         matrix.normal_(0, shape[1] ** -0.5, generator=torch.Generator(matrix.device).manual_seed(seed))
 
+    def new_piece(self, form: PieceForm) -> TorchPiece:
+        with _out_of_memory("making room for the weights", "end the other programs that use the GPU"):
+            return super().new_piece(form)
+
+    def write_random_piece(self, piece: TorchPiece, form: PieceForm, seed: int) -> None:
+        """The host makes one row, whose scales and order serve for all."""
+        if isinstance(row := random_rows(form, 1, np.random.default_rng(seed)), RawArray):
+            return self.write_random(piece.weights, (form.rows, form.inputs), seed)
+        piece.weights.view(torch.uint8).random_(generator=torch.Generator(self.gpu.place).manual_seed(seed))
+        for target, values in ((piece.scales, row.scales), (piece.order, row.order)):
+            if target is not None:
+                target.copy_(torch.from_numpy(values).to(self.gpu.place))
+
     def new_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
         with _out_of_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             return super().new_cache(shape, blocks)
@@ -88,7 +104,7 @@ class CudaBackend(ReferenceBackend):
         for op in OPS:
             setattr(self, op, test.watch(op, self._reference(op)))
         self._run(forward, varied_step(limits.layout), shape)
-        self.fallbacks = test.failures
+        self.fallbacks, self._used = test.failures, [op for op in OPS if op in test.used]
         self._settle()
         for (op, _), products in test.products.items():
             if op not in self.fallbacks:
@@ -109,13 +125,13 @@ class CudaBackend(ReferenceBackend):
         """Put each op in its place, and say what the back end now is."""
         for op in OPS:
             setattr(self, op, self._reference(op) if op in self.fallbacks else getattr(self.kernels, op))
-        gpu, by_torch = self.gpu, [op for op in OPS if op in self.fallbacks]
+        gpu, by_torch = self.gpu, [op for op in self._used if op in self.fallbacks]
         notes = [gpu.name]
-        if 0 < len(by_torch) < len(OPS):
+        if 0 < len(by_torch) < len(self._used):
             notes.append(f"torch for {', '.join(by_torch)}")
         if not self._settings.reproducible:
             notes.append("not reproducible")
-        self.label = f"{'reference' if len(by_torch) == len(OPS) else 'cuda'} ({'; '.join(notes)})"
+        self.label = f"{'reference' if len(by_torch) == len(self._used) else 'cuda'} ({'; '.join(notes)})"
         self.identity = f"cuda {gpu.architecture} {self._compiler} {sources_digest()}"
         if by_torch or not self._settings.reproducible:
             self.identity += f" {by_torch} {self._settings.reproducible} {torch.__version__}"
@@ -123,8 +139,8 @@ class CudaBackend(ReferenceBackend):
     def _warn(self) -> None:
         if self._settings.backend == "reference":
             return
-        for why in dict.fromkeys(self.fallbacks.values()):
-            ops = ", ".join(op for op in OPS if self.fallbacks.get(op) == why)
+        for why in dict.fromkeys(self.fallbacks[op] for op in self._used if op in self.fallbacks):
+            ops = ", ".join(op for op in self._used if self.fallbacks.get(op) == why)
             self._reporter.notice(
                 f"Warning: torch runs {ops} in place of our CUDA kernels, because {why}. That is slower, and answers "
                 "may now depend on the batch."

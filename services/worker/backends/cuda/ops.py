@@ -6,24 +6,31 @@ from torch import Tensor
 from ....common.request_limits import MAX_LOGIT_BIASES
 from ....common.units import ceil_div, round_up
 from ...dtypes import DType
-from ..interface import Attention
+from ..composite import Composite, WideNorm
+from ..interface import Attention, add_in_order
 from ..step_arrays import RESULT_WIDTH
 from .gpu import Gpu
 from .launch import Library
 from .linears import Linears, Product
+from .mixed import MixedOps
 from .programs import HEAD_SIZES, NARROW, REDUCE_BYTES, WIDE, KernelError, program
 from .runner import CudaBatch
 
-OPS = ("embed", "add_norm", "linear", "gated_linear", "rotate_and_store", "attend", "sum_parts", "logits", "sample")
+OPS = (
+    *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
+    *("attend", "route", "combine", "sum_parts", "logits", "sample"),
+)
 _HEADS_PER_BLOCK = 4
 _SUM_THREADS = 128
+_NORM_THREADS = 256
 
 
-class KernelOps:
+class KernelOps(MixedOps):
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
-        self._gpu, self._dtype, self._library = gpu, dtype, Library(gpu)
+        super().__init__(Library(gpu), dtype)
+        self._gpu = gpu
         self._element = getattr(torch, dtype.name)
-        self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
+        self._sampling = program("sampling.cu", dtype)
         self._head_starts: dict[tuple[int, ...], Tensor] = {}
         self.linears = Linears(gpu, self._library, dtype)
 
@@ -49,14 +56,38 @@ class KernelOps:
     def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(Product(matrix, bias, gated=True), x)
 
-    def logits(self, x: Tensor, matrix: Tensor, batch: CudaBatch) -> Tensor:
+    def logits(self, x: Tensor, matrix: Tensor | Composite, batch: CudaBatch) -> Tensor:
+        out, width = batch.logits, matrix.rows if isinstance(matrix, Composite) else len(matrix)
+        if out.shape[1] != width:  # These are one tensor rank's.
+            out = out.new_empty((len(out), width))
+        if isinstance(matrix, Composite):
+            return self.multiply(x.index_select(0, batch.sampled_rows), matrix, None, None, out)
         product = Product(matrix, to_logits=True)
-        way = self.linears.choose(product, len(batch.logits))
-        whole = batch.logits.shape[1] == len(matrix)  # Or else these are one tensor rank's.
-        out = batch.logits if whole else self.linears.new_output(product, len(batch.logits))
-        return self.linears.run(way, product, x, out, batch.sampled_rows)
+        return self.linears.run(self.linears.choose(product, len(out)), product, x, out, batch.sampled_rows)
+
+    def sum_squares(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        out, sizes = qkv.new_empty((len(qkv), 2), dtype=torch.float32), {"queries": norm.queries, "keys": norm.keys}
+        self._library.get(self._rowwise, "sum_squares", REDUCE_BYTES)(
+            (len(qkv), 2),
+            _NORM_THREADS,
+            out=out,
+            qkv=qkv,
+            width=qkv.shape[1],
+            first_counted=norm.first_counted,
+            **sizes,
+        )
+        return out
+
+    def normalize(self, qkv: Tensor, squares: Tensor, norm: WideNorm) -> None:
+        grid, values = (len(qkv), ceil_div(norm.queries + norm.keys, _NORM_THREADS)), norm._asdict()
+        del values["first_counted"]
+        self._library.get(self._rowwise, "normalize")(
+            grid, _NORM_THREADS, qkv=qkv, squares=squares, width=qkv.shape[1], **values
+        )
 
     def sum_parts(self, parts: Tensor, out: Tensor) -> None:
+        if parts.dtype is torch.float32:  # A norm's sums of squares, which are few.
+            return add_in_order(parts, out)
         if len(out) % 4:
             raise KernelError("the kernel needs a hidden size that is a multiple of 4")
         self._library.get(self._rowwise, "sum_parts")(

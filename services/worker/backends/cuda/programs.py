@@ -9,11 +9,14 @@ import xxhash
 
 from ...dtypes import BFLOAT16, DType
 from ...engine.block_pool import BLOCK_SIZE
+from ..composite import Code
 
 KERNELS = Path(__file__).parent / "kernels"
 HEAD_SIZES = (64, 128)
 SEGMENT = 256  # Attention's softmax starts afresh at multiples of this. Changing it changes the bits of every answer.
 REDUCE_BYTES = 256  # kReduceBytes.
+MIXED_THREADS = 128
+FEW_ROWS = 32
 
 
 class KernelError(Exception):
@@ -94,9 +97,32 @@ class AttentionShape(NamedTuple):
 NARROW, WIDE = AttentionShape(warps=1, tokens=1), AttentionShape(warps=4, tokens=64)
 
 
+class MixedTile(NamedTuple):
+    """A shape of the kernel for composite matrices. All of one code give the same bits."""
+
+    code: Code | None
+    m: int
+    n: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return MIXED_THREADS // 32 * self.m * (self.n + 8) * 4
+
+    def program(self, dtype: DType) -> Program:
+        bits, is_float = self.code.bits if self.code else 16, int(self.code is Code.FLOAT8)
+        return program("mixed.cu", dtype, BITS=bits, FLOAT8=is_float, TILE_M=self.m, TILE_N=self.n)
+
+
+def mixed_tile(code: Code | None, few_rows: bool) -> MixedTile:
+    """Plain elements take more registers than codes do."""
+    return MixedTile(code, 16, 16) if few_rows else MixedTile(code, 32, 64 if code else 32)
+
+
 def all_programs(dtype: DType) -> list[Program]:
     attention = [shape.program(dtype, size) for shape in (NARROW, WIDE) for size in HEAD_SIZES]
-    return [program("rowwise.cu", dtype), program("sampling.cu", dtype), *attention, *(t.program(dtype) for t in TILES)]
+    mixed = [mixed_tile(code, few_rows) for code in (None, *Code) for few_rows in (True, False)]
+    plain = [program(name, dtype) for name in ("rowwise.cu", "sampling.cu", "experts.cu")]
+    return [*plain, *attention, *(tile.program(dtype) for tile in TILES), *(tile.program(dtype) for tile in mixed)]
 
 
 @functools.cache

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
+from ..composite import Composite
 from ..interface import Attention
+from ..reference.pieces import Routes
 from ..step_arrays import LOGPROB, TOKEN, TOP_IDS, TOP_VALUES
 from .gpu import Gpu
 from .linears import Product
 from .ops import KernelOps
-from .programs import KernelError
+from .programs import FEW_ROWS, KernelError
 
 Op = Callable[..., Any]
 
@@ -23,6 +25,7 @@ class SelfTest:
         self._gpu, self._kernels = gpu, kernels
         self._tolerance = 0.03 if element is torch.bfloat16 else 0.01  # Of a row's largest: a few roundings.
         self._tried: set[tuple[object, ...]] = set()
+        self.used: set[str] = set()
         self.failures: dict[str, str] = {}  # Why, for each op.
         self.products: defaultdict[tuple[str, object], list[Product]] = defaultdict(list)  # All seen, by op and kind.
 
@@ -30,6 +33,7 @@ class SelfTest:
         """The reference op, which also tries the kernel whenever it meets a new shape."""
 
         def op(*arguments: Any) -> Any:
+            self.used.add(name)
             if product := _product(name, arguments):
                 self.products[name, product.kind].append(product)
             shapes = (name, *map(_shape, arguments))
@@ -43,7 +47,7 @@ class SelfTest:
                 tensor.copy_(old)
             result = reference(*arguments)
             if ours is not None:
-                self._compare(name, ours, [*_parts(name, result), *changed])
+                self._compare(name, ours, [*_parts(name, result, arguments), *changed])
             return result
 
         return op
@@ -56,12 +60,14 @@ class SelfTest:
                 result = getattr(self._kernels, name)(*arguments)
                 if product:
                     self._try_every_tile(product, arguments, result)
+                if name == "mixed_linear":
+                    self._try_both_tiles(arguments)
             finally:
                 self._wait(name)
         except KernelError as error:
             self.failures[name] = str(error)
             return None
-        return [tensor.clone() for tensor in (*_parts(name, result), *changed)]
+        return [tensor.clone() for tensor in (*_parts(name, result, arguments), *changed)]
 
     def _try_every_tile(self, product: Product, arguments: tuple[Any, ...], result: Tensor) -> None:
         linears, picked = self._kernels.linears, arguments[2].sampled_rows if product.to_logits else None
@@ -70,6 +76,17 @@ class SelfTest:
             self._wait("linear")
             if not torch.equal(other, result):
                 raise KernelError(f"its tile of {tile.m} by {tile.n} does not give the bits of another")
+
+    def _try_both_tiles(self, arguments: tuple[Any, ...]) -> None:
+        kernels, results = self._kernels, []
+        try:
+            for kernels.few_rows in (0, 1 << 30):
+                results += _parts("mixed_linear", kernels.mixed_linear(*arguments), arguments)
+        finally:
+            kernels.few_rows = FEW_ROWS
+        self._wait("mixed_linear")
+        if not torch.equal(*results):
+            raise KernelError("its small tile does not give the bits of its large one")
 
     def _wait(self, name: str) -> None:
         try:
@@ -86,7 +103,9 @@ class SelfTest:
         for own, expected in zip(ours, theirs, strict=True):
             if not expected.is_floating_point():
                 if not torch.equal(own, expected):
-                    self.failures[name] = "its tokens differ from the reference's"
+                    self.failures[name] = (
+                        f"its {'experts' if name == 'route' else 'tokens'} differ from the reference's"
+                    )
                 continue
             # Row by row: attention over a long context gives far smaller values than over a short one.
             rows = len(expected) if expected.ndim > 1 else 1
@@ -98,14 +117,16 @@ class SelfTest:
 
 
 def _product(name: str, arguments: tuple[Any, ...]) -> Product | None:
-    if name == "logits":
+    if name == "logits" and isinstance(arguments[1], Tensor):
         return Product(arguments[1], to_logits=True)
-    return Product(arguments[1], arguments[2], name == "gated_linear") if name.endswith("linear") else None
+    return Product(arguments[1], arguments[2], name == "gated_linear") if name in ("linear", "gated_linear") else None
 
 
 def _shape(argument: Any) -> object:
     if isinstance(argument, Attention):
         return argument.head_starts, argument.rotary_size, argument.window, argument.q_norm is None
+    if isinstance(argument, Composite):
+        return argument.gated, argument.to_float, *(form for form, _ in argument.pieces)
     return argument.shape if isinstance(argument, Tensor) else argument is None
 
 
@@ -113,10 +134,17 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
     """What an op changes in place."""
     if name == "sample":
         return [arguments[1].table]
-    return [arguments[index] for index in {"add_norm": [0], "rotate_and_store": [0, 2], "sum_parts": [1]}.get(name, [])]
+    return [
+        arguments[index]
+        for index in {"add_norm": [0], "rotate_and_store": [0, 2], "sum_parts": [1], "normalize": [0]}.get(name, [])
+    ]
 
 
-def _parts(name: str, result: Tensor | None) -> list[Tensor]:
+def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:
+    if isinstance(result, Routes):
+        return [result.experts, result.weights]
+    if name == "mixed_linear" and isinstance(routes := arguments[-1], Routes):
+        return [result.masked_fill(routes.experts.view(-1, 1) < 0, 0)]
     if result is None or name != "sample":
         return [] if result is None else [result]
     floats = result.view(torch.float32)

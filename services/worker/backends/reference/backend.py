@@ -9,9 +9,11 @@ from torch.nn import functional
 from ...dtypes import DType, RawArray
 from ...engine.block_pool import BLOCK_SIZE
 from ...engine.step import Runner
+from ..composite import Composite, PackedRows, PieceForm, Router, WideNorm
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
 from ..step_arrays import RESULT_WIDTH, TOKEN
 from .device import Device
+from .pieces import Routes, TorchPiece, multiply, new_torch_piece
 from .runner import TorchBatch, TorchRunner
 from .sampling import sample_row
 
@@ -39,11 +41,19 @@ class ReferenceBackend(Backend):
         values = torch.from_numpy(rows.bits).view(getattr(torch, rows.dtype.name))
         matrix[first_row : first_row + len(values)].copy_(values)
 
+    def new_piece(self, form: PieceForm) -> TorchPiece:
+        return new_torch_piece(form, self.weight_type, self.device.place)
+
+    def write_piece(self, piece: TorchPiece, place: int, first_row: int, rows: RawArray | PackedRows) -> None:
+        if isinstance(rows, RawArray):
+            return self.write_rows(piece.weights[place], first_row, rows)
+        piece.write(place, first_row, rows)
+
     def new_vector(self, values: NDArray[np.float32]) -> Tensor:
         return torch.from_numpy(values).to(self.device.place)
 
     def write_vector(self, vector: Tensor, values: NDArray[np.float32]) -> None:
-        vector.copy_(torch.from_numpy(values))
+        vector[: len(values)].copy_(torch.from_numpy(values))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return shape.layers * 2 * shape.kv_heads * BLOCK_SIZE * shape.head_size * int(self.cache_type.itemsize)
@@ -77,6 +87,36 @@ class ReferenceBackend(Backend):
     def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         gate, up = _project(x, matrix, bias, x.dtype).float().chunk(2, dim=1)
         return (functional.silu(gate) * up).to(x.dtype)
+
+    def mixed_linear(self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None = None) -> Tensor:
+        self.device.progress += 1
+        y = multiply(x, matrix, routes) + (0 if bias is None else bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = functional.silu(gate) * up
+        return y if matrix.to_float else y.to(x.dtype)
+
+    def route(self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch) -> Routes:
+        scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+        keys = (scores if router.sigmoid else logits) + (0 if bias is None else bias)
+        chosen = keys.argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
+        weights = scores.gather(1, chosen)
+        held = (chosen >= router.held.start) & (chosen < router.held.stop)
+        total = weights.sum(1, keepdim=True) if router.renormalizes else 1
+        return Routes(chosen.masked_fill(~held, -1).int(), weights / total, router)
+
+    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+        weighted = x.view(*routes.weights.shape, -1) * routes.weights[..., None]
+        return weighted.masked_fill((routes.experts < 0)[..., None], 0).sum(1).to(x.dtype)
+
+    def sum_squares(self, qkv: Tensor, norm: WideNorm) -> Tensor:
+        parts = qkv[:, : norm.queries], qkv[:, norm.first_counted : norm.queries + norm.keys]
+        return torch.stack([part.float().square().sum(1) for part in parts], dim=1)
+
+    def normalize(self, qkv: Tensor, squares: Tensor, norm: WideNorm) -> None:
+        spans = (slice(norm.queries), norm.all_queries), (slice(norm.queries, norm.queries + norm.keys), norm.all_keys)
+        for (span, count), total in zip(spans, squares.split(1, dim=1), strict=True):
+            qkv[:, span] = qkv[:, span] * torch.rsqrt(total / count + norm.eps) * norm.weight[span]
 
     def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: TorchBatch) -> None:
         queries, keys, values = _split_heads(qkv, attention)
@@ -112,7 +152,9 @@ class ReferenceBackend(Backend):
                 outputs.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
-    def logits(self, x: Tensor, matrix: Tensor, batch: TorchBatch) -> Tensor:
+    def logits(self, x: Tensor, matrix: Tensor | Composite, batch: TorchBatch) -> Tensor:
+        if isinstance(matrix, Composite):
+            return multiply(x[batch.sampled_rows], matrix, None)
         return _project(x[batch.sampled_rows], matrix, None, torch.float32)
 
     def sample(self, logits: Tensor, batch: TorchBatch) -> Tensor:

@@ -40,7 +40,20 @@ def sampling(bench):
     return torch.tensor(Sampler(bench.ours, logits).tokens(samplings, answer=likeliest))
 
 
-WORK = {"linear.cu": linear, "attention.cu": attention, "sampling.cu": sampling, "common.cuh": sampling}
+def experts(bench):
+    """With enough pairs and experts for several warps."""
+    matrix, routes = bench.composite(None, 8, 512, experts=range(70)), bench.routes(200, 70, 2)
+    return bench.ours.mixed_linear(bench.random(200, 512), matrix, None, routes)
+
+
+WORK = {
+    "mixed.cu": experts,
+    "experts.cu": experts,
+    "linear.cu": linear,
+    "attention.cu": attention,
+    "sampling.cu": sampling,
+    "common.cuh": sampling,
+}
 ORDERING = [
     pytest.param(name, found.span(), id=f"{name}:{text[: found.start()].count(chr(10)) + 1}")
     for name, text in sources().items()

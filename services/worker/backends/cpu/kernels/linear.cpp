@@ -1,23 +1,24 @@
 // out[rows, outputs] = x[rows, inputs] * matrix^T + bias, or silu(gate) * up for a gated matrix.
 //
 // Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h), and
-// adds the bias last. A task is one panel times a block of rows that fits in the L2 cache.
+// adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert.
+#include "packed.h"
 #include "tile.h"
 
 namespace tokenyard {
 namespace {
 
 constexpr int kRowBlockBytes = 384 << 10;
+constexpr int kMostRows = 192;
 constexpr int kStreamingDistance = 4096;
 
+using Sums = float (*)[kPanel];
+
 template <class T>
-void multiply_panel(const Rows& out, const Rows& x, const Matrix& matrix, const float* bias, int index, int first_row,
-                    int rows) {
-  const int depth = matrix.inputs, width = out.width;
+void multiply_plain(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
+  const int depth = matrix.inputs;
   const T* weights = static_cast<const T*>(matrix.data) + int64_t{index} * depth * kPanel;
   const Panel<T, kPanel> panel{weights, weights + kHalfPanel};
-  const int low_start = index * (matrix.gated ? kHalfPanel : kPanel);
-  const int high_start = low_start + (matrix.gated ? 0 : kHalfPanel);
 
   // With one pass over the panel, memory sets the pace, so read just ahead. With more, spread the fetching of the
   // next panel over all of them.
@@ -28,41 +29,92 @@ void multiply_panel(const Rows& out, const Rows& x, const Matrix& matrix, const 
 
   for_row_tiles(rows, [&](int first, int count) {
     across_panel(count, [&](auto& tile) INLINED {
-      tile.add(x.row(first_row + first), x.stride, panel, depth, ahead);
-      alignas(64) float sums[kTileRows][kPanel];
-      tile.store_to(sums[0], kPanel);
-      for (int row = 0; row < count; row++) {
-        float* target = out.row(first_row + first + row);
-        for (int at = tile.column; at < tile.column + tile.kStrips * kLanes; at += kLanes) {
-          Vec low = load(sums[row] + at), high = load(sums[row] + kHalfPanel + at);
-          const int low_at = low_start + at, high_at = high_start + at;
-          if (bias && low_at < width) low += load_up_to(bias + low_at, width - low_at);
-          if (bias && high_at < width) high += load_up_to(bias + matrix.gated * width + high_at, width - high_at);
-          if (matrix.gated) {
-            store(target + low_at, low / (1.f + exp(-low)) * high);
-          } else {
-            store(target + low_at, low);
-            store(target + high_at, high);
-          }
-        }
-      }
+      tile.add(x + int64_t{first} * stride, stride, panel, depth, ahead);
+      tile.store_to(sums[first], kPanel);
     });
   });
 }
 
+// Goes on with the sums, over weights that were unpacked.
+void add_unpacked(Sums sums, const float* x, int stride, int rows, const float* weights, int depth) {
+  Lookahead nowhere{reinterpret_cast<uintptr_t>(weights), 0};
+  for_row_tiles(rows, [&](int first, int count) {
+    across_panel(count, [&](auto& tile) INLINED {
+      tile.load_from(sums[first], kPanel);
+      tile.add(x + int64_t{first} * stride, stride, Panel<float, kPanel>{weights, weights + kHalfPanel}, depth,
+               nowhere);
+      tile.store_to(sums[first], kPanel);
+    });
+  });
+}
+
+// One row takes each weight as it is unpacked. More rows share a stretch of them, in the L1 cache.
+template <Type kType>
+void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
+  PackedPanel<kType> panel(matrix, index);
+  if (rows == 1) {
+    Vec own[kVectorsPerPanel] = {};
+    panel.unpack(matrix.inputs, [&](int k, int at, Vec w) INLINED { own[at] = fma(splat(x[k]), w, own[at]); });
+    UNROLL for (int at = 0; at < kVectorsPerPanel; at++) store(sums[0] + at * kLanes, own[at]);
+    return;
+  }
+  constexpr int kStretch = 128;
+  alignas(64) float weights[kStretch * kPanel];
+  std::fill_n(sums[0], rows * kPanel, 0.f);
+  for (int start = 0; start < matrix.inputs; start += kStretch) {
+    const int depth = std::min(kStretch, matrix.inputs - start);
+    panel.unpack(depth, [&](int k, int at, Vec w) INLINED { store(weights + k * kPanel + at * kLanes, w); });
+    add_unpacked(sums, x + start, stride, rows, weights, depth);
+  }
+}
+
+void finish(float* out, const float* sums, int width, bool gated, const float* bias, int index) {
+  const int low_start = index * (gated ? kHalfPanel : kPanel), high_start = low_start + (gated ? 0 : kHalfPanel);
+  for (int at = 0; at < kHalfPanel; at += kLanes) {
+    Vec low = load(sums + at), high = load(sums + kHalfPanel + at);
+    const int low_at = low_start + at, high_at = high_start + at;
+    if (bias && low_at < width) low += load_up_to(bias + low_at, width - low_at);
+    if (bias && high_at < width) high += load_up_to(bias + gated * width + high_at, width - high_at);
+    if (gated) {
+      store(out + low_at, silu_times(low, high));
+    } else {
+      store(out + low_at, low);
+      store(out + high_at, high);
+    }
+  }
+}
+
+struct Block {
+  int place, first_row, rows;
+};
+
 }  // namespace
 
-void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias) {
-  const int rows = *x.count, panels = ceil_div(matrix.outputs, kPanel);
-  if (rows == 0) return;
-  const int fitting = std::clamp(kRowBlockBytes / int{sizeof(float)} / matrix.inputs, 48, 192);
-  const int block = round_up(ceil_div(rows, ceil_div(rows, fitting)), kTileRows);
-  const auto multiply = matrix.type == kBFloat16  ? multiply_panel<BFloat>
-                        : matrix.type == kFloat16 ? multiply_panel<Half>
-                                                  : multiply_panel<float>;
-  pool.for_each(ceil_div(rows, block) * panels, [&](int task) {
-    const int first_row = task / panels * block;
-    multiply(out, x, matrix, bias, task % panels, first_row, std::min(block, rows - first_row));
+void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
+            const Routes* routes) {
+  static thread_local std::vector<Block> kept;
+  std::vector<Block>& blocks = kept;  // The pool's threads must see this thread's.
+  blocks.clear();
+  const int fitting = std::clamp(kRowBlockBytes / int{sizeof(float)} / matrix.inputs, 48, kMostRows);
+  for (int expert = 0; expert < (routes ? routes->experts : 1); expert++) {
+    const int place = routes ? matrix.place_of(expert) : 0;
+    const int first = routes ? routes->starts[expert] : 0, end = routes ? routes->starts[expert + 1] : x.size();
+    if (place < 0 || first == end) continue;
+    const int step = round_up(ceil_div(end - first, ceil_div(end - first, fitting)), kTileRows);
+    for (int row = first; row < end; row += step) blocks.push_back({place, row, std::min(step, end - row)});
+  }
+  constexpr decltype(&multiply_plain<float>) kByType[] = {multiply_plain<float>,  multiply_plain<Half>,
+                                                          multiply_plain<BFloat>, multiply_packed<kInt4>,
+                                                          multiply_packed<kInt8>, multiply_packed<kFloat8>};
+  const auto multiply = kByType[matrix.type];
+  const int panels = ceil_div(matrix.outputs, kPanel);
+  pool.for_each(static_cast<int>(blocks.size()) * panels, [&](int task) {
+    const auto [place, first_row, rows] = blocks[task / panels];
+    alignas(64) float sums[kMostRows][kPanel];
+    multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), task % panels);
+    for (int row = 0; row < rows; row++) {
+      finish(out.row(first_row + row), sums[row], out.width, matrix.gated, bias, task % panels);
+    }
   });
 }
 

@@ -41,11 +41,7 @@ void with_type(Type type, const Body& body) {
 template <class T>
 T* find_row(const Matrix& matrix, int row) {
   constexpr int kHalf = kPanel / 2;
-  int panel = row / kPanel, column = row % kPanel;
-  if (matrix.gated) {
-    const int gates = matrix.outputs / 2, pair = row % gates;
-    panel = pair / kHalf, column = pair % kHalf + row / gates * kHalf;
-  }
+  auto [panel, column] = matrix.locate(row);
   if (std::is_same_v<T, BFloat>) column = column % kHalf * 2 + column / kHalf;
   return static_cast<T*>(matrix.data) + int64_t{panel} * matrix.inputs * kPanel + column;
 }
@@ -74,6 +70,19 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
         write_group<decltype(to)>(matrix, first_row + first, std::min(kPanel, count - first), source);
       });
     });
+  });
+}
+
+void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
+                       const uint32_t* scales) {
+  const int groups = matrix.inputs / matrix.group, words = matrix.group / (matrix.type == kInt4 ? 8 : 4);
+  pool.for_each(count, kPanel, [&](int row) {
+    const auto [panel, column] = matrix.locate(first_row + row);
+    uint32_t* target = static_cast<uint32_t*>(matrix.data) + int64_t{panel} * matrix.panel_words() + column;
+    for (int64_t group = int64_t{row} * groups, end = group + groups; group < end; group++) {
+      *target = scales[group], target += kPanel;
+      for (int word = 0; word < words; word++) *target = codes[group * words + word], target += kPanel;
+    }
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "../../slot_table.h"
 #include "simd.h"
@@ -9,7 +10,7 @@
 
 namespace tokenyard {
 
-enum Type : int32_t { kFloat32, kFloat16, kBFloat16 };
+enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8 };
 
 constexpr int kPanel = 32;  // Output columns that are stored, and computed, together.
 
@@ -18,18 +19,60 @@ struct Rows {
   float* data;
   const int32_t* count;  // Read when the op runs, so that one recording serves every step.
   int32_t width, stride;
+  int32_t times = 1;  // Rows for each one counted: a token may have one for each of its experts.
 
+  int size() const { return *count * times; }
   float* row(int index) const { return data + int64_t{index} * stride; }
 };
 
 // Panels of [inputs][kPanel] weights, the last one padded with zeros. A gated matrix gives the lower half of each
 // panel to gates, and the upper half to the outputs that they gate. In bfloat16, columns j and j + 16 share a 32-bit
 // word, so that one shift and one mask widen it.
+//
+// A quantized panel is made of 32-bit words, [kPanel] at a time. Each group has its scales, as composite.py describes
+// them, and then its codes: a word holds a column's next 8 or 4.
 struct Matrix {
   void* data;
   int32_t outputs, inputs;
   Type type;
   int32_t gated;
+  int32_t group = 0;
+  // A stack of matrices has `places` for this many experts, and one every `place_bytes`.
+  int32_t experts = 0;
+  int64_t place_bytes = 0;
+  const int32_t* places = nullptr;
+  const int32_t* orders = nullptr;  // For each place, the column of x that goes with each input, or -1.
+
+  bool is_packed() const { return type >= kInt4; }
+  int panel_words() const { return (inputs / (type == kInt4 ? 8 : 4) + inputs / group) * kPanel; }
+  int place_of(int expert) const { return expert < experts ? places[expert] : -1; }
+  Matrix at(int place) const {
+    Matrix one = *this;
+    one.data = static_cast<char*>(data) + place * place_bytes;
+    return one;
+  }
+  // A row's panel, and its column there.
+  std::pair<int, int> locate(int row) const {
+    if (!gated) return {row / kPanel, row % kPanel};
+    const int half = kPanel / 2, gates = outputs / 2, pair = row % gates;
+    return {pair / half, pair % half + row / gates * half};
+  }
+};
+
+// Where tokens go. A pair is a token with one of its experts, and buffers hold the pairs' rows expert by expert.
+struct Routes {
+  int32_t experts, chosen, sigmoid, renormalizes, first_held, end_held;
+  int32_t* rows;    // [tokens][chosen]: the pair's row, or -1 if another rank has the expert.
+  float* weights;   // [tokens][chosen]
+  int32_t* tokens;  // For each row.
+  int32_t* starts;  // Each expert's first row, and then their number.
+};
+
+// As in composite.py.
+struct WideNorm {
+  const float* weight;
+  int32_t queries, keys, first_counted, all_queries, all_keys;
+  float eps;
 };
 
 struct Batch {
@@ -69,7 +112,18 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
 void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token);
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
-void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias);
+void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
+            const Routes* routes = nullptr);
+void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
+                       const uint32_t* scales);
+// x as a matrix's product needs it: with its columns in the matrix's order, and with a row for each pair.
+void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const Routes* routes,
+             bool by_token);
+void gate(ThreadPool& pool, const Rows& out, const Rows& x);
+void route(const Routes& routes, const Rows& logits, const float* bias);
+void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes);
+void sum_squares(ThreadPool& pool, const Rows& out, const Rows& qkv, const WideNorm& norm);
+void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const WideNorm& norm);
 void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
 void sample(ThreadPool& pool, SampleResult* results, const Rows& logits, const Batch& batch);

@@ -1,7 +1,7 @@
 // The library's C interface. Python records each op of a step once, and then replays them all with one call.
 //
-// Structs are copied when recorded. What they point to, and the batch, are read at each replay, and must outlive the
-// program.
+// Structs are copied when recorded. What they point to, the batch and the routes are read at each replay, and must
+// outlive the program.
 #include <functional>
 
 #include "ops.h"
@@ -28,6 +28,11 @@ void write_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_row, in
   write_rows(*pool, *matrix, first_row, count, rows, type);
 }
 
+void write_packed_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_row, int count, const uint32_t* codes,
+                              const uint32_t* scales) {
+  write_packed_rows(*pool, *matrix, first_row, count, codes, scales);
+}
+
 void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch, int first_token) {
   program->push_back(
       [=, out = *out, table = *table](ThreadPool& pool) { embed(pool, out, table, *batch, first_token); });
@@ -44,9 +49,37 @@ void record_pick_sampled(Program* program, const Rows* out, const Rows* x, const
   program->push_back([=, out = *out, x = *x](ThreadPool&) { pick_sampled(out, x, *batch); });
 }
 
-void record_linear(Program* program, const Rows* out, const Rows* x, const Matrix* matrix, const float* bias) {
+void record_linear(Program* program, const Rows* out, const Rows* x, const Matrix* matrix, const float* bias,
+                   const Routes* routes) {
   program->push_back(
-      [=, out = *out, x = *x, matrix = *matrix](ThreadPool& pool) { linear(pool, out, x, matrix, bias); });
+      [=, out = *out, x = *x, matrix = *matrix](ThreadPool& pool) { linear(pool, out, x, matrix, bias, routes); });
+}
+
+void record_arrange(Program* program, const Rows* out, const Rows* x, const Matrix* matrix, const Routes* routes,
+                    int by_token) {
+  program->push_back(
+      [=, out = *out, x = *x, matrix = *matrix](ThreadPool& pool) { arrange(pool, out, x, matrix, routes, by_token); });
+}
+
+void record_gate(Program* program, const Rows* out, const Rows* x) {
+  program->push_back([out = *out, x = *x](ThreadPool& pool) { gate(pool, out, x); });
+}
+
+void record_route(Program* program, const Routes* routes, const Rows* logits, const float* bias) {
+  program->push_back([=, logits = *logits](ThreadPool&) { route(*routes, logits, bias); });
+}
+
+void record_combine(Program* program, const Rows* out, const Rows* x, const Routes* routes) {
+  program->push_back([=, out = *out, x = *x](ThreadPool& pool) { combine(pool, out, x, *routes); });
+}
+
+void record_sum_squares(Program* program, const Rows* out, const Rows* qkv, const WideNorm* norm) {
+  program->push_back([out = *out, qkv = *qkv, norm = *norm](ThreadPool& pool) { sum_squares(pool, out, qkv, norm); });
+}
+
+void record_normalize(Program* program, const Rows* qkv, const Rows* squares, const WideNorm* norm) {
+  program->push_back(
+      [qkv = *qkv, squares = *squares, norm = *norm](ThreadPool& pool) { normalize(pool, qkv, squares, norm); });
 }
 
 void record_rotate_and_store(Program* program, const Rows* qkv, const Attention* attention, const Batch* batch) {

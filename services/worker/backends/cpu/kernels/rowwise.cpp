@@ -1,4 +1,4 @@
-// Ops that take each token's row alone: add + norm, and rotary + KV write.
+// Ops that take each token's row alone: norms, a gate, and rotary + KV write.
 //
 // A norm sums its squares in one chain for each lane, then folds the lanes.
 #include <cmath>
@@ -42,16 +42,48 @@ void store_head(const Attention& attention, int block, int offset, int head, con
   }
 }
 
-}  // namespace
-
-void rms_norm(float* out, const float* x, const float* weight, int width, float eps) {
+float squares_of(const float* x, int width) {
   Vec squares{};
   for (int i = 0; i < width; i += kLanes) {
     const Vec v = load_up_to(x + i, width - i);
     squares = fma(v, v, squares);
   }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  return sum_lanes(squares);
+}
+
+void rescale(float* out, const float* x, const float* weight, int width, float variance) {
+  const float scale = 1 / std::sqrt(variance);
   for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+}  // namespace
+
+void rms_norm(float* out, const float* x, const float* weight, int width, float eps) {
+  rescale(out, x, weight, width, squares_of(x, width) / width + eps);
+}
+
+void sum_squares(ThreadPool& pool, const Rows& out, const Rows& qkv, const WideNorm& norm) {
+  pool.for_each(qkv.size(), rows_per_task(qkv), [&](int row) {
+    out.row(row)[0] = squares_of(qkv.row(row), norm.queries);
+    out.row(row)[1] = squares_of(qkv.row(row) + norm.first_counted, norm.queries + norm.keys - norm.first_counted);
+  });
+}
+
+void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const WideNorm& norm) {
+  pool.for_each(qkv.size(), rows_per_task(qkv), [&](int row) {
+    float *queries = qkv.row(row), *keys = queries + norm.queries;
+    rescale(queries, queries, norm.weight, norm.queries, squares.row(row)[0] / norm.all_queries + norm.eps);
+    rescale(keys, keys, norm.weight + norm.queries, norm.keys, squares.row(row)[1] / norm.all_keys + norm.eps);
+  });
+}
+
+void gate(ThreadPool& pool, const Rows& out, const Rows& x) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    for (int at = 0; at < out.width; at += kLanes) {
+      store(out.row(row) + at,
+            silu_times(load(x.row(row) + at), load_up_to(x.row(row) + out.width + at, out.width - at)));
+    }
+  });
 }
 
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps) {

@@ -127,6 +127,8 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -80.f ? Vec{} : series * power;
 }
 
+ALWAYS_INLINE Vec silu_times(Vec gate, Vec up) { return gate / (1.f + exp(-gate)) * up; }
+
 ALWAYS_INLINE void spin_pause() {
 #if defined(__aarch64__)
   asm volatile("yield");

@@ -76,6 +76,15 @@ struct Tile {
     }
   }
 
+  ALWAYS_INLINE void load_from(const float* in, int64_t stride) {
+    UNROLL for (int r = 0; r < R; r++) {
+      UNROLL for (int s = 0; s < kStrips; s++) {
+        lows[r][s] = load(in + r * stride + column + s * kLanes);
+        highs[r][s] = load(in + r * stride + column + s * kLanes + kHalfPanel);
+      }
+    }
+  }
+
   ALWAYS_INLINE void store_to(float* out, int64_t stride) const {
     emit([&](int row, int at, Vec low, Vec high) INLINED {
       store(out + row * stride + at, low);

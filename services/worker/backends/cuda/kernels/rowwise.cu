@@ -37,8 +37,8 @@ extern "C" __global__ void add_norm(Element* out, float* residual, const Element
   }
 }
 
-// out[rows, width] = silu(first half) * second half of x[rows, 2 width], for a product that cuBLAS made. Our own linear
-// does this as it stores. A block takes a row; `width` is a multiple of 4.
+// out[rows, width] = silu(first half) * second half of x[rows, 2 width], for a product by cuBLAS or in pieces. Our
+// linears otherwise do this as they store. A block takes a row; `width` is a multiple of 4.
 extern "C" __global__ void gate(Element* out, const Element* x, int width) {
   const Index start = Index(blockIdx.x) * width;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
@@ -47,6 +47,29 @@ extern "C" __global__ void gate(Element* out, const Element* x, int width) {
     UNROLL for (int j = 0; j < 4; j++) y.at[j] = silu_times(y.at[j], up.at[j]);
     store4(out + start + i, y);
   }
+}
+
+// out[rows, 2] = the sums of the squares of qkv[rows, width]'s queries, and of the keys that this rank counts. The grid
+// is rows by 2.
+extern "C" __global__ void sum_squares(float* out, const Element* qkv, int width, int queries, int keys,
+                                       int first_counted) {
+  const Element* row = qkv + Index(blockIdx.x) * width;
+  const int first = blockIdx.y ? first_counted : 0, end = blockIdx.y ? queries + keys : queries;
+  float squares = 0;
+  UNROLL_8 for (int i = first + thread(); i < end; i += threads()) squares =
+      fmaf(widen(row[i]), widen(row[i]), squares);
+  squares = reduce_block(squares, Sum());
+  if (thread() == 0) out[2 * Index(blockIdx.x) + blockIdx.y] = squares;
+}
+
+// Norms those queries and keys in place, given the sums over all ranks. The grid is rows by stretches of columns.
+extern "C" __global__ void normalize(Element* qkv, const float* squares, const float* weight, int width, int queries,
+                                     int keys, int all_queries, int all_keys, float eps) {
+  const int i = static_cast<int>(blockIdx.y) * threads() + thread(), is_key = i >= queries;
+  if (i >= queries + keys) return;
+  const float mean = squares[2 * Index(blockIdx.x) + is_key] / static_cast<float>(is_key ? all_keys : all_queries);
+  Element& own = qkv[Index(blockIdx.x) * width + i];
+  own = narrow(widen(own) * rsqrtf(mean + eps) * weight[i]);
 }
 
 // out[size] = the rows of parts[count, size], one from each tensor rank, added from first to last in float32. A thread

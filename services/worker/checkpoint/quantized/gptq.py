@@ -1,0 +1,41 @@
+"""GPTQ: qweight[inputs / per word, outputs], qzeros[groups, outputs / per word], scales[groups, outputs], g_idx."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ....common.errors import quoted
+from ....common.units import ceil_div
+from .scheme import FLOATS, WORDS, Arrays, Decoded, Expected, Module, Scheme, integer_code, unpack_codes, unsupported
+
+
+def detect(module: Module) -> Scheme | None:
+    if len(shape := module.shape("qweight")) != 2 or shape[1] != module.outputs:
+        return None
+    options, code = module.options, integer_code(module, shape[0])
+    layout = options.get("checkpoint_format", str, options.get("format", str, "gptq")).lower()
+    if layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"GPTQ's {quoted(layout)} layout", "only gptq and gptq_v2 are")
+    group = module.group_size((module.shape("scales") or (1,))[0])
+    groups, per_word = ceil_div(module.inputs, group), 32 // code.bits
+    tensors = {
+        "qweight": Expected(WORDS, shape),
+        "qzeros": Expected(WORDS, (groups, ceil_div(module.outputs, per_word))),
+        "scales": Expected(FLOATS, (groups, module.outputs)),
+    }
+    # Memory is planned before g_idx is read, so only the config can say that it may be out of order.
+    rules = [options.values, *options.get("dynamic", dict[str, Any], {}).values()]
+    act_order = any(isinstance(rule, dict) and rule.get("desc_act") for rule in rules)
+    act_order = act_order and not options.get("static_groups", bool, False)
+    if act_order or module.has("g_idx"):
+        tensors["g_idx"] = Expected(WORDS, (module.inputs,))
+    return Scheme(code, group, act_order, tensors, per_word, functools.partial(_decode, code.bits, layout == "gptq"))
+
+
+def _decode(bits: int, first_version: bool, arrays: Arrays, rows: range, columns: range) -> Decoded:
+    own, zeros = slice(rows.start, rows.stop), arrays["qzeros"].view(np.uint32)
+    if first_version:  # It took 1 from every zero, as one subtraction for the word: a zero of 0 borrowed from the next.
+        zeros = zeros + np.uint32(0x11111111 if bits == 4 else 0x01010101)
+    codes = np.ascontiguousarray(arrays["qweight"][:, own].T).view(np.uint8)
+    return Decoded(codes, arrays.floats("scales")[:, own].T, unpack_codes(zeros, bits)[:, own].T, arrays.get("g_idx"))

@@ -1,0 +1,155 @@
+"""How one linear is stored, whatever the format, and how a rank's part of it becomes the internal layout."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....common.errors import Diagnosis
+from ....common.units import ceil_div, round_up
+from ...backends.composite import SMALLEST_GROUP, Code, PackedRows, Packing, scale_words
+from ...dtypes import DTYPES, RawArray
+from ...models.config import Config
+from ..headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
+
+FLOATS, WORDS = tuple(dtype.code for dtype in DTYPES.values()), ("I32",)
+
+
+class Module(NamedTuple):
+    """A linear, as its model wants it and as the checkpoint has it."""
+
+    name: str
+    outputs: int
+    inputs: int
+    stored: Mapping[str, StoredTensor]
+    options: Config  # The quantization_config.
+
+    def shape(self, suffix: str) -> tuple[int, ...]:
+        """Empty if there is no such tensor."""
+        return self.stored[f"{self.name}.{suffix}"].shape if self.has(suffix) else ()
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.stored
+
+    def group_size(self, groups: int) -> int:
+        """The last group may be short, so their number alone does not always tell."""
+        even = ceil_div(self.inputs, max(groups, 1))
+        sizes = (self.options.get("group_size", int, 0), even * (self.inputs % even == 0), 1 << (even - 1).bit_length())
+        return next((size for size in sizes if size > 0 and ceil_div(self.inputs, size) == groups), even)
+
+
+class Expected(NamedTuple):
+    codes: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+class Arrays(dict[str, NDArray[Any]]):
+    """A module's tensors as they were read, by suffix."""
+
+    def __init__(self, module: str, stored: Mapping[str, StoredTensor]) -> None:
+        self.module, self._stored = module, stored
+
+    def floats(self, suffix: str) -> NDArray[np.float32]:
+        return RawArray(self[suffix], DTYPE_OF_CODE[self._stored[f"{self.module}.{suffix}"].code]).to_float32()
+
+
+class Decoded(NamedTuple):
+    codes: NDArray[np.uint8]  # Of the kept rows and the columns that were asked for, as in the internal layout.
+    scales: NDArray[np.float32]  # [kept rows, all groups]
+    zeros: NDArray[np.uint8] | int
+    group_of: NDArray[np.int32] | None = None  # For every column.
+
+
+@dataclass(frozen=True)
+class Scheme:
+    code: Code
+    group: int  # Columns that share a scale.
+    act_order: bool = False  # They need not be neighbours.
+    tensors: Mapping[str, Expected] = field(default_factory=dict)  # By suffix. The first has the codes.
+    columns_in_a_row: int = 0  # Of that first tensor. 0 if its rows are the outputs.
+    decode: Callable[[Arrays, range, range], Decoded] | None = None  # Given the rows and the columns.
+
+    def packing(self, inputs: int, columns: range) -> Packing:
+        """A split within a group gives each side its own copy of the scale."""
+        count, touched = len(columns), (columns.stop - 1) // self.group - columns.start // self.group + 1
+        if self.act_order and self.group < inputs:
+            if count == inputs and inputs % self.group == self.group % SMALLEST_GROUP == 0:
+                return Packing(self.code, self.group, inputs, True)
+            touched = min(count, ceil_div(inputs, self.group))
+        else:
+            group = count if touched == 1 else math.gcd(self.group, columns.start, count)
+            if group % SMALLEST_GROUP == columns.start % 2 == 0:
+                return Packing(self.code, group, count)
+        # Each group's columns are brought together, and padded. This is the most room that can take.
+        room = (count + (SMALLEST_GROUP - 1) * touched) // SMALLEST_GROUP * SMALLEST_GROUP
+        return Packing(self.code, SMALLEST_GROUP, room, True)
+
+    def rows_to_read(self, suffix: str, rows: range, columns: range) -> range:
+        """Of one of its tensors. All but the codes are small, and are read whole."""
+        shape = self.tensors[suffix].shape
+        if suffix != next(iter(self.tensors)):
+            return range(shape[0] if shape else 1)
+        if not (step := self.columns_in_a_row):
+            return rows
+        wide = _whole_words(columns)
+        return range(wide.start // step, min(shape[0], wide.stop // step))
+
+    def pack(self, arrays: Arrays, inputs: int, rows: range, columns: range) -> PackedRows:
+        assert self.decode
+        packing, wide, bits = self.packing(inputs, columns), _whole_words(columns), self.code.bits
+        codes, scales, zeros, group_of = self.decode(arrays, rows, wide)
+        groups = (np.arange(inputs) // self.group if group_of is None else group_of)[columns.start : columns.stop]
+        if "bias" in arrays and arrays.floats("bias").any():
+            raise _misfit(arrays, "it has a bias, and the model has none there")
+        if groups.min() < 0 or groups.max() >= scales.shape[1]:
+            raise _misfit(arrays, f"its index of groups goes outside the {scales.shape[1]} that it has")
+        words, skipped = scale_words(scales, zeros), columns.start - wide.start
+        if not packing.reordered:
+            if (groups.reshape(-1, packing.group) != groups[:: packing.group, None]).any():
+                raise _misfit(arrays, "its columns are in act-order, and quantization_config does not say desc_act")
+            own = codes[:, skipped * bits // 8 :][:, : len(columns) * bits // 8]
+            return PackedRows(np.ascontiguousarray(own), np.ascontiguousarray(words[:, groups[:: packing.group]]), None)
+
+        runs = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+        padded = [np.pad(run, (0, -len(run) % packing.group), constant_values=-1) for run in runs]
+        if (spare := packing.inputs - sum(map(len, padded))) < 0:
+            raise _misfit(arrays, f"its groups do not each have {self.group} columns")
+        order = np.concatenate([*padded, np.full(spare, -1)]).astype(np.int32)
+        held = pack_codes(np.take(unpack_codes(codes, bits), skipped + order.clip(0), axis=1), bits)
+        return PackedRows(held, np.ascontiguousarray(words[:, groups[order[:: packing.group]]]), order)
+
+
+def unpack_codes(packed: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """Along the last axis, lowest bits first."""
+    octets = np.ascontiguousarray(packed).view(np.uint8)
+    return octets if bits == 8 else np.stack([octets & 15, octets >> 4], axis=-1).reshape(*octets.shape[:-1], -1)
+
+
+def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4)
+
+
+def integer_code(module: Module, words: int) -> Code:
+    """Given how many 32-bit words hold a row."""
+    for code in (Code.INT4, Code.INT8):
+        if words == ceil_div(module.inputs * code.bits, 32):
+            return code
+    because = f"{module.name} has {32 * words / module.inputs:.3g} bits a weight, and 4 and 8 are supported"
+    raise unsupported("its number of bits", because)
+
+
+def unsupported(what: str, because: str) -> Diagnosis:
+    fix = "serve a checkpoint that is unquantized, or in GPTQ, AWQ, compressed-tensors W4A16 or W8A16, or FP8"
+    return checkpoint_fault(f"the checkpoint is quantized, and {what} is not supported", because, fix)
+
+
+def _whole_words(columns: range) -> range:
+    return range(columns.start // 8 * 8, round_up(columns.stop, 8))
+
+
+def _misfit(arrays: Arrays, because: str) -> Diagnosis:
+    fix = "check that config.json and the safetensors files come from the same model"
+    return Diagnosis(f"cannot use {arrays.module}", where="loading the weights", because=because, fix=fix)

@@ -1,0 +1,89 @@
+"""Quantized matrices and experts, against the reference's ops."""
+
+import pytest
+import torch
+
+from tests.support.kernels import same_bits
+from tokenyard.worker.backends.composite import Code, Packing, PieceForm, Router, WideNorm
+from tokenyard.worker.backends.reference.pieces import Routes
+
+PACKINGS = {
+    "plain": (None, 648),
+    "int4": (Packing(Code.INT4, 32, 2208), 2208),  # More slices than are fetched at once.
+    "int4, one slice": (Packing(Code.INT4, 96, 96), 96),
+    "int4, reordered": (Packing(Code.INT4, 32, 160, True), 101),
+    "int8": (Packing(Code.INT8, 64, 704), 704),
+    "fp8": (Packing(Code.FLOAT8, 128, 640), 640),
+}
+
+
+@pytest.mark.parametrize("kind", PACKINGS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_each_code_gives_the_product_and_the_same_bits_in_any_batch(bench, kind, gated):
+    packing, inputs = PACKINGS[kind]
+    matrix, bias, x = bench.composite(packing, 70, inputs, gated), bench.floats(70), bench.random(37, inputs)
+    out = bench.ours.mixed_linear(x, matrix, bias)
+    bench.assert_close(out, bench.reference.mixed_linear(x, matrix, bias))
+    assert same_bits(bench.ours.mixed_linear(x[-3:].clone(), matrix, bias), out[-3:])
+
+
+def test_every_8_bit_float_is_read_as_torch_reads_it(bench):
+    matrix = bench.composite(Packing(Code.FLOAT8, 256, 256), 1, 256, to_float=True)
+    piece, codes = matrix.pieces[0][1], torch.arange(256, dtype=torch.uint8, device=bench.gpu.place)
+    piece.weights.view(torch.uint8).copy_(codes)
+    piece.scales.view(torch.float32).fill_(0.5)
+    expected = codes.cpu().view(torch.float8_e4m3fn).float() / 2
+    for backend in (bench.ours, bench.reference):
+        read = backend.mixed_linear(torch.eye(256, dtype=bench.element, device=codes.device), matrix, None)[:, 0].cpu()
+        assert torch.equal(read[expected.isfinite()], expected[expected.isfinite()])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_pieces_in_different_formats_make_one_product(bench, gated):
+    packings = [(24, 0, Packing(Code.INT4, 32, 64)), (5, 24, None), (11, 29, Packing(Code.INT8, 64, 64, True))]
+    matrix = bench.join([PieceForm(rows, 64, column, False, packing) for rows, column, packing in packings], 40, gated)
+    x, bias = bench.random(3, 64), bench.floats(40)
+    bench.assert_close(bench.ours.mixed_linear(x, matrix, bias), bench.reference.mixed_linear(x, matrix, bias), 3)
+
+
+@pytest.mark.parametrize("tokens", [1, 130])
+@pytest.mark.parametrize("by_pair", [False, True])
+def test_experts_in_different_formats_with_some_on_another_rank(bench, tokens, by_pair):
+    kinds = {(1, 4): Packing(Code.INT4, 32, 96, True), (2,): None, (3, 5): Packing(Code.FLOAT8, 64, 64)}
+    matrix = bench.join([PieceForm(40, 64, 0, True, packing, held) for held, packing in kinds.items()], 40, True)
+    routes, x = bench.routes(tokens, 7, 3, range(1, 6)), bench.random(tokens * (3 if by_pair else 1), 64)
+    ours, held = bench.ours.mixed_linear(x, matrix, None, routes), routes.experts.flatten() >= 0
+    bench.assert_close(ours[held], bench.reference.mixed_linear(x, matrix, None, routes)[held])
+    ours[~held] = torch.nan
+    combined = bench.ours.combine(ours, routes)
+    bench.assert_close(combined, bench.reference.combine(ours, routes))
+    last = Routes(routes.experts[-1:].clone(), routes.weights[-1:].clone(), routes.router)
+    alone = bench.ours.mixed_linear(x[-len(x) // tokens :].clone(), matrix, None, last)
+    assert same_bits(bench.ours.combine(alone, last), combined[-1:])
+
+
+@pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (8, 8), (70, 5)])
+@pytest.mark.parametrize(("sigmoid", "renormalizes"), [(False, False), (False, True), (True, True)])
+def test_routing(bench, experts, chosen, sigmoid, renormalizes):
+    router, batch = (
+        Router(experts, chosen, sigmoid, renormalizes, range(experts // 4, experts)),
+        bench.batch([(0, 0, 5)]),
+    )
+    logits, bias = bench.floats(5, experts), bench.floats(experts) if sigmoid else None
+    logits[1] = logits[1].round()  # With ties.
+    ours, expected = (backend.route(logits, bias, router, batch) for backend in (bench.ours, bench.reference))
+    assert torch.equal(ours.experts, expected.experts)
+    torch.testing.assert_close(ours.weights, expected.weights)
+    logits[0], batch.slots[4] = torch.nan, -1
+    ours = bench.ours.route(logits, bias, router, batch)
+    assert ours.weights[0].isnan().all() and ours.experts.max() < experts and (ours.experts[4] == -1).all()
+
+
+@pytest.mark.parametrize("first_counted", [640, 704, 768])
+def test_a_norm_across_heads(bench, first_counted):
+    norm, qkv = WideNorm(bench.floats(768), 640, 128, first_counted, 1280, 256, 1e-5), bench.random(3, 896)
+    torch.testing.assert_close(bench.ours.sum_squares(qkv, norm), bench.reference.sum_squares(qkv, norm))
+    ours, squares = qkv.clone(), bench.floats(3, 2).square() * 900
+    bench.ours.normalize(ours, squares, norm)
+    bench.reference.normalize(qkv, squares, norm)
+    bench.assert_close(ours, qkv)
