@@ -23,7 +23,7 @@ SANITIZED = LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-n
 run: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve '$(MODEL)' $(ARGS)
 
-test: $(INSTALLED) .venv/.group-test
+test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
 	$(BIN)/python -m pytest $(ARGS)
 
 test-cuda: $(INSTALLED) .venv/.group-test .cache/cuda12/.ready .cache/cuda13/.ready
@@ -93,6 +93,18 @@ $(INSTALLED): .venv/.created pyproject.toml setup.py $(wildcard constraints/*) $
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --constraint constraints/cuda$*.txt cupy-cuda$*x $(NVRTC)
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
 		> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
+	@touch $@
+
+# The packers that write the tests' quantized checkpoints, with only what those import. The rest is borrowed from .venv.
+# Later releases of compressed-tensors drop weight_g_idx, which published checkpoints have.
+.cache/oracles/.ready: Makefile | $(INSTALLED) .venv/.group-test
+	@echo "Installing the quantization oracles"
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-build-isolation --no-compile \
+		autoawq==0.2.9 compressed-tensors==0.17.1 gptqmodel==7.7.0 \
+		accelerate==1.16.0 device-smi==0.5.7 logbar==0.4.15 loguru==0.8.0 threadpoolctl==3.8.0
 	@touch $@
 
 # Stubs from a newer grpcio-tools refuse older protobuf runtimes. This one has wheels up to Python 3.12.

@@ -1,0 +1,57 @@
+"""Quantized checkpoints written by other people's packers, and what those people's code says their weights mean."""
+
+import atexit
+import functools
+import json
+import subprocess
+from pathlib import Path
+
+from tests.support.programs import absent
+
+ORACLES = Path(__file__).parents[2] / ".cache/oracles"
+
+
+def quantize(source: Path, folder: Path, format: str, **options) -> tuple[Path, Path]:
+    """Write `source` as folder/quantized, and the oracle's reading of that as folder/twin, in plain float32.
+
+    Formats, with their options' defaults. A group_size of -1 means one group for each output channel.
+        gptq                bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq"
+        awq                 group_size=32
+        compressed-tensors  bits=4, group_size=32, sym=True, actorder=None
+        fp8                 strategy="block", or "tensor" or "channel"
+
+    Every matrix in the layers is quantized but the routers' gates. `overrides` maps a regex, searched for in a module's
+    name, to None, which leaves the module plain, or to options for it. Options, even {}, also quantize a gate or
+    lm_head that they match. None wins over options, and otherwise the first match does.
+    `shards` deals the tensors out over that many files, so that one linear's lie apart.
+
+    In asymmetric formats, four groups of each matrix get the lowest or highest zero point, which clips their weights.
+    The twin multiplies by the stored scales in float32, and ignores the scales of activations.
+    """
+    if not (ORACLES / ".ready").exists():
+        absent("the quantization oracles: make .cache/oracles/.ready")
+    quantized, twin = folder / "quantized", folder / "twin"
+    paths = {"source": source, "quantized": quantized, "twin": twin}
+    request = json.dumps({key: str(path.absolute()) for key, path in paths.items()} | {"format": format} | options)
+    process = _packers()
+    try:
+        print(request, file=process.stdin, flush=True)
+        reply = process.stdout.readline()
+        if not reply:
+            raise RuntimeError("the packers' process ended: see its standard error")
+    except BaseException:  # After a timeout, the next call would otherwise read this one's reply.
+        process.kill()
+        _packers.cache_clear()
+        raise
+    if failure := json.loads(reply):
+        raise RuntimeError(failure)
+    return quantized, twin
+
+
+@functools.cache
+def _packers():
+    """A process of their own, because importing them starts threads and changes what transformers finds installed."""
+    command = [ORACLES / "bin/python", "-I", Path(__file__).with_name("packers.py")]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.communicate)
+    return process
