@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import random
 import re
 import time
@@ -97,7 +98,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seconds", type=float, default=8, help="the length of each of the six timed windows")
     arguments = parser.parse_args()
-    with local_server(arguments.model, f"--max-num-seqs={_SEQUENCES}", f"--max-queued-requests={_QUEUE}") as server:
+    # One core is left for the router and for this client, whose own work of flooding would count against the server.
+    threads = max(1, len(os.sched_getaffinity(0)) - 1)
+    flags = (f"--max-num-seqs={_SEQUENCES}", f"--max-queued-requests={_QUEUE}", f"--cpu-threads={threads}")
+    with local_server(arguments.model, *flags) as server:
         if not uvloop.run(_measure(server.url, arguments.seconds)):
             raise SystemExit("MISSED")
 

@@ -91,8 +91,9 @@ class _LibraryLog(logging.Handler):
         self._reporter = reporter
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, _, _ = record.getMessage().partition("\n")
-        if record.exc_info and (error := record.exc_info[1]):
+        error = record.exc_info[1] if record.exc_info else None
+        message = record.getMessage().replace(str(error or ""), "").partition("\n")[0].rstrip(": ")
+        if error:
             stack = reversed(traceback.extract_tb(error.__traceback__, limit=-4))
             message += f": {type(error).__name__}, at {', '.join(f'{each.filename}:{each.lineno}' for each in stack)}"
         self._reporter.log("error" if record.levelno >= logging.ERROR else "warning", message, logger=record.name)

@@ -174,6 +174,9 @@ def test_a_prompt_that_hangs_tokenizers_ends_them_and_fails_the_third_time(proce
     front = processes.router(first, worker().address, flags=["--tokenizer-address", *others])
     front.await_peers(3, "tokenizers")
     front.await_health(200)
+    assert front.call("/v1/completions", {"prompt": rigged.BUG_TEXT})[0] == 500  # An exception ends only its request.
+    said = wait_for(lambda: [each.output for each in tokenizers if "ValueError" in each.output], "the log line")
+    assert len(said) == 1 and rigged.BUG_TEXT not in said[0]
     status, reply = front.call("/v1/completions", {"prompt": rigged.HANG_TEXT})
     assert status == 500 and "three tokenizers crashed or hung" in reply["error"]["message"]
     assert all("in rigged_encode" in only_diagnosis(each) for each in tokenizers)

@@ -17,6 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.programs import need
 from tests.support.servers import PATIENCE, Processes, free_port, health
+from tokenyard.common.api_keys import peer_token
 from tokenyard.protocol import inference_pb2, tokenizer_pb2, worker_pb2
 
 KEY, SECOND_KEY, ORIGIN = "first-secret", "second-secret", "https://app.example.com"
@@ -74,7 +75,7 @@ def locked(tiny, pki):
 def test_the_openai_client_needs_one_of_the_keys(locked):
     for key in (KEY, SECOND_KEY):
         assert locked.client(key).completions.create(model=locked.model, prompt="a", max_tokens=2).choices
-    for key in (KEY[:-1], KEY + "x", KEY.upper()):
+    for key in (KEY[:-1], KEY + "x", KEY.upper(), peer_token(KEY)):
         with pytest.raises(openai.AuthenticationError, match="not valid"):
             locked.client(key).models.list()
 

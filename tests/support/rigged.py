@@ -5,7 +5,7 @@ import sys
 import time
 
 CRASH, HANG, LONG_STEP = [66, 66], [77, 77], [88, 88]  # A worker reacts to prompts that start so.
-HANG_TEXT = "hang"  # And a tokenizer to this.
+HANG_TEXT, BUG_TEXT = "hang", "confidential bug"  # And a tokenizer to these.
 LONG_STEP_SECONDS = 3
 PROGRAM = (sys.executable, "-P", __file__)
 
@@ -37,6 +37,8 @@ def rig_tokenizer():
     encode = PromptEncoder.encode
 
     def rigged_encode(encoder, request, *more):
+        if request.prompt == BUG_TEXT:
+            raise ValueError(f"cannot encode {request.prompt}")
         while request.prompt == HANG_TEXT:
             time.sleep(1)
         return encode(encoder, request, *more)
