@@ -70,6 +70,13 @@ def tiny_server(tiny):
 
 
 @pytest.fixture
+def brake(tmp_path, monkeypatch):
+    """While this file exists, the test's rigged workers take seconds over a short answer."""
+    monkeypatch.setenv("BRAKE", str(tmp_path / "brake"))
+    return tmp_path / "brake"
+
+
+@pytest.fixture
 def processes():
     with Processes() as processes:
         yield processes

@@ -46,7 +46,7 @@ class TokenizerLink(Link):
         self._waiting: dict[Answer, Piece] = {}
         self._under_way: dict[Answer, Piece] = {}
         self._calls: set[Any] = set()
-        self._session = object()
+        self._session = self._drained_session = object()
         # Long prompts wait here. In the tokenizer, each would hold one of the threads that short ones need.
         self._long_turn = asyncio.Lock()
 
@@ -71,7 +71,7 @@ class TokenizerLink(Link):
                     raise
             finally:
                 self._calls.discard(call)
-            raise TokenizerLost(None if self.leaving else session)
+            raise TokenizerLost(None if self.leaving or session is self._drained_session else session)
 
     def push(self, answer: Answer, piece: Piece) -> None:
         """The answer gets the piece back with its text."""
@@ -150,6 +150,8 @@ class TokenizerLink(Link):
     def _abandon(self, crashed: bool) -> None:
         lost = [(answer, self.drop(answer)) for answer in list(self.answers.values())]
         self._outgoing, self._under_way = tokenizer_pb2.TokenFrame(), {}
+        if not crashed:
+            self._drained_session = self._session
         for call in self._calls:
             call.cancel()
         for answer, textless in lost:

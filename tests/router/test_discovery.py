@@ -23,7 +23,8 @@ def hosts(tmp_path):
     return tmp_path / "hosts", ("unshare", "-rm", "sh", "-c", script, str(tmp_path), sys.executable, "-m", "tokenyard")
 
 
-def test_a_name_stands_for_all_its_addresses_as_they_come_and_go(processes, tiny, tiny_tokenizer, hosts):
+def test_a_name_stands_for_all_its_addresses_as_they_come_and_go(processes, tiny, tiny_tokenizer, hosts, brake):
+    brake.touch()
     (listing, program), port = hosts, free_port()
     tokenizer_port = tiny_tokenizer.rpartition(":")[2]
 
@@ -38,11 +39,12 @@ def test_a_name_stands_for_all_its_addresses_as_they_come_and_go(processes, tiny
     front.process.expect(f"Cannot find a worker at workers.test:{port}")
     publish(2, 3)
     front.await_health(200)
-    request = {"prompt": "Oak", "seed": 1, "ignore_eos": True, "max_tokens": 600}
+    request = {"prompt": "Oak", "seed": 1, "ignore_eos": True, "max_tokens": 300}
     streams = [front.stream(**request).read(1) for _ in range(2)]
     assert [peer["answers"] for peer in front.peers().values()] == [1, 1]
     publish(3, 4)
     assert front.metric("tokenyard_requests_moved_total", cause="drain") == 1
+    brake.unlink()
     assert streams[0].whole() == streams[1].whole()
     wait_for(lambda: len(front.call("/status")[1]["workers"]) == 2, "the first to be forgotten")
 

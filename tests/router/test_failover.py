@@ -56,7 +56,8 @@ def holder(front, services, kind="workers"):
     return service
 
 
-def test_an_answer_outlives_a_killed_a_drained_and_a_frozen_worker(worker, router, plain):
+def test_an_answer_outlives_a_killed_a_drained_and_a_frozen_worker(worker, router, plain, brake):
+    brake.touch()
     workers = [worker() for _ in range(4)]
     front = router(*workers, flags=["--hang-timeout=2"])
     stream = front.stream(**REQUEST)
@@ -66,27 +67,32 @@ def test_an_answer_outlives_a_killed_a_drained_and_a_frozen_worker(worker, route
         if number == signal.SIGTERM:
             assert victim.wait() == 0
         wait_for(lambda victim=victim: victim.address not in front.peers(), "the loss to be seen")
+    brake.unlink()
     assert stream.whole() == plain
     assert [front.metric("tokenyard_requests_moved_total", cause=cause) for cause in ("crash", "drain")] == [2, 1]
     victim.popen.send_signal(signal.SIGCONT)
     front.process.expect(f"(?s){victim.address}: it has made no progress for 2 s.*{victim.address} works now")
 
 
-def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes, worker, long_model, plain):
+def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes, worker, long_model, plain, brake):
     tokenizers, own = [processes.service("tokenizer", long_model) for _ in range(2)], worker()
     flags = [f"--tokenizer-address={tokenizers[1].address}", "--hang-timeout=2"]
     front = processes.router(tokenizers[0].address, own.address, flags=flags)
     for number in (signal.SIGSTOP, signal.SIGTERM):
         front.await_peers(2, "tokenizers")
+        brake.touch()
         stream = front.stream(**REQUEST).read(5)
         (victim := holder(front, tokenizers, "tokenizers")).popen.send_signal(number)
+        brake.unlink()
         later = front.stream(**REQUEST)
         assert stream.whole() == later.whole() == plain
         victim.popen.send_signal(signal.SIGCONT)
     assert victim.wait() == 0
 
+    brake.touch()
     stream = front.stream(**REQUEST).read(5)
     (last := holder(front, tokenizers, "tokenizers")).popen.kill()
+    brake.unlink()
     front.await_health(503)
     unencoded = front.send("/v1/completions", {"prompt": "Oak"})
     last.again()
@@ -124,7 +130,8 @@ def test_only_the_same_fingerprint_continues_an_answer_and_the_wait_has_a_limit(
     assert front.call("/v1/completions", REQUEST)[0] == front.call("/v1/models")[0] == 503
 
 
-def test_drains_do_not_count_and_a_worker_with_no_successor_finishes_what_it_can(worker, router, plain):
+def test_drains_do_not_count_and_a_worker_with_no_successor_finishes_what_it_can(worker, router, plain, brake):
+    brake.touch()
     workers = [worker() for _ in range(5)]
     front = router(*workers)
     endless = front.stream(**ENDLESS).read(1)
@@ -136,11 +143,14 @@ def test_drains_do_not_count_and_a_worker_with_no_successor_finishes_what_it_can
     endless.close()
     last.popen.terminate()
     wait_for(lambda: not health(last.address), "it to turn unready")
-    assert health(last.address, "liveness") and stream.whole() == plain and last.wait() == 0
+    assert health(last.address, "liveness")
+    brake.unlink()
+    assert stream.whole() == plain and last.wait() == 0
     assert "Cannot use the worker" not in front.process.output.partition("is leaving")[2]
 
 
-def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, router, plain):
+def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, router, plain, brake):
+    brake.touch()
     victim = worker()
     front, other = router(victim), router(victim)
     bystanders = [each.stream(**REQUEST).read(1) for each in (front, other)]
@@ -148,6 +158,7 @@ def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, route
     for _ in range(3):
         assert victim.wait() == 70
         victim = victim.again()
+    brake.unlink()
     response = poison.getresponse()
     assert (response.status, response.headers["X-Should-Retry"]) == (500, "false") and b"alone" in response.read()
     assert [stream.whole() for stream in bystanders] == [plain, plain] and victim.popen.poll() is None
@@ -156,7 +167,7 @@ def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, route
 def test_an_innocent_answer_survives_any_number_of_crashes(worker, router, plain):
     victim = worker()
     front = router(victim)
-    stream = front.stream(**REQUEST | {"max_tokens": 1000})
+    stream = front.stream(**REQUEST | {"max_tokens": 1_000_000})
     for _ in range(4):
         stream.read(front.metric("vllm:generation_tokens_total") + 20)
         victim.popen.kill()
@@ -198,12 +209,14 @@ def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
     assert front.call("/health")[0] == 503
 
 
-def test_a_router_turns_unready_finishes_its_streams_and_tells_those_that_take_too_long(worker, router, plain):
-    front = router(worker(), flags=["--shutdown-timeout=4"])
+def test_a_router_turns_unready_finishes_its_streams_and_tells_those_that_take_too_long(worker, router, plain, brake):
+    brake.touch()
+    front = router(worker(), flags=["--shutdown-timeout=3"])
     stream, endless = front.stream(**REQUEST).read(1), front.stream(**ENDLESS)
     front.process.popen.terminate()
     front.await_health(503)
     assert front.call("/v1/completions", REQUEST)[0] == 503 and front.call("/health/live")[0] == 200
     assert not health(front.grpc_address)
+    brake.unlink()
     assert stream.whole() == plain
     assert "shutting down" in endless.read().error["message"] and front.process.wait() == 0

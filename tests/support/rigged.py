@@ -1,4 +1,7 @@
-"""`tokenyard`, with a step loop that is slow enough to interrupt, and with prompts that break a service."""
+"""`tokenyard`, with a step loop that is slow enough to interrupt, and with prompts that break a service.
+
+While the file that BRAKE names exists, steps are slower still.
+"""
 
 import os
 import sys
@@ -16,7 +19,7 @@ def rig_worker():
     step, progress, extra = Engine.step, Engine.progress.fget, [0]
 
     def rigged_step(engine):
-        time.sleep(0.004)
+        time.sleep(0.05 if os.path.exists(os.environ.get("BRAKE", "")) else 0.002)
         outputs = step(engine)
         starts = [output.sequence.tokens[:2] for output in outputs]
         if CRASH in starts:
