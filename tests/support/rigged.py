@@ -1,11 +1,14 @@
-"""`tokenyard`, with a step loop that is slow enough to interrupt, and with prompts that break a service."""
+"""`tokenyard`, with a step loop that is slow enough to interrupt, and with prompts that break a service.
+
+While the file that BRAKE names exists, steps are slower still.
+"""
 
 import os
 import sys
 import time
 
 CRASH, HANG, LONG_STEP = [66, 66], [77, 77], [88, 88]  # A worker reacts to prompts that start so.
-HANG_TEXT = "hang"  # And a tokenizer to this.
+HANG_TEXT, BUG_TEXT = "hang", "confidential bug"  # And a tokenizer to these.
 LONG_STEP_SECONDS = 3
 PROGRAM = (sys.executable, "-P", __file__)
 
@@ -16,7 +19,7 @@ def rig_worker():
     step, progress, extra = Engine.step, Engine.progress.fget, [0]
 
     def rigged_step(engine):
-        time.sleep(0.004)
+        time.sleep(0.05 if os.path.exists(os.environ.get("BRAKE", "")) else 0.002)
         outputs = step(engine)
         starts = [output.sequence.tokens[:2] for output in outputs]
         if CRASH in starts:
@@ -37,6 +40,8 @@ def rig_tokenizer():
     encode = PromptEncoder.encode
 
     def rigged_encode(encoder, request, *more):
+        if request.prompt == BUG_TEXT:
+            raise ValueError(f"cannot encode {request.prompt}")
         while request.prompt == HANG_TEXT:
             time.sleep(1)
         return encode(encoder, request, *more)
