@@ -26,7 +26,7 @@ run: $(INSTALLED)
 test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
 	$(BIN)/python -m pytest $(ARGS)
 
-test-cuda: $(INSTALLED) .venv/.group-test .cache/cuda12/.ready .cache/cuda13/.ready
+test-cuda: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/cuda12/.ready .cache/cuda13/.ready
 	$(SANITIZED) $(BIN)/python -m pytest --capture=sys tests/worker/backends/cuda $(ARGS)
 
 # A host whose own Python has torch and cupy needs nothing installed. Any other gets .venv.

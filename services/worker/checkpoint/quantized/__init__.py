@@ -11,7 +11,7 @@ _METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8")
 _LAYOUTS = ("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
 
 SKIP_RULES = {
-    r".*\.(input_scale|input_scale_ub|input_zero_point)": "activations are not quantized",
+    r".*\.(input_scale|activation_scale|input_scale_ub|input_zero_point)": "activations are not quantized",
     r".*\.self_attn\.([qkv]_scale|kv_scale|prob_scale|[kv]_proj\.(output|[kv])_scale)": "the KV cache is not quantized",
 }
 

@@ -30,12 +30,16 @@ def detect(module: Module) -> Scheme | None:
     act_order = act_order and not options.get("static_groups", bool, False)
     if act_order or module.has("g_idx"):
         tensors["g_idx"] = Expected(WORDS, (module.inputs,))
-    return Scheme(code, group, act_order, tensors, per_word, functools.partial(_decode, code.bits, layout == "gptq"))
+    decode = functools.partial(_decode, code.bits, layout == "gptq", options.get("sym", bool, True))
+    return Scheme(code, group, act_order, tensors, per_word, decode)
 
 
-def _decode(bits: int, first_version: bool, arrays: Arrays, rows: range, columns: range) -> Decoded:
+def _decode(bits: int, first_version: bool, symmetric: bool, arrays: Arrays, rows: range, columns: range) -> Decoded:
     own, zeros = slice(rows.start, rows.stop), arrays["qzeros"].view(np.uint32)
-    if first_version:  # It took 1 from every zero, as one subtraction for the word: a zero of 0 borrowed from the next.
-        zeros = zeros + np.uint32(0x11111111 if bits == 4 else 0x01010101)
+    # The first version took 1 from every zero, as one subtraction for the word: a zero of 0 borrowed from the next.
+    # Symmetric zeros that are all in the middle already were not so treated, whatever the config says.
+    ones = 0x11111111 if bits == 4 else 0x01010101
+    if first_version and not (symmetric and (zeros == ones << (bits - 1)).all()):
+        zeros = zeros + np.uint32(ones)
     codes = np.ascontiguousarray(arrays["qweight"][:, own].T).view(np.uint8)
     return Decoded(codes, arrays.floats("scales")[:, own].T, unpack_codes(zeros, bits)[:, own].T, arrays.get("g_idx"))

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
+from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
+from tests.support.quantized import quantize
 from tests.worker import test_reproducible as common
 from tokenyard.common.reporter import Reporter
 
@@ -19,13 +22,29 @@ CASES = {
     "qwen3": ("Qwen3", SMALL | WINDOWED | {"num_attention_heads": 2, "num_key_value_heads": 1}),
     "mistral": ("Mistral", SMALL | {"head_dim": 128, "num_attention_heads": 2, "sliding_window": 200}),
 }
+SPARSE = {
+    "hidden_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "num_experts_per_tok": 2,
+}
+CASES_WITH_EXPERTS = {
+    "mixtral": ("Mixtral", SPARSE | {"num_local_experts": 3, "intermediate_size": 40}),
+    "qwen3-moe": ("Qwen3Moe", SPARSE | {"num_experts": 5, "moe_intermediate_size": 24}),
+    "minimax-m2": (
+        "MiniMaxM2",
+        SPARSE | {"num_local_experts": 4, "intermediate_size": 64, "partial_rotary_factor": 0.5},
+    ),
+}
 PROMPT = random_tokens(262)
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
+    cases = CASES | CASES_WITH_EXPERTS
     return functools.cache(
-        lambda case: write_checkpoint(tmp_path_factory.mktemp(case), CASES[case][0], **CASES[case][1])
+        lambda case: write_checkpoint(tmp_path_factory.mktemp(case), cases[case][0], **cases[case][1])
     )
 
 
@@ -48,6 +67,33 @@ def test_tokens_and_logprobs_match_transformers(gpu, checkpoint, case, dtype, to
     if dtype == "float16":
         expected = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False, eos_token_id=-1)
         assert answer.tokens == expected[0, len(PROMPT) :].tolist()
+
+
+def check_alone_and_in_a_batch(model, oracle):
+    """The prompts are short, since in a long one rounding would tip some near tie between two experts."""
+    prompts = [PROMPT[:length] for length in (12, 1, 5)]
+    answers = [generate(model, prompt, 4) for prompt in prompts]
+    assert max(worst_error(oracle, *pair) for pair in zip(prompts, answers, strict=True)) < 0.03
+    assert run(model, [make_sequence(model, prompt, 4) for prompt in [PROMPT[:120], *prompts]])[1:] == answers
+
+
+@pytest.mark.parametrize("case", CASES_WITH_EXPERTS)
+def test_experts_match_transformers_and_repeat_in_a_batch(gpu, checkpoint, case):
+    model = load_on_gpu(checkpoint(case), dtype="float16")
+    assert model.runner.graph_sizes
+    check_alone_and_in_a_batch(model, load_oracle(checkpoint(case)))
+
+
+def test_a_quantized_checkpoint_matches_its_formats_own_library(gpu, checkpoint, tmp_path):
+    overrides = {"k_proj": None, "w2": {"bits": 8}, r"\.gate$": {}, "lm_head": {}}
+    folder, twin = quantize(checkpoint("minimax-m2"), tmp_path, "gptq", sym=False, desc_act=True, overrides=overrides)
+    check_alone_and_in_a_batch(load_on_gpu(folder, dtype="float16"), load_oracle(twin))
+
+
+@pytest.mark.parametrize("options", [{"quant_method": "fp8"}, {"quant_method": "awq", "group_size": 32}], ids=str)
+def test_random_quantized_weights_pass_the_self_test(gpu, checkpoint, tmp_path, options):
+    edit_json(Path(shutil.copy(checkpoint("minimax-m2") / "config.json", tmp_path)), quantization_config=options)
+    assert generate(load_on_gpu(tmp_path, load_format="dummy"), PROMPT[:5], 2).finish_reason == "length"
 
 
 def test_cublas_takes_products_only_when_allowed(gpu, checkpoint):

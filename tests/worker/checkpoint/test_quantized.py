@@ -1,0 +1,156 @@
+"""Each quantized format, against the plain twin that its own library makes of it."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
+from tests.support.engines import BACKENDS, generate, load, random_tokens
+from tests.support.quantized import quantize
+from tests.support.scenarios import alone_and_together
+from tokenyard.common.errors import Diagnosis
+from tokenyard.common.reporter import Reporter
+
+WHOLE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
+MODELS = {
+    "whole": ("Qwen2", WHOLE),
+    # Its last groups and blocks are short, and no size suits a word or a panel.
+    "ragged": ("Llama", {"hidden_size": 156, "intermediate_size": 139, "attention_bias": True, "mlp_bias": True}),
+    "experts": ("Mixtral", WHOLE | {"num_local_experts": 4}),
+}
+MIXED = {r"0\..*k_proj": None, r"1\..*up_proj": {"bits": 8}, "o_proj": {"group_size": 128}, "lm_head": {}}
+MIXED_EXPERTS = {r"experts\.1\.": None, r"1\..*experts\.2\.w3": {"bits": 8}, r"\.gate$": {"bits": 8}}
+CASES = {
+    "gptq": ("whole", "gptq", {"shards": 3}),
+    "gptq, asymmetric": ("whole", "gptq", {"sym": False, "group_size": 64}),
+    "gptq v2, asymmetric, 8 bits": ("whole", "gptq", {"sym": False, "bits": 8, "checkpoint_format": "gptq_v2"}),
+    "gptq, asymmetric, 8 bits, by channel": ("whole", "gptq", {"sym": False, "bits": 8, "group_size": -1}),
+    "gptq, act-order": ("whole", "gptq", {"sym": False, "desc_act": True}),
+    "gptq, mixed": ("whole", "gptq", {"overrides": MIXED}),
+    "gptq, ragged": ("ragged", "gptq", {"sym": False, "group_size": 64}),
+    "gptq, ragged, act-order": ("ragged", "gptq", {"desc_act": True, "checkpoint_format": "gptq_v2"}),
+    "gptq, mixed experts": ("experts", "gptq", {"overrides": MIXED_EXPERTS}),
+    "gptq, experts in act-order": ("experts", "gptq", {"desc_act": True}),
+    "awq": ("whole", "awq", {"group_size": 64}),
+    "compressed-tensors": ("whole", "compressed-tensors", {"group_size": 128}),
+    "compressed-tensors, act-order": ("whole", "compressed-tensors", {"sym": False, "actorder": "group"}),
+    "compressed-tensors, 8 bits": ("ragged", "compressed-tensors", {"sym": False, "bits": 8, "group_size": -1}),
+    "fp8 by tensor": ("whole", "fp8", {"strategy": "tensor"}),
+    "fp8 by channel": ("ragged", "fp8", {"strategy": "channel"}),
+    "fp8 by block": ("ragged", "fp8", {"strategy": "block"}),
+    "fp8 by block, experts": ("experts", "fp8", {"strategy": "block"}),
+}
+PROMPT = random_tokens(45)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    plain = functools.cache(
+        lambda name: write_checkpoint(tmp_path_factory.mktemp(name), MODELS[name][0], **MODELS[name][1])
+    )
+
+    @functools.cache
+    def write(case):
+        model, kind, options = CASES[case]
+        folder, twin = quantize(plain(model), tmp_path_factory.mktemp("case"), kind, **options)
+        return folder, load_oracle(twin)
+
+    return write
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match_the_formats_own_library_and_repeat_in_a_batch(checkpoint, case, backend):
+    folder, oracle = checkpoint(case)
+    model = load(folder, dtype="float32", enable_prefix_caching=False, **backend)
+    assert worst_error(oracle, PROMPT, generate(model, PROMPT)) < 0.001
+    if backend["backend"] == "cpu":
+        alone_and_together(model, 3)
+
+
+def changed(checkpoint, case, tmp_path, change=lambda tensors: None, **options):
+    folder = shutil.copytree(checkpoint(case)[0], tmp_path / "changed", ignore=shutil.ignore_patterns("quant*"))
+    change(tensors := safetensors.torch.load_file(folder / "model.safetensors"))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=config | options)
+    return folder
+
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def put(suffix, make):
+    return lambda tensors: tensors.update({f"{DOWN}.{suffix}": make(tensors.get(f"{DOWN}.{suffix}"))})
+
+
+def drop(suffix):
+    return lambda tensors: tensors.pop(f"{DOWN}.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "said"),
+    [
+        ("awq", {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
+        ("awq", {"version": "GEMV"}, "AWQ's 'gemv' layout"),
+        ("gptq, asymmetric", {"checkpoint_format": "marlin"}, "GPTQ's 'marlin' layout"),
+        ("gptq, asymmetric", {"bits": 3}, "number of bits"),
+        ("gptq, asymmetric", {"change": put("qweight", lambda old: old[:24].clone())}, "has 3 bits a weight"),
+        ("gptq, asymmetric", {"change": drop("qzeros")}, "lacks the tensor .*qzeros"),
+        ("gptq, asymmetric", {"change": put("scales", lambda old: old[:, 1:].clone())}, "scales has the wrong shape"),
+        ("gptq, asymmetric", {"change": put("weight", lambda _: torch.ones(128, 256))}, "also holds"),
+        ("gptq, act-order", {"change": drop("g_idx")}, "lacks the tensor .*g_idx"),
+        ("compressed-tensors", {"format": "int-quantized"}, "'int-quantized' is not supported"),
+        ("compressed-tensors", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("compressed-tensors", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("compressed-tensors, act-order", {"change": drop("weight_zero_point")}, "lacks the tensor .*zero_point"),
+        ("fp8 by tensor", {"change": drop("weight_scale")}, "lacks the tensor .*weight_scale"),
+        ("fp8 by tensor", {"change": put("weight", lambda old: old.view(torch.float8_e5m2))}, "'F8_E5M2'"),
+        ("fp8 by block", {"weight_block_size": [64, 64]}, "wrong shape"),
+    ],
+)
+def test_what_we_cannot_read_is_refused_by_name_before_any_weight(checkpoint, tmp_path, case, options, said):
+    reports = []
+    with pytest.raises(Diagnosis, match=said):
+        load(changed(checkpoint, case, tmp_path, **options), Reporter(reports.append))
+    assert not reports
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "said"),
+    [
+        ("gptq, act-order", {"desc_act": False}, "does not say desc_act"),
+        ("gptq, act-order", {"change": put("g_idx", lambda old: old + 1)}, "outside the 8"),
+        ("gptq, act-order", {"change": put("g_idx", lambda old: torch.cat([old[1:], (old[:1] + 1) % 8]))}, "32 col"),
+        ("gptq, asymmetric", {"change": put("bias", lambda _: torch.ones(128))}, "has a bias"),
+        ("fp8 by tensor", {"change": put("weight", lambda old: (old.float() / 0).to(old.dtype))}, "NaN"),
+    ],
+)
+def test_values_that_would_be_misread_stop_the_load(checkpoint, tmp_path, case, options, said):
+    with pytest.raises(Diagnosis, match=said):
+        load(changed(checkpoint, case, tmp_path, **options))
+
+
+def test_a_zero_bias_and_symmetric_zeros_under_the_wrong_version_change_nothing(checkpoint, tmp_path):
+    def as_second_version(tensors):
+        put("bias", lambda _: torch.zeros(128))(tensors)
+        tensors[f"{DOWN}.qzeros"] += 0x11111111
+
+    folder = changed(checkpoint, "gptq, mixed", tmp_path, as_second_version)
+    assert generate(load(folder), PROMPT) == generate(load(checkpoint("gptq, mixed")[0]), PROMPT)
+
+
+def test_dummy_weights_are_packed_as_the_config_says(checkpoint):
+    real, dummy = (load(checkpoint("awq")[0], load_format=kind) for kind in ("auto", "dummy"))
+    assert real.summary == dummy.summary and "int4 and bfloat16 weights" in real.summary
+    assert generate(dummy, PROMPT).finish_reason == "length"
+
+
+def test_smollm2_in_8_bit_gptq_still_answers(processes, smol, tmp_path):
+    server = processes.serve(quantize(smol, tmp_path, "gptq", bits=8, group_size=128)[0], "--max-model-len=256")
+    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    assert "Paris" in server.call("/v1/chat/completions", question)[1]["choices"][0]["message"]["content"]
