@@ -18,7 +18,7 @@ from tokenyard.worker.backends.cuda import driver
 from .gpu_report import ENGINES, report
 from .gpu_shapes import REAL, TINY
 
-_TESTS = ("nccl", "models", "start", "sampling", "linear", "attention", "mixed", "rowwise")
+_TESTS = ("models", "start", "sampling", "linear", "attention", "mixed", "rowwise")
 _SUMS = "nccl sums"
 _SECONDS = 450  # For everything.
 _LINES_OF_A_FAILURE = 12
@@ -51,6 +51,8 @@ def run_jobs(jobs: list[Job], output: Path, at_once: int, deadline: float) -> di
 
 
 def time_part(part: str, rehearse: bool) -> dict[str, Any]:
+    import torch
+
     from tokenyard.worker.backends.cuda import gpu
 
     from . import gpu_kernels, gpu_models, gpu_sums
@@ -60,25 +62,36 @@ def time_part(part: str, rehearse: bool) -> dict[str, Any]:
     (model, kind), scale = part.split(), TINY if rehearse else REAL
     arguments = (gpu.open_gpu(), scale.models[model], scale)
     if kind == "kernels":
+        torch.backends.cuda.enable_cudnn_sdp(True)  # At these fixed shapes, torch may use its fastest.
         return gpu_kernels.time_kernels(*arguments)
     if kind == "transformers":
         return gpu_models.time_transformers(*arguments)
-    return gpu_models.time_engine(*arguments, reproducible=kind == "reproducible")
+    if kind == "4-bit":
+        arguments[1]["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    return gpu_models.time_engine(*arguments, reproducible=kind != "not-reproducible")
 
 
 def check(output: Path, rehearse: bool, only: str) -> bool:
     deadline, scale = time.monotonic() + _SECONDS, TINY if rehearse else REAL
     pytest = ["-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider", *["--gpu"] * (not rehearse)]
-    names = _TESTS[-1:] if rehearse else _TESTS
-    tests = [Job(f"test {name}", [*pytest, f"tests/worker/backends/cuda/test_{name}.py"], 200) for name in names]
+    *tests, nccl = (
+        Job(f"test {n}", [*pytest, f"tests/worker/backends/cuda/test_{n}.py"], 150) for n in (*_TESTS, "nccl")
+    )
     timing = ["-m", "benchmarks.gpu_check", f"--output={output}", *["--rehearse"] * rehearse, "--part"]
     # What the targets need comes first, in case time runs out.
     parts = [f"{model} {kind}" for kind in ("kernels", *ENGINES) for model in reversed(scale.models)]
-    parts.insert(2 * len(scale.models), _SUMS)
+    parts.insert(first := 2 * len(scale.models), _SUMS)
+    parts.insert(first + 1, "8B 4-bit")
+    # Ranks spin while they wait for each other, so they have the card to themselves.
+    alone = [Job(part, [*timing, part], 120) for part in parts]
+    alone[first:first] = [] if rehearse else [nccl]
+    together, alone = ([job for job in jobs if only in job.name] for jobs in (tests[-1:] if rehearse else tests, alone))
+    if not together and not alone:
+        sys.exit(f"No part has {only!r} in its name.")
     for part in parts:
         _figures_file(output, part).unlink(missing_ok=True)
-    failures = run_jobs([job for job in tests if only in job.name], output, len(tests), deadline)
-    failures |= run_jobs([Job(part, [*timing, part], 120) for part in parts if only in part], output, 1, deadline)
+    failures = run_jobs(together, output, len(tests), deadline)
+    failures |= run_jobs(alone, output, 1, deadline)
 
     figures = {part: json.loads(path.read_text()) for part in parts if (path := _figures_file(output, part)).exists()}
     (output / "figures.json").write_text(json.dumps(figures, indent=1))

@@ -13,7 +13,7 @@ def report(figures: dict[str, Any], scale: Scale) -> Iterator[str]:
         if kernels := figures.get(f"{model} kernels"):
             yield from _kernels(model, kernels, scale)
         yield f"\n{model + ', tokens/s':<22}{'1 stream':>10}{f'{scale.streams} streams':>13}   first of {scale.context}"
-        for name in ENGINES:
+        for name in (*ENGINES, "4-bit"):
             if each := figures.get(f"{model} {name}"):
                 more = f"   sampled {each['sampled']:.0f}, start {each['start']:.0f} s" if "start" in each else ""
                 rates = f"{each['one_stream']:>10.1f}{each['many_streams']:>13.0f}"

@@ -110,7 +110,7 @@ class Machine:
             raise self._own_failure or Diagnosis(
                 f"lost {self._layout.machine_name(0)}",
                 where="serving" if all(child.ready for _, child in self._ranks.values()) else "starting",
-                because="its connection closed without a word: it was killed, or has crashed" if closed else silent,
+                because="its connection closed without a word: it was interrupted or killed" if closed else silent,
                 fix="check that machine and the network, then start every machine again",
             )
         return False

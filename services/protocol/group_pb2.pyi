@@ -71,18 +71,22 @@ class Pulse(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., progress: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Ruling(_message.Message):
-    __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress")
+    __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress", "failing", "halted")
     MISSING_MACHINES_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    FAILING_FIELD_NUMBER: _ClassVar[int]
+    HALTED_FIELD_NUMBER: _ClassVar[int]
     missing_machines: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
     ended: bool
     diagnosis: _report_pb2.Diagnosis
     progress: int
-    def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ...) -> None: ...
+    failing: bool
+    halted: bool
+    def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ...) -> None: ...
 
 class RankStep(_message.Message):
     __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples")

@@ -51,8 +51,9 @@ class Communicator:
 class Nccl:
     def __init__(self, gpu):
         self.gpu, self.communicators, self.calls = gpu, {}, []
-        self.fails_with = 0  # From now on, work hangs with this as the asynchronous error.
-        self._tensors, self._group = {}, None
+        self.fails_with = 0  # From now on, work hangs with this as the asynchronous error, until it is aborted.
+        self.failing_link = None  # If this is set, only the communicator with that index does.
+        self._tensors, self._group, self._every = {}, None, []
         source = Path(__file__).with_name("nccl_double.c").read_text()
         flags = ["-Wl,-soname,libnccl.so.2"]
         library = ctypes.CDLL(build.compile_library({"double.c": source}, "double.c", flags, "gcc"))
@@ -73,6 +74,7 @@ class Nccl:
         assert 0 <= rank < size
         communicator = Communicator(ctypes.string_at(unique_id, 128)[-16:].hex(), size, rank)
         self.communicators[id(communicator)] = communicator
+        self._every.append(communicator)
         ctypes.c_void_p.from_address(address).value = id(communicator)
 
     def ncclCommGetAsyncError(self, comm, address):
@@ -128,11 +130,13 @@ class Nccl:
 
     def _launch(self, comm, stream, work):
         assert stream == self.gpu.stream, "that is not the step's stream"
-        communicator = self.communicators[comm]
+        if (communicator := self.communicators.get(comm)) is None:  # Aborted, by another thread.
+            return
         self.calls.append((inspect.currentframe().f_back.f_code.co_name, bool(self.gpu.capturing)))
 
         def run():
-            if self.fails_with:
+            link = self._every.index(communicator)
+            if self.fails_with and self.failing_link in (None, link):
                 communicator.error = self.fails_with
                 communicator.aborted.wait()
             else:

@@ -17,7 +17,7 @@ def connect(group):
     return backend, group.connect(backend, reproducible=True)
 
 
-def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, **settings):
+def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, prepare=nccl.install, **settings):
     """With too few cards, the ranks share one, as machines of their own."""
     ranks = parallel.get("tensor_parallel_size", 1) * parallel.get("pipeline_parallel_size", 1)
     settings, env = {"device": "cuda"} | settings, env or {}
@@ -30,4 +30,4 @@ def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, **settings):
     python = ROOT / f".cache/cuda{cuda}/bin/python"
     if torch.version.cuda or not python.exists():
         absent("a torch without CUDA, and the cupy that `make test-cuda` installs")
-    return run_group(job, folder, parallel, python=python, env=lambda rank: env, prepare=nccl.install, **settings)
+    return run_group(job, folder, parallel, python=python, env=lambda rank: env, prepare=prepare, **settings)

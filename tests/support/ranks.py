@@ -1,9 +1,11 @@
 """A group of real rank processes, with no server in front: rank 0 calls a function of the test's on its model."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +24,7 @@ from tokenyard.worker.parallel.vitals import IDLE, PeerLost
 from tokenyard.worker.parallel.watch import Patience, Watch
 
 ROOT = Path(__file__).parents[2]
+PR_SET_PDEATHSIG = 1
 
 
 def run_group(job, folder, parallel, *, python=sys.executable, env=lambda rank: {}, prepare=None, **settings):
@@ -57,6 +60,7 @@ def _run_rank(scratch, rank):
     from tokenyard.worker.assembly import load_model
     from tokenyard.worker.parallel.rank_group import RankGroup
 
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # The test may be killed for taking too long.
     job, prepare, folder, parallel, settings = pickle.loads(Path(scratch, "task").read_bytes())
 
     def call(name, argument):

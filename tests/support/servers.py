@@ -15,7 +15,6 @@ import time
 
 import grpc
 import psutil
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tokenyard.protocol import inference_pb2_grpc
 
@@ -45,6 +44,8 @@ def has_ended(process):
 
 def health(address, service=""):
     """Whether the standard health service says that it is serving."""
+    from grpc_health.v1 import health_pb2, health_pb2_grpc  # A GPU host may lack the package.
+
     with grpc.insecure_channel(address) as channel:
         request = health_pb2.HealthCheckRequest(service=service)
         reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=PATIENCE)

@@ -76,9 +76,10 @@ class Role(NamedTuple):
     """A rank's part in a step. By default, all of it."""
 
     samples: bool = True  # If not, its forward pass returns nothing.
-    capturable: bool = True  # A CUDA graph can hold its exchanges.
     # Sends a step's sampled tokens to the other tensor ranks, or receives them in place, to be appended.
     share_tokens: Callable[[Any], None] | None = None
+    on_stream: bool = True  # Its exchanges do not wait on the host.
+    capturable: bool = True  # Every rank can use CUDA graphs.
 
 
 class Backend(ABC):

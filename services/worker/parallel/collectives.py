@@ -35,6 +35,9 @@ class Collectives(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise PeerLost if work that was launched has failed. Any thread may call this."""
 
+    def abort(self) -> None:  # noqa: B027
+        """Free the work that waits for a lost rank. It goes on with stale data, and so may other ranks' after it."""
+
 
 class Muted(Collectives):
     """Lets a rank rehearse alone, in the memory that the real exchanges take. It receives noise."""

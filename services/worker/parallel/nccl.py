@@ -16,13 +16,14 @@ from .vitals import PeerLost
 
 def open_nccl() -> Any:
     try:
+        import cupy
         from cupy.cuda import nccl
     except ImportError as error:
         because = f"cupy cannot be imported: {brief(error)}"
     else:
-        if nccl.available:
+        if nccl.available and int(cupy.__version__.split(".")[0]) >= 14:
             return nccl
-        because = "cupy cannot load libnccl.so.2"
+        because = f"cupy {cupy.__version__} is older than 14" if nccl.available else "cupy cannot load libnccl.so.2"
     fix = "install Tokenyard with its cuda12 or cuda13 extra, or use the slower --collectives gloo"
     raise Diagnosis("cannot use NCCL", where="connecting the ranks", because=because, fix=fix)
 
@@ -72,6 +73,11 @@ class NcclCollectives(Collectives):
         with self._polling, self._errors():  # An abort frees what a poll reads, so none may start after one.
             self._communicator.check_async_error()
 
+    def abort(self) -> None:
+        with self._polling:
+            self._failure = self._failure or "another rank's error"
+        threading.Thread(target=self._communicator.abort, daemon=True).start()  # It may never return.
+
     def _describe(self, tensor: Tensor) -> tuple[int, int, int]:
         assert tensor.is_contiguous()
         return tensor.data_ptr(), tensor.numel(), self._types[tensor.dtype]
@@ -88,11 +94,5 @@ class NcclCollectives(Collectives):
                 yield
                 return
             except (self._nccl.NcclError, KeyError) as error:  # cupy looks a status up in a table that lacks some.
-                self._abort(f"status {error}" if isinstance(error, KeyError) else brief(error))
+                self._failure = self._failure or (f"status {error}" if isinstance(error, KeyError) else brief(error))
         raise PeerLost(f"NCCL failed with {self._failure}")
-
-    def _abort(self, failure: str) -> None:
-        """It frees kernels that wait for a dead rank, with wrong results. It may never return, so it has a thread."""
-        first, self._failure = not self._failure, self._failure or failure
-        if first and self._communicator:
-            threading.Thread(target=self._communicator.abort, daemon=True).start()

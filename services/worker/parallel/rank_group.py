@@ -6,7 +6,6 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -45,7 +44,9 @@ class RankGroup(Group):
         self.whole_experts = settings.enable_expert_parallel
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
-        self._check: Callable[[], None] = lambda: None
+        self._team: Team | None = None
+        self._failure: PeerLost | None = None
+        self._aborted = False
         self._rounds = itertools.count()
         self._used = ""
         self.member = Member(join_address(*self._master), group_pb2.Join(rank=rank), self._hear)
@@ -73,9 +74,9 @@ class RankGroup(Group):
         self._wires = self._accept_followers(address) if self.rank == 0 else {0: self._reach_leader()}
         stage, pipeline = self._open_collectives(address, gpu.stream if gpu else 0)
         team = Team(stage, pipeline, backend, reproducible)
-        shares = layout.stages == 1
-        backend.role = Role(self.rank == layout.sampler, self._used == "NCCL", team.share_tokens if shares else None)
-        self._check = team.check
+        shares, on_stream = layout.stages == 1, self._used == "NCCL"
+        backend.role = Role(self.rank == layout.sampler, team.share_tokens if shares else None, on_stream, on_stream)
+        self._team = team
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
         team.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
         self.way = self._used + " through the host" * (on_gpu and self._used == "gloo")
@@ -94,6 +95,8 @@ class RankGroup(Group):
         follow(runner, self._wires[0], self.rank == self.layout.sampler, self.member.vitals, self._check)
 
     def report_echo(self, error: PeerLost) -> None:
+        """From now on, this rank takes no result."""
+        self._failure = self._failure or error
         fix = "check the network between the machines, and start again"
         if self._used in ("NCCL", "RCCL"):
             fix = "start again with NCCL_DEBUG=WARN to see NCCL's own reason, or use the slower --collectives gloo"
@@ -104,6 +107,17 @@ class RankGroup(Group):
     def _hear(self, ruling: group_pb2.Ruling | None) -> None:
         if ruling and self._leader:
             self._leader.group_progress = ruling.progress
+        if ruling and ruling.failing and self.rank == 0 and not self._failure:
+            self.report_echo(PeerLost("another rank's exchange failed"))
+        if ruling and ruling.halted and self._team and not self._aborted:
+            self._aborted = True
+            self._team.abort()
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure
+        if self._team:
+            self._team.check()
 
     def _poll(self) -> None:
         """The step's own thread may be waiting for a GPU that waits for a dead rank."""

@@ -110,11 +110,11 @@ class Leader(Runner):
         def wait() -> StepResult:
             with vitals:
                 result = wait_for_own()
-                self._check()
                 if self._piped:
                     if isinstance(sent := self._results.get(), PeerLost):
                         raise sent
                     result = read_results(np.frombuffer(sent, np.int32).reshape(-1, RESULT_WIDTH))
+                self._check()  # Last, so that a result which an abort let through is never taken.
             self._in_flight -= 1
             vitals.activity = WORKING if self._in_flight else IDLE
             return result

@@ -20,6 +20,7 @@ from .vitals import PeerLost, Vitals
 # Up to this many bytes over all ranks, one round with every rank's whole tensor beats two rounds with slices.
 _SMALL_BYTES = 512 << 10
 _TEST_ELEMENTS = (8, _SMALL_BYTES)
+_WARMING_ELEMENTS = [1 << bits for bits in range(12, 28, 2)]
 
 
 class Team:
@@ -42,6 +43,10 @@ class Team:
     def check(self) -> None:
         for collectives in self._real:
             collectives.check()
+
+    def abort(self) -> None:
+        for collectives in self._real:
+            collectives.abort()
 
     def sum(self, rows: Any) -> None:
         with _flat(rows) as x:
@@ -108,6 +113,11 @@ class Team:
                 expect([received], [2 * pattern])
             if pipeline.place < pipeline.size - 1:
                 self.pass_on(pattern, pattern)
+        # NCCL picks an algorithm by the size, and sets each up only when it is first picked.
+        for count in _WARMING_ELEMENTS if place.type == "cuda" and stage.size > 1 else ():
+            whole = torch.zeros((stage.size, count // stage.size), dtype=torch.bfloat16, device=place)
+            stage.all_gather(whole, whole[0].clone())
+            stage.all_reduce(whole)
 
     def _sum_by_slices(self, x: Tensor) -> None:
         """Each rank sums one slice. That moves as many bytes as a ring does."""

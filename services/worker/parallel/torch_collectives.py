@@ -29,6 +29,10 @@ class _Store(distributed.Store):  # type: ignore[name-defined, misc]
     def get(self, key: str) -> bytes:
         return self._member.get(f"torch/{key}")
 
+    def check(self, keys: list[str]) -> bool:
+        """torch's NCCL monitor asks whether a rank wants a debugging dump. None does."""
+        return False
+
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
             self.get(key)

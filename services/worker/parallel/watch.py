@@ -82,13 +82,15 @@ class Watch:
                 self.end(Diagnosis.from_proto(word.failure))
             case "echo":
                 self._note_echo(Diagnosis.from_proto(word.echo))
+                self.ruling.failing = True
+                self.ruling.halted |= who == Who("rank", 0)
             case "stop":
                 self.ruling.stopping = True
 
     def lose(self, who: Who) -> None:
         """Its stream has closed. A rank's machine will say why."""
         if who.kind == "machine":
-            self.end(self._lost(who, "its connection closed without a word: it was killed, or has crashed"))
+            self.end(self._lost(who, "its connection closed without a word: it was interrupted or killed"))
         else:
             self._note_echo(self._lost(who, "its connection closed"))
 

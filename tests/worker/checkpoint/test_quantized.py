@@ -127,7 +127,7 @@ def test_what_we_cannot_read_is_refused_by_name_before_any_weight(checkpoint, tm
         ("gptq, act-order", {"change": put("g_idx", lambda old: old + 1)}, "outside the 8"),
         ("gptq, act-order", {"change": put("g_idx", lambda old: torch.cat([old[1:], (old[:1] + 1) % 8]))}, "32 col"),
         ("gptq, asymmetric", {"change": put("bias", lambda _: torch.ones(128))}, "has a bias"),
-        ("fp8 by tensor", {"change": put("weight", lambda old: (old.float() / 0).to(old.dtype))}, "NaN"),
+        ("fp8 by tensor", {"change": put("weight", lambda old: torch.full_like(old, torch.nan))}, "NaN"),
     ],
 )
 def test_values_that_would_be_misread_stop_the_load(checkpoint, tmp_path, case, options, said):

@@ -53,13 +53,14 @@ class CudaBackend(ReferenceBackend):
 
     def rehearse(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> int:
         with _out_of_memory("trying the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
-            weights = self.gpu.peak_bytes()
+            weights, before = self.gpu.peak_bytes(), self.gpu.memory()
             self._test_and_tune(forward, limits, shape)
             self._warn()
-            self.gpu.memory()
+            kept = max(0, before.available - self.gpu.memory().available)  # Kernels' code, and libraries' own.
             # Only the reference's attention takes more memory as the context grows.
-            self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), shape)
-            peak = weights + self.gpu.peak_bytes()
+            runner = self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), shape)
+            peak = weights + kept + self.gpu.peak_bytes()
+            del runner  # Its graphs count only while they live.
             self.gpu.memory()
         return peak
 
@@ -111,11 +112,13 @@ class CudaBackend(ReferenceBackend):
                 rows = min(limits.tokens, limits.sequences) if op == "logits" else limits.tokens
                 self.kernels.linears.tune(products, rows, with_cublas=not self._settings.reproducible)
 
-    def _run(self, forward: Forward, trial: Trial, shape: CacheShape) -> None:
+    def _run(self, forward: Forward, trial: Trial, shape: CacheShape) -> CudaRunner:
         """All layers share one small cache, of random keys and values."""
         (cache,) = self.new_cache(CacheShape(1, shape.kv_heads, shape.head_size), trial.blocks)
         cache.normal_(generator=torch.Generator(cache.device).manual_seed(0))
-        self.new_runner(forward, [cache] * shape.layers, trial.limits).launch(trial.step)()
+        runner = self.new_runner(forward, [cache] * shape.layers, trial.limits)
+        runner.launch(trial.step)()
+        return runner
 
     def _reference(self, op: str) -> Op:
         method: Op = getattr(super(), op)

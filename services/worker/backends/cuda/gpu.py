@@ -60,6 +60,7 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.place, self.progress = torch.device("cuda", index), 0
         torch.cuda.set_device(index)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length of context.
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
         # This makes the context current, and shows that torch has code for the card.

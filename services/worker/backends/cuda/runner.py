@@ -44,7 +44,7 @@ class CudaRunner(TorchRunner):
     ) -> None:
         super().__init__(gpu, forward, sample, limits, role, array_sizes(limits))
         # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
-        self.depth = 2 if role.capturable else 1
+        self.depth = 2 if role.on_stream else 1
         most = min(limits.sequences, limits.tokens)
         self._logits = torch.empty(
             (most, limits.layout.vocab_size * role.samples), dtype=torch.float32, device=gpu.place

@@ -39,4 +39,4 @@ def _decode(arrays: Arrays, rows: range, columns: range) -> Decoded:
 def _by_output(words: NDArray[Any], rows: range) -> NDArray[np.uint8]:
     first, outputs = rows.start // 8, np.arange(rows.start, rows.stop)
     nibbles = unpack_codes(words[:, first : ceil_div(rows.stop, 8)], 4)
-    return nibbles.T[(outputs // 8 - first) * 8 + _NIBBLE_OF_OUTPUT[outputs % 8]]
+    return np.take(nibbles.T, (outputs // 8 - first) * 8 + _NIBBLE_OF_OUTPUT[outputs % 8], axis=0)

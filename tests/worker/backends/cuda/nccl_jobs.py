@@ -8,6 +8,7 @@ from tests.emulator import nccl
 from tests.support.engines import generate
 from tests.support.gpu_ranks import connect
 from tests.support.scenarios import alone_and_together
+from tokenyard.worker.backends.cuda.runner import CudaRunner
 
 
 def sum_rows(group):
@@ -35,14 +36,26 @@ def answer_and_count_calls(model):
     return *answers, {name for name, captured in nccl.installed().calls if captured}
 
 
-def fail_with_a_system_error(model, status=2):
+def fail_with_a_remote_error(model):
     generate(model, [1, 2, 3], 2)
-    nccl.installed().fails_with = status
+    nccl.installed().fails_with = 6
     return generate(model, [1, 2, 3], 2)
 
 
-def fail_with_a_remote_error(model):
-    return fail_with_a_system_error(model, 6)
+def lose_one_link_between_stages(rank):
+    """The last rank stops receiving after its first step. It does not sample, so the rank that does sees no error."""
+    double, follow = nccl.installed(), CudaRunner.launch
+
+    def launch(runner, step):
+        if rank == 3 and step.starts == [3]:
+            double.fails_with, double.failing_link = 2, 1
+        return follow(runner, step)
+
+    CudaRunner.launch = launch
+
+
+def generate_two(model):
+    return generate(model, [1, 2, 3], 2)
 
 
 def misuse(group):

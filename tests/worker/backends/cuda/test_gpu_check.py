@@ -11,7 +11,17 @@ from benchmarks.gpu_check import Job, run_jobs
 
 ROOT = Path(__file__).parents[4]
 # What a GPU host may lack.
-ABSENT = ["msgspec", "openai", "grpc_health", "grpc_reflection", "mistral_common", "aiohttp", "uvloop"]
+ABSENT = [
+    "msgspec",
+    "openai",
+    "grpc_health",
+    "grpc_reflection",
+    "opentelemetry",
+    "boto3",
+    "mistral_common",
+    "aiohttp",
+    "uvloop",
+]
 
 
 def test_it_runs_tests_and_every_timing_without_the_servers_packages(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.emulator import nccl
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import load
 from tests.support.gpu_ranks import run_on_gpus
@@ -60,11 +61,17 @@ def test_a_pipeline_gives_the_bits_of_one_gpu(gpu, real, folder):
     assert answers == one_by_one(load(folder, device="cuda", **SETTINGS), 4)
 
 
-@pytest.mark.parametrize("job", [jobs.fail_with_a_system_error, jobs.fail_with_a_remote_error])
-def test_an_asynchronous_error_aborts_the_communicator_and_yields_no_token(emulator, folder, tmp_path, job):
-    env = {"NCCL_DOUBLE_ABORTS": str(tmp_path / "aborted")}
-    with pytest.raises(Diagnosis, match=r"(?s)rank 0 cannot exchange.*serving.*NCCL failed with.*--collectives gloo"):
-        run_on_gpus(job, folder, {"tensor_parallel_size": 2}, False, env, **SETTINGS)
+@pytest.mark.parametrize(
+    ("job", "stages", "prepare", "rank"),
+    [(jobs.fail_with_a_remote_error, 1, nccl.install, 0), (jobs.generate_two, 2, jobs.lose_one_link_between_stages, 3)],
+    ids=["on rank 0", "on a rank that does not sample"],
+)
+def test_an_asynchronous_error_aborts_and_yields_no_token(emulator, folder, tmp_path, job, stages, prepare, rank):
+    env, layout = {"NCCL_DOUBLE_ABORTS": str(tmp_path / "aborted")}, {"tensor_parallel_size": 2}
+    with pytest.raises(
+        Diagnosis, match=rf"(?s)rank {rank} .*cannot exchange.*serving.*NCCL failed.*--collectives gloo"
+    ):
+        run_on_gpus(job, folder, layout | {"pipeline_parallel_size": stages}, False, env, prepare=prepare, **SETTINGS)
     assert (tmp_path / "aborted").exists()
 
 
