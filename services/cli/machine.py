@@ -28,15 +28,8 @@ _SECONDS_BEFORE_A_NOTICE = 3
 # The settings that every machine must be given alike.
 _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
-    *(
-        "dtype",
-        "load_format",
-        "config_format",
-        "max_model_len",
-        "max_num_seqs",
-        "max_num_batched_tokens",
-        "reproducible",
-    ),
+    *("enable_expert_parallel", "config_format"),
+    *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
 )
 
 
@@ -116,7 +109,7 @@ class Machine:
             raise self._own_failure or Diagnosis(
                 f"lost {self._layout.machine_name(0)}",
                 where="serving" if all(child.ready for _, child in self._ranks.values()) else "starting",
-                because="its connection closed without a word: it was killed, or has crashed" if closed else silent,
+                because="its connection closed without a word: it was interrupted or killed" if closed else silent,
                 fix="check that machine and the network, then start every machine again",
             )
         return False
