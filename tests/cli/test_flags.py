@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tokenyard.cli import flags
 from tokenyard.cli.main import COMMANDS, main, parse
 from tokenyard.common.errors import Diagnosis
+from tokenyard.common.loader_options import LoaderOptions
 from tokenyard.common.settings import WorkerSettings
 
 ROOT = Path(__file__).parents[2]
@@ -31,12 +32,21 @@ def test_flags_are_read_as_vllm_reads_them():
     assert worker(*typed.split(), "--no-enable_prefix_caching") == ("a_b", expected)
 
 
+@pytest.mark.parametrize("limit", ["image=10", '{"image": 10}'])
+def test_serve_gives_the_hubs_flags_to_the_worker_and_the_tokenizer(limit):
+    typed = ["m", "--revision=v2", "--download_dir=cache", "--limit_mm_per_prompt", limit]
+    _, _, own, _, tokenizer = parse("serve", flags.normalize(typed))[0]
+    assert (own.revision, own.download_dir) == (tokenizer.revision, tokenizer.download_dir) == ("v2", "cache")
+    assert tokenizer.limit_mm_per_prompt == "image=10"
+
+
 @given(
     st.builds(
         WorkerSettings,
         served_model_name=st.lists(st.text(min_size=1).filter(lambda name: name != "--")).map(tuple),
         max_model_len=st.none() | st.integers(1),
         enable_prefix_caching=st.booleans(),
+        model_loader_extra_config=st.builds(LoaderOptions, st.integers(1, 256), st.none() | st.integers(0)),
     )
 )
 def test_settings_reach_a_child_process_unchanged(settings):
@@ -53,6 +63,10 @@ def test_settings_reach_a_child_process_unchanged(settings):
         ("m --max-model-len 1.5", "whole number above 0"),
         ("m --dtype int3", "one of auto, bfloat16"),
         ("m --port 65536", "0 to 65535"),
+        ("m --model-loader-extra-config concurrency=2", "a JSON object"),
+        ('m --model-loader-extra-config {"concurrency":0}', "from 1 to 256"),
+        ('m --model-loader-extra-config {"memory_limit":"1G"}', "whole number of bytes"),
+        ('m --model-loader-extra-config {"distributed":true}', "no option 'distributed'"),
     ],
 )
 def test_a_bad_command_line_is_diagnosed(arguments, said):

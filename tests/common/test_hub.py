@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.checkpoints import write_checkpoint
+from tests.support.mistral_layout import TOKENIZERS, write_mistral
 from tests.support.servers import free_port, wait_for
 
 
@@ -19,19 +20,27 @@ from tests.support.servers import free_port, wait_for
 def endpoint(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("hub"), "Llama", intermediate_size=16000, shard_size="6MB")
 
+    older = write_checkpoint(tmp_path_factory.mktemp("older"), "Llama", max_position_embeddings=96)
+    own = write_mistral(older, tmp_path_factory.mktemp("own"))
+    shutil.copy(TOKENIZERS / "tokenizer.model.v1", own)
+    commits = {"main": "a" * 40, "a" * 40: "a" * 40, "v1": "c" * 40, "c" * 40: "c" * 40}
+
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            _, owner, name, *_, filename = self.path.split("/")
+            _, owner, name, *_, revision, filename = self.path.split("/")
             if name == f"busy-{filename}" or (name == "mirrored" and not (folder / filename).is_file()):
                 self.send_response(404 if name == "mirrored" else 503)
                 self.send_header("Retry-After", "0")
                 self.end_headers()
                 return b""
-            path, problem = folder / filename, {"gated": "GatedRepo", "absent": "RepoNotFound"}.get(name)
+            commit, token = commits.get(revision), self.headers.get("Authorization", "").removeprefix("Bearer ")
+            path = (own if name == "mistral" else older if commit == commits["v1"] else folder) / filename
+            problem = {"gated": token != "hf_granted" and "GatedRepo", "absent": "RepoNotFound"}.get(name)
+            problem = problem or (None if commit else "RevisionNotFound")
             problem = problem or (None if owner == "acme" and path.is_file() else "EntryNotFound")
             body = b"" if problem else path.read_bytes()
-            self.send_response(404 if problem else 200)
-            headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+            self.send_response((403 if token else 401) if problem == "GatedRepo" else 404 if problem else 200)
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
             for key, value in (headers | ({"X-Error-Code": problem} if problem else {})).items():
                 self.send_header(key, str(value))
             self.end_headers()
@@ -61,7 +70,8 @@ def endpoint(tmp_path_factory):
 
 @pytest.fixture
 def env(endpoint, tmp_path):
-    return {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    cache = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE"], str(tmp_path))
+    return {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "", **cache}
 
 
 def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
@@ -118,3 +128,29 @@ def test_a_terminal_gets_progress_bars(processes, env):
 )
 def test_the_hubs_refusals_are_diagnosed(processes, env, name, said):
     assert said in processes.diagnosis("serve", name, "--port=0", env=env)
+
+
+def test_a_gated_models_revision_goes_to_the_download_dir_and_serves_from_there_offline(processes, env, tmp_path):
+    flags = ["--revision=v1", f"--download-dir={tmp_path / 'elsewhere'}"]
+    server = processes.serve("acme/gated", *flags, env=env | {"HF_TOKEN": "hf_granted"})
+    assert server.call("/v1/models")[1]["data"][0]["max_model_len"] == 96
+    snapshots = {path.parent.relative_to(tmp_path).as_posix() for path in tmp_path.glob("**/snapshots/*/*")}
+    assert snapshots == {f"elsewhere/models--acme--gated/snapshots/{'c' * 40}"}
+    offline = env | {"HF_HUB_OFFLINE": "1"}
+    processes.start("worker", "acme/gated", *flags, env=offline).expect("a context of 96 tokens")
+    said = processes.diagnosis("worker", "acme/gated", flags[1], env=offline)
+    assert "not in the hub's cache, and HF_HUB_OFFLINE is set" in said
+
+
+def test_a_model_that_has_only_mistrals_files_is_downloaded_and_starts_without_the_hub(processes, env):
+    for endpoint in (env["HF_ENDPOINT"], f"http://127.0.0.1:{free_port()}"):
+        options = {"env": env | {"HF_ENDPOINT": endpoint}}
+        worker, tokenizer = (processes.start(name, "acme/mistral", **options) for name in ("worker", "tokenizer"))
+        assert worker.expect("is ready") and tokenizer.expect("32,000 tokens")
+
+
+def test_a_token_without_access_and_a_wrong_revision_are_diagnosed(processes, env, tiny):
+    said = processes.diagnosis("worker", "acme/gated", env=env | {"HF_TOKEN": "hf_stranger"})
+    assert "the token has no access" in said and "hf_stranger" not in said
+    assert "no revision 'v9'" in processes.diagnosis("worker", "acme/tiny", "--revision=v9", env=env)
+    assert "only a hub model has revisions" in processes.diagnosis("worker", tiny, "--revision=v1", env=env)

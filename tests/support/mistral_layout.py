@@ -7,10 +7,17 @@ import safetensors.torch
 
 TOKENIZERS = resources.files("mistral_common") / "data"
 _WORDS = {
-    "model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "self_attn": "attention",
-    "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
-    "mlp": "feed_forward", "block_sparse_moe": "feed_forward",
-    "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3",
+    "model.": "",
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "self_attn": "attention",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp": "feed_forward",
+    "block_sparse_moe": "feed_forward",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
     **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
 }
 

@@ -33,6 +33,11 @@ CASES = {
         {"rope_theta": None, "head_dim": None},
     ),
     "alternating windows": ("Ministral", ALTERNATING | {"head_dim": 8}, {"sliding_window": [None, 37]}),
+    "experts": (
+        "Mixtral",
+        {"num_local_experts": 5, "num_experts_per_tok": 3},
+        {"moe": {"num_experts": 5, "num_experts_per_tok": 3}},
+    ),
     "tied": ("Llama", {"tie_word_embeddings": True}, {"tied_embeddings": True, "causal": True, "lora": None}),
     "yarn": ("Llama", {"rope_parameters": ROPE}, {"yarn": YARN | {"beta": 8, "alpha": 2}}),
     "yarn, unscaled": (
