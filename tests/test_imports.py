@@ -7,8 +7,8 @@ import pytest
 
 NEVER = {
     "router.service": {"torch", "transformers", "numpy", "tokenyard.worker", "tokenyard.tokenizer"},
-    "tokenizer.service": {"torch", "aiohttp", "tokenyard.worker", "tokenyard.router"},
-    "worker.service": {"transformers", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
+    "tokenizer.service": {"torch", "boto3", "mistral_common", "aiohttp", "tokenyard.worker", "tokenyard.router"},
+    "worker.service": {"transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
     "worker.engine.engine": {"torch", "numpy"},
     "cli.supervisor": {"torch", "transformers", "grpc", "numpy"},
 }

@@ -107,12 +107,20 @@ def test_throttling_is_waited_out_and_concurrency_is_kept(store, tiny, monkeypat
     assert len(proxy.faults) > 3 and proxy.most_under_way <= 3
 
 
-@pytest.mark.parametrize(("fault", "said"), [("throttle", "503 SlowDown"), ("drop", "broke or stalled")])
-def test_retries_end(store, monkeypatch, fault, said):
+@pytest.mark.parametrize(
+    ("fault", "said", "attempts"),
+    [
+        ("throttle", "503 SlowDown", 3),
+        ("drop", "broke or stalled", 3),
+        ("no range", "ignores the range", 1),
+        ("other version", "changed or deleted", 1),
+    ],
+)
+def test_a_lasting_fault_is_named_and_retried_only_if_it_may_pass(store, monkeypatch, fault, said, attempts):
     with Proxy(store, lambda _, path: fault if path.endswith(".safetensors") else None) as proxy:
         use_endpoint(monkeypatch, proxy.endpoint, AWS_MAX_ATTEMPTS="3")
         message = diagnosis(TINY)
-    assert f"cannot read {TINY}/model.safetensors" in message and said in message and len(proxy.faults) == 3
+    assert f"cannot read {TINY}/model.safetensors" in message and said in message and len(proxy.faults) == attempts
 
 
 @pytest.mark.parametrize("change", ["replaced", "deleted"])

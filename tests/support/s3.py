@@ -62,7 +62,8 @@ class Store:
     def upload(self, folder, prefix, bucket=BUCKET):
         for path in filter(Path.is_file, folder.rglob("*")):
             key = f"{prefix}/{path.relative_to(folder)}".lstrip("/")
-            self.client.upload_file(str(path), bucket, key)
+            with path.open("rb") as file:
+                self.put(key, file, bucket)
         return f"s3://{bucket}/{prefix}".rstrip("/")
 
 
@@ -109,7 +110,10 @@ _FLAGS = """
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(number, path)` names what happens to each request: None, "cut", "drop", "throttle" or "web page"."""
+    """`fault(number, path)` names what happens to each request.
+
+    It is None, "cut", "drop", "throttle", "web page", "no range" or "other version".
+    """
 
     def __init__(self, store, fault=lambda number, path: None):
         super().__init__(("127.0.0.1", 0), _Relay)
@@ -158,4 +162,6 @@ class _Relay(BaseHTTPRequestHandler):
             upstream.request("GET", self.path, headers=dict(self.headers))  # The signature covers Host.
             reply = upstream.getresponse()
             kept = {name: reply.headers[name] for name in ("ETag", "Content-Range") if name in reply.headers}
-            return reply.status, kept, reply.read()
+            if fault == "no range":
+                return 200, {}, reply.read()
+            return reply.status, kept | ({"ETag": '"other"'} if fault == "other version" else {}), reply.read()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
+from tests.support.checkpoints import edit_json
 from tests.support.engines import SILENT
 from tests.support.mistral_layout import TOKENIZERS
 from tokenyard.common.errors import Diagnosis, RequestError
@@ -15,7 +16,7 @@ from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.tokenizer.answer_text import AnswerText
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.mistral import MistralPromptEncoder, MistralTokenizer
+from tokenyard.tokenizer.mistral import MistralPromptEncoder
 
 FILES = {"tekken.json": "tekken_240911.json", "tokenizer.model.v7m1": "mistral_instruct_tokenizer_241114.model.v7m1"}
 CHAT = [
@@ -75,9 +76,10 @@ def test_the_mode_chooses_between_two_tokenizers_in_a_folder(tiny, tmp_path):
     both = shutil.copytree(tiny, tmp_path / "both")
     shutil.copy(TOKENIZERS / "tokenizer.model.v1", both)
     assert len(opened(both, "auto")) == len(opened(both, "hf")) == 258 and opened(both, "mistral").size == 32000
-    (both / "tokenizer.json").unlink()
-    assert isinstance(opened(both, "auto"), MistralTokenizer)
     (both / "tekken.json").write_text("{}")
+    edit_json(both / "config.json", model_type="mistral")  # transformers would now prefer tekken.json.
+    assert len(opened(both, "auto")) == 258
+    (both / "tokenizer.json").unlink()
     for folder, mode, said in [
         (both, "hf", "there is none of tokenizer.json"),
         (both, "auto", "cannot read tekken.json"),

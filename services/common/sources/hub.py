@@ -46,15 +46,15 @@ class HubSource(FolderSource):
             return list(pool.map(self.open, filenames))
 
     def _download_any(self, filenames: Sequence[str], revision: str | None) -> Path:
-        try:
-            return self._download(filenames[0], revision)
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            if _is_absence(_cause(error)) and filenames[1:]:
-                return self._download_any(filenames[1:], revision)
-            for filename in filenames[1:]:  # The hub may be out of reach.
-                if isinstance(cached := self._cached(filename, revision), str):
-                    return Path(cached)
-            raise
+        """One that is cached is tried first, since it needs no hub."""
+        *others, last = sorted(filenames, key=lambda filename: not isinstance(self._cached(filename, revision), str))
+        for filename in others:
+            try:
+                return self._download(filename, revision)
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                if not _is_absence(_cause(error)):
+                    raise
+        return self._download(last, revision)
 
     def _cached(self, filename: str, revision: str | None) -> object:
         return huggingface_hub.try_to_load_from_cache(self.name, filename, cache_dir=self._cache, revision=revision)

@@ -24,13 +24,13 @@ class S3File(StoredFile):
 
 
 class S3Source(ModelSource):
-    pace = Pace(concurrency=16, request_bytes=8 << 20, gap_bytes=512 << 10)
+    pace = Pace(concurrency=16, request_bytes=4 << 20, gap_bytes=512 << 10)
 
     def __init__(self, name: str, pin: bytes | None = None) -> None:
         bucket, _, prefix = name[len("s3://") :].partition("/")
         prefix = prefix.rstrip("/")
         self.name, self.place, self._prefix = name, name.rstrip("/"), prefix and f"{prefix}/"
-        self._bucket = Bucket(bucket, name)
+        self._bucket = Bucket(bucket, name, has_answered=pin is not None)
         self._listings: dict[str, dict[str, Version]] = {}
         self._opened: dict[str, Version | None] = {}
         if pin is not None:

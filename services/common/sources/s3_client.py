@@ -73,11 +73,15 @@ class _NotS3(Exception):
     """An answer that S3 would not give."""
 
 
+_FAILURES = (exceptions.BotoCoreError, exceptions.ClientError, ResponseParserError, _Changed, _NotS3, *_BROKEN_LINK)
+
+
 class Bucket:
     """Any thread may use it."""
 
-    def __init__(self, name: str, model: str) -> None:
-        self.name, self._model, self._has_answered = name, model, False
+    def __init__(self, name: str, model: str, has_answered: bool) -> None:
+        """Until it has answered, an endpoint that cannot be reached is taken to be wrong, and not to be down."""
+        self.name, self._model, self._has_answered = name, model, has_answered
         if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):
             raise not_opened(model, f"{quoted(name)} is not a bucket's name", "give s3://BUCKET or s3://BUCKET/PREFIX")
         try:
@@ -140,7 +144,7 @@ class Bucket:
             before = progress()
             try:
                 result = request()
-            except (exceptions.BotoCoreError, exceptions.ClientError, *_BROKEN_LINK, *_ODD_ANSWERS) as error:
+            except _FAILURES as error:
                 failures = 0 if progress() > before else failures + 1
                 if failures >= self._attempts_after(error):
                     because, fix = self._explain(error)
@@ -158,9 +162,7 @@ class Bucket:
         if not isinstance(error, _BROKEN_LINK):
             return 0
         was_cut = isinstance(error, exceptions.ConnectionClosedError | exceptions.ResponseStreamingError)
-        if self._has_answered:
-            return self._attempts
-        return min(self._attempts, _ATTEMPTS_AT_FIRST_CONTACT * (3 if was_cut else 1))
+        return self._attempts if self._has_answered or was_cut else min(self._attempts, _ATTEMPTS_AT_FIRST_CONTACT)
 
     def _explain(self, error: Exception) -> tuple[str, str]:
         endpoint = self.endpoint
@@ -191,9 +193,6 @@ class Bucket:
         if isinstance(error, _BROKEN_LINK):
             return f"the connection to {endpoint} broke or stalled ({type(error).__name__})", _CHECK_ENDPOINT
         return _explain_settings(error)
-
-
-_ODD_ANSWERS = (_Changed, _NotS3, ResponseParserError)
 
 
 def _answer(error: Any) -> tuple[int, str]:
