@@ -81,6 +81,71 @@ void check_linear(Type type, bool gated, int rows, int width, int inputs) {
   require(std::equal(x.data, x.data + inputs, &weights[(outputs - 1) * inputs]), "embed");
 }
 
+double float8(unsigned code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  return (code & 128 ? -1 : 1) * std::ldexp(exponent ? 8 + mantissa : mantissa, std::max(exponent, 1) - 10);
+}
+
+// Three experts in one stack, of which this rank has the last two, with their columns in an order of their own.
+void check_packed_experts(Type type, int tokens, int width, int inputs, int group) {
+  const int bits = type == kInt4 ? 4 : 8, groups = inputs / group, words = inputs * bits / 32, chosen = 2;
+  std::vector<uint32_t> codes(2 * width * words), scales(2 * width * groups);
+  for (uint32_t& word : codes) word = generator();
+  for (uint32_t& word : scales)
+    word = bit_cast<uint32_t>((1 + generator() % 9) / 4096.f) | generator() % (1 << bits) * (type != kFloat8);
+  std::vector<int32_t> orders(2 * inputs);
+  for (int32_t& column : orders) column = static_cast<int>(generator() % 41) - 1;
+  const int32_t places[] = {-1, 1, 0};
+  Matrix matrix{nullptr, width, inputs, type, false, group, 3, 0, places, orders.data()};
+  std::vector<uint32_t> stack(2 * ceil_div(width, kPanel) * matrix.panel_words());
+  matrix.data = stack.data(), matrix.place_bytes = 2 * stack.size();
+  for (int place : {0, 1}) {
+    write_packed_rows(pool, matrix.at(place), 0, width, &codes[place * width * words], &scales[place * width * groups]);
+  }
+
+  const int pairs = tokens * chosen;
+  std::vector<int32_t> rows(pairs), owners(pairs), starts(4);
+  std::vector<float> weights(pairs);
+  const Routes routes{3, chosen, false, true, 1, 3, rows.data(), weights.data(), owners.data(), starts.data()};
+  OwnedRows logits(tokens, 3), x(tokens, 40), arranged(pairs, inputs), products(pairs, width), out(tokens, width);
+  route(routes, logits, nullptr);
+  arrange(pool, arranged, x, matrix, &routes, true);
+  linear(pool, products, arranged, matrix, nullptr, &routes);
+  combine(pool, out, products, routes);
+  for (int token = 0; token < tokens; token++) {
+    const float* own = logits.row(token);
+    int best[] = {0, 1, 2};
+    std::stable_sort(best, best + 3, [&](int a, int b) { return own[a] > own[b]; });
+    for (int n = 0; n < width; n++) {
+      double sum = 0;
+      for (int i = 0; i < chosen * inputs; i++) {
+        const int expert = best[i / inputs], place = places[expert], k = i % inputs, row = place * width + n;
+        if (place < 0 || orders[place * inputs + k] < 0) continue;
+        const uint32_t code = codes[row * words + k * bits / 32] >> k * bits % 32 & ((1 << bits) - 1);
+        const uint32_t scale = scales[row * groups + k / group];
+        const double value = type == kFloat8 ? float8(code) : double(code) - (scale & 255);
+        const double share = std::exp(own[expert]) / (std::exp(own[best[0]]) + std::exp(own[best[1]]));
+        sum += share * value * bit_cast<float>(scale & ~255u) * x.row(token)[orders[place * inputs + k]];
+      }
+      require(near(out.row(token)[n], sum), "packed experts");
+    }
+  }
+}
+
+void check_wide_norm_and_gate() {
+  OwnedRows qkv(3, 70), squares(3, 2), gated(3, 35);
+  const std::vector<float> before = qkv.values, weight = randoms(50);
+  const WideNorm norm{weight.data(), 30, 20, 40, 30, 10, 1e-5f};
+  gate(pool, gated, qkv);
+  sum_squares(pool, squares, qkv, norm);
+  normalize(pool, qkv, squares, norm);
+  const float* old = &before[2 * qkv.stride];
+  require(near(gated.row(2)[34], old[34] / (1 + std::exp(-old[34])) * old[69]), "gate");
+  const double mean = std::inner_product(old + 40, old + 50, old + 40, 0.) / 10;
+  require(near(qkv.row(2)[31], old[31] * weight[31] / std::sqrt(mean + 1e-5)) && qkv.row(2)[50] == old[50],
+          "wide norm");
+}
+
 void check_norm(int rows, int width) {
   OwnedRows residual(rows, width), x(rows, width), out(rows, width);
   const std::vector<float> before = residual.values, weight = randoms(width);
@@ -157,6 +222,10 @@ int main() {
       for (bool gated : {false, true}) check_linear(type, gated, rows, 1 + generator() % 90, 1 + generator() % 70);
     }
   }
+  for (Type type : {kInt4, kInt8, kFloat8}) {
+    for (int tokens : {1, 2, 30}) check_packed_experts(type, tokens, 1 + generator() % 70, 288, tokens == 2 ? 32 : 96);
+  }
+  check_wide_norm_and_gate();
   for (int width : {1, 15, 64, 577}) check_norm(30, width);
   for (Type type : {kFloat32, kFloat16}) {
     check_attention(type, 64, 0, 530);

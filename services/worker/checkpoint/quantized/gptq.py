@@ -17,7 +17,7 @@ def detect(module: Module) -> Scheme | None:
     layout = options.get("checkpoint_format", str, options.get("format", str, "gptq")).lower()
     if layout not in ("gptq", "gptq_v2"):
         raise unsupported(f"GPTQ's {quoted(layout)} layout", "only gptq and gptq_v2 are")
-    group = module.group_size((module.shape("scales") or (1,))[0])
+    group = module.group_size((module.shape("scales") or (1,))[0], checked=module.has("g_idx"))
     groups, per_word = ceil_div(module.inputs, group), 32 // code.bits
     tensors = {
         "qweight": Expected(WORDS, shape),

@@ -34,10 +34,11 @@ class Module(NamedTuple):
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.stored
 
-    def group_size(self, groups: int) -> int:
-        """The last group may be short, so their number alone does not always tell."""
+    def group_size(self, groups: int, checked: bool = False) -> int:
+        """The last group may be short, so their number does not always tell. A guess is safe where it is `checked`."""
         even = ceil_div(self.inputs, max(groups, 1))
-        sizes = (self.options.get("group_size", int, 0), even * (self.inputs % even == 0), 1 << (even - 1).bit_length())
+        power_of_two, given = 1 << (even - 1).bit_length(), self.options.get("group_size", int, 0)
+        sizes = (given, power_of_two if checked or self.inputs % even else 0)
         return next((size for size in sizes if size > 0 and ceil_div(self.inputs, size) == groups), even)
 
 
