@@ -51,7 +51,8 @@ void add_unpacked(Sums sums, const float* x, int stride, int rows, const float* 
 // One row takes each weight as it is unpacked. More rows share a stretch of them, in the L1 cache.
 template <Type kType>
 void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
-  PackedPanel<kType> panel(matrix, index);
+  Vec room[2 * kVectorsPerPanel];
+  PackedPanel<kType> panel(matrix, index, room);
   if (rows == 1) {
     Vec own[kVectorsPerPanel] = {};
     panel.unpack(matrix.inputs, [&](int k, int at, Vec w) INLINED { own[at] = fma(splat(x[k]), w, own[at]); });

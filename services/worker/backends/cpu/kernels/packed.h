@@ -10,9 +10,12 @@ constexpr int kVectorsPerPanel = kPanel / kLanes;
 template <Type kType>
 class PackedPanel {
  public:
-  PackedPanel(const Matrix& matrix, int index)
+  // `room` has twice kVectorsPerPanel.
+  PackedPanel(const Matrix& matrix, int index, Vec* room)
       : next_(static_cast<const uint32_t*>(matrix.data) + int64_t{index} * matrix.panel_words()),
-        group_(matrix.group) {}
+        group_(matrix.group),
+        scales_(room),
+        offsets_(room + kVectorsPerPanel) {}
 
   // Calls visit(k, vector of the panel, weights) for the next `depth` inputs, in order. It is a multiple of 32.
   template <class Visit>
@@ -21,8 +24,15 @@ class PackedPanel {
       if (left_ == 0) start_group();
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(next_) + kStreamingDistance;
       UNROLL for (int line = 0; line < 2; line++) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 0, 2);
-      UNROLL for (int i = 0; i < kPerWord; i++) {
-        UNROLL for (int at = 0; at < kVectorsPerPanel; at++) visit(k + i, at, weights(words(at), i, at));
+      // Two vectors at a time. The barrier has their scales read afresh: kept in AVX2's sixteen registers, they
+      // would push out the sums.
+      UNROLL for (int pair = 0; pair < kVectorsPerPanel; pair += 2) {
+        asm volatile("" : : "r"(scales_), "r"(offsets_) : "memory");
+        const Bits codes[2] = {words(pair), words(pair + 1)};
+        const Vec scales[2] = {scales_[pair], scales_[pair + 1]}, offsets[2] = {offsets_[pair], offsets_[pair + 1]};
+        UNROLL for (int i = 0; i < 2 * kPerWord; i++) {
+          visit(k + i / 2, pair + i % 2, weights(codes[i % 2], i / 2, scales[i % 2], offsets[i % 2]));
+        }
       }
       next_ += kPanel;
     }
@@ -47,21 +57,21 @@ class PackedPanel {
     next_ += kPanel, left_ = group_;
   }
 
-  ALWAYS_INLINE Vec weights(Bits codes, int i, int at) const {
+  static ALWAYS_INLINE Vec weights(Bits codes, int i, Vec scale, Vec offset) {
     if constexpr (kType == kFloat8) {
       // Read as if it were normal, a subnormal code is below 2^-6, and twice that less 2^-6 is its value.
       const Bits code = codes >> 8 * i;
       const Vec normal = bit_cast<Vec>(((code & 0x7fu) << 20) + (120u << 23));
       const Vec size = min(normal, fma(normal, splat(2.f), splat(-0x1p-6f)));
-      return bit_cast<Vec>(bit_cast<Bits>(size) | (code & 0x80u) << 24) * scales_[at];
+      return bit_cast<Vec>(bit_cast<Bits>(size) | (code & 0x80u) << 24) * scale;
     } else {
-      return fma(to_floats(codes >> kBits * i & ((1u << kBits) - 1)), scales_[at], offsets_[at]);
+      return fma(to_floats(codes >> kBits * i & ((1u << kBits) - 1)), scale, offset);
     }
   }
 
   const uint32_t* next_;
   int group_, left_ = 0;
-  Vec scales_[kVectorsPerPanel] = {}, offsets_[kVectorsPerPanel] = {};
+  Vec *scales_, *offsets_;
 };
 
 }  // namespace tokenyard
