@@ -25,7 +25,7 @@ class MistralTokenizer:
         self.size: int = self.text.n_words
         self.eos_token_id: int = self.text.eos_id
         self.special_ids = frozenset[int](self.text.special_ids)
-        self._is_tekken = isinstance(self.text, tekken.Tekkenizer)
+        self._is_tekken = tekken.is_tekken(path)
         if self._is_tekken:
             self._spellings = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
         else:
