@@ -83,6 +83,10 @@ def seaweedfs():
         flags = [f"-{name}={port}" for name, port in ports.items()] + _FLAGS.format(folder=folder).split()
         log = stack.enter_context(Path(folder, "log").open("wb"))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # A new master waits 15 s before it makes a second.
+        for part in _PARTS:  # It has no flag to put these elsewhere.
+            left_behind = Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock")
+            stack.callback(left_behind.unlink, missing_ok=True)
         server = stack.enter_context(
             subprocess.Popen([weed, "server", *flags], cwd=folder, env=environment, stdout=log, stderr=log)
         )
