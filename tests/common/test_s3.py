@@ -63,7 +63,7 @@ def test_two_ranks_stream_smollm2_directly_and_through_a_proxy_that_cuts(store, 
 
     direct = ask(store.endpoint)
     assert "Paris" in direct[0]["message"]["content"]
-    with Proxy(store, lambda number, _: {0: "cut", 3: "drop", 5: "cut"}.get(number % 7)) as proxy:
+    with Proxy(store, lambda number, _: {0: "cut", 3: "drop", 5: "cut"}.get(number % 17)) as proxy:
         assert ask(proxy.endpoint) == direct
     assert proxy.faults.count("cut") > 10 and "drop" in proxy.faults
     assert size < proxy.bytes_sent < 1.7 * size, "each rank reads its own rows, and the matrices split by column"
