@@ -2,22 +2,27 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..backends.composite import Composite
+from ...common.host import usable_cores
+from ..backends.composite import Composite, PackedRows
 from ..backends.interface import Backend
-from ..dtypes import RawArray
-from .headers import DTYPE_OF_CODE, ELEMENT_BYTES
+from ..dtypes import DType, RawArray
+from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
 from .parameters import Kind, Parameter, Source
 from .pieces import pieces_of
 from .plan import Plan
-from .quantized.scheme import Arrays
+from .quantized.scheme import Arrays, Scheme
 from .reading import Chunks, Part
+
+_MOST_PACKING_THREADS = 4
 
 
 class _Transfer(NamedTuple):
@@ -65,7 +70,7 @@ def read_weights(
     wanted = [_parts(plan, transfer.source) for transfer in transfers]
     parts = [part for own in wanted for part in own.values()]
     total = sum(len(rows) * math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code] for tensor, rows in parts)
-    arriving, digests, done = read(parts), {}, 0
+    arriving, digests, done = read(parts), dict[Source, str](), 0
 
     def next_part() -> Iterator[NDArray[Any]]:
         nonlocal done
@@ -73,23 +78,46 @@ def read_weights(
             yield chunk
             progress(done := done + chunk.nbytes, total)
 
-    for (source, row, write), own in zip(transfers, wanted, strict=True):
-        digest = xxhash.xxh3_64()
-        if scheme := plan.schemes.get(source.tensor):
-            arrays = Arrays(source.module, plan.tensors)
-            arrays |= {suffix: np.concatenate([chunk.copy() for chunk in next_part()]) for suffix in own}
-            write(row, packed := scheme.pack(arrays, source.shape[1], *source.kept))
-            for array in packed:
-                digest.update(scheme.code.value.encode() if array is None else array.data)
-        else:
-            columns = [slice(kept.start, kept.stop) for kept in source.kept[1:]]
-            for chunk in next_part():
-                bits = np.ascontiguousarray(chunk[:, *columns])
-                write(row, RawArray(bits, DTYPE_OF_CODE[plan.tensors[source.tensor].code]))
-                digest.update(bits.data)
-                row += len(bits)
-        digests[f"{source.tensor} {source.kept}"] = digest.hexdigest()
-    return digests
+    def write_packed(most_left: int) -> None:
+        while len(packing) > most_left:
+            (source, row, write), future = packing.popleft()
+            rows, digests[source] = future.result()
+            write(row, rows)
+
+    # Repacking is slower than reading, so it has threads. Only this one may write: a GPU's stream is its own.
+    packing: deque[tuple[_Transfer, Future[tuple[PackedRows, str]]]] = deque()
+    with ThreadPoolExecutor(threads := min(usable_cores(), _MOST_PACKING_THREADS)) as pool:
+        for transfer, own in zip(transfers, wanted, strict=True):
+            source = transfer.source
+            if scheme := plan.schemes.get(source.tensor):
+                arrays = Arrays(source.module, plan.tensors)
+                arrays |= {suffix: np.concatenate([chunk.copy() for chunk in next_part()]) for suffix in own}
+                packing.append((transfer, pool.submit(_pack, scheme, arrays, source)))
+                write_packed(threads)
+            else:
+                digests[source] = _copy(transfer, next_part(), DTYPE_OF_CODE[plan.tensors[source.tensor].code])
+        write_packed(0)
+    return {f"{source.tensor} {source.kept}": digest for source, digest in digests.items()}
+
+
+def _copy(transfer: _Transfer, chunks: Chunks, dtype: DType) -> str:
+    (source, row, write), digest = transfer, xxhash.xxh3_64()
+    columns = [slice(kept.start, kept.stop) for kept in source.kept[1:]]
+    for chunk in chunks:
+        rows = RawArray(np.ascontiguousarray(chunk[:, *columns]), dtype)
+        if not columns and not np.isfinite(rows.to_float32()).all():  # Cheap for a vector, which every token meets.
+            raise checkpoint_fault(f"{source.tensor} is damaged", "one of its values is not a finite number")
+        write(row, rows)
+        digest.update(rows.bits.data)
+        row += len(chunk)
+    return digest.hexdigest()
+
+
+def _pack(scheme: Scheme, arrays: Arrays, source: Source) -> tuple[PackedRows, str]:
+    rows, digest = scheme.pack(arrays, source.shape[1], *source.kept), xxhash.xxh3_64(scheme.code.value.encode())
+    for array in rows:
+        digest.update(b"" if array is None else array.data)
+    return rows, digest.hexdigest()
 
 
 def _transfers(plan: Plan, parameter: Parameter, weights: Mapping[str, Any], backend: Backend) -> Iterator[_Transfer]:

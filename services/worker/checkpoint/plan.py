@@ -66,7 +66,7 @@ def make_plan(
         schemes[name] = scheme
         wanted |= {f"{module.name}.{suffix}": each for suffix, each in scheme.tensors.items()}
     _check_tensors(wanted, stored)
-    rules = [*skip_rules, *(quantized.SKIP_RULES if schemes else ())]
+    rules = [*skip_rules, *(quantized.SKIP_RULES if schemes or quantization else ())]
     skipped = re.compile("|".join(f"(?:{rule})" for rule in rules))
     if extra := [name for name in stored if name not in wanted and not skipped.fullmatch(name)]:
         because = "the model that config.json describes has no place for it, so its answers would be wrong"

@@ -16,4 +16,6 @@ def describe(config: Config) -> Architecture:
     sizes = {"vocab_size": 200064, "mlp_size": 1536, "positions": 196608, "kv_heads": 8, "head_size": 128}
     base = read_decoder(config, "MiniMaxM2ForCausalLM", **sizes, partly_rotary=True)
     experts = replace(read_experts(config, base, count=256, chosen=8), sigmoid=True, choice_bias=True)
-    return replace(base, experts=experts, wide_qk_norm=True, spare_layers=min(64, config.size("num_mtp_modules", 3)))
+    if not 0 <= (spare_layers := config.get("num_mtp_modules", int, 0)) <= 64:
+        raise config.wrong("num_mtp_modules", f"it is {spare_layers}, and must be from 0 to 64")
+    return replace(base, experts=experts, wide_qk_norm=True, spare_layers=spare_layers)

@@ -99,7 +99,8 @@ def drop(suffix):
         ("awq", {"version": "GEMV"}, "AWQ's 'gemv' layout"),
         ("gptq, asymmetric", {"checkpoint_format": "marlin"}, "GPTQ's 'marlin' layout"),
         ("gptq, asymmetric", {"bits": 3}, "number of bits"),
-        ("gptq, asymmetric", {"change": put("qweight", lambda old: old[:24].clone())}, "has 3 bits a weight"),
+        ("gptq, asymmetric", {"change": put("qweight", lambda old: old[:24].clone())}, "qweight has the wrong shape"),
+        ("compressed-tensors", {"change": put("weight_packed", lambda old: old[:, :24].clone())}, "has 3 bits"),
         ("gptq, asymmetric", {"change": drop("qzeros")}, "lacks the tensor .*qzeros"),
         ("gptq, asymmetric", {"change": put("scales", lambda old: old[:, 1:].clone())}, "scales has the wrong shape"),
         ("gptq, asymmetric", {"change": put("weight", lambda _: torch.ones(128, 256))}, "also holds"),
@@ -127,6 +128,9 @@ def test_what_we_cannot_read_is_refused_by_name_before_any_weight(checkpoint, tm
         ("gptq, act-order", {"change": put("g_idx", lambda old: old + 1)}, "outside the 8"),
         ("gptq, act-order", {"change": put("g_idx", lambda old: torch.cat([old[1:], (old[:1] + 1) % 8]))}, "32 col"),
         ("gptq, asymmetric", {"change": put("bias", lambda _: torch.ones(128))}, "has a bias"),
+        ("gptq, asymmetric", {"change": put("g_idx", torch.zeros_like)}, "out of order"),
+        ("gptq, asymmetric", {"change": put("scales", lambda old: old / 0)}, "not a finite number"),
+        ("awq", {"change": lambda tensors: tensors["model.norm.weight"].fill_(torch.inf)}, "norm.weight is damaged"),
         ("fp8 by tensor", {"change": put("weight", lambda old: torch.full_like(old, torch.nan))}, "NaN"),
     ],
 )
@@ -140,8 +144,19 @@ def test_a_zero_bias_and_symmetric_zeros_under_the_wrong_version_change_nothing(
         put("bias", lambda _: torch.zeros(128))(tensors)
         tensors[f"{DOWN}.qzeros"] += 0x11111111
 
-    folder = changed(checkpoint, "gptq, mixed", tmp_path, as_second_version)
-    assert generate(load(folder), PROMPT) == generate(load(checkpoint("gptq, mixed")[0]), PROMPT)
+    expected = generate(load(checkpoint("gptq, mixed")[0]), PROMPT)
+    for version in ("gptq", "gptq_v2"):
+        folder = changed(checkpoint, "gptq, mixed", tmp_path / version, as_second_version, checkpoint_format=version)
+        assert generate(load(folder), PROMPT) == expected
+
+
+def test_layers_past_the_last_are_skipped_only_if_the_config_says_what_they_are(tmp_path):
+    folder = write_checkpoint(tmp_path, "MiniMaxM2", head_dim=8, num_local_experts=2, num_experts_per_tok=1)
+    edit_json(folder / "config.json", num_hidden_layers=1, num_mtp_modules=0)
+    with pytest.raises(Diagnosis, match=r"also holds the tensor 'model\.layers\.1\."):
+        load(folder)
+    edit_json(folder / "config.json", num_mtp_modules=1)
+    assert generate(load(folder), PROMPT).finish_reason == "length"
 
 
 def test_dummy_weights_are_packed_as_the_config_says(checkpoint):

@@ -76,13 +76,16 @@ class CudaBackend(ReferenceBackend):
             return super().new_piece(form)
 
     def write_random_piece(self, piece: TorchPiece, form: PieceForm, seed: int) -> None:
-        """The host makes one row, whose scales and order serve for all."""
+        """The host makes one row. The device varies it, so that the self-test sees a wrong row or expert."""
         if isinstance(row := random_rows(form, 1, np.random.default_rng(seed)), RawArray):
             return self.write_random(piece.weights, (form.rows, form.inputs), seed)
-        piece.weights.view(torch.uint8).random_(generator=torch.Generator(self.gpu.place).manual_seed(seed))
-        for target, values in ((piece.scales, row.scales), (piece.order, row.order)):
-            if target is not None:
-                target.copy_(torch.from_numpy(values).to(self.gpu.place))
+        assert piece.scales is not None
+        generator = torch.Generator(self.gpu.place).manual_seed(seed)
+        piece.weights.view(torch.uint8).random_(generator=generator)
+        mantissas = piece.scales.random_(1 << 15, generator=generator).bitwise_left_shift_(8)
+        mantissas.bitwise_xor_(torch.from_numpy(row.scales).to(self.gpu.place))
+        if piece.order is not None and row.order is not None:
+            piece.order.copy_(torch.from_numpy(np.stack([np.roll(row.order, place) for place in range(form.stack)])))
 
     def new_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
         with _out_of_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..composite import Code, Composite, PackedRows, PieceForm, Router
 
+_UNPACKED_AT_ONCE = 1 << 23  # Each weight takes some 13 bytes on the way.
+
 
 @dataclass
 class Routes:
@@ -57,19 +59,22 @@ def multiply(x: Tensor, matrix: Composite, routes: Routes | None) -> Tensor:
                 own = x[rows]
                 if piece.order is not None:
                     own = own[:, piece.order[place].clamp(min=0)].masked_fill(piece.order[place] < 0, 0)
-                weights = _weights(form, piece, place).to(x.dtype)  # Rounded, as a tensor core needs them.
-                y[rows, form.column : form.column + form.rows] = own.float() @ weights.float().T
+                own, step = own.float(), max(1, _UNPACKED_AT_ONCE // own.shape[1])
+                for first in range(0, form.rows, step):
+                    # Rounded, as a tensor core needs them.
+                    weights = _weights(form, piece, place, slice(first, first + step)).to(x.dtype)
+                    y[rows, form.column + first : form.column + first + len(weights)] = own @ weights.float().T
     return y
 
 
-def _weights(form: PieceForm, piece: TorchPiece, place: int) -> Tensor:
+def _weights(form: PieceForm, piece: TorchPiece, place: int, rows: slice) -> Tensor:
     if form.packing is None or piece.scales is None:
-        return piece.weights[place]
-    codes, words = piece.weights[place].view(torch.uint8), piece.scales[place, :, :, None]
+        return piece.weights[place, rows]
+    codes, words = piece.weights[place, rows].view(torch.uint8), piece.scales[place, rows, :, None]
     if form.packing.code is Code.INT4:
         codes = torch.stack([codes & 15, codes >> 4], dim=2)
     values = codes.float()
     if form.packing.code is Code.FLOAT8:  # By way of float16, which every device has.
         values = ((codes & 127).to(torch.int16) << 7).view(torch.float16).float() * torch.where(codes < 128, 256, -256)
-    grouped = values.view(form.rows, -1, form.packing.group)
+    grouped = values.view(len(words), -1, form.packing.group)
     return ((grouped - (words & 255)) * (words & -256).view(torch.float32)).flatten(1)

@@ -16,9 +16,10 @@ _NIBBLE_OF_OUTPUT = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # A word holds its outpu
 def detect(module: Module) -> Scheme | None:
     if not module.has("qweight"):
         return None
-    if (version := module.options.get("version", str, "gemm").lower()) != "gemm":
-        raise unsupported(f"AWQ's {quoted(version)} layout", "only gemm is")
-    if module.options.get("quant_method", str, "") != "awq" and module.shape("qweight")[:1] != (module.inputs,):
+    if module.options.get("quant_method", str, "").lower() == "awq":
+        if (version := module.options.get("version", str, "gemm").lower()) != "gemm":
+            raise unsupported(f"AWQ's {quoted(version)} layout", "only gemm is")
+    elif module.shape("qweight") != (module.inputs, ceil_div(module.outputs, 8)):
         return None
     group = module.group_size((module.shape("scales") or (1,))[0])
     groups, words = ceil_div(module.inputs, group), ceil_div(module.outputs, 8)
@@ -39,4 +40,5 @@ def _decode(arrays: Arrays, rows: range, columns: range) -> Decoded:
 def _by_output(words: NDArray[Any], rows: range) -> NDArray[np.uint8]:
     first, outputs = rows.start // 8, np.arange(rows.start, rows.stop)
     nibbles = unpack_codes(words[:, first : ceil_div(rows.stop, 8)], 4)
-    return np.take(nibbles.T, (outputs // 8 - first) * 8 + _NIBBLE_OF_OUTPUT[outputs % 8], axis=0)
+    order: NDArray[np.intp] = (outputs // 8 - first) * 8 + _NIBBLE_OF_OUTPUT[outputs % 8]
+    return nibbles.T[order]

@@ -13,7 +13,7 @@ def detect(module: Module) -> Scheme | None:
         return None
     if (stored := module.stored[f"{module.name}.weight_packed"].code) not in WORDS:
         raise unsupported("its packed type", f"{module.name} is packed in {stored}, as 4-bit floats are")
-    code, group = integer_code(module, shape[-1]), module.group_size((module.shape("weight_scale") or (1,))[-1])
+    code, group = integer_code(module, shape[-1], 0), module.group_size((module.shape("weight_scale") or (1,))[-1])
     groups = ceil_div(module.inputs, group)
     tensors = {
         "weight_packed": Expected(WORDS, (module.outputs, shape[-1])),

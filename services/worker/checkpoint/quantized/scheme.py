@@ -107,10 +107,12 @@ class Scheme:
             raise _misfit(arrays, "it has a bias, and the model has none there")
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise _misfit(arrays, f"its index of groups goes outside the {scales.shape[1]} that it has")
+        if not np.isfinite(scales).all():
+            raise checkpoint_fault(f"{arrays.module} is damaged", "one of its scales is not a finite number")
         words, skipped = scale_words(scales, zeros), columns.start - wide.start
         if not packing.reordered:
-            if (groups.reshape(-1, packing.group) != groups[:: packing.group, None]).any():
-                raise _misfit(arrays, "its columns are in act-order, and quantization_config does not say desc_act")
+            if (groups != np.arange(columns.start, columns.stop) // self.group).any():
+                raise _misfit(arrays, "its columns are out of order, and quantization_config does not say desc_act")
             own = codes[:, skipped * bits // 8 :][:, : len(columns) * bits // 8]
             return PackedRows(np.ascontiguousarray(own), np.ascontiguousarray(words[:, groups[:: packing.group]]), None)
 
@@ -133,11 +135,13 @@ def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return np.ascontiguousarray(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4)
 
 
-def integer_code(module: Module, words: int) -> Code:
-    """Given how many 32-bit words hold a row."""
+def integer_code(module: Module, words: int, declared_bits: int) -> Code:
+    """Given how many 32-bit words hold a row. If that fits nothing, the declared bits let the shape be blamed."""
     for code in (Code.INT4, Code.INT8):
         if words == ceil_div(module.inputs * code.bits, 32):
             return code
+    if declared_bits in (4, 8) and not module.options.values.get("dynamic"):
+        return Code(f"int{declared_bits}")
     because = f"{module.name} has {32 * words / module.inputs:.3g} bits a weight, and 4 and 8 are supported"
     raise unsupported("its number of bits", because)
 
