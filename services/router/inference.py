@@ -69,7 +69,8 @@ class Inference:
         self._fleet, self._observer = fleet, observer
         self._ids = itertools.count(1)
         self._live: dict[Observation, Answer | None] = {}  # None while it is being prepared.
-        self._closing, self._closed = False, asyncio.Event()
+        self._preparing: set[asyncio.Timeout] = set()  # Each ends one request's wait for a tokenizer.
+        self._closing, self._cut_off, self._closed = False, False, asyncio.Event()
 
     @property
     def ready(self) -> bool:
@@ -88,6 +89,10 @@ class Inference:
         if self._live:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closed.wait(), seconds)
+        self._cut_off = True
+        for limit in self._preparing:
+            if not limit.expired():
+                limit.reschedule(0)
         for answer in filter(None, self._live.values()):
             self._fleet.models[answer.model].fail(answer, unavailable(_SHUTTING_DOWN))
 
@@ -170,12 +175,14 @@ class Inference:
         observation.is_for(dispatcher.name, dispatcher.meters)
         dispatcher.check_room(request.priority)
         dispatcher.preparing += 1
+        self._preparing.add(limit := asyncio.timeout_at(deadline))
         try:
-            async with asyncio.timeout_at(deadline):
+            async with limit:
                 return dispatcher, await self._prepare(_Model.of(dispatcher), request, observation, default_max_tokens)
         except TimeoutError:
-            raise _too_late() from None
+            raise (unavailable(_SHUTTING_DOWN) if self._cut_off else _too_late()) from None
         finally:
+            self._preparing.discard(limit)
             dispatcher.preparing -= 1
 
     async def _prepare(

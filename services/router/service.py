@@ -20,6 +20,7 @@ from ..common.tracing import Tracer
 from .fleet import Fleet
 from .grpc_door import SERVICE, InferenceService, KeyCheck
 from .http.app import SECONDS_FOR_LAST_WRITES, make_runner
+from .http.sending import await_sent
 from .inference import Inference
 from .metrics import make_registry
 from .observation import Observer
@@ -80,7 +81,9 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
                 reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below)
 
     async def drain() -> None:
+        deadline = loop.time() + settings.shutdown_timeout
         await inference.close(settings.shutdown_timeout)
+        await await_sent(runner, deadline - loop.time())
         await asyncio.gather(runner.cleanup(), server.stop(SECONDS_FOR_LAST_WRITES))
 
     await status.set(rpc.LIVENESS, rpc.SERVING)
