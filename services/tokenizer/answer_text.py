@@ -8,6 +8,7 @@ from .stop_strings import StopMatcher
 from .vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_MOST_BYTES_A_CHARACTER = 4
 
 
 class AnswerText:
@@ -22,7 +23,7 @@ class AnswerText:
         self._begun = self._stopped = False
         for token in opened.prompt_tail:
             self._decode(token)
-        self.push(opened.replayed_ids, last=False)
+        self._replay(opened.replayed_ids, max(map(len, opened.stop), default=0))
 
     def push(self, tokens: Sequence[int], last: bool) -> tuple[str, int]:
         """Return the text that can be sent, and how many of the tokens it took to complete a stop string, or 0."""
@@ -39,6 +40,22 @@ class AnswerText:
             if self._stopped:
                 return text, count
         return text + self._matcher.flush() if last and self._matcher else text, 0
+
+    def _replay(self, tokens: Sequence[int], longest_stop: int) -> None:
+        """Only the end of the text bears on what follows.
+
+        All of a lost tokenizer's answers arrive in one frame. To read them whole could take long enough to pass for a
+        hang, here and then on each tokenizer in turn.
+        """
+        tail, missing = [], _MOST_BYTES_A_CHARACTER * (longest_stop + 2)  # One may be cut at each end.
+        for token in reversed(tokens):
+            if token not in self._silent_ids and token not in self._skipped:
+                tail.append(token)
+                if (missing := missing - len(self._vocabulary.spell(token))) < 0:
+                    break
+        text = "".join(map(self._decode, reversed(tail)))
+        if self._matcher:
+            self._matcher.hold_end_of(text)
 
     def _decode(self, token: int) -> str:
         if token in self._skipped:

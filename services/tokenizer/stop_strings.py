@@ -24,10 +24,14 @@ class StopMatcher:
             end, start = min(matches)
             self._held = ""
             return text[: end if self._include_stop else start], True
+        return self.hold_end_of(text), False
+
+    def hold_end_of(self, text: str) -> str:
+        """Hold back as much of it as could begin a stop string, and return the rest."""
         # Each position that fails is sent and never tried again, so an answer costs one try a character and a piece.
         safe = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[safe:]
-        return text[:safe], False
+        return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""

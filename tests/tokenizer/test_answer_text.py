@@ -107,3 +107,34 @@ def test_the_calls_that_a_token_costs_do_not_grow_with_the_text_held_back():
         return pstats.Stats(profile).total_calls
 
     assert calls(1023) <= calls(8)
+
+
+@given(st.data(), st.booleans(), st.booleans())
+def test_an_answer_goes_on_from_its_replayed_tokens_as_if_it_had_not_moved(byte_level, data, skip, include):
+    tokens = data.draw(st.lists(st.sampled_from([1, 2, *EMOJI, *EMOJI, *COLOURS[:2]]), min_size=30, max_size=80))
+    text = byte_level.decode(tokens, skip)
+    ends = data.draw(st.lists(st.tuples(st.integers(0, len(text)), st.integers(1, 6)), max_size=4))
+    opened = {
+        "stop": [text[start : start + length] + "never"[: length % 3 + 1] for start, length in ends]
+        + [text[-7:] or "x"],
+        "prompt_tail": EMOJI[:2],
+        "skip_special_tokens": skip,
+        "stop_token_ids": [2],
+        "include_stop_str_in_output": include,
+    }
+    for cut in range(len(tokens)):
+        moved = AnswerText(byte_level, OpenAnswer(**opened, replayed_ids=tokens[:cut]))
+        stayed = AnswerText(byte_level, OpenAnswer(**opened))
+        if stayed.push(tokens[:cut], last=False)[1]:
+            break
+        assert moved.push(tokens[cut:], last=True) == stayed.push(tokens[cut:], last=True)
+
+
+def test_the_calls_that_a_moved_answer_costs_do_not_grow_with_its_length(byte_level):
+    def calls(repeats):
+        opened = OpenAnswer(stop=["goldfish"], replayed_ids=COLOURS * repeats)
+        with cProfile.Profile() as profile:
+            AnswerText(byte_level, opened)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(100) >= calls(10_000)
