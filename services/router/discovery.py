@@ -48,8 +48,9 @@ class Peers(Generic[L]):
             for address in sorted(found - self.links.keys()):
                 self.links[address] = self._connect(address, host)
                 tasks.create_task(self._forget_after(self.links[address]))
-            for address in self.links.keys() - set().union(*self._found.values()):
-                self.links[address].retire()
+            listed = set().union(*self._found.values())
+            for address, link in self.links.items():
+                (link.recall if address in listed else link.retire)()
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKUPS)
 
     async def _forget_after(self, link: L) -> None:

@@ -63,6 +63,13 @@ class Link(ABC):
         else:
             self.task.cancel()
 
+    def recall(self) -> None:
+        """Undo `retire`, if work that could not move has kept the stream open."""
+        if self._retired and self.connected:
+            self._retired = self.leaving = False  # A service that is itself leaving says so in every frame.
+            self._say(f"The {self.kind} at {self.address} is listed again.")
+            self._context.on_change()
+
     def complain(self, why: str) -> None:
         if why != self.problem:
             self.problem = why

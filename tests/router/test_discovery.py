@@ -53,6 +53,21 @@ def test_a_name_stands_for_all_its_addresses_as_they_come_and_go(processes, tiny
     assert len(front.peers()) == 2 and front.complete(prompt="a", max_tokens=1)
 
 
+def test_an_address_that_comes_back_is_used_while_it_still_has_answers(processes, long_model, hosts):
+    listing, program = hosts
+    worker = processes.service("worker", long_model, "--max-model-len=1001k", program=rigged.PROGRAM)
+    listing.write_text("127.0.0.1 workers.test\n")
+    front = processes.router(None, worker.address.replace("127.0.0.1", "workers.test"), program=program)
+    front.await_health(200)
+    endless = front.stream(prompt=[1], max_tokens=1_000_000, ignore_eos=True).read(1)
+    listing.write_text("127.0.0.2 workers.test\n")  # Nothing there can take the answer.
+    wait_for(lambda: front.peers(state="leaving"), "the worker to be retired")
+    listing.write_text("127.0.0.1 workers.test\n")
+    front.process.expect("is listed again")
+    assert front.complete(prompt=[2], max_tokens=1)
+    assert not front.metric("tokenyard_requests_moved_total", cause="drain") and not endless.read(20).error
+
+
 def test_one_router_serves_several_models_each_with_its_own_tokenizer(processes, tiny, tiny_tokenizer, tmp_path):
     other = shutil.copytree(tiny, tmp_path / "other")
     (other / "chat_template.jinja").write_text("{{ messages[0].content }}")
