@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..common.errors import RequestError, brief
 from ..protocol import common_pb2, inference_pb2
@@ -20,8 +20,8 @@ class MistralTokenizer:
     def __init__(self, path: Path) -> None:
         from mistral_common.tokens.tokenizers import base, mistral, tekken
 
-        self.chat: Any = mistral.MistralTokenizer.from_file(path)
-        self.text: Any = self.chat.instruct_tokenizer.tokenizer
+        self.chat = cast(Any, mistral.MistralTokenizer.from_file(path))
+        self.text = self.chat.instruct_tokenizer.tokenizer
         self.size: int = self.text.n_words
         self.eos_token_id: int = self.text.eos_id
         self.special_ids = frozenset[int](self.text.special_ids)

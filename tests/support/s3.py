@@ -69,7 +69,7 @@ class Store:
 
 @contextlib.contextmanager
 def seaweedfs():
-    """A `Store` with one empty bucket."""
+    """A `Store` with one bucket. Until the server is 15 s old, uploads wait."""
     weed, names = need("weed"), [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
     with contextlib.ExitStack() as probes:
         ports = {name: probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
@@ -83,7 +83,6 @@ def seaweedfs():
         flags = [f"-{name}={port}" for name, port in ports.items()] + _FLAGS.format(folder=folder).split()
         log = stack.enter_context(Path(folder, "log").open("wb"))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        environment["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # A new master waits 15 s before it makes a second.
         for part in _PARTS:  # It has no flag to put these elsewhere.
             left_behind = Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock")
             stack.callback(left_behind.unlink, missing_ok=True)
