@@ -22,6 +22,11 @@ x-downloads: &downloads
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_DEFAULT_REGION:
+    AWS_ENDPOINT_URL:
   volumes: ["cache:/cache"]
 
 x-health: &health

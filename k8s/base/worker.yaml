@@ -27,6 +27,12 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: tokenyard, key: HF_TOKEN, optional: true }
+            - name: AWS_ACCESS_KEY_ID
+              valueFrom:
+                secretKeyRef: { name: tokenyard, key: AWS_ACCESS_KEY_ID, optional: true }
+            - name: AWS_SECRET_ACCESS_KEY
+              valueFrom:
+                secretKeyRef: { name: tokenyard, key: AWS_SECRET_ACCESS_KEY, optional: true }
           ports:
             - { name: grpc, containerPort: 50053 }
           volumeMounts:

@@ -48,6 +48,12 @@ spec:
               - name: HF_TOKEN
                 valueFrom:
                   secretKeyRef: { name: tokenyard, key: HF_TOKEN, optional: true }
+              - name: AWS_ACCESS_KEY_ID
+                valueFrom:
+                  secretKeyRef: { name: tokenyard, key: AWS_ACCESS_KEY_ID, optional: true }
+              - name: AWS_SECRET_ACCESS_KEY
+                valueFrom:
+                  secretKeyRef: { name: tokenyard, key: AWS_SECRET_ACCESS_KEY, optional: true }
             resources:
               requests: { cpu: "4", memory: 16Gi }
               limits: { memory: 32Gi, nvidia.com/gpu: 2 }

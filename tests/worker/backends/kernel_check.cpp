@@ -59,6 +59,20 @@ void check_linear(Type type, bool gated, int rows, int width, int inputs) {
   std::vector<char> packed(round_up(outputs, kPanel) * inputs * (type == kFloat32 ? 4 : 2));
   const Matrix matrix{packed.data(), outputs, inputs, type, gated};
   write_rows(pool, matrix, 0, outputs, weights.data(), kFloat32);
+  if (type != kFloat32) {  // Rows that need no converting take a faster path, from wherever they start.
+    std::vector<uint16_t> narrow(weights.size());
+    for (size_t i = 0; i < weights.size(); i++) {
+      Half lanes[kLanes];
+      store(lanes, splat(weights[i]));
+      narrow[i] = type == kFloat16 ? lanes[0].bits : bit_cast<uint32_t>(weights[i]) >> 16;
+    }
+    const auto converted = packed;
+    const int cut = generator() % outputs;
+    std::fill(packed.begin(), packed.end(), 0);
+    write_rows(pool, matrix, cut, outputs - cut, narrow.data() + cut * inputs, type);
+    write_rows(pool, matrix, 0, cut, narrow.data(), type);
+    require(packed == converted, "rows as they are stored");
+  }
   OwnedRows x(rows, inputs), out(rows, width), alone(1, width);
   for (float& value : x.values) value *= 1.1f;  // So that the order of the sums shows.
   linear(pool, out, x, matrix, bias.data());

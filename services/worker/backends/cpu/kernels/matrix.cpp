@@ -46,29 +46,72 @@ T* find_row(const Matrix& matrix, int row) {
   return static_cast<T*>(matrix.data) + int64_t{panel} * matrix.inputs * kPanel + column;
 }
 
+// Eight rows that are neighbours in half a panel, from `start` to `end` in steps of eight. Most of loading is this.
+template <class T>
+void transpose_eight(T* target, const T* rows, int64_t stride, int start, int end, bool upper_half) {
+  // Each page is written before it is read. A read of new memory would map shared zeros, and lose the huge page.
+  for (int k = start; k < end; k += 32) target[k * kPanel] = rows[k];
+  if (start < end) target[(end - 1) * kPanel] = rows[end - 1];
+  for (int k = start; k < end; k += 8) {
+    Eight square[8], zipped[8];
+    UNROLL for (int i = 0; i < 8; i++) std::memcpy(&square[i], rows + i * stride + k, sizeof(Eight));
+    UNROLL for (int round = 0; round < 3; round++) {
+      UNROLL for (int i = 0; i < 8; i++) zipped[i] = (i % 2 ? zip_high : zip_low)(square[i / 2], square[i / 2 + 4]);
+      UNROLL for (int i = 0; i < 8; i++) square[i] = zipped[i];
+    }
+    UNROLL for (int i = 0; i < 8; i++) {
+      T* own = target + (k + i) * kPanel;
+      if constexpr (std::is_same_v<T, BFloat>) {  // They alternate with the other half's, which must stay.
+        const Eight mine = upper_half ? zip_low(Eight{}, ~Eight{}) : zip_low(~Eight{}, Eight{});
+        UNROLL for (int part = 0; part < 2; part++) {
+          Eight words;
+          std::memcpy(&words, own - upper_half + 8 * part, sizeof words);
+          words = (words & ~mine) | ((part ? zip_high : zip_low)(square[i], square[i]) & mine);
+          std::memcpy(own - upper_half + 8 * part, &words, sizeof words);
+        }
+      } else {
+        std::memcpy(own, &square[i], sizeof(Eight));
+      }
+    }
+  }
+}
+
 template <class To, class From>
 void write_group(const Matrix& matrix, int first_row, int count, const From* rows) {
   constexpr int kDepth = 256;  // This much of a panel stays in the L1 cache while its columns are filled in.
   for (int start = 0; start < matrix.inputs; start += kDepth) {
     const int end = std::min(start + kDepth, matrix.inputs);
-    for (int row = 0; row < count; row++) {
+    for (int row = 0, eights_end = start; row < count; row++) {
       To* target = find_row<To>(matrix, first_row + row);
       const From* source = rows + int64_t{row} * matrix.inputs;
-      for (int k = start; k < end; k++) target[k * kPanel] = convert<To>(source[k]);
+      if constexpr (std::is_same_v<To, From> && sizeof(To) == 2) {
+        if (const int column = matrix.locate(first_row + row).second; column % 8 == 0) {
+          eights_end = row + 8 <= count ? end / 8 * 8 : start;
+          transpose_eight(target, source, matrix.inputs, start, eights_end, column >= kPanel / 2);
+        }
+      }
+      for (int k = eights_end; k < end; k++) target[k * kPanel] = convert<To>(source[k]);
     }
   }
 }
 
 }  // namespace
 
+// Tasks that run together never share a panel, since writing half of one rewrites the other half's bits too.
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type) {
+  const int span = matrix.gated ? matrix.outputs / 2 : matrix.outputs;
   with_type(matrix.type, [&](auto to) {
     with_type(type, [&](auto from) {
-      pool.for_each(ceil_div(count, kPanel), [&](int group) {
-        const int first = group * kPanel;
-        const auto* source = static_cast<const decltype(from)*>(rows) + int64_t{first} * matrix.inputs;
-        write_group<decltype(to)>(matrix, first_row + first, std::min(kPanel, count - first), source);
-      });
+      for (int base = 0; base < matrix.outputs; base += span) {
+        const int first = std::max(first_row, base), end = std::min(first_row + count, base + span);
+        const int aligned = first - (first - base) % kPanel;
+        pool.for_each(first < end ? ceil_div(end - aligned, kPanel) : 0, [&](int group) {
+          const int own = std::max(first, aligned + group * kPanel),
+                    own_end = std::min(end, aligned + (group + 1) * kPanel);
+          const auto* source = static_cast<const decltype(from)*>(rows) + int64_t{own - first_row} * matrix.inputs;
+          write_group<decltype(to)>(matrix, own, own_end - own, source);
+        });
+      }
     });
   });
 }

@@ -82,6 +82,18 @@ ALWAYS_INLINE void store(Half* p, Vec v) { vst1_u16(&p->bits, vreinterpret_u16_f
 ALWAYS_INLINE bool any(Mask m) { return vmaxvq_u32(bit_cast<uint32x4_t>(m)); }
 #endif
 
+// Eight 16-bit weights, for moving them about.
+using Eight = uint16_t __attribute__((vector_size(16)));
+
+// The elements of both lower halves, or of both upper ones, in turn.
+#if defined(__AVX2__)
+ALWAYS_INLINE Eight zip_low(Eight a, Eight b) { return Eight(_mm_unpacklo_epi16(__m128i(a), __m128i(b))); }
+ALWAYS_INLINE Eight zip_high(Eight a, Eight b) { return Eight(_mm_unpackhi_epi16(__m128i(a), __m128i(b))); }
+#else
+ALWAYS_INLINE Eight zip_low(Eight a, Eight b) { return vzip1q_u16(a, b); }
+ALWAYS_INLINE Eight zip_high(Eight a, Eight b) { return vzip2q_u16(a, b); }
+#endif
+
 // Reads no more than `count` floats. The other lanes hold `fill`.
 ALWAYS_INLINE Vec load_up_to(const float* p, int count, float fill = 0) {
   if (count >= kLanes) return load(p);
