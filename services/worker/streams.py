@@ -28,6 +28,7 @@ class StreamHub:
         self._streams: list[RouterStream] = []
         self._suspects: dict[Sequence, int] = {}  # Awaiting their trials, with the length at which each has passed.
         self._trial_ends_at = 0
+        self._trial_stream: RouterStream | None = None  # It may not have been sent the end of its trial yet.
         self._idle, self._turns = True, 0
 
     def post(self, stream: RouterStream, batch: worker_pb2.RequestBatch | None) -> None:
@@ -52,8 +53,8 @@ class StreamHub:
             self._receive(scheduler, info, *arrival)
         for _ in range(self._inbox.qsize()):
             self._receive(scheduler, info, *self._inbox.get())
-        self._hold_trials(scheduler)
-        for output in engine.step():
+        self._hold_trials(engine)
+        for output in engine.step(launch=bool(scheduler.isolated or not self._suspects)):
             report(output)
         self._tell_cache_events(scheduler)
         self._grant_credit(scheduler)
@@ -107,17 +108,26 @@ class StreamHub:
             if self._suspects.pop(sequence, None) is None:
                 scheduler.finish(sequence)
 
-    def _hold_trials(self, scheduler: Scheduler) -> None:
-        """One suspect at a time runs alone. Its router hears of that first, and so knows whom to blame for a crash."""
+    def _hold_trials(self, engine: Engine) -> None:
+        """One suspect at a time runs alone, and its router blames it for a crash.
+
+        So no other's step may be in flight from when the router hears of the trial until it has the trial's tokens.
+        """
+        scheduler = engine.scheduler
         if scheduler.isolated and len(scheduler.isolated.tokens) >= self._trial_ends_at:
             scheduler.end_isolation()
-        if self._suspects and not scheduler.isolated:
+        if scheduler.isolated:
+            return
+        if self._trial_stream and self._trial_stream in self._streams:
+            _await_sent(self._trial_stream)
+        self._trial_stream = None
+        if self._suspects and not engine.has_steps_in_flight:
             suspect = next(iter(self._suspects))
             self._trial_ends_at = self._suspects.pop(suspect)
             stream, request_id, attempt, position, _ = suspect.key
             stream.send_detail(request_id, attempt, position, worker_pb2.StepDetail(on_trial=True))
-            stream.outbox.put(sent := threading.Event())
-            sent.wait(_SECONDS_TO_ANNOUNCE)
+            _await_sent(stream)
+            self._trial_stream = stream
             scheduler.isolate(suspect)
 
     def _tell_cache_events(self, scheduler: Scheduler) -> None:
@@ -152,6 +162,11 @@ class StreamHub:
                     credit.yields_below = yields_below
                 load.running, load.waiting, load.preemptions = running, waiting, preemptions
                 load.used_blocks, load.total_blocks = used, pool.size
+
+
+def _await_sent(stream: RouterStream) -> None:
+    stream.outbox.put(sent := threading.Event())
+    sent.wait(_SECONDS_TO_ANNOUNCE)
 
 
 def _to_sequence(request: worker_pb2.WorkRequest, model: inference_pb2.GetModelInfoResponse) -> Sequence:

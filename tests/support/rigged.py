@@ -18,9 +18,9 @@ def rig_worker():
 
     step, progress, extra = Engine.step, Engine.progress.fget, [0]
 
-    def rigged_step(engine):
+    def rigged_step(engine, **options):
         time.sleep(0.05 if os.path.exists(os.environ.get("BRAKE", "")) else 0.002)
-        outputs = step(engine)
+        outputs = step(engine, **options)
         starts = [output.sequence.tokens[:2] for output in outputs]
         if CRASH in starts:
             os._exit(70)

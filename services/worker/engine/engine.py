@@ -30,13 +30,18 @@ class Engine:
         return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
     @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
     def progress(self) -> int:
         """A count that keeps changing while a busy engine works, and stands still if it hangs."""
         return self._steps + self._runner.progress
 
-    def step(self) -> list[Output]:
+    def step(self, launch: bool = True) -> list[Output]:
         """Launch as far ahead as the runner allows, then read the oldest step."""
-        while (room := self._runner.depth - len(self._in_flight)) and (plan := self.scheduler.schedule(room)):
+        depth = self._runner.depth if launch else 0
+        while (room := depth - len(self._in_flight)) > 0 and (plan := self.scheduler.schedule(room)):
             self._in_flight.append((plan, self._runner.launch(plan.step)))
         if not self._in_flight:
             return []

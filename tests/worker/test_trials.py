@@ -1,0 +1,66 @@
+"""A router blames a crash on the request that is on trial, so nothing else may be running meanwhile."""
+
+import threading
+
+import pytest
+
+from tests.worker.engine.test_scheduler import VOCABULARY, make_engine
+from tokenyard.common.tracing import Tracer
+from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
+from tokenyard.worker.frames import RouterStream
+from tokenyard.worker.streams import StreamHub
+
+INFO = WorkerInfo(model={"vocab_size": VOCABULARY, "max_model_len": 96})
+OTHER, SUSPECT, TRIAL_TOKENS = 1, 2, 4
+
+
+class SlowRouter:
+    """An outbox whose frames arrive only when the step loop waits for them."""
+
+    def __init__(self):
+        self.unsent, self.on_trial, self.tokens, self.finished = [], False, 0, False
+
+    def put(self, item):
+        if not isinstance(item, threading.Event):
+            return self.unsent.append(item)
+        for frame in self.unsent:
+            self.tokens += len(frame.token_ids)
+            self.on_trial |= any(detail.on_trial for detail in frame.details.values())
+            self.finished |= any(detail.finish_reason for detail in frame.details.values())
+        self.unsent.clear()
+        item.set()
+
+    @property
+    def would_blame(self):
+        return self.on_trial and self.tokens < TRIAL_TOKENS and not self.finished
+
+
+def batch(token, max_tokens, **more):
+    request = {"id": 1, "prompt_ids": [token], "vocab_size": VOCABULARY, "sampling": {"max_tokens": max_tokens}}
+    return RequestBatch(requests=[request | more])
+
+
+@pytest.mark.parametrize("max_tokens", [2, 10])
+@pytest.mark.parametrize("shape", [{}, {"depth": 2}, {"stages": 2}], ids=str)
+def test_no_other_request_runs_while_a_router_would_blame_its_suspect(shape, max_tokens):
+    (engine, runner), hub, router = make_engine(**shape), StreamHub(Tracer("worker", None)), SlowRouter()
+    launch, bystanders, suspects = runner.launch, RouterStream(), RouterStream(router)
+
+    def checked_launch(step):
+        wait = launch(step)
+        has_others = any(runner.tokens[slot][0] == OTHER for slot in step.slots)
+
+        def checked_wait():
+            assert not (has_others and router.would_blame)
+            return wait()
+
+        return checked_wait
+
+    runner.launch = checked_launch
+    for request_id in (1, 2):  # One for each stage.
+        hub.post(bystanders, batch(OTHER, 20, id=request_id))
+    hub.turn(engine, INFO)
+    hub.post(suspects, batch(SUSPECT, max_tokens, trial_tokens=TRIAL_TOKENS))
+    while bystanders.sequences or suspects.sequences:
+        hub.turn(engine, INFO)
+    assert router.on_trial and not router.would_blame
