@@ -99,7 +99,8 @@ def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes,
     assert stream.whole() == plain and read_response(unencoded)[0] == 200
 
 
-def test_services_start_in_any_order_and_requests_wait_for_a_lost_worker(processes, worker, tiny_tokenizer, plain):
+def test_services_start_in_any_order_and_requests_wait_for_a_worker(processes, worker, tiny_tokenizer, plain, brake):
+    brake.touch()
     port = free_port()
     front = processes.router(tiny_tokenizer, f"127.0.0.1:{port}")
     assert front.call("/health")[0] == front.call("/v1/completions", REQUEST)[0] == 503
@@ -111,8 +112,10 @@ def test_services_start_in_any_order_and_requests_wait_for_a_lost_worker(process
     first.popen.kill()
     front.await_health(503)
     unstarted = front.stream(**REQUEST)
+    brake.unlink()
     first.again()
     assert started.whole() == unstarted.whole() == plain
+    assert front.metric("tokenyard_requests_moved_total", cause="crash") == 1
 
 
 def test_only_the_same_fingerprint_continues_an_answer_and_the_wait_has_a_limit(worker, router):
@@ -211,12 +214,14 @@ def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
 
 def test_a_router_turns_unready_finishes_its_streams_and_tells_those_that_take_too_long(worker, router, plain, brake):
     brake.touch()
-    front = router(worker(), flags=["--shutdown-timeout=3"])
-    stream, endless = front.stream(**REQUEST).read(1), front.stream(**ENDLESS)
+    own = worker()
+    front, hasty = (router(own, flags=[f"--shutdown-timeout={seconds}"]) for seconds in (600, 0.5))
+    stream, endless = front.stream(**REQUEST).read(1), hasty.stream(**ENDLESS)
     front.process.popen.terminate()
     front.await_health(503)
     assert front.call("/v1/completions", REQUEST)[0] == 503 and front.call("/health/live")[0] == 200
     assert not health(front.grpc_address)
     brake.unlink()
-    assert stream.whole() == plain
-    assert "shutting down" in endless.read().error["message"] and front.process.wait() == 0
+    assert stream.whole() == plain and front.process.wait() == 0
+    hasty.process.popen.terminate()
+    assert "shutting down" in endless.read().error["message"] and hasty.process.wait() == 0
