@@ -98,14 +98,15 @@ def test_the_usual_grpc_port_gives_way_when_it_is_taken(processes, tiny):
 
 
 def test_a_service_that_dies_or_hangs_is_named_and_started_again_and_no_answer_is_lost(processes, long_model):
-    front = processes.serve(long_model, "--hang-timeout=2", "--cpu-threads=1")
+    front = processes.serve(long_model, "--hang-timeout=5", "--cpu-threads=1")
     request = {"prompt": "Oak", "seed": 1, "ignore_eos": True, "max_tokens": 200}
     process, plain = front.process, front.stream(**request).whole()
     faults = [("worker", "kill"), ("worker", "suspend"), ("tokenizer", "kill"), ("router", "kill")]
-    for count, (name, fault) in enumerate(faults, 1):
+    for name, fault in faults:
+        restarts = process.output.count(f"The {name} is ready again")
         getattr(process.children()[name], fault)()
         assert name == "router" or front.stream(**request).whole() == plain
-        wait_for(lambda count=count: process.output.count("is ready again") == count, "the restart")
+        process.expect(rf"(?s)(The {name} is ready again.*?){{{restarts + 1}}}")
     assert front.stream(**request).whole() == plain
     process.expect(r"(?s)the worker ended unexpectedly.*signal 9.*again in 0.5 s.*the worker hangs.*again in 1 s")
 

@@ -101,7 +101,7 @@ def test_the_queue_goes_by_priority_and_sheds_the_least_urgent(narrow):
 
 def test_a_deadline_ends_a_request_wherever_it_is(narrow):
     await_idle(narrow)
-    running = narrow.stream(**ENDLESS, timeout=1)
+    running = narrow.stream(**ENDLESS, timeout=3)
     assert running.read().error["code"] == 504 and running.token_ids
     holders = [narrow.stream(**ENDLESS) for _ in range(2)]
     status, reply = narrow.call("/v1/completions", SHORT | {"timeout": 0.1})

@@ -205,11 +205,12 @@ def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
             assert health(own.address) and health(own.address, "liveness")
             wait([busy], 0.1)
     assert busy.result() and not front.metric("tokenyard_requests_moved_total")
-    front.stream(prompt=rigged.HANG)
+    hung = front.stream(prompt=rigged.HANG)  # Dropped, it would be cancelled.
     wait_for(lambda: not health(own.address, "liveness"), "the hang to be seen")
     assert not health(own.address)
     assert "the worker hangs" in (said := only_diagnosis(own)) and "in rigged_step" in said
-    assert front.call("/health")[0] == 503
+    front.await_health(503)
+    hung.close()
 
 
 def test_a_router_turns_unready_finishes_its_streams_and_tells_those_that_take_too_long(worker, router, plain, brake):

@@ -70,7 +70,11 @@ class Process:
             assert match or not ended, self.output
             return match
 
-        return wait_for(found, pattern)
+        try:
+            return wait_for(found, pattern)
+        except AssertionError as error:
+            error.add_note(self.output)
+            raise
 
     def wait(self):
         return self.popen.wait(PATIENCE)
