@@ -32,7 +32,7 @@ class LocalFile(StoredFile):
 
 
 class FolderSource(ModelSource):
-    pace = Pace(concurrency=8, request_bytes=1 << 20, gap_bytes=16 << 10)
+    pace = Pace(concurrency=8, request_bytes=512 << 10, gap_bytes=16 << 10)
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder, self.place = name, folder, str(folder.absolute())
