@@ -25,7 +25,7 @@ x-downloads: &downloads
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
     AWS_SESSION_TOKEN:
-    AWS_DEFAULT_REGION:
+    AWS_REGION:
     AWS_ENDPOINT_URL:
   volumes: ["cache:/cache"]
 

@@ -32,5 +32,5 @@ def parse_loader_options(text: str) -> LoaderOptions:
     if concurrency is not None and not (type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY):
         raise ValueError(f"concurrency must be a whole number from 1 to {MAX_CONCURRENCY}")
     if limit is not None and not (type(limit) is int and limit >= -1):
-        raise ValueError("memory_limit must be a whole number of bytes, 0 for the least, or -1 for no limit")
+        raise ValueError("memory_limit must be a whole number of bytes, 0 for the least, or -1 for the default")
     return LoaderOptions(concurrency, None if limit == -1 else limit)

@@ -197,3 +197,13 @@ def test_an_upload_that_was_cut_short_is_found_from_its_header(store, tiny):
     model = store.upload(tiny, "cut")
     store.put("cut/model.safetensors", (tiny / "model.safetensors").read_bytes()[:-1])
     assert "model.safetensors is cut short" in diagnosis(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "endpoint"), [("s3://key:top/secret@llama/m", "http://{}"), ("s3://llama/m", "http://user:top/secret@{}")]
+)
+def test_a_secret_in_a_url_is_not_printed(monkeypatch, model, endpoint):
+    use_endpoint(monkeypatch, endpoint.format(f"127.0.0.1:{free_port()}"))
+    with pytest.raises(Diagnosis) as caught:
+        fingerprint(model)
+    assert "top" not in str(caught.value) and "secret@" not in str(caught.value)

@@ -82,6 +82,9 @@ class Bucket:
     def __init__(self, name: str, model: str, has_answered: bool) -> None:
         """Until it has answered, an endpoint that cannot be reached is taken to be wrong, and not to be down."""
         self.name, self._model, self._has_answered = name, model, has_answered
+        if "@" in model and (":" in name or "@" in name):
+            fix = "give s3://BUCKET/PREFIX, and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            raise not_opened(_without_password(model), "the URL holds credentials", fix)
         if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):
             raise not_opened(model, f"{quoted(name)} is not a bucket's name", "give s3://BUCKET or s3://BUCKET/PREFIX")
         try:
@@ -134,7 +137,9 @@ class Bucket:
 
     def _list_page(self, **request: str) -> Any:
         page = self._client.list_objects_v2(Bucket=self.name, Delimiter="/", **request)
-        if "Name" not in page or (page.get("IsTruncated") and not page.get("NextContinuationToken")):
+        stuck = page.get("NextContinuationToken") in (None, "", request.get("ContinuationToken"))
+        whole = all({"Key", "Size", "ETag"} <= each.keys() for each in page.get("Contents", ()))
+        if "Name" not in page or not whole or (page.get("IsTruncated") and stuck):
             raise _NotS3("its answer is not a bucket's listing")
         return page
 
@@ -215,4 +220,4 @@ def _explain_settings(error: Exception) -> tuple[str, str]:
 
 
 def _without_password(text: str) -> str:
-    return re.sub(r"[^\s/]*@", "", text)
+    return re.sub(r"(`?\w+://)?\S*@", r"\1", text)

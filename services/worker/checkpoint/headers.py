@@ -46,10 +46,12 @@ def checkpoint_fault(error: str, because: str, fix: str = "download that file ag
 
 
 def read_headers(source: ModelSource, single: str) -> dict[str, StoredTensor] | None:
-    """The tensors in the shards that the index of `single` lists, or else in that file. None if there is neither."""
+    """The tensors in `single`, or else in the shards that its index lists. None if there is neither."""
     index_name = f"{single}.index.json"
     index = Config(source.read_json(index_name) or {}, index_name)
     file_of = index.get("weight_map", dict[str, str]) if index else {}
+    if file_of and single not in file_of.values() and source.open(single):
+        file_of = {}  # Left from an earlier save. transformers passes it over too.
     filenames = sorted(set(file_of.values())) or [single]
     for filename in filenames:
         if PurePosixPath(filename).is_absolute() or ".." in PurePosixPath(filename).parts:

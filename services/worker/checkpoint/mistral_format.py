@@ -95,7 +95,8 @@ def translate_tensors(stored: Mapping[str, StoredTensor], head_size: int) -> dic
 def _refuse_others(section: Config, known: Iterable[str]) -> None:
     """Mistral's format names no architecture, so a new key is the only sign of a new one."""
     for key in sorted(section.values.keys() - set(known)):
-        if (value := section.values[key]) and value != _ONLY_VALUES.get(key):
+        value = section.values[key]
+        if value not in (None, _ONLY_VALUES[key]) if key in _ONLY_VALUES else value:
             because = f"it is {quoted(value)}, and that is not supported in Mistral's format"
             fix = "serve the model's files in transformers' format; if the key changes no answer, remove it"
             raise section.wrong(key, because, fix)

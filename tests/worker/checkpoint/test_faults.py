@@ -95,3 +95,9 @@ def test_any_damage_to_a_header_is_diagnosed_or_stays_inside_the_file(tiny, tmp_
         assert path.name in diagnosis.message.error
     else:
         assert all(each.offset + 2 * torch.Size(each.shape).numel() <= len(raw) for each in tensors.values())
+
+
+def test_a_single_file_wins_over_shards_left_from_an_earlier_save(tiny, tmp_path):
+    folder = write_checkpoint(tmp_path / "stale", "Llama", shard_size="60KB", seed=1)
+    shutil.copy(tiny / "model.safetensors", folder)
+    assert load(folder).info.model.fingerprint == load(tiny).info.model.fingerprint

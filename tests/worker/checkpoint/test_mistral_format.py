@@ -149,6 +149,7 @@ def test_of_two_formats_in_a_folder_one_is_read(tiny, tmp_path, settings, is_mis
         ({"sliding_window": [4, None, None]}, "repeat evenly"),
         ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "`quantization` in params.json"),
         ({"llama_4_scaling": {"beta": 0.1}}, "`llama_4_scaling` in params.json"),
+        ({"causal": False}, "`causal` in params.json"),
         ({"model_type": "mamba"}, "it is 'mamba'"),
         ({"moe": {"num_experts": 2, "num_shared_experts": 1}}, "`moe.num_shared_experts` in params.json"),
         ({"n_layers": 1}, "also holds the tensor 'model.layers.1"),
