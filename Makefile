@@ -18,10 +18,13 @@ PROTOC := .cache/protoc/bin/python
 SANITIZED = LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=4194304:malloc_context_size=0
 
-.PHONY: run test test-cuda gpu-check lint format protos check-protos bench settings clean
+.PHONY: run tools test test-cuda gpu-check lint format protos check-protos bench settings clean
 
 run: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve '$(MODEL)' $(ARGS)
+
+# What the tests and the linters need in .venv, so that they can then run side by side.
+tools: $(INSTALLED) .venv/.group-test .venv/.group-lint .cache/oracles/.ready
 
 test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
 	$(BIN)/python -m pytest $(ARGS)

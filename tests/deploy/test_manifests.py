@@ -90,10 +90,10 @@ def test_every_pod_has_resources_a_budget_and_room_to_write(name):
 
 
 @each_overlay
-def test_the_api_key_guards_every_pod_and_the_hubs_token_reaches_only_those_that_download(name):
+def test_the_api_key_guards_every_pod_and_the_sources_keys_reach_only_those_that_download(name):
     for key, pod in pods_of(overlay(name)).items():
         given = {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container_of(pod)["env"]}
-        wanted = ["VLLM_API_KEY"] if key == "router" else ["VLLM_API_KEY", "HF_TOKEN"]
+        wanted = ["VLLM_API_KEY", *["HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"] * (key != "router")]
         assert given == {variable: {"name": "tokenyard", "key": variable, "optional": True} for variable in wanted}
 
 

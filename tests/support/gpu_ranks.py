@@ -30,4 +30,5 @@ def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, prepare=nccl.ins
     python = ROOT / f".cache/cuda{cuda}/bin/python"
     if torch.version.cuda or not python.exists():
         absent("a torch without CUDA, and the cupy that `make test-cuda` installs")
+    env |= {"LD_PRELOAD": ""}  # The sanitizers see the kernels in other tests, and would double each rank's start.
     return run_group(job, folder, parallel, python=python, env=lambda rank: env, prepare=prepare, **settings)

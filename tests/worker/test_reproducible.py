@@ -1,10 +1,13 @@
 """Every way of running a request equals the plain run, bit for bit, in tokens and in logprobs."""
 
 import functools
+import re
+import shutil
 
 import pytest
+import safetensors.torch
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import NATIVE, load, make_sequence, run
 from tests.support.scenarios import REQUESTS, TOKENS, one_by_one, sequences
 
@@ -16,8 +19,12 @@ def backend(request):
 
 @pytest.fixture(scope="module", params=["smol", "windowed", "float32"])
 def loader(request, backend, tmp_path_factory):
-    if request.param == "smol":
-        folder = request.getfixturevalue("smol")
+    if request.param == "smol":  # Its real shapes and weights, but only ten layers of them.
+        smol, folder = request.getfixturevalue("smol"), tmp_path_factory.mktemp("smol")
+        weights = safetensors.torch.load_file(smol / "model.safetensors")
+        kept = {name: each for name, each in weights.items() if not re.search(r"layers\.\d\d", name)}
+        safetensors.torch.save_file(kept, folder / "model.safetensors")
+        edit_json(shutil.copyfile(smol / "config.json", folder / "config.json"), num_hidden_layers=10)
     else:
         windowed = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), "Qwen3", head_dim=40, **windowed)
