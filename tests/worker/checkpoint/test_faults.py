@@ -37,7 +37,11 @@ def set_tensor(name, value):
 
 
 def index(filename):
-    return lambda folder: (folder / INDEX).write_text(json.dumps({"weight_map": {NORM: filename}}))
+    def shard(folder):
+        (folder / WEIGHTS).unlink()
+        (folder / INDEX).write_text(json.dumps({"weight_map": {NORM: filename}}))
+
+    return shard
 
 
 FAULTS = {
