@@ -83,6 +83,20 @@ def parse_media_limits(text: str) -> str:
     raise ValueError('give a count for image, video or audio, as image=4 or {"image": 4}')
 
 
+def parse_object(text: str) -> str:
+    """A JSON object stays text, so that settings can be hashed and handed on."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(values := json.loads(text), dict):
+            return json.dumps(values)
+    raise ValueError('it must be a JSON object, such as {"key": 1}')
+
+
+def parse_seed(text: str) -> int:
+    if not re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text):
+        raise ValueError("it must be a whole number, of at most 18 digits")
+    return int(text)
+
+
 def _host() -> Any:
     return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
 
@@ -141,6 +155,12 @@ class PairingSettings:
 class HubSettings:
     revision: str | None = setting(None, "A hub model's branch, tag or commit. Default: main.")
     download_dir: str | None = setting(None, "The folder that caches hub models. Default: Hugging Face's own cache.")
+    trust_remote_code: bool = setting(
+        False, "Run the Python files that come with a model, where neither Tokenyard nor transformers has its code."
+    )
+    hf_overrides: str | None = setting(
+        None, "A JSON object, whose keys replace those of config.json. An object within it is merged.", parse_object
+    )
 
 
 @dataclass(frozen=True)
@@ -157,9 +177,23 @@ class TokenizerSettings(HubSettings):
     )
     limit_mm_per_prompt: str | None = setting(
         None,
-        'The most images or other media in a prompt, as image=4 or {"image": 4}. Only text is served, so a prompt '
-        "with any is refused whatever the limit, and a notice says so.",
+        'The most images in a prompt, as image=4 or {"image": 4}. Default: 32. Video and audio are never taken.',
         parse_media_limits,
+    )
+    mm_processor_kwargs: str | None = setting(
+        None, "A JSON object that changes how images are resized and sliced.", parse_object
+    )
+    chat_template: str | None = setting(
+        None, "A file that holds a Jinja chat template, or the template itself. Default: the tokenizer's."
+    )
+    enable_auto_tool_choice: bool = setting(False, "Let the model decide whether to call a tool. Needs the next flag.")
+    tool_call_parser: str | None = setting(
+        None, "How the model writes tool calls.", choices=("hermes", "llama3_json", "minimax_m2", "mistral")
+    )
+    reasoning_parser: str | None = setting(
+        None,
+        "How the model writes its reasoning.",
+        choices=("deepseek_r1", "minimax_m2", "minimax_m2_append_think", "qwen3"),
     )
 
 
@@ -183,6 +217,20 @@ class WorkerSettings(HubSettings):
         "float32, and the KV cache is float16 unless the weights are float32.",
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
+    )
+    model_impl: str = setting(
+        "auto",
+        "Whose model code runs: `auto` takes Tokenyard's if it has the architecture, and else transformers'.",
+        choices=("auto", "tokenyard", "transformers"),
+        aliases={"vllm": "tokenyard"},
+    )
+    generation_config: str = setting(
+        "auto",
+        "Where requests' sampling defaults come from: `auto` is the model's generation_config.json, `vllm` is none, "
+        "and anything else is a folder that holds such a file.",
+    )
+    override_generation_config: str | None = setting(
+        None, "A JSON object, whose keys replace those of generation_config.json.", parse_object
     )
     config_format: str = setting(
         "auto",
@@ -273,6 +321,13 @@ class RouterSettings(SharedSettings):
     allowed_origins: str | None = setting(
         None, "Web origins whose pages may call the API (CORS), as a JSON list, or `*`. Default: none.", parse_origins
     )
+    seed: int | None = setting(
+        None, "Draw the seeds of requests that have none from this, so that a run repeats. Default: random.", parse_seed
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Fetch images only from these hosts, whatever their addresses. Default: from any public address."
+    )
+    allowed_local_media_path: str | None = setting(None, "A folder whose images requests may name by file: URLs.")
     enable_log_requests: bool = setting(False, "Log a line for each request: its outcome, counts and times.")
     skip_tokenizer_init: bool = setting(
         False, "Serve without a tokenizer. Prompts must be token ids, and answers have token ids and no text."

@@ -1,4 +1,6 @@
 from . import common_pb2 as _common_pb2
+from . import grammar_pb2 as _grammar_pb2
+from . import image_pb2 as _image_pb2
 from . import inference_pb2 as _inference_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -8,24 +10,48 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("input", "max_tokens", "is_context", "traceparent")
+    __slots__ = ("input", "max_tokens", "is_context", "traceparent", "truncate_to", "structured_output", "bad_words")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_TO_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURED_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     input: _inference_pb2.TokenizeRequest
     max_tokens: int
     is_context: bool
     traceparent: str
-    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    truncate_to: int
+    structured_output: _common_pb2.StructuredOutput
+    bad_words: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class GetSpellingsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class EncodeResponse(_message.Message):
-    __slots__ = ("token_ids", "refusal")
+    __slots__ = ("token_ids", "refusal", "constraints", "parsing", "images", "image_places")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
+    PARSING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_PLACES_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     refusal: _common_pb2.Refusal
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ...) -> None: ...
+    constraints: _grammar_pb2.Constraints
+    parsing: Parsing
+    images: _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]
+    image_places: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImagePlace]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.Image, _Mapping]]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ...) -> None: ...
+
+class Parsing(_message.Message):
+    __slots__ = ("tools",)
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    tools: _containers.RepeatedCompositeFieldContainer[_common_pb2.Tool]
+    def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
     __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source")
@@ -49,7 +75,7 @@ class TokenizerInfo(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
-    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent")
+    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TAIL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +84,9 @@ class OpenAnswer(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_IDS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    PARSING_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_SEED_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     stop: _containers.RepeatedScalarFieldContainer[str]
@@ -66,10 +95,13 @@ class OpenAnswer(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     replayed_ids: _containers.RepeatedScalarFieldContainer[int]
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    parsing: Parsing
+    call_id_seed: int
+    min_tokens: int
+    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenFrame(_message.Message):
-    __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell")
+    __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell", "cut_short")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +109,7 @@ class TokenFrame(_message.Message):
     ENDED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     SPELL_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
     opened: _containers.RepeatedCompositeFieldContainer[OpenAnswer]
     ids: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -84,10 +117,11 @@ class TokenFrame(_message.Message):
     ended: _containers.RepeatedScalarFieldContainer[int]
     dropped: _containers.RepeatedScalarFieldContainer[int]
     spell: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ...) -> None: ...
+    cut_short: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TextFrame(_message.Message):
-    __slots__ = ("info", "texts", "stopped", "spellings", "leaving")
+    __slots__ = ("info", "texts", "stopped", "spellings", "leaving", "parsed")
     class StoppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,14 +129,33 @@ class TextFrame(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class ParsedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Parsed
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Parsed, _Mapping]] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     SPELLINGS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    PARSED_FIELD_NUMBER: _ClassVar[int]
     info: TokenizerInfo
     texts: _containers.RepeatedScalarFieldContainer[str]
     stopped: _containers.ScalarMap[int, int]
     spellings: _containers.RepeatedScalarFieldContainer[bytes]
     leaving: bool
-    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ...) -> None: ...
+    parsed: _containers.MessageMap[int, Parsed]
+    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ..., parsed: _Optional[_Mapping[int, Parsed]] = ...) -> None: ...
+
+class Parsed(_message.Message):
+    __slots__ = ("reasoning", "tool_calls", "ends_with_calls")
+    REASONING_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_WITH_CALLS_FIELD_NUMBER: _ClassVar[int]
+    reasoning: str
+    tool_calls: _containers.RepeatedCompositeFieldContainer[_common_pb2.ToolCall]
+    ends_with_calls: bool
+    def __init__(self, reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[_common_pb2.ToolCall, _Mapping]]] = ..., ends_with_calls: bool = ...) -> None: ...

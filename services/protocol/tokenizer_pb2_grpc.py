@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from . import grammar_pb2 as tokenyard_dot_v1_dot_grammar__pb2
 from . import inference_pb2 as tokenyard_dot_v1_dot_inference__pb2
 from . import tokenizer_pb2 as tokenyard_dot_v1_dot_tokenizer__pb2
 
@@ -25,6 +26,11 @@ class TokenizerStub(object):
                 request_serializer=tokenyard_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
                 )
+        self.GetSpellings = channel.unary_unary(
+                '/tokenyard.v1.Tokenizer/GetSpellings',
+                request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_grammar__pb2.Spellings.FromString,
+                )
         self.Stream = channel.stream_stream(
                 '/tokenyard.v1.Tokenizer/Stream',
                 request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.TokenFrame.SerializeToString,
@@ -43,6 +49,12 @@ class TokenizerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSpellings(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,6 +81,11 @@ def add_TokenizerServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=tokenyard_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=tokenyard_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetSpellings': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSpellings,
+                    request_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_grammar__pb2.Spellings.SerializeToString,
             ),
             'Stream': grpc.stream_stream_rpc_method_handler(
                     servicer.Stream,
@@ -116,6 +133,23 @@ class Tokenizer(object):
         return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Tokenizer/Decode',
             tokenyard_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             tokenyard_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetSpellings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Tokenizer/GetSpellings',
+            tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.SerializeToString,
+            tokenyard_dot_v1_dot_grammar__pb2.Spellings.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

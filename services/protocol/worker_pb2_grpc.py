@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from . import image_pb2 as tokenyard_dot_v1_dot_image__pb2
 from . import worker_pb2 as tokenyard_dot_v1_dot_worker__pb2
 
 
@@ -19,6 +20,11 @@ class WorkerStub(object):
                 request_serializer=tokenyard_dot_v1_dot_worker__pb2.RequestBatch.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_worker__pb2.StepFrame.FromString,
                 )
+        self.PutImage = channel.unary_unary(
+                '/tokenyard.v1.Worker/PutImage',
+                request_serializer=tokenyard_dot_v1_dot_image__pb2.Image.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -33,6 +39,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImage(self, request, context):
+        """Answers a frame's `wanted_images`, off the stream, where it would hold up other requests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -40,6 +53,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Stream,
                     request_deserializer=tokenyard_dot_v1_dot_worker__pb2.RequestBatch.FromString,
                     response_serializer=tokenyard_dot_v1_dot_worker__pb2.StepFrame.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=tokenyard_dot_v1_dot_image__pb2.Image.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -65,5 +83,22 @@ class Worker(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/tokenyard.v1.Worker/Stream',
             tokenyard_dot_v1_dot_worker__pb2.RequestBatch.SerializeToString,
             tokenyard_dot_v1_dot_worker__pb2.StepFrame.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Worker/PutImage',
+            tokenyard_dot_v1_dot_image__pb2.Image.SerializeToString,
+            tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
