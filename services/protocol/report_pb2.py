@@ -14,23 +14,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"G\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\":\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tids_below\x18\x03 \x01(\x05\"+\n\x08LogEntry\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06\x66ields\x18\x02 \x01(\t\"\x9c\x02\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12%\n\x03log\x18\x06 \x01(\x0b\x32\x16.tokenyard.v1.LogEntryH\x00\x12\x13\n\thung_peer\x18\x07 \x01(\tH\x00\x12\r\n\x05level\x18\x08 \x01(\tB\x07\n\x05\x65ventb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"\x8c\x01\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12%\n\x04more\x18\x05 \x03(\x0b\x32\x17.tokenyard.v1.Diagnosis\x12\x0f\n\x07\x64\x65tails\x18\x06 \x03(\t\x12\x0b\n\x03log\x18\x07 \x01(\t\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\":\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tids_below\x18\x03 \x01(\x05\"+\n\x08LogEntry\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06\x66ields\x18\x02 \x01(\t\"\x9c\x02\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12%\n\x03log\x18\x06 \x01(\x0b\x32\x16.tokenyard.v1.LogEntryH\x00\x12\x13\n\thung_peer\x18\x07 \x01(\tH\x00\x12\r\n\x05level\x18\x08 \x01(\tB\x07\n\x05\x65ventb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenyard.v1.report_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_DIAGNOSIS']._serialized_start=43
-  _globals['_DIAGNOSIS']._serialized_end=114
-  _globals['_PROGRESS']._serialized_start=116
-  _globals['_PROGRESS']._serialized_end=181
-  _globals['_LISTENING']._serialized_start=183
-  _globals['_LISTENING']._serialized_end=232
-  _globals['_READY']._serialized_start=234
-  _globals['_READY']._serialized_end=292
-  _globals['_LOGENTRY']._serialized_start=294
-  _globals['_LOGENTRY']._serialized_end=337
-  _globals['_REPORT']._serialized_start=340
-  _globals['_REPORT']._serialized_end=624
+  _globals['_DIAGNOSIS']._serialized_start=44
+  _globals['_DIAGNOSIS']._serialized_end=184
+  _globals['_PROGRESS']._serialized_start=186
+  _globals['_PROGRESS']._serialized_end=251
+  _globals['_LISTENING']._serialized_start=253
+  _globals['_LISTENING']._serialized_end=302
+  _globals['_READY']._serialized_start=304
+  _globals['_READY']._serialized_end=362
+  _globals['_LOGENTRY']._serialized_start=364
+  _globals['_LOGENTRY']._serialized_end=407
+  _globals['_REPORT']._serialized_start=410
+  _globals['_REPORT']._serialized_end=694
 # @@protoc_insertion_point(module_scope)

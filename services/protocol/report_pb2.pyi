@@ -1,20 +1,27 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Diagnosis(_message.Message):
-    __slots__ = ("error", "where", "because", "fix")
+    __slots__ = ("error", "where", "because", "fix", "more", "details", "log")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
     BECAUSE_FIELD_NUMBER: _ClassVar[int]
     FIX_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
     error: str
     where: str
     because: str
     fix: str
-    def __init__(self, error: _Optional[str] = ..., where: _Optional[str] = ..., because: _Optional[str] = ..., fix: _Optional[str] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[Diagnosis]
+    details: _containers.RepeatedScalarFieldContainer[str]
+    log: str
+    def __init__(self, error: _Optional[str] = ..., where: _Optional[str] = ..., because: _Optional[str] = ..., fix: _Optional[str] = ..., more: _Optional[_Iterable[_Union[Diagnosis, _Mapping]]] = ..., details: _Optional[_Iterable[str]] = ..., log: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("task", "done_bytes", "total_bytes")
