@@ -1,27 +1,91 @@
 """The two kinds of failure: one that ends a service, and one that ends a single request."""
 
+import contextlib
 import enum
 import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from typing import ParamSpec, TypeVar
 
 from ..protocol import common_pb2, report_pb2
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+_MOST_DETAILS = 10
+_MOST_IN_FULL, _MOST_NAMED = 3, 4  # Of several problems. A screen has 25 lines, and some are printed before these.
 
 
 class Diagnosis(Exception):
     """Why a service cannot go on, in words for the person who started it."""
 
-    def __init__(self, error: str, *, where: str, because: str, fix: str) -> None:
+    def __init__(
+        self, error: str, *, where: str, because: str, fix: str, details: Sequence[str] = (), log: str = ""
+    ) -> None:
+        """`details` are lines of evidence, the most telling first. `log` is a file that has the rest."""
         super().__init__(error)
-        parts = {"error": error, "where": where, "because": because, "fix": fix}
+        parts = {"error": error, "where": where, "because": because, "fix": fix, "log": log}
         self.message = report_pb2.Diagnosis(**{name: encodable(text) for name, text in parts.items()})
+        self.message.details.extend(map(encodable, details))
 
     @classmethod
     def from_proto(cls, message: report_pb2.Diagnosis) -> "Diagnosis":
-        return cls(message.error, where=message.where, because=message.because, fix=message.fix)
+        diagnosis = cls(message.error, where=message.where, because=message.because, fix=message.fix)
+        diagnosis.message.CopyFrom(message)
+        return diagnosis
 
     def __str__(self) -> str:
-        m = self.message
-        lines = [f"error: {m.error}", f"  where: {m.where}", f"  because: {m.because}", f"  fix: {m.fix}"]
-        return "\n".join(printable(line) for line in lines)
+        problems = [self.message, *self.message.more]
+        lines = [line for each in problems[:_MOST_IN_FULL] for line in describe_problem(each)]
+        lines += [f"also: {printable(each.error)}" for each in problems[_MOST_IN_FULL:][:_MOST_NAMED]]
+        if len(problems) > _MOST_IN_FULL:
+            lines.append(f"There are {len(problems)} problems. `tokenyard check`, with these flags, explains each.")
+        return "\n".join(lines)
+
+
+class Problems:
+    """Gathers diagnoses, so that one does not hide the next. A warning does not stop a start."""
+
+    def __init__(self) -> None:
+        self.errors: list[report_pb2.Diagnosis] = []
+        self.warnings: list[report_pb2.Diagnosis] = []
+
+    def add(self, diagnosis: Diagnosis) -> None:
+        first = Diagnosis.from_proto(diagnosis.message).message
+        first.ClearField("more")
+        for each in (first, *diagnosis.message.more):
+            if each not in self.errors:  # Two checks may trip over one file.
+                self.errors.append(each)
+
+    def warn(self, diagnosis: Diagnosis) -> None:
+        self.warnings.append(diagnosis.message)
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except Diagnosis as diagnosis:
+            self.add(diagnosis)
+
+    def attempt(self, function: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T | None:
+        with self.noting():
+            return function(*arguments, **options)
+        return None
+
+    def raise_any(self) -> None:
+        if self.errors:
+            diagnosis = Diagnosis.from_proto(self.errors[0])
+            diagnosis.message.more.extend(self.errors[1:])
+            raise diagnosis
+
+
+def describe_problem(problem: report_pb2.Diagnosis, kind: str = "error") -> list[str]:
+    lines = [f"{kind}: {problem.error}", f"  where: {problem.where}", f"  because: {problem.because}"]
+    lines += [f"    {line}" for line in problem.details[:_MOST_DETAILS]]
+    lines += [f"  log: {problem.log}"] * bool(problem.log)
+    return [printable(line) for line in (*lines, f"  fix: {problem.fix}")]
+
+
+def as_notice(warning: report_pb2.Diagnosis) -> str:
+    return f"Warning: {warning.error}, because {warning.because}. To fix that, {warning.fix}."
 
 
 def printable(text: str) -> str:

@@ -186,6 +186,9 @@ class TokenizerSettings(HubSettings):
     chat_template: str | None = setting(
         None, "A file that holds a Jinja chat template, or the template itself. Default: the tokenizer's."
     )
+    default_chat_template_kwargs: str | None = setting(
+        None, "A JSON object of variables for the chat template, under those that a request gives.", parse_object
+    )
     enable_auto_tool_choice: bool = setting(False, "Let the model decide whether to call a tool. Needs the next flag.")
     tool_call_parser: str | None = setting(
         None, "How the model writes tool calls.", choices=("hermes", "llama3_json", "minimax_m2", "mistral")
