@@ -30,8 +30,12 @@ class CpuBackend(Backend):
         self.dtype, self.cache_dtype = dtype, FLOAT32 if dtype is FLOAT32 else FLOAT16
         self.label = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.identity = f"cpu {instruction_set} {xxhash.xxh3_64_hexdigest(library.read_bytes())}"
-        self._kernels = Kernels(native.open_library(library), threads)
-        self._arena = Arena()
+        self.kernels = Kernels(native.open_library(library), threads)
+        self._arena, self._threads = Arena(), threads
+
+    def new_kernels(self) -> Kernels:
+        """The same library with threads of its own, for work beside the step loop."""
+        return Kernels(self.kernels.library, self._threads)
 
     def new_matrix(self, shape: tuple[int, ...], gated: bool) -> native.Matrix:
         outputs, inputs = shape
@@ -39,7 +43,7 @@ class CpuBackend(Backend):
         return native.Matrix(address, outputs, inputs, native.TYPE_CODES[self.dtype], gated)
 
     def write_rows(self, matrix: native.Matrix, first_row: int, rows: RawArray) -> None:
-        kernels, bits, code = self._kernels, rows.bits, native.TYPE_CODES[rows.dtype]
+        kernels, bits, code = self.kernels, rows.bits, native.TYPE_CODES[rows.dtype]
         kernels.library.write_matrix_rows(kernels.pool, matrix, first_row, len(bits), bits.ctypes.data, code)
 
     def new_piece(self, form: PieceForm) -> native.Matrix:
@@ -58,7 +62,7 @@ class CpuBackend(Backend):
         return piece
 
     def write_piece(self, piece: native.Matrix, place: int, first_row: int, rows: RawArray | PackedRows) -> None:
-        one, kernels = native.Matrix.from_buffer_copy(piece), self._kernels
+        one, kernels = native.Matrix.from_buffer_copy(piece), self.kernels
         one.data += place * piece.place_bytes
         if isinstance(rows, RawArray):
             return self.write_rows(one, first_row, rows)
@@ -84,7 +88,7 @@ class CpuBackend(Backend):
         return [LayerCache(start + layer * layer_bytes, stride) for layer in range(shape.layers)]
 
     def new_runner(self, forward: Forward, caches: Sequence[LayerCache], limits: StepLimits) -> Recording:
-        recording = Recording(self._kernels, self._arena, limits, self.role)
+        recording = Recording(self.kernels, self._arena, limits, self.role)
         logits = forward(recording, caches)
         if self.role.samples:
             recording.record_sampling(logits)
@@ -154,11 +158,11 @@ class CpuBackend(Backend):
         qkv.recording.forward.record("normalize", qkv.rows, squares.rows, described)
 
     def rotate_and_store(self, qkv: Buffer, attention: Attention, cache: LayerCache, batch: Recording) -> None:
-        batch.forward.record("rotate_and_store", qkv.rows, self._describe(attention, cache), batch.batch)
+        batch.forward.record("rotate_and_store", qkv.rows, self.describe_attention(attention, cache), batch.batch)
 
     def attend(self, qkv: Buffer, attention: Attention, cache: LayerCache, batch: Recording) -> Buffer:
         out = batch.new_buffer(attention.heads * attention.head_size)
-        batch.forward.record("attend", out.rows, qkv.rows, self._describe(attention, cache), batch.batch)
+        batch.forward.record("attend", out.rows, qkv.rows, self.describe_attention(attention, cache), batch.batch)
         return out
 
     def logits(self, x: Buffer, matrix: native.Matrix | Composite, batch: Recording) -> Buffer:
@@ -173,7 +177,7 @@ class CpuBackend(Backend):
     def _head_bytes(self, shape: CacheShape) -> int:
         return BLOCK_SIZE * (shape.head_size + round_up(shape.head_size, native.PANEL)) * self.cache_dtype.size
 
-    def _describe(self, layer: Attention, cache: LayerCache) -> native.Attention:
+    def describe_attention(self, layer: Attention, cache: LayerCache) -> native.Attention:
         arrays = (np.array(layer.head_starts, np.int32), layer.rotary_table, layer.q_norm, layer.k_norm)
         described = native.Attention(
             *(None if array is None else array.ctypes.data for array in arrays),
