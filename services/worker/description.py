@@ -38,6 +38,7 @@ class Description:
         return read_tensors(self.source, self.settings.load_format, self.config_name, self.model.head_size)
 
     def read(self, parts: Sequence[Part]) -> Iterator[Chunks]:
+        self.source.fetch()
         return read_in_order(parts, self.source.pace, self.settings.model_loader_extra_config or LoaderOptions())
 
 
@@ -54,7 +55,7 @@ def describe(source: ModelSource, settings: WorkerSettings) -> Description:
 
 
 def plan_checkpoint(described: Description, settings: WorkerSettings) -> tuple[Plan, DType]:
-    """The plan of the whole model, and the type of its weights in memory. A hub model is downloaded here."""
+    """The plan of the whole model, and the type of its weights in memory."""
     model, config = described.model, described.config
     parameters = tuple(list_parameters(model, share_of(model)))
     if settings.load_format == "dummy":

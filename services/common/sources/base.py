@@ -48,6 +48,14 @@ class ModelSource(ABC):
     def pin(self) -> bytes:
         """What lets `open_pinned`, in another process, see the files opened so far just as this one saw them."""
 
+    def check_room(self) -> None:
+        """Refuse if `fetch` could not succeed for want of disk space."""
+        return
+
+    def fetch(self) -> None:
+        """Call this before reading weights. Until then, only the headers of the files opened so far are cheap."""
+        return
+
     def open_all(self, filenames: Iterable[str]) -> list[StoredFile | None]:
         return [self.open(filename) for filename in filenames]
 

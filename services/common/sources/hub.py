@@ -1,25 +1,49 @@
-"""A model on the Hugging Face hub: a folder in the hub's cache, whose files arrive when they are first asked for."""
+"""A model on the Hugging Face hub: a folder in the hub's cache, whose files arrive when they are first asked for.
+
+Weights arrive only after their headers, which are read by ranges, have passed every check.
+"""
 
 import contextlib
 import io
 import os
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from ..errors import Diagnosis, brief
+from ..errors import Diagnosis
 from ..reporter import Reporter
 from ..settings import HubSettings
+from ..units import format_bytes
 from .base import StoredFile, not_opened
 from .folder import FolderSource, LocalFile
+from .hub_errors import cause_of, explain_download, explain_opening, is_absence
 
-_PARALLEL_DOWNLOADS = 8
+T = TypeVar("T")
+
+_PARALLEL_DOWNLOADS, _PARALLEL_HEADERS = 8, 32
+_HEAD_BYTES = 64 << 10
 _SMALLEST_FILE_WITH_A_BAR = 4 << 20
+
+
+class _RemoteFile(StoredFile):
+    """Weights that are not in the cache yet. Once they are, it reads them from there."""
+
+    def __init__(self, name: str, size: int, head: bytes, read_range: Callable[[int, int], bytes]) -> None:
+        self.name, self.size, self._head, self._read_range = name, size, head, read_range
+        self.local: LocalFile | None = None
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        if self.local:
+            return self.local.read_into(offset, target)
+        end = offset + len(target)
+        target[:] = self._head[offset:end] if end <= len(self._head) else self._read_range(offset, len(target))
 
 
 class HubSource(FolderSource):
@@ -28,22 +52,97 @@ class HubSource(FolderSource):
     ) -> None:
         huggingface_hub.logging.set_verbosity_error()
         self.name, self._reporter = name, reporter
+        self._remote: dict[str, _RemoteFile] = {}
         self._cache = settings.download_dir and os.path.expanduser(settings.download_dir)
         try:
             # The cache keeps a revision's files in one folder, named by its commit.
             super().__init__(name, self._download_any(first_files, settings.revision).parent)
         except Exception as error:
-            because, fix = _explain(name, first_files, settings.revision, _cause(error))
+            because, fix = explain_opening(name, first_files, settings.revision, cause_of(error))
             not_here = f"there is no folder {Path(name).absolute()}, and " if might_be_folder else ""
             raise not_opened(name, not_here + because, fix) from None
 
     def open(self, filename: str) -> StoredFile | None:
-        path = self._fetch(filename)
-        return LocalFile(path) if path else None
+        cached = self._cached(filename, self.folder.name)
+        if cached is not None:  # Either the file, or a note that the revision has none.
+            return LocalFile(Path(cached)) if isinstance(cached, str) else None
+        if huggingface_hub.constants.HF_HUB_OFFLINE or self._is_unlisted(filename):
+            return None
+        try:
+            return self._open_remote(filename) if filename.endswith(".safetensors") else self._open_local(filename)
+        except Exception as error:
+            if not is_absence(cause_of(error)):
+                raise self._not_downloaded(filename, error) from None
+        self._note_absence(filename)
+        return None
 
     def open_all(self, filenames: Iterable[str]) -> list[StoredFile | None]:
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
             return list(pool.map(self.open, filenames))
+
+    def check_room(self) -> None:
+        model = self.folder.parent.parent
+        needed = sum(file.size for file in self._remote.values() if not file.local)
+        needed -= sum(path.stat().st_size for path in model.glob("blobs/*.incomplete"))
+        if needed > (free := shutil.disk_usage(model).free):
+            raise Diagnosis(
+                "the disk has no room for the model",
+                where=f"downloading {self.name}",
+                because=f"{format_bytes(needed)} must be downloaded, and {model.parent} has {format_bytes(free)} free",
+                fix="free some space, or give --download-dir a folder on a larger disk",
+            )
+
+    def fetch(self) -> None:
+        def download(file: _RemoteFile) -> None:
+            file.local = file.local or self._diagnosed(file.name, lambda: self._open_local(file.name))
+
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(download, self._remote.values()))
+
+    def pin(self) -> bytes:
+        self.fetch()
+        return super().pin()
+
+    def _open_local(self, filename: str) -> LocalFile:
+        return LocalFile(self._download(filename, self.folder.name))
+
+    def _open_remote(self, filename: str) -> _RemoteFile:
+        def read_range(offset: int, count: int) -> bytes:
+            return self._diagnosed(filename, lambda: self._get_range(filename, offset, count)[1])
+
+        if filename not in self._remote:
+            self._remote[filename] = _RemoteFile(filename, *self._get_range(filename, 0, _HEAD_BYTES), read_range)
+        return self._remote[filename]
+
+    def _get_range(self, filename: str, offset: int, count: int) -> tuple[int, bytes]:
+        """The file's size, and those of the bytes that it has."""
+        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self.folder.name)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        patience = {"max_retries": 2, "timeout": huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with http_stream_backoff("GET", url, headers=headers, **patience) as response:
+            if response.status_code == 416:  # An empty file has no first byte.
+                return 0, b""
+            hf_raise_for_status(response)
+            is_range = response.status_code == 206  # A mirror may send it all, of which we take the start.
+            size = int(response.headers["Content-Range" if is_range else "Content-Length"].rpartition("/")[2])
+            skipped, body = 0 if is_range else offset, bytearray()
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) >= skipped + count:
+                    break
+        if len(body := body[skipped : skipped + count]) != min(count, size - offset):
+            raise OSError("the hub's answer was cut short")
+        return size, bytes(body)
+
+    def _diagnosed(self, filename: str, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except Exception as error:
+            raise self._not_downloaded(filename, error) from None
+
+    def _not_downloaded(self, filename: str, error: Exception) -> Diagnosis:
+        because, fix = explain_download(self.name, self.folder.parent.parent, cause_of(error))
+        return Diagnosis(f"cannot download {filename}", where=f"downloading {self.name}", because=because, fix=fix)
 
     def _download_any(self, filenames: Sequence[str], revision: str | None) -> Path:
         """One that is cached is tried first, since it needs no hub."""
@@ -52,35 +151,12 @@ class HubSource(FolderSource):
             try:
                 return self._download(filename, revision)
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-                if not _is_absence(_cause(error)):
+                if not is_absence(cause_of(error)):
                     raise
         return self._download(last, revision)
 
     def _cached(self, filename: str, revision: str | None) -> object:
         return huggingface_hub.try_to_load_from_cache(self.name, filename, cache_dir=self._cache, revision=revision)
-
-    def _fetch(self, filename: str) -> Path | None:
-        commit = self.folder.name
-        cached = self._cached(filename, commit)
-        if cached is not None:  # Either the file, or a note that the revision has none.
-            return Path(cached) if isinstance(cached, str) else None
-        if huggingface_hub.constants.HF_HUB_OFFLINE or self._is_unlisted(filename):
-            return None
-        try:
-            return self._download(filename, commit)
-        except Exception as error:
-            cause = _cause(error)
-        if not _is_absence(cause):
-            because = _status(cause) if isinstance(cause, errors.HfHubHTTPError) else brief(cause)
-            fix = (
-                f"check the network, HF_TOKEN and the free space under {self.folder.parent.parent}, then start "
-                "again; if the cache holds the whole model, set HF_HUB_OFFLINE=1"
-            )
-            if isinstance(cause, errors.GatedRepoError):
-                because, fix = _explain_gate(self.name, cause)
-            raise Diagnosis(f"cannot download {filename}", where=f"downloading {self.name}", because=because, fix=fix)
-        self._note_absence(filename)
-        return None
 
     def _is_unlisted(self, filename: str) -> bool:
         """`hf download` leaves the revision's list of files in the cache, where the library is new enough."""
@@ -110,53 +186,3 @@ class HubSource(FolderSource):
 
         download = huggingface_hub.hf_hub_download
         return Path(download(self.name, filename, revision=revision, cache_dir=self._cache, tqdm_class=Bar))
-
-
-def _cause(error: Exception) -> BaseException:
-    """The library reports most failures as a file that is not in the cache."""
-    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-
-
-def _is_absence(cause: BaseException) -> bool:
-    of_the_model = isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
-    return isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404 and not of_the_model
-
-
-def _status(error: errors.HfHubHTTPError) -> str:
-    return f"the hub answered with status {error.response.status_code}"
-
-
-def _explain_gate(name: str, error: errors.GatedRepoError) -> tuple[str, str]:
-    accept = f"accept its terms at huggingface.co/{name}"
-    if huggingface_hub.get_token() is None:
-        return "the model is gated, and no token is set", f"{accept}, and set HF_TOKEN"
-    if error.response.status_code == 401:
-        return "the model is gated, and the hub does not know the token", f"{accept}, and renew HF_TOKEN"
-    because = "the model is gated, and the token has no access to it"
-    return because, f"{accept} with the token's account, and let the token read gated models"
-
-
-def _explain(name: str, first_files: Sequence[str], revision: str | None, cause: BaseException) -> tuple[str, str]:
-    check_name = "check the name; for a private or gated model, set HF_TOKEN"
-    if isinstance(cause, errors.GatedRepoError):
-        return _explain_gate(name, cause)
-    if isinstance(cause, errors.RepositoryNotFoundError):
-        return "the hub has no such model, or it is private", check_name
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return f"it has no revision {revision or 'main'!r}", "give --revision a branch, a tag or a commit that it has"
-    if isinstance(cause, errors.HFValidationError):
-        return "that is not a valid hub name", "give a folder, or a name of the form OWNER/MODEL"
-    if isinstance(cause, errors.RemoteEntryNotFoundError):
-        fix = "name a model in transformers' format or in Mistral's"
-        return f"the hub has no {' or '.join(first_files)} under that name", fix
-    if isinstance(cause, errors.HfHubHTTPError):
-        fix = check_name + "; check --revision too" * bool(revision)
-        return _status(cause), fix if cause.response.status_code < 429 else "start again later"
-    if isinstance(cause, OSError) and cause.filename:
-        return f"the cache cannot be written: {brief(cause)}", "give --download-dir a folder that this user may write"
-    what = f"its revision {revision!r}" if revision else "it"
-    if huggingface_hub.constants.HF_HUB_OFFLINE:
-        fix = "unset HF_HUB_OFFLINE, or give --download-dir the cache that holds it"
-        return f"{what} is not in the hub's cache, and HF_HUB_OFFLINE is set", fix
-    because = f"{what} is not in the hub's cache, and could not be downloaded: {brief(cause)}"
-    return because, "check the network and HF_ENDPOINT, or give a folder that holds the model"

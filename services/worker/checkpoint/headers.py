@@ -1,5 +1,6 @@
 """Where each tensor of a safetensors checkpoint lies. No tensor is read."""
 
+import contextlib
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -7,18 +8,19 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ...common.errors import Diagnosis, brief, quoted
+from ...common.errors import Diagnosis, Problems, brief, quoted
 from ...common.sources import ModelSource, StoredFile
 from ..dtypes import DTYPES
-from ..models.config import Config, convert
+from ..models.config import Config
 
 _FIRST_READ_BYTES = 64 << 10  # Most headers need no second.
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MOST_NAMED = 3
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"F8_E4M3": 1, "I32": 4, "I64": 8}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredTensor:
     path: StoredFile
     code: str  # The format's name for its type, such as BF16.
@@ -34,11 +36,16 @@ class _Entry(NamedTuple):
 
 
 def _read_entry(name: str, values: Any) -> _Entry:
-    values = convert(values, dict[str, Any])
-    shape, offsets = (tuple(convert(values.get(key), list[int])) for key in ("shape", "data_offsets"))
-    if len(offsets) != 2 or len(shape) > 64 or not all(0 <= count < 2**63 for count in shape + offsets):
-        raise ValueError(f"{quoted(name)} has an impossible shape or offsets")
-    return _Entry(convert(values.get("dtype"), str), shape, offsets)
+    """A large mixture of experts has 200,000 of these."""
+    with contextlib.suppress(KeyError, TypeError):
+        dtype, shape, offsets = values["dtype"], values["shape"], values["data_offsets"]
+        if type(dtype) is str and type(shape) is type(offsets) is list and len(offsets) == 2 and len(shape) <= 64:
+            for count in shape + offsets:
+                if type(count) is not int or not 0 <= count < 2**63:
+                    break
+            else:
+                return _Entry(dtype, tuple(shape), tuple(offsets))
+    raise ValueError(f"{quoted(name)} has an impossible type, shape or offsets")
 
 
 def checkpoint_fault(error: str, because: str, fix: str = "download that file again") -> Diagnosis:
@@ -59,14 +66,41 @@ def read_headers(source: ModelSource, single: str) -> dict[str, StoredTensor] | 
     files = source.open_all(filenames)
     if None in files and not file_of:
         return None
-    if None in files:
-        raise checkpoint_fault(f"{filenames[files.index(None)]} is missing", f"{index_name} lists it")
+
+    def read(filename: str, file: StoredFile | None) -> dict[str, StoredTensor] | Diagnosis:
+        try:
+            return read_header(file) if file else checkpoint_fault(f"{filename} is missing", f"{index_name} lists it")
+        except Diagnosis as fault:
+            return fault
+
     tensors: dict[str, StoredTensor] = {}
+    faults: dict[str, Diagnosis] = {}
     with ThreadPoolExecutor(source.pace.concurrency) as pool:
-        for filename, header in zip(filenames, pool.map(read_header, filter(None, files)), strict=True):
-            # If two files hold a tensor, the index says which counts.
-            tensors |= {name: each for name, each in header.items() if file_of.get(name, filename) == filename}
+        for filename, header in zip(filenames, pool.map(read, filenames, files), strict=True):
+            if isinstance(header, Diagnosis):
+                faults[filename] = header
+            else:  # If two files hold a tensor, the index says which counts.
+                tensors |= {name: each for name, each in header.items() if file_of.get(name, filename) == filename}
+    _raise_by_kind(faults)
     return tensors
+
+
+def _raise_by_kind(faults: dict[str, Diagnosis]) -> None:
+    """A clone without Git LFS has a hundred files with one fault."""
+    kinds: dict[str, list[str]] = {}
+    for filename, fault in faults.items():
+        kinds.setdefault(fault.message.error.replace(PurePosixPath(filename).name, ""), []).append(filename)
+    problems = Problems()
+    for first, *others in kinds.values():
+        faults[first].message.because += likewise(others)
+        problems.add(faults[first])
+    problems.raise_any()
+
+
+def likewise(names: list[str]) -> str:
+    """To end a reason with."""
+    rest = f", and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return f"; likewise {', '.join(names[:_MOST_NAMED])}{rest}" * bool(names)
 
 
 def read_header(path: StoredFile) -> dict[str, StoredTensor]:
@@ -87,7 +121,8 @@ def read_header(path: StoredFile) -> dict[str, StoredTensor]:
     check_size(8 + length)
     head += path.read(len(head), max(0, 8 + length - len(head)))
     try:
-        raw = convert(json.loads(head[8 : 8 + length].decode()), dict[str, Any])
+        if type(raw := json.loads(head[8 : 8 + length].decode())) is not dict:
+            raise ValueError("it is not an object")
         raw.pop("__metadata__", None)
         entries = {name: _read_entry(name, entry) for name, entry in raw.items()}
     except (ValueError, RecursionError) as error:

@@ -10,16 +10,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ...common.errors import quoted
+from ...common.errors import Problems, quoted
 from ..dtypes import DType
 from ..models.config import Config
 from . import quantized
-from .headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
+from .headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault, likewise
 from .parameters import Kind, Parameter
 from .pieces import pieces_of
 from .quantized.scheme import FLOATS, Expected, Module, Scheme, unsupported
 
-_SAME_MODEL = "check that config.json and the safetensors files come from the same model"
+_SAME_MODEL = "check that the config and the safetensors files come from the same model"
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,13 @@ def make_plan(
             scheme = dataclasses.replace(scheme, tensors={**scheme.tensors, "bias": Expected(FLOATS, source.shape[:1])})
         schemes[name] = scheme
         wanted |= {f"{module.name}.{suffix}": each for suffix, each in scheme.tensors.items()}
-    _check_tensors(wanted, stored)
+    problems = _check_tensors(wanted, stored)
     rules = [*skip_rules, *(quantized.SKIP_RULES if schemes or quantization else ())]
     skipped = re.compile("|".join(f"(?:{rule})" for rule in rules))
     if extra := [name for name in stored if name not in wanted and not skipped.fullmatch(name)]:
-        because = "the model that config.json describes has no place for it, so its answers would be wrong"
-        raise checkpoint_fault(f"the checkpoint also holds {_some(extra)}", because, _SAME_MODEL)
+        because = "the model that the config describes has no place for it, so its answers would be wrong"
+        problems.add(checkpoint_fault(f"the checkpoint also holds {_some(extra)}", because, _SAME_MODEL))
+    problems.raise_any()
     return Plan(parameters, {name: stored[name] for name in wanted}, schemes)
 
 
@@ -82,18 +83,28 @@ def random_plan(parameters: Iterable[Parameter], quantization: Config) -> Plan:
     return Plan(parameters, {}, {source.tensor: quantized.assume(quantization, source.shape[1]) for source in sources})
 
 
-def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTensor]) -> None:
-    if missing := [name for name in wanted if name not in stored]:
-        raise checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "config.json calls for it", _SAME_MODEL)
+def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTensor]) -> Problems:
+    problems, missing, mistyped, misshapen = Problems(), [], [], []
     for name, (codes, shape) in wanted.items():
+        if (tensor := stored.get(name)) is None:
+            missing.append(name)
+        elif tensor.code not in codes:
+            mistyped.append(name)
+        elif tensor.shape != shape:
+            misshapen.append(name)
+    if missing:
+        problems.add(checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "the config calls for it", _SAME_MODEL))
+    if mistyped:
+        name, *others = mistyped
+        because = f"it is {quoted(stored[name].code)}, and the supported ones are {', '.join(wanted[name].codes)}"
+        fix = "serve a checkpoint that is unquantized, or in a supported format"
+        problems.add(checkpoint_fault(f"{name} has an unsupported type", because + likewise(others), fix))
+    if misshapen:
+        name, *others = misshapen
         tensor = stored[name]
-        if tensor.code not in codes:
-            because = f"it is {quoted(tensor.code)}, and the supported ones are {', '.join(codes)}"
-            fix = "serve a checkpoint that is unquantized, or in a supported format"
-            raise checkpoint_fault(f"{name} has an unsupported type", because, fix)
-        if tensor.shape != shape:
-            because = f"config.json implies {list(shape)}, and {tensor.path.name} holds {list(tensor.shape)}"
-            raise checkpoint_fault(f"{name} has the wrong shape", because, _SAME_MODEL)
+        because = f"the config implies {list(wanted[name].shape)}, and {tensor.path.name} holds {list(tensor.shape)}"
+        problems.add(checkpoint_fault(f"{name} has the wrong shape", because + likewise(others), _SAME_MODEL))
+    return problems
 
 
 def _some(names: list[str]) -> str:
