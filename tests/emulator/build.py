@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import re
 import subprocess
 import tempfile
@@ -16,7 +17,9 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache" / "emulator"
 SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique"]
-SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+FLAGS += ["-march=native"] * (platform.machine() == "x86_64")
+SANITIZERS = ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-lubsan"]
+KERNEL_FLAGS = ["-O1", "-fvisibility=hidden", "-fno-exceptions", "-nodefaultlibs", "-lm"]
 
 
 @functools.cache
@@ -51,5 +54,5 @@ def build(program, sources):
     kernels = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?(\w+)", sources[program.filename])
     main = f'#include "{program.filename}"\n' + "".join(f"EXPORT_KERNEL({name})\n" for name in kernels)
     used = {name: text for name, text in sources.items() if name == program.filename or not name.endswith(".cu")}
-    flags = [*(SANITIZERS if SANITIZED else ["-O2"]), "-fvisibility=hidden", *program.flags, str(runtime())]
+    flags = [*KERNEL_FLAGS, *SANITIZERS * SANITIZED, *program.flags, str(runtime())]
     return compile_library(used | own_files() | {"main.cpp": main}, "main.cpp", flags)

@@ -51,21 +51,20 @@ inline void start_context(Context& context, char* stack, size_t size, void (*ent
 
 class Fiber {
  public:
-  // `entry` must end with `suspend`. Whatever ran here before may have been left in the middle.
+  // `entry` must `finish`, and then switch away. Whatever ran here before may have been left in the middle.
   void start(void (*entry)()) {
     if (!stack_) stack_ = static_cast<char*>(aligned_alloc(64, kStackBytes));
     if (running_ && __asan_unpoison_memory_region) __asan_unpoison_memory_region(stack_, kStackBytes);
     start_context(own_, stack_, kStackBytes, entry);
     running_ = true;
   }
-  void resume() { switch_context(&caller_, &own_); }
-  void suspend() { switch_context(&own_, &caller_); }
-  void finish() { running_ = false, suspend(); }
+  Context* context() { return &own_; }
+  void finish() { running_ = false; }
   bool running() const { return running_; }
 
  private:
   static constexpr size_t kStackBytes = 64 << 10;
-  Context own_, caller_;
+  Context own_;
   char* stack_ = nullptr;
   bool running_ = false;
 };

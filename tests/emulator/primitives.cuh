@@ -1,12 +1,15 @@
 // Stands in for the kernels' own primitives.cuh, and for what a CUDA compiler gives without being asked.
 #pragma once
 
-#include <math.h>
+#include <string.h>
 
-#include <cstring>
 #include <utility>
 
 #include "runtime.h"
+
+// <math.h> would take longer to compile than some kernels do.
+extern "C" float expf(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), fabsf(float), tanhf(float),
+    erff(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 
 #define __global__
 #define __launch_bounds__(...)
@@ -43,7 +46,10 @@ inline unsigned __float_as_uint(float value) {
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int mask) {
   static_assert(sizeof value <= 8);
-  emulator::shuffle_xor(&value, sizeof value, mask);
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator::shuffle_xor(bits, mask);
+  memcpy(&value, &bits, sizeof value);
   return value;
 }
 

@@ -29,11 +29,16 @@ struct Thread {
   WarpOp op;
   void* operands;
   std::vector<Copy> copies;
+  size_t landed;  // How many of them.
   int groups;
 };
 
-Thread threads[1024];
+Thread padded_threads[1 + 1024];  // Going backwards, a warp ends before its first lane.
+Thread* const threads = padded_threads + 1;
 Thread* self;
+Context scheduler;
+Thread *next_lane, *end_of_warp;
+int lane_step;  // 1, or -1 to go backwards.
 char* shared;
 unsigned shared_size;
 void (*kernel)(void**);
@@ -48,7 +53,19 @@ void record_fault(const char* what) {
 // From a fiber, which is never resumed.
 void fail(const char* what) {
   record_fault(what);
-  self->fiber.suspend();
+  switch_context(self->fiber.context(), &scheduler);
+}
+
+// Straight to the warp's next lane that can run, which is quick, since it returns along the same calls. After the
+// last, to the scheduler.
+void pass_on(Context* from) {
+  for (; next_lane != end_of_warp; next_lane += lane_step) {
+    if (!next_lane->fiber.running() || next_lane->waiting != Waiting::kNothing) continue;
+    self = next_lane, next_lane += lane_step;
+    place.thread.x = self - threads;
+    return switch_context(from, self->fiber.context());
+  }
+  if (from != &scheduler) switch_context(from, &scheduler);
 }
 
 char* sixteen_shared_bytes(unsigned address) {
@@ -59,22 +76,21 @@ char* sixteen_shared_bytes(unsigned address) {
 
 void join_warp(WarpOp op, void* operands) {
   self->op = op, self->operands = operands, self->waiting = Waiting::kWarp;
-  self->fiber.suspend();
+  pass_on(self->fiber.context());
 }
 
 void run_thread() {
   kernel(arguments);
   self->fiber.finish();
+  pass_on(self->fiber.context());
 }
 
 // Until each lane has ended or is at a barrier.
 void run_warp(Thread* lanes, bool backwards) {
   while (true) {
-    for (int i = 0; i < 32 && !*fault; i++) {
-      self = lanes + (backwards ? 31 - i : i);
-      place.thread.x = self - threads;
-      if (self->fiber.running() && self->waiting == Waiting::kNothing) self->fiber.resume();
-    }
+    next_lane = backwards ? lanes + 31 : lanes, lane_step = backwards ? -1 : 1;
+    end_of_warp = next_lane + 32 * lane_step;
+    pass_on(&scheduler);
     const auto at_warp_op = [](const Thread& lane) { return lane.waiting == Waiting::kWarp; };
     if (*fault || std::none_of(lanes, lanes + 32, at_warp_op)) return;
     void* operands[32];
@@ -90,30 +106,31 @@ void run_block(int count, bool backwards) {
   memset(shared, 0xff, shared_size);
   for (Thread* thread = threads; thread < threads + count; thread++) {
     thread->fiber.start(run_thread);
-    thread->copies.clear(), thread->groups = 0;
+    thread->copies.clear(), thread->landed = thread->groups = 0;
   }
   for (int at_barrier = count; at_barrier && !*fault;) {
     for (int i = 0; i < count; i++) {
       threads[i].waiting = Waiting::kNothing;
-      for (const Copy& copy : threads[i].copies) memset(copy.target, 0xff, 16);  // It may land at any time.
+      for (size_t j = threads[i].landed; j < threads[i].copies.size(); j++) {
+        memset(threads[i].copies[j].target, 0xff, 16);  // It may land at any time.
+      }
     }
-    for (int i = 0; i < count; i += 32) run_warp(threads + (backwards ? count - 32 - i : i), backwards);
+    for (int i = 0; i < count && !*fault; i += 32) run_warp(threads + (backwards ? count - 32 - i : i), backwards);
     at_barrier = std::count_if(threads, threads + count, [](Thread& each) { return each.fiber.running(); });
     if (at_barrier && at_barrier < count && !*fault) record_fault("only some threads reach a barrier");
   }
 }
 
 struct Shuffle {
-  void* value;
-  size_t size;
+  unsigned long long value;
   int mask;
 };
 
 void run_shuffle(void* const* lanes) {
-  char values[32][8];
+  unsigned long long values[32];
   const auto at = [&](int lane) { return static_cast<Shuffle*>(lanes[lane]); };
-  for (int lane = 0; lane < 32; lane++) memcpy(values[lane], at(lane)->value, at(lane)->size);
-  for (int lane = 0; lane < 32; lane++) memcpy(at(lane)->value, values[lane ^ at(lane)->mask], at(lane)->size);
+  for (int lane = 0; lane < 32; lane++) values[lane] = at(lane)->value;
+  for (int lane = 0; lane < 32; lane++) at(lane)->value = values[lane ^ at(lane)->mask];
 }
 
 struct MatrixLoad {
@@ -145,19 +162,25 @@ struct Product {
 
 // The layout of the PTX manual's mma.m16n8k16.
 void run_product(void* const* lanes) {
-  float a[16][16], b[16][8], sums[16][8] = {};
+  using Row = float __attribute__((vector_size(32)));
+  unsigned short narrow_a[16][16], narrow_b[16][8];
   for (int lane = 0; lane < 32; lane++) {
     const Product& own = *static_cast<Product*>(lanes[lane]);
-    for (int half = 0; half < 2; half++) {
-      const int group = lane / 4, along = lane % 4 * 2 + half;
-      for (int i = 0; i < 4; i++) a[group + i % 2 * 8][along + i / 2 * 8] = widen(own.a[i] >> 16 * half, own.bfloat16);
-      for (int i = 0; i < 2; i++) b[along + 8 * i][group] = widen(own.b[i] >> 16 * half, own.bfloat16);
-    }
+    const int group = lane / 4, along = lane % 4 * 2;
+    for (int i = 0; i < 4; i++) memcpy(&narrow_a[group + i % 2 * 8][along + i / 2 * 8], own.a + i, 4);
+    for (int i = 0; i < 4; i++) narrow_b[along + i % 2 + i / 2 * 8][group] = own.b[i / 2] >> i % 2 * 16;
   }
-  for (int m = 0; m < 16; m++) {
-    for (int k = 0; k < 16; k++) {
-      for (int n = 0; n < 8; n++) sums[m][n] += a[m][k] * b[k][n];
-    }
+  const bool bfloat16 = static_cast<Product*>(lanes[0])->bfloat16;
+  float a[16][16], b[16][8];
+  for (int k = 0; k < 16; k++) {
+    for (int m = 0; m < 16; m++) a[k][m] = widen(narrow_a[k][m], bfloat16);
+    for (int n = 0; n < 8; n++) b[k][n] = widen(narrow_b[k][n], bfloat16);
+  }
+  Row sums[16] = {};
+  for (int k = 0; k < 16; k++) {
+    Row row;
+    memcpy(&row, b[k], sizeof row);
+    for (int m = 0; m < 16; m++) sums[m] += a[m][k] * row;
   }
   for (int lane = 0; lane < 32; lane++) {
     float* own = static_cast<Product*>(lanes[lane])->sums;
@@ -193,12 +216,13 @@ char* shared_memory() { return shared; }
 
 void wait_for_block() {
   self->waiting = Waiting::kBlock;
-  self->fiber.suspend();
+  pass_on(self->fiber.context());
 }
 
-void shuffle_xor(void* value, size_t size, int mask) {
-  Shuffle operands = {value, size, mask};
+unsigned long long shuffle_xor(unsigned long long value, int mask) {
+  Shuffle operands = {value, mask};
   join_warp(run_shuffle, &operands);
+  return operands.value;
 }
 
 void load_matrices(unsigned* out, int count, bool transposed, unsigned row_address) {
@@ -222,18 +246,18 @@ void copy_async(unsigned shared_address, const void* bytes) {
 void commit_copies() { self->groups++; }
 
 void wait_for_copies(int pending) {
-  auto copy = self->copies.begin();
-  for (; copy != self->copies.end() && copy->group < self->groups - pending; ++copy) {
-    memcpy(copy->target, copy->bytes, 16);
+  for (; self->landed < self->copies.size(); self->landed++) {
+    const Copy& copy = self->copies[self->landed];
+    if (copy.group >= self->groups - pending) return;
+    memcpy(copy.target, copy.bytes, 16);
   }
-  self->copies.erase(self->copies.begin(), copy);
 }
 
 float widen(unsigned short bits, bool bfloat16) {
   if (bfloat16) return same_bits<float>(unsigned(bits) << 16);
   const unsigned magnitude = bits & 0x7fff, sign = unsigned(bits & 0x8000) << 16;
-  if (magnitude >= 0x7c00) return same_bits<float>(sign | 0x7f800000 | magnitude << 13);
-  return same_bits<float>(sign | magnitude << 13) * 0x1p112f;
+  const unsigned finite = same_bits<unsigned>(same_bits<float>(sign | magnitude << 13) * 0x1p112f);
+  return same_bits<float>(finite | (magnitude >= 0x7c00 ? 0x7f800000 : 0));
 }
 
 // To the nearest, with ties to even.
@@ -242,8 +266,9 @@ unsigned short narrow(float value, bool bfloat16) {
   if (std::isnan(value)) return 0x7fff;
   if (bfloat16) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   if (std::fabs(value) >= 65520.f) return sign | 0x7c00;
-  const int exponent = std::max(std::ilogb(value), -14);
-  return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent))));
+  const int exponent = std::max(int(bits >> 23 & 0xff) - 127, -14);
+  const float scaled = std::fabs(value) * same_bits<float>((127 + 10 - exponent) << 23);
+  return sign | (((exponent + 14) << 10) + int(std::nearbyint(scaled)));
 }
 
 }  // namespace emulator

@@ -30,7 +30,7 @@ constexpr unsigned kSharedStart = 1024;  // Its address in the shared window. On
 void wait_for_block();
 
 // Each of these waits for the warp's 32 lanes, which must all be in the same one.
-void shuffle_xor(void* value, size_t size, int mask);
+unsigned long long shuffle_xor(unsigned long long value, int mask);
 void load_matrices(unsigned* out, int count, bool transposed, unsigned row_address);
 void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1, bool bfloat16);
 
