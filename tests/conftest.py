@@ -12,7 +12,9 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.programs import absent
 from tests.support.servers import SMOL, Processes
 
-gc.set_threshold(100_000)  # By default, a third of Python's time goes to walking over torch's and transformers' objects.
+gc.set_threshold(
+    100_000
+)  # By default, a third of Python's time goes to walking over torch's and transformers' objects.
 gc.freeze()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

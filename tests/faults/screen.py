@@ -24,7 +24,9 @@ def start(processes, *arguments, env=None, **options):
 def family(process):
     """The living processes that came of this command, even those whose parent has gone."""
     everyone = psutil.process_iter(["environ"])
-    return [each for each in everyone if (each.info["environ"] or {}).get(_MARK) == process.mark and not has_ended(each)]
+    return [
+        each for each in everyone if (each.info["environ"] or {}).get(_MARK) == process.mark and not has_ended(each)
+    ]
 
 
 def check_screen(output, *causes):

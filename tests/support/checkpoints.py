@@ -67,7 +67,7 @@ def load_oracle(folder):
 @torch.no_grad()
 def worst_error(oracle, prompt, answer):
     """The largest difference from the oracle's logprobs, over an answer's chosen and likeliest tokens."""
-    logits = oracle(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    logits = oracle(torch.tensor([prompt + answer.tokens[:-1]]), logits_to_keep=len(answer.tokens)).logits[0]
     errors = []
     for expected, token, ours in zip(logits.log_softmax(-1), answer.tokens, answer.logprobs, strict=True):
         errors.append(expected[token : token + 1] - ours.chosen)

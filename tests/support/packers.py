@@ -4,6 +4,7 @@ We choose only scales, zero points and orders. Packing and unpacking are the ora
 """
 
 import dataclasses
+import gc
 import importlib.metadata
 import importlib.util
 import json
@@ -23,6 +24,7 @@ BLOCK = 128
 
 
 def prepare_imports():
+    gc.set_threshold(100_000)
     # These packages' __init__ files import every model that they know, and the libraries for calibrating them.
     for name in ("awq", "gptqmodel", "gptqmodel.models"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
+import json
 import os
 import pickle
 import signal
@@ -43,25 +45,42 @@ def run_group(job, folder, parallel, *, python=sys.executable, env=lambda rank: 
         stack.callback(coordinator.close)
         names = [each and (each.__module__, each.__name__) for each in (job, prepare)]
         Path(scratch, "task").write_bytes(pickle.dumps((*names, folder, parallel, settings)))
-        ranks = []
-        for rank in range(layout.ranks):
-            command = [python, "-m", "tests.support.ranks", scratch, str(rank)]
-            ranks.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | env(rank))))
-            stack.callback(ranks[-1].kill)
+        environments = [env(rank) for rank in range(layout.ranks)]
+        command = [python, "-m", "tests.support.ranks", scratch, json.dumps(environments, default=str)]
+        parent = stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | environments[0]))
+        stack.callback(parent.kill)
         while not (result := Path(scratch, "result")).exists():
             if watch.ruling.ended:
                 raise Diagnosis.from_proto(watch.ruling.diagnosis)
-            assert all(each.poll() is None for each in ranks), "a rank ended: see what it printed"
+            assert parent.poll() is None, "a rank ended: see what it printed"
             time.sleep(0.02)
         return pickle.loads(result.read_bytes())
 
 
-def _run_rank(scratch, rank):
+def _end_with_parent():
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _fork_ranks(scratch, environments):
+    """Import once what takes each rank seconds. End when any rank does."""
+    _end_with_parent()  # The test may be killed for taking too long.
+    gc.disable()
+    task = pickle.loads(Path(scratch, "task").read_bytes())
+    for module in ("torch", "tokenyard.worker.assembly", *(name[0] for name in task[:2] if name)):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    for rank, environment in enumerate(environments):
+        if os.fork() == 0:
+            _end_with_parent()
+            os.environ.update(environment)
+            return _run_rank(scratch, rank, *task)
+    os.wait()
+
+
+def _run_rank(scratch, rank, job, prepare, folder, parallel, settings):
     from tokenyard.worker.assembly import load_model
     from tokenyard.worker.parallel.rank_group import RankGroup
-
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # The test may be killed for taking too long.
-    job, prepare, folder, parallel, settings = pickle.loads(Path(scratch, "task").read_bytes())
 
     def call(name, argument):
         return getattr(importlib.import_module(name[0]), name[1])(argument)
@@ -88,4 +107,4 @@ def _run_rank(scratch, rank):
 
 
 if __name__ == "__main__":
-    _run_rank(sys.argv[1], int(sys.argv[2]))
+    _fork_ranks(sys.argv[1], json.loads(sys.argv[2]))

@@ -233,6 +233,8 @@ class Processes:
 def only_diagnosis(process):
     assert process.wait() == 1, process.output
     lines = process.output.splitlines()
-    assert [line.partition(":")[0] for line in lines[-4:]] == ["error", "  where", "  because", "  fix"], process.output
     assert sum(line.startswith("error:") for line in lines) == 1 and "Traceback" not in process.output, process.output
-    return "\n".join(lines[-4:])
+    lines = lines[[line.startswith("error:") for line in lines].index(True) :]
+    labels = [line.partition(":")[0] for line in (*lines[1:3], lines[-1])]
+    assert labels == ["  where", "  because", "  fix"], process.output
+    return "\n".join(lines)

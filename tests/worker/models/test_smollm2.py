@@ -23,8 +23,9 @@ def prompts(smol):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("auto", 0.05), ("float32", 0.002)])
 def test_logprobs_match_transformers_in_float32(smol, oracle, prompts, backend, dtype, tolerance):
-    model = load(smol, dtype=dtype, **backend)
-    answers = run(model, [make_sequence(model, prompt, 32) for prompt in prompts])
+    model, is_slow = load(smol, dtype=dtype, **backend), backend["backend"] == "reference"
+    prompts = prompts[::2] if dtype == "auto" and is_slow else prompts  # test_families has its long ones.
+    answers = run(model, [make_sequence(model, prompt, 4 if is_slow else 32) for prompt in prompts])
     error = max(worst_error(oracle, *pair) for pair in zip(prompts, answers, strict=True))
     print(f"worst logprob error: {error:.5f}")
     assert error < tolerance

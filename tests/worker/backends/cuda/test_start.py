@@ -9,6 +9,7 @@ from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.reporter import Reporter
+from tokenyard.worker.backends.cuda import linears
 from tokenyard.worker.backends.cuda.gpu import Gpu
 from tokenyard.worker.backends.interface import Memory
 
@@ -20,6 +21,12 @@ MIB = 1 << 20
 def folder(tmp_path_factory):
     shape = {"hidden_size": 64, "intermediate_size": 72, "num_attention_heads": 2, "num_key_value_heads": 1}
     return write_checkpoint(tmp_path_factory.mktemp("model"), "Llama", head_dim=64, **shape)
+
+
+@pytest.fixture(autouse=True)
+def few_tiles(monkeypatch):
+    """Each start tries and tunes every tile, and a broken kernel is compiled anew for each."""
+    monkeypatch.setattr(linears, "TILES", [linears.TILES[index] for index in (0, 4, -1)])
 
 
 def start(folder, reports=None, **settings):

@@ -47,16 +47,21 @@ def fake_driver(tmp_path_factory):
     return {"LD_LIBRARY_PATH": str(folder), "STATUS": "0", "VERSION": "13000", "CARD": "80"}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_with_no_warning_and_no_spill(python, architecture):
+@pytest.mark.parametrize(
+    ("python", "architecture", "dtypes"),
+    [(12, "sm_80", 2), (12, "sm_90", 1), (13, "sm_80", 1), (13, "sm_90", 2)],
+    indirect=["python"],
+)
+def test_every_kernel_compiles_with_no_warning_and_no_spill(python, architecture, dtypes):
+    """float16 differs in a few instructions, so it meets each CUDA and each architecture, but not each pair."""
     code = f"""
 from concurrent.futures import ThreadPoolExecutor
-every = programs.all_programs(BFLOAT16) + programs.all_programs(FLOAT16)
+every = [each for dtype in (BFLOAT16, FLOAT16)[:{dtypes}] for each in programs.all_programs(dtype)]
 logs = ThreadPoolExecutor(2).map(lambda each: compiler.compile_program(each, "{architecture}").log, every)
 print(json.dumps(dict(zip(map(repr, every), logs))))
 """
     logs = json.loads(python(code))
-    assert len(logs) == 2 * len(all_programs(BFLOAT16))
+    assert len(logs) == dtypes * len(all_programs(BFLOAT16))
     for program, log in logs.items():
         usage = set(re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log))
         assert usage == {("0", "0", "0")} and "warning" not in log, (program, log)
