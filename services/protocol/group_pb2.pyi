@@ -89,7 +89,7 @@ class Ruling(_message.Message):
     def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples")
+    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked")
     class Admission(_message.Message):
         __slots__ = ("slot", "prompt_length", "vocab_size", "sampling")
         SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,15 @@ class RankStep(_message.Message):
         start: int
         values: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, slot: _Optional[int] = ..., start: _Optional[int] = ..., values: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Features(_message.Message):
+        __slots__ = ("row", "count", "width")
+        ROW_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        row: int
+        count: int
+        width: int
+        def __init__(self, row: _Optional[int] = ..., count: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +126,8 @@ class RankStep(_message.Message):
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
     admissions: _containers.RepeatedCompositeFieldContainer[RankStep.Admission]
     new_tokens: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
     new_blocks: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
@@ -124,4 +135,6 @@ class RankStep(_message.Message):
     starts: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     samples: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ...) -> None: ...
+    features: _containers.RepeatedCompositeFieldContainer[RankStep.Features]
+    masked: bool
+    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ...) -> None: ...
