@@ -1,0 +1,61 @@
+"""A model together with its checkpoint: the room that its weights take, and their type."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..backends.interface import Backend, CacheShape
+from ..blueprint import Place, Portion
+from ..checkpoint.headers import DTYPE_OF_CODE, StoredTensor
+from ..dtypes import BFLOAT16, DTYPES, DType
+from .design import Design
+from .matching import match_tensors, needed_tensors
+from .ops import ops_for
+from .trial import Findings
+from .weights import TransformersWeights
+
+if TYPE_CHECKING:
+    from ..parallel.team import Team
+
+_COPIES = 4  # torch keeps the widest rows this many times over, between one op and the next.
+
+
+class TransformersBlueprint:
+    def __init__(
+        self, design: Design, findings: Findings, stored: Mapping[str, StoredTensor] | None, dtype: DType | None
+    ) -> None:
+        self._design, self._findings, self._stored = design, findings, stored or {}
+        model = design.build(torch.float32)
+        self._recipes = [] if stored is None else match_tensors(model, findings.idle, stored)
+        self.dtype = dtype or self._stored_dtype()
+        self.types = self.dtype.name
+        is_matrix = {each: name in findings.matrices for name, each in needed_tensors(model, findings.idle).items()}
+        self._bytes = sum(each.numel() * (self.dtype.size if held else 4) for each, held in is_matrix.items())
+        sizes = (size for each in is_matrix for size in each.shape[-2:])
+        self._widest = max((size for size in sizes if size not in (findings.vocab_size, design.max_length)), default=0)
+
+    def portion(self, place: Place) -> Portion:
+        layers = self._findings.layers
+        # A layer with fewer or smaller heads leaves part of its room empty.
+        cache = CacheShape(len(layers), max(each.kv_heads for each in layers), max(each.head_size for each in layers))
+        heads = max(each.heads for each in layers)
+        return Portion(range(len(layers)), cache, heads, self._bytes, 0, _COPIES * self._widest)
+
+    def allocate(self, place: Place, backend: Backend, team: "Team | None") -> TransformersWeights:
+        backend.role = backend.role._replace(capturable=False)  # The model's code may read a tensor on the host.
+        ops = ops_for(backend)
+        return TransformersWeights(self._design.build(ops.dtype), self._findings, self._recipes, self._stored, ops)
+
+    def identity(self, place: Place, length: int) -> object:
+        return self._design
+
+    def _stored_dtype(self) -> DType:
+        """That of most of the weights, or else the one that the config names."""
+        elements: Counter[str] = Counter()
+        for tensor in (self._stored[name] for recipe in self._recipes for name in recipe.sources):
+            elements[tensor.code] += math.prod(tensor.shape)
+        named = DTYPES.get(str(self._design.config.dtype).removeprefix("torch."), BFLOAT16)
+        return DTYPE_OF_CODE.get(max(elements, key=elements.__getitem__, default=""), named)
