@@ -24,9 +24,9 @@ run: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve '$(MODEL)' $(ARGS)
 
 # What the tests and the linters need in .venv, so that they can then run side by side.
-tools: $(INSTALLED) .venv/.group-test .venv/.group-lint .cache/oracles/.ready
+tools: $(INSTALLED) .venv/.group-test .venv/.group-lint .cache/oracles/.ready .cache/clients/.ready
 
-test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
+test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/clients/.ready
 	$(BIN)/python -m pytest $(ARGS)
 
 test-cuda: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/cuda12/.ready .cache/cuda13/.ready
@@ -98,16 +98,14 @@ $(INSTALLED): .venv/.created pyproject.toml setup.py $(wildcard constraints/*) $
 		> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 	@touch $@
 
-# The packers that write the tests' quantized checkpoints, with only what those import. The rest is borrowed from .venv.
-# Later releases of compressed-tensors drop weight_g_idx, which published checkpoints have.
-.cache/oracles/.ready: Makefile | $(INSTALLED) .venv/.group-test
-	@echo "Installing the quantization oracles"
+# The packers that write the tests' quantized checkpoints, and other people's clients, each with only what the tests
+# import of them. The rest is borrowed from .venv.
+.cache/oracles/.ready .cache/clients/.ready: .cache/%/.ready: tests/support/%.txt | $(INSTALLED) .venv/.group-test
+	@echo "Installing the tests' $*"
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
 		> "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
-	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-build-isolation --no-compile \
-		autoawq==0.2.9 compressed-tensors==0.17.1 gptqmodel==7.7.0 \
-		accelerate==1.16.0 device-smi==0.5.7 logbar==0.4.15 loguru==0.8.0 threadpoolctl==3.8.0
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-build-isolation --no-compile -r $<
 	@touch $@
 
 # Stubs from a newer grpcio-tools refuse older protobuf runtimes. This one has wheels up to Python 3.12.

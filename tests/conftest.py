@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.programs import absent
+from tests.support.scripted import KEY, write_scripted
 from tests.support.servers import SMOL, Processes
 
 gc.set_threshold(
@@ -72,6 +73,14 @@ def smol_server(smol):
 def tiny_server(tiny):
     with Processes() as processes:
         yield processes.serve(tiny, "--served-model-name=tiny", "--max-model-len=64")
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tmp_path_factory):
+    """It wants `scripted.KEY`, and parses reasoning and tool calls."""
+    flags = "--served-model-name=scripted --reasoning-parser=qwen3 --enable-auto-tool-choice --tool-call-parser=hermes"
+    with Processes() as processes:
+        yield processes.serve(write_scripted(tmp_path_factory.mktemp("scripted")), f"--api-key={KEY}", *flags.split())
 
 
 @pytest.fixture

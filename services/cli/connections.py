@@ -1,8 +1,9 @@
 """A streaming client for any OpenAI-style server, and its twin for Tokenyard's gRPC."""
 
 import contextlib
+import math
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
@@ -11,9 +12,10 @@ import grpc
 import msgspec
 from google.protobuf import json_format
 
+from ..client import AsyncClient, ClientError
 from ..common.errors import Diagnosis, brief
 from ..common.tls import read_authorities
-from ..protocol import common_pb2, inference_pb2, inference_pb2_grpc
+from ..protocol import inference_pb2
 from .client_settings import ServerSettings, TargetSettings
 
 Prompt = str | list[int] | list[dict[str, str]]  # A text, token ids, or messages.
@@ -58,19 +60,18 @@ async def open_connection(target: ServerSettings) -> AsyncIterator[Connection]:
         )
     headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     url, trusted = urlsplit(target.url), target.ssl_ca_certs
-    authorities = read_authorities("--ssl-ca-certs", trusted) if trusted else None
+    if trusted:
+        read_authorities("--ssl-ca-certs", trusted)
     if trusted and url.scheme not in ("https", "grpcs"):
         because = f"{url.scheme}:// does not use TLS"
         raise Diagnosis(
             "cannot use --ssl-ca-certs", where="setting up TLS", because=because, fix=f"give {url.scheme}s://"
         )
     async with contextlib.AsyncExitStack() as stack:
-        if url.scheme == "grpcs":
-            channel = grpc.aio.secure_channel(url.netloc, grpc.ssl_channel_credentials(authorities))
-            yield _Grpc(target.url, await stack.enter_async_context(channel), tuple(headers.items()))
-        elif url.scheme == "grpc":
-            channel = grpc.aio.insecure_channel(url.netloc)
-            yield _Grpc(target.url, await stack.enter_async_context(channel), tuple(headers.items()))
+        if url.scheme in ("grpc", "grpcs"):
+            address, key = f"{url.scheme}://{url.netloc.rpartition('@')[2]}", target.api_key or ""
+            client = AsyncClient(address, api_key=key, ssl_ca_certs=trusted or None, timeout=_CONNECT_SECONDS)
+            yield _Grpc(target.url, await stack.enter_async_context(client))
         else:
             session = aiohttp.ClientSession(
                 headers=headers,
@@ -154,8 +155,8 @@ def _message_of(body: Any) -> str:
 class _Grpc:
     model = ""
 
-    def __init__(self, url: str, channel: grpc.aio.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
-        self._url, self._stub, self._metadata = url, inference_pb2_grpc.InferenceStub(channel), metadata
+    def __init__(self, url: str, client: AsyncClient) -> None:
+        self._url, self._client = url, client
 
     async def first_model(self) -> str:
         if not (models := sorted((await self.status()).models, key=lambda model: not model.ready)):
@@ -163,30 +164,21 @@ class _Grpc:
         return models[0].names[0]
 
     async def status(self) -> inference_pb2.GetStatusResponse:
-        async with self._errors():
-            request = inference_pb2.GetStatusRequest()
-            status: inference_pb2.GetStatusResponse = await self._stub.GetStatus(
-                request, metadata=self._metadata, timeout=_CONNECT_SECONDS
-            )
-            return status
+        with self._errors():
+            return await self._client.status()
 
     async def stream(self, prompt: Prompt, sampling: dict[str, Any]) -> AsyncIterator[Chunk]:
-        field = "prompt" if isinstance(prompt, str) else "messages" if _is_chat(prompt) else "token_ids"
-        given: dict[str, Any] = {field: prompt}
-        async with self._errors():
-            request = inference_pb2.GenerateRequest(model=self.model, sampling=common_pb2.Sampling(**sampling), **given)
-            async for reply in self._stub.Generate(request, metadata=self._metadata):
+        self._client.model = self.model
+        with self._errors():
+            async for reply in self._client.stream(prompt, timeout=math.inf, **sampling):
                 usage = (reply.usage.prompt_tokens, reply.usage.completion_tokens) if reply.finish_reason else None
                 yield Chunk(reply.text, len(reply.token_ids), usage)
 
-    @contextlib.asynccontextmanager
-    async def _errors(self) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
             yield
-        except grpc.aio.AioRpcError as error:
-            because = f"{error.code().name}: {error.details()}"
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                raise _failure(self._url, because, _START_A_SERVER) from None
-            raise _failure(self._url, because) from None
-        except ValueError as error:
-            raise _failure(self._url, brief(error), "give a smaller number") from None
+        except ClientError as error:
+            if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise _failure(self._url, str(error), _START_A_SERVER) from None
+            raise _failure(self._url, str(error)) from None

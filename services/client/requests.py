@@ -1,0 +1,139 @@
+"""From Python's values, in the shapes that OpenAI's API has them, to the protocol's messages."""
+
+import json
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar
+
+from ..protocol.common_pb2 import ChatOptions, ContentPart, Message, Sampling, StructuredOutput, Tool, ToolCall
+from ..protocol.inference_pb2 import GenerateRequest, GenerateResponse, TokenizeRequest
+from .errors import blaming
+
+Json = Mapping[str, Any]
+Conversation = Sequence[Json | GenerateResponse]
+Prompt = str | Sequence[int] | Conversation
+R = TypeVar("R", GenerateRequest, TokenizeRequest)
+
+
+class PromptOptions(TypedDict, total=False):
+    add_special_tokens: bool | None
+    tools: Sequence[Json] | None
+    tool_choice: Literal["none", "auto", "required"] | None
+    tool_name: str | None
+    parallel_tool_calls: bool | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Json | None
+
+
+class Options(PromptOptions, total=False):
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    seed: int | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    stop: Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_object: bool | None
+    json_schema: Json | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    truncate_prompt_tokens: int | None
+    priority: int | None
+    cache_salt: str | None
+
+
+def make_request(kind: type[R], model: str, prompt: Prompt, options: Json, n: int | None = None) -> R:
+    if unknown := options.keys() - (Options if kind is GenerateRequest else PromptOptions).__optional_keys__:
+        raise TypeError(f"there is no option {min(unknown)!r}")
+    request, constraints = kind(model=model), []
+    with blaming("prompt"):
+        request.MergeFrom(kind(**_prompt_field(prompt)))
+    for name, value in {**options, "n": n}.items():
+        if value is None or (name == "json_object" and value is False):
+            continue
+        with blaming(name):
+            if name in StructuredOutput.DESCRIPTOR.fields_by_name:
+                constraints.append(name)
+                if len(constraints) > 1:
+                    raise ValueError(f"it cannot be given with {constraints[0]}")
+            request.MergeFrom(kind(**_option_field(name, value)))
+    return request
+
+
+def _prompt_field(prompt: Any) -> Json:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, bytes | bytearray | Mapping):
+        raise TypeError(f"give a text, a list of token ids or a list of messages, not {type(prompt).__name__}")
+    items = list(prompt)
+    if all(isinstance(item, numbers.Integral) for item in items) and items:
+        return {"token_ids": items}
+    return {"messages": [_message(index, item) for index, item in enumerate(items)]}
+
+
+def _option_field(name: str, value: Any) -> Json:
+    if name in ("stop", "bad_words", "choice") and isinstance(value, str):
+        value = [value]  # Or each of its characters would be one.
+    elif name in ("json_schema", "chat_template_kwargs"):
+        value = _json_text(value)
+    elif name == "tools":
+        value = [_tool(**tool.get("function", tool)) for tool in value]
+    if name in StructuredOutput.DESCRIPTOR.fields_by_name:
+        return {"sampling": {"structured_output": {name: {"texts": value} if name == "choice" else value}}}
+    if name in Sampling.DESCRIPTOR.fields_by_name:
+        return {"sampling": {name: value}}
+    return {"chat": {name: value}} if name in ChatOptions.DESCRIPTOR.fields_by_name else {name: value}
+
+
+def _tool(parameters: Json | None = None, **fields: Any) -> Tool:
+    return Tool(parameters=_json_text(parameters) if parameters else "", **fields)
+
+
+def _message(index: int, given: Any) -> Message:
+    if isinstance(given, GenerateResponse):
+        return Message(role="assistant", content=given.text, reasoning=given.reasoning, tool_calls=given.tool_calls)
+    with blaming(f"messages[{index}]"):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"give a dictionary or an answer, not {type(given).__name__}")
+        fields = {name: value for name, value in given.items() if value is not None}
+        if isinstance(fields.get("content"), bytes):
+            fields["content"] = [fields["content"]]
+        if not isinstance(fields.get("content", ""), str):
+            fields["parts"] = [_part(part) for part in fields.pop("content")]
+        fields["tool_calls"] = [_call(*each) for each in enumerate(fields.get("tool_calls", ()))]
+        return Message(**fields)
+
+
+def _part(part: str | bytes | Json) -> ContentPart:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return ContentPart(text=text)
+        case bytes():
+            return ContentPart(image=part)
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return ContentPart(image_url=url)
+    raise TypeError("a part of its content must be a text, an image's bytes, or a part of type text or image_url")
+
+
+def _call(index: int, call: Json) -> ToolCall:
+    function = call.get("function", call)
+    return ToolCall(index=index, id=call.get("id"), name=function["name"], arguments=_json_text(function["arguments"]))
+
+
+def _json_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
