@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..common.tracing import Span
 from ..protocol import inference_pb2, worker_pb2
 from .engine.engine import Output
+from .engine.grammar import Grammars
 from .engine.sequence import Sequence
-
-_OVERFLOW = "the model's logits were not finite: its weights are damaged, or overflow in this --dtype"
+from .engine.step import Logprobs
 
 
 @dataclass(eq=False)
@@ -25,6 +25,9 @@ class RouterStream:
     )
     greeted: bool = False  # Its first frame is in the outbox.
     sequences: dict[int, Sequence] = field(default_factory=dict)
+    # By request id: a prompt's logprobs so far. They are put into words as they come, and sent with the first token.
+    scores: dict[int, worker_pb2.StepDetail] = field(default_factory=dict)
+    grammars: Grammars | None = None
     received: int = 0
     told: object = None  # The credit and the load that it last heard.
     frame: worker_pb2.StepFrame | None = None  # Being filled.
@@ -66,8 +69,14 @@ class Origin(NamedTuple):
 
 
 def report(output: Output) -> None:
-    sequence, tokens, logprobs, finish_reason = output
+    sequence, tokens, logprobs, finish_reason, scores, error = output
     stream, request_id, attempt, resumed_at, span = sequence.key
+    if scores:
+        entries = stream.scores.setdefault(request_id, worker_pb2.StepDetail()).prompt_logprobs
+        for score in scores:
+            _describe(entries.add(), sequence.tokens[len(entries)], score)
+        if not (tokens or finish_reason):
+            return
     position = len(sequence.tokens) - sequence.prompt_length - len(tokens)
     stream.entries.append((request_id, attempt, position, len(tokens)))
     stream.tokens += tokens
@@ -76,22 +85,29 @@ def report(output: Output) -> None:
     detail = stream.open_frame().details[request_id]
     if position == resumed_at:
         detail.cached_tokens = sequence.cached_tokens or 0
+        if request_id in stream.scores and not error:
+            detail.MergeFrom(stream.scores.pop(request_id))
         span.event("first token")
-    for token, (chosen, top_ids, top_values) in zip(tokens, logprobs or (), strict=False):
-        entry = detail.logprobs.add(chosen=inference_pb2.Logprob(token_id=token, logprob=chosen))
-        for top_id, value in zip(top_ids, top_values, strict=True):
-            entry.top.add(token_id=top_id, logprob=value)
-    if finish_reason == "error":
-        detail.refusal.reason = _OVERFLOW
+    for token, own in zip(tokens, logprobs or (), strict=False):
+        _describe(detail.logprobs.add(), token, own)
+    if error:
+        detail.refusal.CopyFrom(error.to_proto())
     else:
         detail.finish_reason = finish_reason
     if finish_reason:
-        forget(sequence, error="internal" if finish_reason == "error" else "")
+        forget(sequence, error="" if not error else "invalid" if error.field else "internal")
+
+
+def _describe(entry: inference_pb2.TokenLogprobs, token: int, logprobs: Logprobs) -> None:
+    entry.chosen.token_id, entry.chosen.logprob, entry.chosen.rank = token, logprobs.chosen, logprobs.rank
+    for top_id, value in zip(logprobs.top_ids, logprobs.top_values, strict=True):
+        entry.top.add(token_id=top_id, logprob=value)
 
 
 def forget(sequence: Sequence, error: str = "") -> None:
     stream, request_id, attempt, resumed_at, span = sequence.key
     del stream.sequences[request_id]
+    stream.scores.pop(request_id, None)
     if span.recording:
         counts = {
             "tokenyard.attempt": attempt,

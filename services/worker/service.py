@@ -12,7 +12,7 @@ from ..common.rpc import InternalServer
 from ..common.settings import ServiceSettings
 from ..common.tracing import Tracer
 from ..common.watchdog import watch
-from ..protocol import worker_pb2, worker_pb2_grpc
+from ..protocol import image_pb2, worker_pb2, worker_pb2_grpc
 from .assembly import LoadedModel
 from .frames import RouterStream
 from .streams import StreamHub
@@ -34,6 +34,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 else:
                     item.leaving = self._server.leaving
                     yield item
+
+    def PutImage(self, image: image_pb2.Image, context: grpc.ServicerContext) -> worker_pb2.PutImageResponse:
+        self._hub.post_image(image)
+        return worker_pb2.PutImageResponse()
 
     def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
         self._hub.post(stream, worker_pb2.RequestBatch())

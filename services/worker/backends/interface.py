@@ -165,7 +165,10 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(self, table: Matrix, batch: Batch, first_token: int = 0) -> Activations:
-        """Each token's row of the table, as float32: the start of the residual stream. Zeros if it has none."""
+        """Each token's row of the table, as float32: the start of the residual stream. Zeros if it has none.
+
+        The step's features take the place of their rows.
+        """
 
     @abstractmethod
     def add_norm(self, residual: Activations, x: Activations | None, weight: Vector, eps: float) -> Activations:

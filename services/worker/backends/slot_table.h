@@ -18,7 +18,7 @@ struct Slot {
   unsigned long long seed;
   int prompt_length, vocab_size, top_k, logprobs, biases, masked;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
-  int unused[2];
+  int prompt_logprobs, unused;
   int bias_ids[kMaxBiases];
   float bias_values[kMaxBiases];
 };
@@ -31,16 +31,18 @@ struct SlotTable {
   TOKENYARD_FUNCTION const Slot& settings(int slot) const { return *reinterpret_cast<const Slot*>(row(slot)); }
   TOKENYARD_FUNCTION const int* blocks(int slot) const { return row(slot) + blocks_column; }
   TOKENYARD_FUNCTION int* tokens(int slot) const { return row(slot) + tokens_column; }
-  TOKENYARD_FUNCTION bool allows(int slot, int token) const {
-    return row(slot)[sizeof(Slot) / sizeof(int) + token / 32] >> (token % 32) & 1;
-  }
+  TOKENYARD_FUNCTION const int* mask(int slot) const { return row(slot) + sizeof(Slot) / sizeof(int); }
+  TOKENYARD_FUNCTION bool allows(int slot, int token) const { return mask(slot)[token / 32] >> (token % 32) & 1; }
 };
 
+// Where the prompt goes on, `token` is its own, whatever the logits, and `rank` is 0 only if they are not finite. The
+// rank of a chosen token is always 0.
 struct SampleResult {
   int token;
   float logprob;
   int top_ids[kMaxTopLogprobs];
   float top_values[kMaxTopLogprobs];
+  int rank;
 };
 
 // SplitMix64's output for the index-th state after `seed`.

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from ...common.request_limits import MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..engine.block_pool import BLOCK_SIZE
+from ..engine.guide import mask_of
 from ..engine.step import Admission, Step
 
 Words: TypeAlias = Sequence[int] | NDArray[np.int32]
@@ -38,9 +39,11 @@ class SlotSettings(NamedTuple):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    prompt_logprobs: int
 
 
-_SETTINGS = struct.Struct("<Q6i6f8x")
+_SETTINGS = struct.Struct("<Q6i6fi4x")
+MASKED = 1 + SlotSettings._fields.index("masked")  # The seed takes two words.
 BIAS_IDS = _SETTINGS.size // 4
 BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIASES
 MASK = BIAS_VALUES + MAX_LOGIT_BIASES  # A bit for each token, set where it may be chosen.
@@ -67,7 +70,8 @@ class SlotLayout:
 
     @cached_property
     def width(self) -> int:
-        return round_up(self.tokens + self.max_model_len, 4)
+        # A prompt that is only scored may fill the context, and a token is still sampled after it.
+        return round_up(self.tokens + self.max_model_len + 1, 4)
 
     def writes(self, step: Step) -> Iterator[tuple[int, int, Words]]:
         """What a step changes before it runs, as (slot, first column, words). No two overlap."""
@@ -104,6 +108,7 @@ class SlotLayout:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=one_if_unset("repetition_penalty"),
+            prompt_logprobs=min(sampling.prompt_logprobs, admission.vocab_size),
         )
         yield 0, np.frombuffer(_SETTINGS.pack(*settings), np.int32)
         if settings.biases:
@@ -111,6 +116,4 @@ class SlotLayout:
             yield BIAS_IDS, np.array(ids, np.int32)
             yield BIAS_VALUES, np.array(values, np.float32).view(np.int32)
         if settings.masked:
-            allowed = np.zeros((self.blocks - MASK) * 32, bool)
-            allowed[list(sampling.allowed_token_ids)] = True
-            yield MASK, np.packbits(allowed, bitorder="little").view(np.int32)
+            yield MASK, mask_of(sampling.allowed_token_ids, self.vocab_size)

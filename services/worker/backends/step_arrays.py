@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from ...common.request_limits import MAX_TOP_LOGPROBS
 from ..engine.step import Logprobs, Step, StepResult
 
-# A sampled row's result, in int32 words: the token, its logprob, the likeliest ids, and their logprobs.
+# A sampled row's result, in int32 words: the token, its logprob, the likeliest ids, their logprobs, and its rank.
 TOKEN, LOGPROB, TOP_IDS = 0, 1, 2
 TOP_VALUES = TOP_IDS + MAX_TOP_LOGPROBS
-RESULT_WIDTH = TOP_VALUES + MAX_TOP_LOGPROBS
+RANK = TOP_VALUES + MAX_TOP_LOGPROBS
+RESULT_WIDTH = RANK + 1
 
 
 class StepArrays(NamedTuple):
@@ -40,6 +41,6 @@ def read_results(results: NDArray[np.int32]) -> StepResult:
         words = results[row]
         floats = words.view(np.float32)
         ids, values = words[TOP_IDS : TOP_IDS + top], floats[TOP_VALUES : TOP_VALUES + top]
-        return Logprobs(float(floats[LOGPROB]), ids.tolist(), values.tolist())
+        return Logprobs(float(floats[LOGPROB]), ids.tolist(), values.tolist(), int(words[RANK]))
 
     return StepResult(results[:, TOKEN].tolist(), logprobs, results)

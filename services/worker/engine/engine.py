@@ -1,12 +1,20 @@
 """The step loop's body: schedule, launch, read."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .scheduler import Scheduled, Scheduler
+import numpy as np
+
+from ...common.errors import RequestError
+from ...common.units import ceil_div
+from .images import Encoder
+from .scheduler import Rows, Scheduled, Scheduler
 from .sequence import Sequence
-from .step import Logprobs, Runner, StepResult
+from .step import Logprobs, Masks, Runner, StepResult
+
+_OVERFLOW = RequestError("", "the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
 
 class Output(NamedTuple):
@@ -14,16 +22,25 @@ class Output(NamedTuple):
     tokens: list[int]  # Already appended to the sequence's.
     logprobs: list[Logprobs] | None
     finish_reason: str  # "stop", "length", "error", or empty.
+    scores: list[Logprobs] | None = None  # Of the prompt's next tokens, from its second on.
+    error: RequestError | None = None
+
+
+class _Launched(NamedTuple):
+    plan: Scheduled
+    wait: Callable[[], StepResult]
+    dead_ends: dict[Sequence, RequestError | None]  # These had no token to choose. With no error, the answer is whole.
 
 
 class Engine:
     """Belongs to one thread, but for `progress`."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, runner: Runner, encoder: Encoder | None = None) -> None:
+        self.scheduler, self.encoder = scheduler, encoder
         self._runner = runner
         self._steps = 0
-        self._in_flight: deque[tuple[Scheduled, Callable[[], StepResult]]] = deque()
+        self._in_flight: deque[_Launched] = deque()
+        self._outputs: list[Output] | None = None  # Of the step that has been read in this turn.
 
     @property
     def busy(self) -> bool:
@@ -39,23 +56,71 @@ class Engine:
         return self._steps + self._runner.progress
 
     def step(self, launch: bool = True) -> list[Output]:
-        """Launch as far ahead as the runner allows, then read the oldest step."""
-        depth = self._runner.depth if launch else 0
-        while (room := depth - len(self._in_flight)) > 0 and (plan := self.scheduler.schedule(room)):
-            self._in_flight.append((plan, self._runner.launch(plan.step)))
-        if not self._in_flight:
-            return []
-        plan, wait = self._in_flight.popleft()
-        result, outputs, end = wait(), [], 0
-        self._steps += 1
-        for sequence, draft in plan.samplers:
-            first, end = end, end + 1 + len(draft)
-            if sequence.finished:  # It was cancelled, or it ended in the step before this one.
+        """Launch as far ahead as the runner allows, and read the oldest step."""
+        # A mask waits for its sequence's last token. With at most one step before its own, a turn still reads only one.
+        depth = 0 if not launch else self._runner.depth if self.scheduler.piped else min(self._runner.depth, 2)
+        while self._outputs is None and (room := depth - len(self._in_flight)) > 0:
+            if not (plan := self.scheduler.schedule(room)):
+                break
+            dead_ends: dict[Sequence, RequestError | None] = {}
+            if plan.guided:
+                wait = self._runner.launch(plan.step, functools.partial(self._make_masks, plan.guided, dead_ends))
+            else:
+                wait = self._runner.launch(plan.step)
+            self._in_flight.append(_Launched(plan, wait, dead_ends))
+        if self._outputs is None and self._in_flight:
+            self._read_oldest()
+        outputs, self._outputs = self._outputs, None
+        return outputs or []
+
+    def _make_masks(self, guided: list[Sequence], dead_ends: dict[Sequence, RequestError | None]) -> Masks:
+        """For a step whose forward pass is under way. Whatever is sampled for a sequence that gets none is dropped."""
+        if any(sequence.awaited > 1 for sequence in guided):
+            self._read_oldest()
+        words = np.zeros((len(guided), ceil_div(max(sequence.vocab_size for sequence in guided), 32)), np.int32)
+        slots: list[int] = []
+        for sequence in guided:
+            if sequence.finished or not sequence.guide:
                 continue
-            tokens, reason = self.scheduler.accept(sequence, draft, result.tokens[first:end])
-            logprobs = None
-            if sequence.sampling.HasField("logprobs"):
-                top = min(sequence.sampling.logprobs, sequence.vocab_size)
-                logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]
-            outputs.append(Output(sequence, tokens, logprobs, reason))
-        return outputs
+            try:
+                mask = sequence.guide.next_mask()
+            except RequestError as error:
+                dead_ends[sequence] = error
+                continue
+            if mask is None:
+                dead_ends[sequence] = None
+                continue
+            words[len(slots), : len(mask)] = mask
+            slots.append(sequence.slot)
+            sequence.has_last_mask = sequence.guide.settled
+        return Masks(np.array(slots, np.int32), words[: len(slots)])
+
+    def _read_oldest(self) -> None:
+        plan, wait, dead_ends = self._in_flight.popleft()
+        result, end, self._outputs = wait(), 0, []
+        self._steps += 1
+        for rows in plan.rows:
+            first, end = end, end + rows.scores + rows.samples
+            if not rows.sequence.finished:  # Or else it was cancelled, or it ended in the step before this one.
+                self._outputs.append(self._take(rows, result, first, dead_ends))
+
+    def _take(
+        self, rows: Rows, result: StepResult, first: int, dead_ends: dict[Sequence, RequestError | None]
+    ) -> Output:
+        sequence, scores, logprobs = rows.sequence, None, None
+        if rows.scores:
+            top = min(sequence.sampling.prompt_logprobs, sequence.vocab_size)
+            scores, first = [result.logprobs(first + index, top) for index in range(rows.scores)], first + rows.scores
+            if not all(score.rank for score in scores):
+                self.scheduler.finish(sequence)
+                return Output(sequence, [], None, "error", error=_OVERFLOW)
+            if not rows.samples:
+                return Output(sequence, [], None, "", scores)
+        if sequence in dead_ends:
+            self.scheduler.finish(sequence)
+            return Output(sequence, [], None, "error" if dead_ends[sequence] else "stop", scores, dead_ends[sequence])
+        tokens, reason = self.scheduler.accept(sequence, rows.draft, result.tokens[first : first + rows.samples])
+        if sequence.sampling.HasField("logprobs"):
+            top = min(sequence.sampling.logprobs, sequence.vocab_size)
+            logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]
+        return Output(sequence, tokens, logprobs, reason, scores, _OVERFLOW if reason == "error" else None)

@@ -7,16 +7,21 @@ Priority comes before age in all of this, and a waiting sequence preempts those 
 
 A pipeline has a step in flight for each stage. Its last stage samples and its first embeds, so a token goes round
 through the host: a sequence sits out until its token is back, and the sequences are spread evenly over the steps.
+
+A step has logits for no more rows than there are slots. Each running sequence is sure of one. Drafts, and prompts whose
+logprobs are wanted, share the rest.
 """
 
 import bisect
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from ...common.block_hashes import extend_hashes
 from ...common.units import ceil_div
 from .block_pool import BLOCK_SIZE, BlockPool
+from .images import features_between, lacking
 from .sequence import Sequence
 from .step import FAILED_TOKEN, Admission, Run, Step
 
@@ -24,11 +29,20 @@ _PRIORITY = attrgetter("priority")
 _BEFORE_ALL = -(1 << 63)
 
 
+class Rows(NamedTuple):
+    """One sequence's share of a step's results."""
+
+    sequence: Sequence
+    scores: int  # The first rows are for tokens of its prompt.
+    samples: int  # The others choose tokens. They are none, or one more than the draft has tokens.
+    draft: list[int]
+
+
 @dataclass(slots=True)
 class Scheduled:
     step: Step = field(default_factory=Step)
-    # Each sequence that samples, with the draft that it checks. It has one row more than the draft has tokens.
-    samplers: list[tuple[Sequence, list[int]]] = field(default_factory=list)
+    rows: list[Rows] = field(default_factory=list)
+    guided: list[Sequence] = field(default_factory=list)  # Those that sample, and need a new mask.
 
 
 class Scheduler:
@@ -39,12 +53,14 @@ class Scheduler:
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Most urgent first, then oldest.
+        # Turned out of the line for want of an image's features. The caller takes them, and adds them again.
+        self.lacking: list[Sequence] = []
         self.isolated: Sequence | None = None  # While there is one, no other is fed.
         self._own_priority = 0  # The isolated one's.
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._prefix_caching = prefix_caching
-        self._stages = stages
+        self.piped, self._stages = stages > 1, stages
         self._free_slots = list(reversed(range(max_sequences)))
 
     def add(self, sequence: Sequence) -> None:
@@ -78,22 +94,26 @@ class Scheduler:
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
         self._make_way()
-        piped, alone = self._stages > 1, self.isolated
+        piped, alone = self.piped, self.isolated
         share = self._share(launches) if piped else self.max_sequences
         plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
-        spare_rows = self.max_sequences - len(self.running)  # A step samples no more rows than there are slots.
+        spare_rows = self.max_sequences - len(self.running)
         # Preemption shortens the list from its end, which has not had its turn.
         for sequence in self.running if not alone else [alone] if alone.slot >= 0 else []:
             length = len(sequence.tokens) + sequence.awaited
-            if budget == 0 or sequence.drafting or length >= sequence.max_length:
+            if budget == 0 or sequence.drafting or (sequence.awaited and length >= sequence.max_length):
                 continue
             if piped and (sequence.awaited or len(plan.step.slots) == share):
                 continue
             count = min(length - sequence.computed, budget)
+            if sequence.unscored:
+                count, more_rows = _fit_scores(sequence, count, spare_rows)
+                spare_rows -= more_rows
             draft = sequence.draft
             if draft:
-                room = 0 if sequence.awaited else min(budget - count, sequence.max_length - length - 1, spare_rows)
-                draft, sequence.draft = draft[:room], []
+                room = min(budget - count, sequence.max_length - length - 1, spare_rows)
+                unsure = sequence.awaited or sequence.unscored or (sequence.guide and not sequence.has_last_mask)
+                draft, sequence.draft = [] if unsure else draft[:room], []
                 spare_rows -= len(draft)
             if self._grow(sequence, sequence.computed + count + len(draft), plan.step):
                 self._feed(sequence, count, draft, plan)
@@ -102,23 +122,39 @@ class Scheduler:
             self.waiting and budget and spare_rows and len(plan.step.slots) < share and preemptions == self.preemptions
         ):
             sequence = self.waiting[0]
+            if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
+                break
+            if sequence.images and lacking(sequence, self.cached_length(sequence)):
+                self.lacking.append(self.waiting.popleft())
+                continue
             if (alone and sequence is not alone) or not self._admit(sequence, plan.step):
                 break
-            count = min(len(sequence.tokens) - sequence.computed, budget)
+            count, spare_rows = min(len(sequence.tokens) - sequence.computed, budget), spare_rows - 1
+            if sequence.unscored:
+                count, more_rows = _fit_scores(sequence, count, spare_rows)
+                spare_rows -= more_rows
             self._feed(sequence, count, [], plan)
-            budget, spare_rows = budget - count, spare_rows - 1
+            budget -= count
         return plan if plan.step.slots else None
+
+    def cached_length(self, sequence: Sequence) -> int:
+        """The position that a sequence would start from now."""
+        return len(self._cached_blocks(sequence)) * BLOCK_SIZE
 
     def accept(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> tuple[list[int], str]:
         """Take in what a step sampled for an unfinished sequence. Return its new tokens, and why it ended, if so."""
         sequence.awaited -= 1
         tokens, reason, taken = sequence.tokens, "", 0
+        if len(tokens) == sequence.max_length:  # It wants only its prompt's logprobs.
+            self.finish(sequence)
+            return [], "length"
         for taken, token in enumerate(sampled, 1):
             if token == FAILED_TOKEN:
                 self.finish(sequence)
                 return [], "error"
             tokens.append(token)
-            reason = "stop" if token in sequence.stop_ids else "length" if len(tokens) >= sequence.max_length else ""
+            stops = token in sequence.stop_ids or (sequence.guide and sequence.guide.advance((token,)))
+            reason = "stop" if stops else "length" if len(tokens) >= sequence.max_length else ""
             if reason or taken > len(draft) or token != draft[taken - 1]:
                 break
         if draft:
@@ -141,20 +177,22 @@ class Scheduler:
                 return
             self._preempt()
 
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        """Those of a sequence's longest cached prefix, short of the positions whose logits it needs."""
+        if not self._prefix_caching:
+            return []
+        reusable = (_first_scoring(sequence) if sequence.unscored else len(sequence.tokens) - 1) // BLOCK_SIZE
+        _hash_blocks(sequence, reusable)
+        return self.pool.match(sequence.block_hashes[:reusable])
+
     def _find_room(self, sequence: Sequence) -> list[int] | None:
         """The cached blocks that a waiting sequence would start from. None: there are too few for its other tokens."""
-        tokens, cached = sequence.tokens, []
-        if self._prefix_caching:
-            reusable = (len(tokens) - 1) // BLOCK_SIZE  # The last token is always fed, for its logits.
-            extend_hashes(sequence.block_hashes, tokens, reusable, BLOCK_SIZE, sequence.cache_salt)
-            cached = self.pool.match(sequence.block_hashes[:reusable])
-        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
+        cached = self._cached_blocks(sequence)
+        fresh = ceil_div(len(sequence.tokens), BLOCK_SIZE) - len(cached)
         return cached if fresh + self.pool.count_idle(cached) <= self.pool.available else None
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """Start a waiting sequence, if there are blocks for all the tokens that it has."""
-        if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
-            return False
         if (cached := self._find_room(sequence)) is None:
             return False
         tokens = sequence.tokens
@@ -195,17 +233,29 @@ class Scheduler:
 
     def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
         step, start = plan.step, sequence.computed
-        samples = start + count == len(sequence.tokens) + sequence.awaited
-        if self._stages > 1 and sequence.sent < len(sequence.tokens):
+        samples = 1 + len(draft) if start + count == len(sequence.tokens) + sequence.awaited else 0
+        scores = 0
+        if sequence.unscored:
+            scores = max(min(start + count, sequence.prompt_length - 1) - _first_scoring(sequence), 0)
+            sequence.unscored -= scores
+        if sequence.features:
+            step.features += features_between(sequence, start, start + count, sum(step.counts))
+            if start + count >= sequence.prompt_length:
+                sequence.features = {}
+        if self.piped and sequence.sent < len(sequence.tokens):
             step.new_tokens.append(Run(sequence.slot, sequence.sent, sequence.tokens[sequence.sent :]))
             sequence.sent = len(sequence.tokens)
         step.slots.append(sequence.slot)
         step.starts.append(start)
         step.counts.append(count + len(draft))
-        step.samples.append(1 + len(draft) if samples else 0)
+        step.samples.append(scores + samples)
+        if scores or samples:
+            plan.rows.append(Rows(sequence, scores, samples, draft))
         if samples:
             sequence.awaited += 1
-            plan.samplers.append((sequence, draft))
+            if sequence.guide and not sequence.has_last_mask:
+                step.masked = True
+                plan.guided.append(sequence)
         if draft:
             sequence.drafting = True
             step.new_tokens.append(Run(sequence.slot, start + count, draft))
@@ -217,7 +267,7 @@ class Scheduler:
         """Offer the full blocks of known tokens. Each layer writes before it reads, so this step may share them."""
         if self._prefix_caching:
             full = min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE
-            extend_hashes(sequence.block_hashes, sequence.tokens, full, BLOCK_SIZE, sequence.cache_salt)
+            _hash_blocks(sequence, full)
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
             sequence.published = full
@@ -227,3 +277,20 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.blocks, sequence.computed, sequence.published, sequence.draft = -1, [], 0, 0, []
+        sequence.has_last_mask = False
+
+
+def _hash_blocks(sequence: Sequence, blocks: int) -> None:
+    extend_hashes(sequence.block_hashes, sequence.tokens, blocks, BLOCK_SIZE, sequence.cache_salt, sequence.images)
+
+
+def _first_scoring(sequence: Sequence) -> int:
+    """The position whose logits score the first token that is still unscored."""
+    return sequence.prompt_length - 1 - sequence.unscored
+
+
+def _fit_scores(sequence: Sequence, count: int, spare_rows: int) -> tuple[int, int]:
+    """Cut a chunk to the rows that there are. Return its length, and how many spare rows it takes."""
+    before = _first_scoring(sequence) - sequence.computed  # After preemption, these are scored already.
+    count = min(count, before + 1 + spare_rows)
+    return count, max(count - before - 1, 0)

@@ -3,7 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...protocol.common_pb2 import Sampling
+from ...protocol.grammar_pb2 import Constraints
+from ...protocol.image_pb2 import ImagePlace
+from .guide import Guide
 
 
 @dataclass(slots=True, eq=False)
@@ -17,8 +23,14 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""
+    constraints: Constraints | None = None  # Until they are made into `guide`.
+    guide: Guide | None = None
+    images: list[ImagePlace] = field(default_factory=list)
+    features: dict[bytes, NDArray[np.float32]] = field(default_factory=dict)  # By hash, until the prompt is fed.
+    unscored: int = 0  # How many of the prompt's last tokens want logprobs that no launched step gives.
 
     # Guesses at the next tokens. The next step checks as many as it has room for, and rolls back the wrong ones.
+    # A slot has one mask, so guesses are dropped for as long as its mask changes from token to token.
     draft: list[int] = field(default_factory=list)
 
     # The scheduler's own state.
@@ -30,5 +42,6 @@ class Sequence:
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # A launched step is checking a draft, so the sequence's length is not known.
+    has_last_mask: bool = False  # Its slot has a mask that will not change again.
     cached_tokens: int | None = None  # How much of the prompt the prefix cache held when it first ran.
     finished: bool = False

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ...protocol.common_pb2 import Sampling
 
 FAILED_TOKEN = -1  # Sampled from logits that were not finite.
@@ -26,6 +29,20 @@ class Run(NamedTuple):
     values: list[int]
 
 
+class Features(NamedTuple):
+    """What some of a step's rows start from, in place of their tokens' embeddings."""
+
+    row: int  # The first of them.
+    values: NDArray[np.float32]
+
+
+class Masks(NamedTuple):
+    """The tokens that some slots may choose, from now until they get another mask."""
+
+    slots: NDArray[np.int32]
+    words: NDArray[np.int32]  # For each slot, a bit for each token.
+
+
 @dataclass(slots=True)
 class Step:
     admissions: list[Admission] = field(default_factory=list)
@@ -34,17 +51,21 @@ class Step:
     new_blocks: list[Run] = field(default_factory=list)
 
     # Parallel lists: feed `counts[i]` tokens of `slots[i]` from position `starts[i]`, and sample after each of the
-    # last `samples[i]` of them.
+    # last `samples[i]` of them. Where the prompt goes on, its own next token is scored, and nothing is chosen.
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)
+
+    features: list[Features] = field(default_factory=list)
+    masked: bool = False  # Its sampling waits for masks.
 
 
 class Logprobs(NamedTuple):
     chosen: float
     top_ids: list[int]
     top_values: list[float]
+    rank: int = 0  # Of a prompt's token: 1 for the likeliest, or 0 if the logits were not finite.
 
 
 class StepResult(NamedTuple):
@@ -61,6 +82,9 @@ class Runner(Protocol):
         """A count that keeps changing during a long step, where the runner can tell. Any thread may read it."""
         return 0
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Start a step, after all earlier ones. The function waits for it; its result holds until the next launch."""
+    def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
+        """Start a step, after all earlier ones. The function waits for it; its result holds until the next launch.
+
+        `masks` is called once, between the launches of the forward pass and of sampling. It may wait for earlier steps.
+        """
         ...

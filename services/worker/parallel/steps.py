@@ -1,6 +1,7 @@
 """Rank 0 schedules, and sends each step to the others. In a pipeline, the rank that samples sends its results back."""
 
 import contextlib
+import functools
 import queue
 import select
 import socket
@@ -15,7 +16,7 @@ import numpy as np
 from ...common.errors import brief
 from ...protocol.group_pb2 import RankStep
 from ..backends.step_arrays import RESULT_WIDTH, read_results
-from ..engine.step import Admission, Run, Runner, Step, StepResult
+from ..engine.step import Admission, Features, Masks, Run, Runner, Step, StepResult
 from .layout import Layout
 from .vitals import IDLE, WORKING, PeerLost, Vitals
 
@@ -63,6 +64,9 @@ class Wire:
 
 def encode(step: Step) -> bytes:
     message = RankStep(slots=step.slots, starts=step.starts, counts=step.counts, samples=step.samples)
+    message.masked = step.masked
+    for row, features in step.features:
+        message.features.add(row=row, count=len(features), width=features.shape[1])
     for admission in step.admissions:
         message.admissions.add(**admission._asdict())
     for field, runs in ((message.new_tokens, step.new_tokens), (message.new_blocks, step.new_blocks)):
@@ -77,7 +81,21 @@ def decode(body: bytes) -> Step:
     tokens, blocks = (
         [Run(r.slot, r.start, list(r.values)) for r in runs] for runs in (sent.new_tokens, sent.new_blocks)
     )
-    return Step(admissions, tokens, blocks, list(sent.slots), list(sent.starts), list(sent.counts), list(sent.samples))
+    # Tensor ranks sum their embeddings, and rank 0 has the features.
+    features = [Features(each.row, np.zeros((each.count, each.width), np.float32)) for each in sent.features]
+    slots, starts, counts, samples = map(list, (sent.slots, sent.starts, sent.counts, sent.samples))
+    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, sent.masked)
+
+
+def _send_masks(wire: Wire, masks: Masks) -> None:
+    wire.send(_LENGTH.pack(masks.words.shape[1]) + np.column_stack(masks).tobytes())
+
+
+def _receive_masks(wire: Wire, vitals: Vitals) -> Masks:
+    with vitals:
+        body = wire.receive()
+    rows = np.frombuffer(body, np.int32)[1:].reshape(-1, 1 + _LENGTH.unpack_from(body)[0])
+    return Masks(rows[:, 0].copy(), rows[:, 1:].copy())
 
 
 class Leader(Runner):
@@ -88,6 +106,7 @@ class Leader(Runner):
     ) -> None:
         self._own, self._wires, self._vitals, self._check = own, wires, vitals, check
         self._piped, self._in_flight = layout.stages > 1, 0
+        self._sampler = layout.sampler
         self.depth = layout.stages if self._piped else own.depth
         self._results: queue.SimpleQueue[bytearray | PeerLost] = queue.SimpleQueue()
         self.group_progress = 0  # The coordinator's count for all ranks.
@@ -98,14 +117,18 @@ class Leader(Runner):
     def progress(self) -> int:
         return self.group_progress
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         vitals, body = self._vitals, encode(step)
         vitals.activity, vitals.steps = WORKING, vitals.steps + 1
         self._in_flight += 1
         with vitals:
             for wire in self._wires.values():
                 wire.send(body)
-        wait_for_own = self._own.launch(step)
+        wait_for_own = self._own.launch(step, None if self._piped else masks)
+        if masks and self._piped:  # They are made while the later stages run.
+            made = masks()
+            with vitals:
+                _send_masks(self._wires[self._sampler], made)
 
         def wait() -> StepResult:
             with vitals:
@@ -143,4 +166,5 @@ def follow(runner: Runner, wire: Wire, answers: bool, vitals: Vitals, check: Cal
             vitals.activity = WORKING if launched else IDLE
             step = decode(bytes(wire.receive()))
             vitals.activity, vitals.steps = WORKING, vitals.steps + 1
-            launched.append(runner.launch(step))
+            masks = functools.partial(_receive_masks, wire, vitals) if answers and step.masked else None
+            launched.append(runner.launch(step, masks))

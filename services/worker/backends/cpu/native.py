@@ -72,6 +72,7 @@ class Batch(ctypes.Structure):
         *_fields(c_int32, "tokens sequences sampled"),
         *_fields(c_void_p, "slots positions sequence_starts sampled_rows table"),
         *_fields(c_int32, "table_width blocks_column tokens_column"),
+        ("features", c_void_p),
     )
 
 

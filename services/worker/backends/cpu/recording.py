@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....common.units import round_up
-from ...engine.step import Runner, Step, StepResult
+from ...engine.step import Masks, Runner, Step, StepResult
 from ..composite import Router
 from ..interface import Role, StepLimits
+from ..slot_table import MASK, MASKED
 from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
 from . import native
 from .memory import Arena
@@ -68,6 +69,7 @@ class Recording(Runner):
         self._before_forward: list[Callable[[], None]] = []  # Earlier programs, and the exchanges after them.
         self.table = np.zeros((limits.sequences, layout.width), np.int32)
         self._inputs = StepArrays(*np.zeros((len(StepArrays._fields), limits.tokens + 1), np.int32))
+        self._features = np.zeros(limits.tokens, np.uintp)
         self._results = np.zeros((limits.sequences, RESULT_WIDTH), np.int32)
         addresses = [array.ctypes.data for array in (*self._inputs, self.table)]
         self.batch = native.Batch(0, 0, 0, *addresses, layout.width, layout.blocks, layout.tokens)
@@ -116,12 +118,22 @@ class Recording(Runner):
         for target, values in zip(self._inputs, arrays, strict=True):
             target[: len(values)] = values
         batch.tokens, batch.sequences, batch.sampled = len(arrays.slots), len(step.slots), len(arrays.sampled_rows)
+        batch.features = self._point_at_features(step) if step.features else None
         for piece in self._before_forward:
             piece()
         self.forward.run()
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def _point_at_features(self, step: Step) -> int:
+        self._features.fill(0)
+        for row, values in step.features:
+            self._features[row : row + len(values)] = values.ctypes.data + values.strides[0] * np.arange(len(values))
+        return self._features.ctypes.data
+
+    def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         self.feed(step)
+        if masks:
+            slots, words = masks()
+            self.table[slots, MASKED], self.table[slots, MASK : MASK + words.shape[1]] = 1, words
         self._sampling.run()
         results = self._results[: self.batch.sampled]
         if self._role.share_tokens and len(results):

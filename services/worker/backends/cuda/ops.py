@@ -41,7 +41,7 @@ class KernelOps(MixedOps):
         self._library.get(self._rowwise, "embed")(
             rows, _row_threads(width), out=out, embedding=table, width=width, **held, **_tokens(batch)
         )
-        return out
+        return batch.with_features(out, self._gpu)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         (rows, width), out = residual.shape, torch.empty_like(residual, dtype=self._element)

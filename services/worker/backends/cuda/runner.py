@@ -2,14 +2,14 @@
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.step import Step
+from ...engine.step import Features, Step
 from ..interface import Role, StepLimits
 from ..reference.runner import TorchBatch, TorchRunner
 from ..step_arrays import StepArrays, flatten_step
@@ -60,14 +60,15 @@ class CudaRunner(TorchRunner):
         host = flatten_step(step)
         tokens, work = len(host.slots), plan_attention(host)
         graph = bisect.bisect_left(self.graph_sizes, tokens)
-        replays = graph < len(self.graph_sizes) and len(host.sampled_rows) == tokens and not work.wide[0]
+        decodes = len(host.sampled_rows) == tokens and not (work.wide[0] or step.features)
+        replays = decodes and graph < len(self.graph_sizes)
         rows = np.zeros((3, self.graph_sizes[graph] if replays else tokens), np.int32)
         rows[:2, tokens:] = -1
         rows[:, :tokens] = work.first_parts, host.slots, host.positions
         for name, values in (("narrow", work.narrow), ("wide", work.wide), ("first_parts", rows[0])):
             self._words.write(name, values)
         self._write(step, rows[1], rows[2], np.arange(rows.shape[1], dtype=np.int32) if replays else host.sampled_rows)
-        batch = self._batch(host, int(work.narrow[0]), int(work.wide[0]), work.parts)
+        batch = self._batch(host, int(work.narrow[0]), int(work.wide[0]), work.parts, step.features)
         if not replays:
             return self._forward(batch), batch
         self._replays[graph]()
@@ -77,10 +78,13 @@ class CudaRunner(TorchRunner):
         parts, rows = most_parts(size, self._layout.max_model_len), np.zeros(size, np.int32)
         return self._batch(StepArrays(rows, rows, rows, rows), size + parts, 0, parts)
 
-    def _batch(self, host: StepArrays, narrow_items: int, wide_items: int, parts: int) -> CudaBatch:
+    def _batch(
+        self, host: StepArrays, narrow_items: int, wide_items: int, parts: int, features: Sequence[Features] = ()
+    ) -> CudaBatch:
         tokens, sampled, words = len(host.slots), len(host.sampled_rows), self._words
         return CudaBatch(
             *(self._table, self._layout, *self._rows(tokens, sampled), host),
             *(words["narrow"], words["wide"], words["first_parts"], narrow_items, wide_items, parts),
             logits=self._logits[:sampled],
+            features=features,
         )

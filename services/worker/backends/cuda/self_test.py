@@ -11,7 +11,7 @@ from ....common.errors import Diagnosis, brief
 from ..composite import Composite
 from ..interface import Attention
 from ..reference.pieces import Routes
-from ..step_arrays import LOGPROB, TOKEN, TOP_IDS, TOP_VALUES
+from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
 from .gpu import Gpu
 from .linears import Product
 from .ops import KernelOps
@@ -150,4 +150,10 @@ def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:
     if result is None or name != "sample":
         return [] if result is None else [result]
     floats = result.view(torch.float32)
-    return [result[:, TOKEN], floats[:, LOGPROB], result[:, TOP_IDS:TOP_VALUES], floats[:, TOP_VALUES:]]
+    return [
+        result[:, TOKEN],
+        floats[:, LOGPROB],
+        result[:, TOP_IDS:TOP_VALUES],
+        floats[:, TOP_VALUES:RANK],
+        result[:, RANK],
+    ]

@@ -19,14 +19,15 @@ class Trial(NamedTuple):
 
 
 def varied_step(layout: SlotLayout) -> Trial:
-    """A chunk of a prompt across two segments, a split context, and a new sequence, each sampled in its own way."""
+    """A chunk of a prompt across two segments, a split context and a new sequence, sampled three ways, and a score."""
     last = layout.max_model_len - 1
-    ends = [min(end, last) for end in (SEGMENT + 45, 2 * SEGMENT + 19, 1)]
-    counts = [min(count, end) for count, end in zip((70, 1, 1), ends, strict=True)]
+    ends = [min(end, last) for end in (SEGMENT + 45, 2 * SEGMENT + 19, 1, 1)]
+    counts = [min(count, end) for count, end in zip((70, 1, 1, 1), ends, strict=True)]
     samplings = [
         Sampling(temperature=0.8, seed=1, top_k=50, top_p=0.9, min_p=0.01),
         Sampling(temperature=0, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={0: 2.0}),
         Sampling(seed=2, allowed_token_ids=range(0, layout.vocab_size, 3)),
+        Sampling(prompt_logprobs=MAX_TOP_LOGPROBS),
     ]
     step, blocks = Step(), 0
     for slot, (end, count, sampling) in enumerate(zip(ends, counts, samplings, strict=True)):
@@ -53,7 +54,8 @@ def largest_step(limits: StepLimits, longest_context: bool) -> Trial:
 def _add(
     step: Step, layout: SlotLayout, slot: int, end: int, count: int, sampling: Sampling, blocks: list[int]
 ) -> None:
-    step.admissions.append(Admission(slot, end // 2, layout.vocab_size, sampling))
+    prompt_length = end + 1 if sampling.HasField("prompt_logprobs") else end // 2
+    step.admissions.append(Admission(slot, prompt_length, layout.vocab_size, sampling))
     step.new_tokens.append(Run(slot, 0, [(slot + 7919 * index) % layout.vocab_size for index in range(end)]))
     step.new_blocks.append(Run(slot, 0, blocks))
     for column, value in ((step.slots, slot), (step.starts, end - count), (step.counts, count), (step.samples, 1)):

@@ -73,7 +73,7 @@ class ReferenceBackend(Backend):
     def embed(self, table: Tensor, batch: TorchBatch, first_token: int = 0) -> Tensor:
         rows = batch.table[batch.slots, batch.layout.tokens + batch.positions] - first_token
         held = rows.clamp(0, len(table) - 1)
-        return table[held].float().masked_fill_((held != rows)[:, None], 0)
+        return batch.with_features(table[held].float().masked_fill_((held != rows)[:, None], 0), self.device)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if x is not None:

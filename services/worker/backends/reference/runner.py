@@ -1,16 +1,16 @@
 """Runs steps on torch's tensors. The slot table and a step's arrays stay in place on the device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...engine.step import Runner, Step, StepResult
+from ...engine.step import Features, Masks, Runner, Step, StepResult
 from ..interface import Role, StepLimits
-from ..slot_table import SlotLayout, Words
+from ..slot_table import MASK, MASKED, SlotLayout, Words
 from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
 from .device import Device
 
@@ -23,6 +23,14 @@ class TorchBatch:
     positions: Tensor
     sampled_rows: Tensor
     host: StepArrays
+    features: Sequence[Features] = field(default=(), kw_only=True)
+
+    def with_features(self, embeddings: Tensor, device: Device) -> Tensor:
+        """Put them in their rows, in place."""
+        for row, values in self.features:
+            uploaded = device.upload(values.view(np.int32).ravel()).view(torch.float32)
+            embeddings[row : row + len(values)] = uploaded.view(values.shape)
+        return embeddings
 
     def append(self, tokens: Tensor) -> None:
         """Put the token of each row that samples in the slot table."""
@@ -83,8 +91,10 @@ class TorchRunner(Runner):
     def progress(self) -> int:
         return self._device.progress
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         logits, batch = self.feed(step)
+        if masks:
+            self._write_masks(masks())
         role, rows = self._role, len(batch.sampled_rows)
         results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, RESULT_WIDTH))
         wait = self._device.download(results)
@@ -98,8 +108,16 @@ class TorchRunner(Runner):
         """Launch the forward pass alone."""
         host = flatten_step(step)
         self._write(step, host.slots, host.positions, host.sampled_rows)
-        batch = TorchBatch(self._table, self._layout, *self._rows(len(host.slots), len(host.sampled_rows)), host)
+        rows = self._rows(len(host.slots), len(host.sampled_rows))
+        batch = TorchBatch(self._table, self._layout, *rows, host, features=step.features)
         return self._forward(batch), batch
+
+    def _write_masks(self, masks: Masks) -> None:
+        """As whole rows: `DeviceWords` would send a place with each word."""
+        if len(masks.slots):
+            slots, words = self._device.upload(masks.slots).long(), self._device.upload(masks.words.ravel())
+            self._table[:, MASKED].index_fill_(0, slots, 1)
+            self._table[:, MASK : MASK + masks.words.shape[1]].index_copy_(0, slots, words.view(masks.words.shape))
 
     def _write(self, step: Step, *rows: NDArray[np.int32]) -> None:
         for slot, column, words in self._layout.writes(step):

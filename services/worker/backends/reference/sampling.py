@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ...engine.step import FAILED_TOKEN
 from ..slot_table import BIAS_IDS, BIAS_VALUES, MASK, SlotLayout, SlotSettings, read_settings
-from ..step_arrays import LOGPROB, TOKEN, TOP_IDS, TOP_VALUES
+from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
 
 _LOGIT_LIMIT = 1e30
 
@@ -13,14 +13,21 @@ _LOGIT_LIMIT = 1e30
 def sample_row(
     logits: NDArray[np.float32], slot: NDArray[np.int32], layout: SlotLayout, position: int, result: NDArray[np.int32]
 ) -> None:
-    """Choose the token at `position` for a row of the slot table, and fill in `result`."""
-    settings = read_settings(slot)
+    """Choose the token at `position` for a row of the slot table, or score the prompt's own, and fill in `result`."""
+    settings, tokens = read_settings(slot), slot[layout.tokens :]
+    in_prompt = position < settings.prompt_length
     if not np.isfinite(logits).all():
-        result[TOKEN] = FAILED_TOKEN
+        result[TOKEN] = tokens[position] if in_prompt else FAILED_TOKEN
         return
-    scores = _adjust(logits[: settings.vocab_size].copy(), settings, slot, slot[layout.tokens :][:position])
-    result[TOKEN] = token = _draw(scores, settings, position) if settings.temperature else int(scores.argmax())
-    if (top := settings.logprobs) >= 0:
+    if in_prompt:
+        token, top = int(tokens[position]), settings.prompt_logprobs
+        result[RANK] = 1 + np.count_nonzero(logits[: settings.vocab_size] > logits[token])
+    else:
+        scores = _adjust(logits[: settings.vocab_size].copy(), settings, slot, tokens[:position])
+        token = _draw(scores, settings, position) if settings.temperature else int(scores.argmax())
+        top = settings.logprobs
+    result[TOKEN] = token
+    if top >= 0:
         shifted = logits.astype(np.float64) - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         likeliest = np.argsort(-logits[: settings.vocab_size], kind="stable")[:top]

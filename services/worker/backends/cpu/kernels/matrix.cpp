@@ -132,6 +132,9 @@ void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, in
 void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token) {
   with_type(table.type, [&](auto stored) {
     pool.for_each(batch.tokens, 2, [&](int row) {
+      if (const float* features = batch.features ? batch.features[row] : nullptr) {
+        return static_cast<void>(std::copy_n(features, table.inputs, out.row(row)));
+      }
       const int token = batch.table.tokens(batch.slots[row])[batch.positions[row]] - first_token;
       if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
       const auto* source = find_row<decltype(stored)>(table, token);

@@ -81,6 +81,8 @@ struct Batch {
   const int32_t* sequence_starts;    // Each sequence's first row, and then `tokens`.
   const int32_t* sampled_rows;
   SlotTable table;
+  // Null, or for each token: null, or the row of an image's features that stands in for its embedding.
+  const float* const* features = nullptr;
 };
 
 // One layer's attention, and its part of the KV cache. In a block, each KV head has its keys as

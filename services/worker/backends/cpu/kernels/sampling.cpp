@@ -1,4 +1,5 @@
-// Chooses a token from each row of logits[sampled, vocabulary], and appends it to its slot.
+// Chooses a token from each row of logits[sampled, vocabulary], and appends it to its slot. Where the prompt goes on,
+// its own next token is scored instead.
 //
 // One thread takes a whole row, and sums in one chain for each lane. Top-k and top-p sort nothing: each searches for
 // the highest cut that keeps enough. reference/sampling.py is the definition.
@@ -75,8 +76,21 @@ class RowSampler {
         }
       }
     }
-    for (int token = 0; token < size_ && settings_.masked; token++) {
-      if (!table_.allows(slot_, token)) scores_[token] = -kInfinity;
+    if (settings_.masked) mask();
+  }
+
+  // A grammar mostly allows nearly all tokens, or nearly none.
+  void mask() {
+    for (int first = 0; first < size_; first += 32) {
+      const uint32_t allowed = table_.mask(slot_)[first / 32];
+      const int count = std::min(32, size_ - first);
+      if (allowed == 0) {
+        std::fill_n(scores_ + first, count, -kInfinity);
+        continue;
+      }
+      for (uint32_t banned = ~allowed & ~0u >> (32 - count); banned; banned &= banned - 1) {
+        scores_[first + __builtin_ctz(banned)] = -kInfinity;
+      }
     }
   }
 
@@ -132,15 +146,14 @@ class RowSampler {
   float *scores_, *weights_;
 };
 
-void write_logprobs(SampleResult& result, const float* logits, int width, float top, const Slot& settings) {
+void write_logprobs(SampleResult& result, const float* logits, int width, float top, int count, int wanted) {
   Vec sum{};
   for (int i = 0; i < width; i += kLanes) sum += exp(load_up_to(logits + i, width - i, -kInfinity) - top);
   const float log_sum = std::log(sum_lanes(sum));
   result.logprob = logits[result.token] - top - log_sum;
 
-  const int wanted = settings.logprobs;
   int* ids = result.top_ids;
-  for (int token = 0; token < settings.vocab_size && wanted > 0; token++) {
+  for (int token = 0; token < count && wanted > 0; token++) {
     if (token >= wanted && logits[token] <= logits[ids[wanted - 1]]) continue;
     int place = std::min(token, wanted - 1);
     for (; place > 0 && logits[ids[place - 1]] < logits[token]; place--) ids[place] = ids[place - 1];
@@ -153,12 +166,22 @@ void write_logprobs(SampleResult& result, const float* logits, int width, float 
 
 void sample(ThreadPool& pool, SampleResult* results, const Rows& logits, const Batch& batch) {
   pool.for_each(batch.sampled, [&](int row) {
-    const int fed = batch.sampled_rows[row], slot = batch.slots[fed];
-    const float top = finite_max(logits.row(row), logits.width);
-    if (std::isnan(top)) return void(results[row].token = kFailedToken);
-    results[row].token = RowSampler(batch.table, slot, batch.positions[fed] + 1, logits.row(row)).choose();
+    const int fed = batch.sampled_rows[row], slot = batch.slots[fed], position = batch.positions[fed] + 1;
     const Slot& settings = batch.table.settings(slot);
-    if (settings.logprobs >= 0) write_logprobs(results[row], logits.row(row), logits.width, top, settings);
+    const bool in_prompt = position < settings.prompt_length;
+    const float *own = logits.row(row), top = finite_max(own, logits.width);
+    SampleResult& result = results[row];
+    result.token = in_prompt ? batch.table.tokens(slot)[position] : kFailedToken;
+    result.rank = 0;
+    if (std::isnan(top)) return;
+    if (in_prompt) {
+      const auto is_higher = [chosen = own[result.token]](float logit) { return logit > chosen; };
+      result.rank = 1 + static_cast<int>(std::count_if(own, own + settings.vocab_size, is_higher));
+    } else {
+      result.token = RowSampler(batch.table, slot, position, own).choose();
+    }
+    const int wanted = in_prompt ? settings.prompt_logprobs : settings.logprobs;
+    if (wanted >= 0) write_logprobs(result, own, logits.width, top, settings.vocab_size, wanted);
   });
   // Only now: until here, a sequence's later rows were reading its draft from these places.
   for (int row = 0; row < batch.sampled; row++) {

@@ -1,4 +1,5 @@
-// Chooses a token from each row of logits[sampled, width]. reference/sampling.py is the definition.
+// Chooses a token from each row of logits[sampled, width], or scores the next one where the prompt goes on.
+// reference/sampling.py is the definition.
 //
 // A block takes a row. Thread t has the tokens t, t + threads, and so on, and sums go through one fixed tree; the only
 // atomics count whole numbers. So the result depends on the block's size, which `width` sets, and on nothing else.
@@ -158,24 +159,31 @@ DEVICE int draw(const float* scores, float top, const Slot& settings, int positi
   }
 }
 
-DEVICE void write_logprobs(SampleResult& result, const float* logits, int width, int token, const Slot& settings) {
+DEVICE int rank_of(const float* logits, int count, int token) {
+  const float own = logits[token];
+  float higher = 0;  // Whole numbers this small are exact.
+  UNROLL_8 for (int i = thread(); i < count; i += threads()) higher += logits[i] > own ? 1.f : 0.f;
+  return 1 + static_cast<int>(reduce_block(higher, Sum()));
+}
+
+DEVICE void write_logprobs(SampleResult& result, const float* logits, int width, int token, int count, int wanted) {
   const float top = value_of(reduce_block(own_best(logits, width), Max()));
   float sum = 0;
   UNROLL_8 for (int i = thread(); i < width; i += threads()) sum += fast_exp2((logits[i] - top) * kLog2E);
   const float log_sum = logf(reduce_block(sum, Sum()));
   if (thread() == 0) result.logprob = logits[token] - top - log_sum;
 
-  Ranked own = settings.logprobs ? own_best(logits, settings.vocab_size) : 0;
-  for (int place = 0; place < settings.logprobs; place++) {
+  Ranked own = wanted ? own_best(logits, count) : 0;
+  for (int place = 0; place < wanted; place++) {
     if (reduce_block(own, Max()) != own) continue;
     result.top_ids[place] = token_of(own), result.top_values[place] = value_of(own) - top - log_sum;
-    own = own_best(logits, settings.vocab_size, own);
+    own = own_best(logits, count, own);
   }
 }
 
 }  // namespace
 
-// `results` is a SampleResult for each row, and `scratch` is as large as `logits`.
+// `results` is a zeroed SampleResult for each row, and `scratch` is as large as `logits`.
 extern "C" __global__ void __launch_bounds__(1024, 1)
     sample(int* results, float* scratch, const float* logits, SlotTable table, const int* slots, const int* positions,
            const int* sampled_rows, int width) {
@@ -185,6 +193,13 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   logits += Index(blockIdx.x) * width, scratch += Index(blockIdx.x) * width;
 
   Ranked best = checked_best(logits, settings.vocab_size, width);
+  if (position < settings.prompt_length) {
+    const int token = table.tokens(slot)[position];
+    const int rank = best == kNotFinite ? 0 : rank_of(logits, settings.vocab_size, token);
+    if (thread() == 0) result.token = token, result.rank = rank;
+    if (rank) write_logprobs(result, logits, width, token, settings.vocab_size, settings.prompt_logprobs);
+    return;
+  }
   if (best == kNotFinite) {
     if (thread() == 0) result.token = kFailedToken;
     return;
@@ -196,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   }
   const int token = settings.temperature == 0 ? token_of(best) : draw(scores, value_of(best), settings, position);
   if (thread() == 0) result.token = token;
-  if (settings.logprobs >= 0) write_logprobs(result, logits, width, token, settings);
+  if (settings.logprobs >= 0) write_logprobs(result, logits, width, token, settings.vocab_size, settings.logprobs);
 }
 
 // A launch of its own: until every row is sampled, a sequence's later rows read its draft from these places.

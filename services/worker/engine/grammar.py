@@ -1,0 +1,104 @@
+"""Grammars: compiled away from the step loop, and followed on it."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...protocol.grammar_pb2 import Spellings
+from .matcher import Matcher, Vocabulary
+
+_KEPT = 32
+
+
+class Opening(NamedTuple):
+    """The marker after which a grammar starts. A token may hold any part of it, and the grammar's first bytes too."""
+
+    marker: bytes
+    spellings: list[bytes]
+    byte_tokens: dict[int, int]  # The token that is just this byte.
+    # For each length of the marker's start that an answer may end in: the tokens that would complete it, and go on
+    # with bytes that the grammar refuses.
+    misfits: list[list[int]]
+
+    def rest(self, text: bytes) -> list[int] | None:
+        """What follows the marker in `text`, as tokens. None: some byte has no token of its own."""
+        rest = text.partition(self.marker)[2]
+        return [self.byte_tokens[byte] for byte in rest] if self.byte_tokens.keys() >= set(rest) else None
+
+
+class Follower:
+    """One answer's way through a grammar, and through any free text before it."""
+
+    def __init__(self, matcher: Matcher, opening: Opening | None) -> None:
+        self._matcher, self._opening = matcher, opening  # The opening is dropped once it has passed.
+        self._matched = 0  # How many of the marker's bytes the answer ends in.
+
+    @property
+    def misfits(self) -> list[int] | None:
+        """Until the grammar starts, the only tokens that may not come next. None from then on."""
+        return self._opening.misfits[self._matched] if self._opening else None
+
+    @property
+    def accepts(self) -> bool:
+        return not self._opening and self._matcher.accepts
+
+    def mask(self) -> NDArray[np.int32]:
+        return self._matcher.mask()
+
+    def advance(self, tokens: Sequence[int]) -> bool:
+        """Return whether the answer is now whole, and can take nothing more."""
+        if not (opening := self._opening):
+            return bool(tokens) and self._matcher.consume(tokens)
+        marker, spellings = opening.marker, opening.spellings
+        for count, token in enumerate(tokens, 1):
+            text = marker[: self._matched] + (spellings[token] if token < len(spellings) else b"")
+            if marker in text:
+                self._opening = None
+                return self.advance([*(opening.rest(text) or ()), *tokens[count:]])
+            self._matched = max(length for length in range(len(marker)) if text.endswith(marker[:length]))
+        return False
+
+
+class Grammars:
+    """Those of one tokenizer. Any thread may call `follow`, which is slow the first time for each grammar."""
+
+    def __init__(self, spellings: Spellings) -> None:
+        self.spellings = spellings
+        self._lock = threading.Lock()
+        self._compile = functools.lru_cache(_KEPT)(self._compile_anew)
+
+    def follow(self, grammar: str, starts_after: bytes) -> Follower:
+        matcher, opening = self._compile(grammar, starts_after)
+        return Follower(matcher.copy(), opening)
+
+    def _compile_anew(self, grammar: str, marker: bytes) -> tuple[Matcher, Opening | None]:
+        with self._lock:
+            vocabulary = self._indexed
+        matcher = vocabulary.compile(grammar)
+        return matcher, self._find_opening(matcher.copy(), marker) if marker else None
+
+    @functools.cached_property
+    def _tokens(self) -> list[bytes]:
+        return list(self.spellings.tokens)
+
+    @functools.cached_property
+    def _indexed(self) -> Vocabulary:
+        return Vocabulary(self._tokens, self.spellings.special_ids)
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        special = set(self.spellings.special_ids)
+        return {text[0]: token for token, text in enumerate(self._tokens) if len(text) == 1 and token not in special}
+
+    def _find_opening(self, matcher: Matcher, marker: bytes) -> Opening:
+        opening, last = Opening(marker, self._tokens, self._byte_tokens, []), marker[-1]
+        closers = [(token, text) for token, text in enumerate(self._tokens) if last in text]
+        for length in range(len(marker)):
+            rests = ((token, opening.rest(marker[:length] + text)) for token, text in closers)
+            misfits = [token for token, rest in rests if rest is None or (rest and not matcher.would_take(rest))]
+            opening.misfits.append(misfits)
+        return opening

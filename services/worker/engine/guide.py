@@ -1,0 +1,91 @@
+"""Which tokens an answer may take next, where that changes as it grows: by a grammar, `bad_words` and `min_tokens`.
+
+A mask depends only on the request and the answer so far, so any worker can go on from the tokens alone. Every rule must
+allow a token. A stop token is allowed only where the grammar accepts. When the rules leave nothing, the answer ends if
+its grammar accepts it, and else the request fails.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.errors import RequestError
+from ...common.units import ceil_div
+from ...protocol.common_pb2 import Sampling
+from .grammar import Follower
+
+Mask = NDArray[np.int32]  # A bit for each token, set where it may be chosen.
+
+
+def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
+    ids, words = np.fromiter(tokens, np.uint32), np.zeros(ceil_div(vocab_size, 32), np.uint32)
+    ids = ids[ids < vocab_size]
+    np.bitwise_or.at(words, ids // 32, np.uint32(1) << ids % 32)
+    return words.view(np.int32)
+
+
+class Guide:
+    def __init__(
+        self,
+        sampling: Sampling,
+        vocab_size: int,
+        stop_ids: Collection[int],
+        bad_words: Iterable[Sequence[int]] = (),
+        follower: Follower | None = None,
+    ) -> None:
+        self._vocab_size, self._min_tokens, self._follower = vocab_size, sampling.min_tokens, follower
+        self._answer: list[int] = []
+        self._all = np.packbits(np.arange(ceil_div(vocab_size, 32) * 32) < vocab_size, bitorder="little").view(np.int32)
+        self._stops = mask_of(stop_ids, vocab_size)
+        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # Of bad words, by their starts.
+        for *start, last in bad_words:
+            self._endings[tuple(start)].append(last)
+        self._fixed: list[tuple[str, Mask]] = []  # Each rule has the name of its field.
+        if sampling.allowed_token_ids:
+            self._fixed.append(("allowed_token_ids", mask_of(sampling.allowed_token_ids, vocab_size)))
+        if single := self._endings.pop((), None):
+            self._fixed.append(("bad_words", ~mask_of(single, vocab_size)))
+        self._start_lengths = {len(start) for start in self._endings}
+
+    @property
+    def settled(self) -> bool:
+        """Whether the next mask is also every later one."""
+        return not (self._follower or self._endings) and len(self._answer) >= self._min_tokens
+
+    def advance(self, tokens: Sequence[int]) -> bool:
+        """Return whether they complete the grammar."""
+        self._answer += tokens
+        return bool(self._follower and self._follower.advance(tokens))
+
+    def next_mask(self) -> Mask | None:
+        """None if the answer must end here. Raises RequestError if it can neither end nor go on."""
+        follower, answer, rules = self._follower, self._answer, []
+        accepts = bool(follower and follower.accepts)
+        if follower:
+            grammar = self._grammar_mask(follower)
+            rules.append(("structured_output", grammar | self._stops if accepts else grammar))
+            if not accepts:
+                rules.append(("stop_token_ids", ~self._stops))
+        rules += self._fixed
+        if len(answer) < self._min_tokens:
+            rules.append(("min_tokens", ~self._stops))
+        if banned := [last for count in self._start_lengths for last in self._endings.get(tuple(answer[-count:]), ())]:
+            rules.append(("bad_words", ~mask_of(banned, self._vocab_size)))
+        mask = self._all
+        for count, (field, rule) in enumerate(rules):
+            if (mask := mask & rule).any():
+                continue
+            if accepts:
+                return None
+            others = dict.fromkeys(name for name, _ in rules[:count] if name not in (field, "stop_token_ids"))
+            beside = f"together with {' and '.join(others)}, " * bool(others)
+            raise RequestError(field, f"{beside}it leaves no token to choose after {len(answer)} of the answer")
+        return mask
+
+    def _grammar_mask(self, follower: Follower) -> Mask:
+        if (misfits := follower.misfits) is not None:
+            return ~mask_of(misfits, self._vocab_size)
+        mask, width = follower.mask(), len(self._all)
+        return mask[:width] if len(mask) >= width else np.pad(mask, (0, width - len(mask)))

@@ -1,0 +1,70 @@
+"""Images, as the engine sees them: rows of features that stand in for some tokens' embeddings."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...protocol.image_pb2 import Image, ImagePlace
+from .sequence import Sequence
+from .step import Features
+
+
+class Encoder(Protocol):
+    """A vision tower, with its projection. Only rank 0 has one."""
+
+    @property
+    def width(self) -> int:
+        """The language model's hidden size."""
+        ...
+
+    def encode(self, image: Image) -> NDArray[np.float32]:
+        """[rows, width], the same bits every time. One thread calls it, beside the step loop.
+
+        An exception fails the requests that need this image, and no others.
+        """
+        ...
+
+
+class FeatureCache:
+    """By an image's hash. The least recently used go first, but a sequence keeps hold of those that it still needs."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._room = most_bytes
+        self._entries: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+
+    def get(self, digest: bytes) -> NDArray[np.float32] | None:
+        if digest in self._entries:
+            self._entries.move_to_end(digest)
+        return self._entries.get(digest)
+
+    def put(self, digest: bytes, features: NDArray[np.float32]) -> None:
+        """The cache must not have them yet."""
+        self._entries[digest] = features
+        self._room -= features.nbytes
+        while self._room < 0:
+            self._room += self._entries.popitem(last=False)[1].nbytes
+
+
+def lacking(sequence: Sequence, start: int) -> list[ImagePlace]:
+    """The images that it needs, and does not hold, to be fed from `start` on."""
+    return [
+        place
+        for place in sequence.images
+        if place.starts[-1] + place.counts[-1] > start and place.hash not in sequence.features
+    ]
+
+
+def features_between(sequence: Sequence, start: int, end: int, first_row: int) -> Iterator[Features]:
+    """For a step that feeds the positions from `start` up to `end`, from its row `first_row` on."""
+    for place in sequence.images:
+        taken, runs = 0, bisect.bisect_left(place.starts, end)
+        for first, count in zip(place.starts[:runs], place.counts[:runs], strict=True):
+            low, high = max(first, start), min(first + count, end)
+            if low < high:
+                rows = sequence.features[place.hash][taken + low - first : taken + high - first]
+                yield Features(first_row + low - start, rows)
+            taken += count
