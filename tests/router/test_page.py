@@ -93,7 +93,7 @@ def test_a_conversation_shows_reasoning_errors_and_markup_as_text(page):
     assert (answer.locator(".reasoning").inner_text(), answer.locator(".text").inner_text()) == (THOUGHT, MARKUP)
     assert "<b>not that</b>" in ask(page, "refuse").locator(".error").inner_text()
     expect(page.get_by_label("Message")).to_have_value("refuse")
-    page.get_by_label("Most tokens").fill("2")
+    page.get_by_label("Max tokens").fill("2")
     answer = ask(page, "[greet]")
     assert answer.locator(".text").inner_text() == "Hello there" and "Cut off" in answer.inner_text()
     assert [turn["content"] for turn in page.sent[-1]["messages"]] == [
