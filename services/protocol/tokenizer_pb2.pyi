@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("input", "max_tokens", "is_context", "traceparent", "truncate_to", "structured_output", "bad_words")
+    __slots__ = ("input", "max_tokens", "is_context", "traceparent", "truncate_to", "structured_output", "bad_words", "only_ids")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class EncodeRequest(_message.Message):
     TRUNCATE_TO_FIELD_NUMBER: _ClassVar[int]
     STRUCTURED_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_IDS_FIELD_NUMBER: _ClassVar[int]
     input: _inference_pb2.TokenizeRequest
     max_tokens: int
     is_context: bool
@@ -25,7 +26,8 @@ class EncodeRequest(_message.Message):
     truncate_to: int
     structured_output: _common_pb2.StructuredOutput
     bad_words: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ...) -> None: ...
+    only_ids: bool
+    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ..., only_ids: bool = ...) -> None: ...
 
 class GetSpellingsRequest(_message.Message):
     __slots__ = ()
@@ -48,13 +50,21 @@ class EncodeResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.Image, _Mapping]]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ...) -> None: ...
 
 class Parsing(_message.Message):
-    __slots__ = ("tools",)
+    __slots__ = ("tools", "call_format", "one_call", "reasoning_parser", "is_thinking")
     TOOLS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ONE_CALL_FIELD_NUMBER: _ClassVar[int]
+    REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
+    IS_THINKING_FIELD_NUMBER: _ClassVar[int]
     tools: _containers.RepeatedCompositeFieldContainer[_common_pb2.Tool]
-    def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ...) -> None: ...
+    call_format: str
+    one_call: bool
+    reasoning_parser: str
+    is_thinking: bool
+    def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
-    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source")
+    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,12 +77,14 @@ class TokenizerInfo(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     fingerprint: _containers.ScalarMap[str, str]
     names: _containers.RepeatedScalarFieldContainer[str]
     source: str
-    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ...) -> None: ...
+    max_images: int
+    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
     __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens")

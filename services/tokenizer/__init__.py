@@ -1,1 +1,1 @@
-"""The tokenizer: chat templates, tokens, incremental text and stop strings. It runs without torch."""
+"""The tokenizer: chat templates, tokens, incremental text, parsers and grammars. It runs without torch."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..protocol import tokenizer_pb2
 from .mistral import MistralTokenizer
+from .parsing.answer_parser import AnswerParser
 from .stop_strings import StopMatcher
 from .vocabulary import Vocabulary
 
@@ -15,16 +16,31 @@ _MOST_BYTES_A_CHARACTER = 4
 class AnswerText:
     """Its state follows from the `OpenAnswer` and the tokens alone, however they were grouped into frames."""
 
-    def __init__(self, vocabulary: Vocabulary | MistralTokenizer, opened: tokenizer_pb2.OpenAnswer) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary | MistralTokenizer,
+        opened: tokenizer_pb2.OpenAnswer,
+        parser: AnswerParser | None = None,
+    ) -> None:
+        """A parser is given the replayed text, and its markers are not skipped. The rest is the caller's to push."""
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if opened.skip_special_tokens else frozenset()
-        self._matcher = StopMatcher(opened.stop, opened.include_stop_str_in_output) if opened.stop else None
+        if parser:
+            self._skipped -= set(map(vocabulary.find, parser.markers))
+        self._matcher = None
+        if opened.stop:
+            free_tokens = opened.min_tokens - len(opened.replayed_ids)
+            self._matcher = StopMatcher(opened.stop, opened.include_stop_str_in_output, free_tokens)
         self._silent_ids = frozenset(() if opened.include_stop_str_in_output else opened.stop_token_ids)
         self._utf8 = _Utf8Decoder("replace")
         self._begun = self._stopped = False
         for token in opened.prompt_tail:
             self._decode(token)
-        self._replay(opened.replayed_ids, max(map(len, opened.stop), default=0))
+        longest_stop = max(map(len, opened.stop), default=0)
+        if not parser:
+            self._replay(opened.replayed_ids, longest_stop)
+        elif opened.replayed_ids:
+            parser.push(self._replay_whole(opened.replayed_ids, longest_stop))
 
     def push(self, tokens: Sequence[int], last: bool) -> tuple[str, int]:
         """Return the text that can be sent, and how many of the tokens it took to complete a stop string, or 0."""
@@ -57,6 +73,13 @@ class AnswerText:
         text = "".join(map(self._decode, reversed(tail)))
         if self._matcher:
             self._matcher.hold_end_of(text)
+
+    def _replay_whole(self, tokens: Sequence[int], longest_stop: int) -> str:
+        """The text that has been sent. It is read in one piece, which takes a fraction of a microsecond a token."""
+        unseen = self._silent_ids | self._skipped
+        seen = [token for token in tokens if token not in unseen]
+        text = "".join(map(self._decode, seen[:1])) + self._utf8.decode(b"".join(map(self._vocabulary.spell, seen[1:])))
+        return text[:-longest_stop] + self._matcher.hold_end_of(text[-longest_stop:]) if self._matcher else text
 
     def _decode(self, token: int) -> str:
         if token in self._skipped:

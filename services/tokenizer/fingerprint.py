@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from ..common.settings import TokenizerSettings
+
 
 def fingerprint(tokenizer: Any) -> dict[str, str]:
     """A hash of each part, so that a router can say which one differs."""
@@ -14,4 +16,16 @@ def fingerprint(tokenizer: Any) -> dict[str, str]:
         "special tokens": tokenizer.special_tokens_map,
         "chat template": tokenizer.chat_template,
     }
-    return {name: hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest() for name, part in parts.items()}
+    return {name: _digest(part) for name, part in parts.items()}
+
+
+def with_settings(parts: dict[str, str], settings: TokenizerSettings) -> dict[str, str]:
+    variables = json.loads(settings.default_chat_template_kwargs or "{}")
+    return parts | {
+        "chat template": _digest([parts["chat template"], variables, settings.enable_auto_tool_choice]),
+        "parsers": _digest([settings.tool_call_parser, settings.reasoning_parser]),
+    }
+
+
+def _digest(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()

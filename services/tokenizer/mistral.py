@@ -2,13 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from ..common.errors import RequestError, brief
-from ..protocol import common_pb2, inference_pb2
-from .prompts import PromptEncoder, read_turns
+from ..protocol import inference_pb2
+from .json_text import dump
+from .prompts import PromptEncoder, use_mistral_ids
+from .turns import Turn, read_tools, read_turns, text_of
 
 # In order of preference. A SentencePiece file's name says which form of chat the model knows.
 FILENAMES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1", "v7", "v3m1", "v3", "v2", "v1")))
@@ -30,6 +31,7 @@ class MistralTokenizer:
             self._spellings = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
         else:
             self._spellings = [_piece_bytes(piece) for piece in self.text.vocab()]
+        self._special_names = {self._spellings[token]: token for token in self.special_ids}
         self.longest_token = max(map(len, self._spellings))
         self.fingerprint = {
             "vocabulary": hashlib.sha256(path.read_bytes()).hexdigest(),
@@ -39,6 +41,9 @@ class MistralTokenizer:
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         kept = [token for token in ids if not (skip_special_tokens and token in self.special_ids)]
         return b"".join([*map(self.spell_first, kept[:1]), *map(self.spell, kept[1:])]).decode(errors="replace")
+
+    def find(self, marker: str) -> int | None:
+        return self._special_names.get(marker.encode())
 
     def spell(self, token: int) -> bytes:
         """A model may have more rows than its tokenizer has tokens."""
@@ -51,8 +56,13 @@ class MistralTokenizer:
 
 
 class MistralPromptEncoder(PromptEncoder):
-    def _prepare(self, messages: Sequence[common_pb2.Message]) -> str:
-        return "".join(message.content for message in messages)
+    def _prepare(self, request: inference_pb2.TokenizeRequest) -> str:
+        """Only to judge its length."""
+        calls = (call.arguments for message in request.messages for call in message.tool_calls)
+        return "".join([*map(text_of, request.messages), *calls, *(tool.description for tool in request.chat.tools)])
+
+    def _takes_variable(self, name: str) -> bool:
+        return name == "reasoning_effort"
 
     def _encode_request(self, request: inference_pb2.TokenizeRequest, text: str, special: bool) -> Any:
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -60,13 +70,32 @@ class MistralPromptEncoder(PromptEncoder):
         if not request.messages:
             return self._encode(text, special)
         turns: Any = read_turns(request.messages, knows_developer=False)
+        use_mistral_ids(turns)
         for turn in turns:
-            turn.pop("name", None)  # Mistral's chats have no place for a speaker's name.
+            self._adapt(turn)
+        if request.chat.continue_final_message:
+            if turns[-1]["role"] != "assistant":
+                raise RequestError(
+                    "continue_final_message", "Mistral's tokenizer can only continue an assistant's turn"
+                )
+            turns[-1]["prefix"] = True
+        tools: Any = read_tools(request.chat.tools) or None
+        variables = self.template_variables(request.chat.chat_template_kwargs)
         try:
-            ids = self._tokenizer.chat.encode_chat_completion(ChatCompletionRequest(messages=turns)).tokens
+            chat: Any = ChatCompletionRequest(messages=turns, tools=tools, **variables)
+            ids = self._tokenizer.chat.encode_chat_completion(chat).tokens
         except Exception as error:  # Its checks raise several kinds, assertions among them.
             raise RequestError("messages", f"Mistral's tokenizer refused them: {brief(error)}") from None
         return self._encode("", special) + ids
+
+    def _adapt(self, turn: Turn) -> None:
+        if turn["role"] != "tool":
+            turn.pop("name", None)  # Mistral's chats have no place for a speaker's name.
+        for call in turn.get("tool_calls", ()):
+            call["function"]["arguments"] = dump(call["function"]["arguments"])
+        turn.pop("reasoning_content", None)
+        if (reasoning := turn.pop("reasoning", None)) and self._tokenizer.find("[THINK]") is not None:
+            turn["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": turn["content"]}]
 
     def _encode(self, text: str, special: bool) -> Any:
         try:

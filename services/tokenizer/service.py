@@ -1,6 +1,7 @@
 """The tokenizer's gRPC service."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from ..common.errors import RequestError
+from ..common.errors import Diagnosis, RequestError
 from ..common.pairing import source_of
 from ..common.reporter import Reporter
 from ..common.request_limits import SHORT_PROMPT_BYTES
@@ -17,11 +18,14 @@ from ..common.rpc import InternalServer
 from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
 from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
-from ..protocol import inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
+from ..protocol import grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
+from .answer_rules import AnswerRules, check_parser_flags
 from .answer_text import AnswerText
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, with_settings
+from .grammars.checker import Draft, GrammarChecker
 from .loading import block_torch, load_tokenizer
 from .mistral import MistralPromptEncoder, MistralTokenizer
+from .parsing.answer_parser import AnswerParser, Ending
 from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
 
@@ -37,18 +41,23 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._jobs: dict[int, int] = {}  # The thread of each that is under way, oldest first.
         self._job_ids = itertools.count()
         self._loaded = threading.Event()
+        self._spellings = functools.cache(self._spell_all)
         # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
         self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
 
-    def load(self, tokenizer: Any) -> tokenizer_pb2.TokenizerInfo:
+    def load(self, tokenizer: Any, settings: TokenizerSettings) -> tokenizer_pb2.TokenizerInfo:
         if isinstance(tokenizer, MistralTokenizer):
             self._vocabulary: Vocabulary | MistralTokenizer = tokenizer
-            self._encoder: PromptEncoder = MistralPromptEncoder(tokenizer, tokenizer.longest_token)
+            self._encoder: PromptEncoder = MistralPromptEncoder(tokenizer, tokenizer.longest_token, settings)
             parts = tokenizer.fingerprint
         else:
             self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-            self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token)
+            self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token, settings)
             parts = fingerprint(tokenizer)
+        _check_template_variables(self._encoder)
+        parts = with_settings(parts, settings)
+        self._rules = AnswerRules(settings, self._vocabulary)
+        self._checker = GrammarChecker(self._spellings, tokenizer.eos_token_id)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._info.MergeFrom(
             tokenizer_pb2.TokenizerInfo(vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts)
@@ -63,18 +72,27 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self, request: tokenizer_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
-        lane = self._short_lane if request.input.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
-        ids = lane.submit(self._encode, request)
+        lane = self._short_lane if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
+        encoded = lane.submit(self._encode, request)
 
         def give_up() -> None:
-            ids.cancel()
+            encoded.cancel()
 
         if not context.add_callback(give_up):
             give_up()
         try:
-            return ids.result()
+            response, grammar = encoded.result()
+            if grammar and context.is_active():  # Off the lanes, where it would hold up prompts.
+                response.constraints.grammar = self._checker.check(grammar)
+        except RequestError as error:
+            return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
         except CancelledError:  # The caller has left.
             return tokenizer_pb2.EncodeResponse()
+        return response
+
+    def GetSpellings(self, _: tokenizer_pb2.GetSpellingsRequest, __: grpc.ServicerContext) -> grammar_pb2.Spellings:
+        self._loaded.wait()
+        return self._spellings()
 
     def Decode(
         self, request: inference_pb2.DetokenizeRequest, _: grpc.ServicerContext
@@ -89,13 +107,14 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
     ) -> Iterator[tokenizer_pb2.TextFrame]:
         self._loaded.wait()
         answers: dict[int, AnswerText] = {}
+        parsers: dict[int, AnswerParser] = {}
         spans: dict[int, Span] = {}
         with self._server.router_stream(context):
             try:
                 yield tokenizer_pb2.TextFrame(info=self._info)
                 for frame in frames:
                     with self._job():
-                        reply = self._decode_frame(frame, answers, spans)
+                        reply = self._decode_frame(frame, answers, parsers, spans)
                     yield reply
             finally:
                 for span in spans.values():
@@ -109,24 +128,50 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         finally:
             del self._jobs[job]
 
-    def _encode(self, request: tokenizer_pb2.EncodeRequest) -> tokenizer_pb2.EncodeResponse:
+    def _spell_all(self) -> grammar_pb2.Spellings:
+        special_ids = sorted({*self._vocabulary.special_ids, *self._rules.marker_ids.values()})
+        return grammar_pb2.Spellings(
+            tokens=map(self._vocabulary.spell, range(self._vocabulary.size)), special_ids=special_ids
+        )
+
+    def _encode(self, request: tokenizer_pb2.EncodeRequest) -> tuple[tokenizer_pb2.EncodeResponse, Draft | None]:
         span = self._tracer.child("encode", request.traceparent)
         try:
             with self._job():
-                ids = self._encoder.encode(request.input, request.max_tokens, request.is_context)
-        except RequestError as error:
+                response, grammar = self._prepare(request)
+        except RequestError:
             span.end(error="invalid")
-            return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
-        span.end({"tokenyard.tokens": len(ids)})
-        return tokenizer_pb2.EncodeResponse(token_ids=ids)
+            raise
+        span.end({"tokenyard.tokens": len(response.token_ids)})
+        return response, grammar
+
+    def _prepare(self, request: tokenizer_pb2.EncodeRequest) -> tuple[tokenizer_pb2.EncodeResponse, Draft | None]:
+        ids = self._encoder.encode(request.input, request.max_tokens, request.is_context, request.truncate_to > 0)
+        response = tokenizer_pb2.EncodeResponse(token_ids=ids[-request.truncate_to :])
+        if request.only_ids:
+            return response, None
+        plan = self._rules.plan(request, ids)
+        if plan.parsing:
+            response.parsing.CopyFrom(plan.parsing)
+        if plan.starts_after:
+            response.constraints.starts_after = plan.starts_after.encode()
+        for run in self._encoder.encode_bad_words(request.bad_words) if request.bad_words else ():
+            response.constraints.bad_words.add(token_ids=run)
+        return response, plan.grammar
 
     def _decode_frame(
-        self, frame: tokenizer_pb2.TokenFrame, answers: dict[int, AnswerText], spans: dict[int, Span]
+        self,
+        frame: tokenizer_pb2.TokenFrame,
+        answers: dict[int, AnswerText],
+        parsers: dict[int, AnswerParser],
+        spans: dict[int, Span],
     ) -> tokenizer_pb2.TextFrame:
         for opened in frame.opened:
             if opened.traceparent:
                 spans[opened.id] = self._tracer.child("detokenize", opened.traceparent)
-            answers[opened.id] = AnswerText(self._vocabulary, opened)
+            if opened.HasField("parsing"):
+                parsers[opened.id] = AnswerParser(opened.parsing, opened.call_id_seed)
+            answers[opened.id] = AnswerText(self._vocabulary, opened, parsers.get(opened.id))
         tokens, ended, end = list(frame.token_ids), set(frame.ended), 0
         texts, stopped = [], {}
         for answer_id, count in zip(frame.ids, frame.counts, strict=True):
@@ -135,17 +180,49 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             texts.append(text)
             if taken:
                 stopped[answer_id] = taken
+        parsed = _parse(frame, texts, stopped, parsers) if parsers else None
         for answer_id in (*ended, *frame.dropped):
+            parsers.pop(answer_id, None)
             answers.pop(answer_id, None)
             if span := spans.pop(answer_id, None):
                 span.end()
         spellings = [self._vocabulary.spell(token) for token in frame.spell]
-        return tokenizer_pb2.TextFrame(texts=texts, stopped=stopped, spellings=spellings, leaving=self._server.leaving)
+        return tokenizer_pb2.TextFrame(
+            texts=texts, stopped=stopped, spellings=spellings, leaving=self._server.leaving, parsed=parsed
+        )
+
+
+def _parse(
+    frame: tokenizer_pb2.TokenFrame, texts: list[str], stopped: dict[int, int], parsers: dict[int, AnswerParser]
+) -> dict[int, tokenizer_pb2.Parsed]:
+    """Leave only the content in `texts`, and return the rest."""
+    endings = dict.fromkeys(frame.ended, Ending.STOP_TOKEN) | dict.fromkeys(frame.cut_short, Ending.LENGTH)
+    endings |= dict.fromkeys(stopped, Ending.STOP_STRING)
+    parsed = {}
+    for index, answer_id in enumerate(frame.ids):
+        if parser := parsers.get(answer_id):
+            texts[index], rest = parser.push(texts[index], endings.get(answer_id))
+            if rest:
+                parsed[answer_id] = rest
+    return parsed
+
+
+def _check_template_variables(encoder: PromptEncoder) -> None:
+    try:
+        encoder.template_variables("")
+    except RequestError as error:
+        raise Diagnosis(
+            "--default-chat-template-kwargs would make every chat fail",
+            where="reading the flags",
+            because=error.reason,
+            fix="leave that out of the flag",
+        ) from None
 
 
 def run_tokenizer(
     model: str, where: ServiceSettings, settings: TokenizerSettings, pairing: PairingSettings, reporter: Reporter
 ) -> None:
+    check_parser_flags(settings)
     block_torch()
     names = pairing.served_model_name
     serves = tokenizer_pb2.TokenizerInfo(names=names or [model], source="" if names else source_of(model))
@@ -155,7 +232,7 @@ def run_tokenizer(
     reporter.listening(server.start())
     if settings.limit_mm_per_prompt:
         reporter.notice("--limit-mm-per-prompt changes nothing: a prompt can hold only text.")
-    info = service.load(load_tokenizer(model, reporter, settings))
+    info = service.load(load_tokenizer(model, reporter, settings), settings)
     watch("tokenizer", server, where.hang_timeout, service.mark)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")

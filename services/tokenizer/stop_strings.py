@@ -11,13 +11,17 @@ class StopMatcher:
     depend on where the pieces were cut.
     """
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], include_stop: bool, free_pieces: int = 0) -> None:
+        """A stop string that is completed within the first `free_pieces` does not count."""
         self._stops, self._include_stop = sorted(stops), include_stop
-        self._held = ""
+        self._held, self._free_pieces = "", free_pieces
 
     def push(self, piece: str) -> tuple[str, bool]:
         """Return the text that is now safe to send, and whether a stop string was met."""
         text = self._held + piece
+        if self._free_pieces > 0:
+            self._free_pieces -= 1
+            return self.hold_end_of(text), False
         # A match must end in the new piece, or it would have been found before.
         starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
         if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:

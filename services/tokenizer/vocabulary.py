@@ -23,13 +23,22 @@ class Vocabulary:
         pieces = backend.get_vocab(with_added_tokens=True)
         self.size: int = max(pieces.values()) + 1
         self.longest_token: int = max(map(len, pieces))
-        self.special_ids = frozenset(id for id, token in backend.get_added_tokens_decoder().items() if token.special)
+        added = backend.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.decode(self._anchor))
         self._spellings: dict[int, bytes] = {}
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def find(self, marker: str) -> int | None:
+        """The added token that is exactly this text."""
+        token: int | None = self._backend.token_to_id(marker)
+        return (
+            token if token is not None and token in self._added_ids and self.spell(token) == marker.encode() else None
+        )
 
     def spell(self, token: int) -> bytes:
         """What the token adds to a text that has already begun."""

@@ -1,0 +1,141 @@
+"""Decides, for a request, how its answer is parsed and which grammar holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..common.errors import Diagnosis, RequestError
+from ..common.settings import TokenizerSettings
+from ..protocol import common_pb2, tokenizer_pb2
+from .grammars.checker import Draft
+from .grammars.lark import Lark, literal
+from .grammars.structured import FIELD, structured_grammar
+from .json_text import load_object
+from .mistral import MistralTokenizer
+from .parsing.answer_parser import markers_of
+from .parsing.formats import FORMATS, CallFormat
+from .parsing.formats.base import Function, Inexpressible
+from .parsing.reasoning import GAP, REASONING_PARSERS
+from .turns import allows_several_calls, text_of, tool_choice
+from .vocabulary import Vocabulary
+
+_PROMPT_END_TOKENS = 16  # Room for a marker and some whitespace, at a byte a token.
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def check_parser_flags(settings: TokenizerSettings) -> None:
+    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
+        raise Diagnosis(
+            "--enable-auto-tool-choice needs --tool-call-parser",
+            where="reading the flags",
+            because="each family of models writes its tool calls in its own way",
+            fix="add --tool-call-parser with hermes (also for Qwen), llama3_json, minimax_m2 or mistral",
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    parsing: tokenizer_pb2.Parsing | None
+    grammar: Draft | None  # Not checked yet.
+    starts_after: str
+
+
+class AnswerRules:
+    def __init__(self, settings: TokenizerSettings, vocabulary: Vocabulary | MistralTokenizer) -> None:
+        self._settings, self._vocabulary = settings, vocabulary
+        self._reasoning = REASONING_PARSERS.get(settings.reasoning_parser or "")
+        markers = markers_of(settings.tool_call_parser, settings.reasoning_parser)
+        self.marker_ids = {marker: token for marker in markers if (token := vocabulary.find(marker)) is not None}
+
+    def plan(self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int]) -> Plan:
+        is_thinking = self._thinking(request, prompt_ids)
+        lark, parsing = Lark(self.marker_ids), tokenizer_pb2.Parsing()
+        if request.input.messages and is_thinking is not False:
+            parsing.reasoning_parser, parsing.is_thinking = self._settings.reasoning_parser or "", bool(is_thinking)
+        match tool_choice(request.input.chat):
+            case "required":
+                field, start = "tools", self._forced_calls(lark, request.input.chat, parsing)
+            case "auto":
+                content = structured_grammar(lark, request.structured_output)
+                field, start = (
+                    FIELD if content else "tools",
+                    self._free_calls(lark, request.input.chat, parsing, content),
+                )
+            case _:
+                field, start = FIELD, structured_grammar(lark, request.structured_output)
+        wanted = parsing if parsing.ByteSize() else None
+        if not start:
+            return Plan(wanted, None, "")
+        starts_after = ""
+        if self._reasoning and is_thinking:
+            start, starts_after = f"{literal(GAP)} ({start})", self._reasoning.end
+        elif self._reasoning and is_thinking is None:  # To wait for an end that may never come would enforce nothing.
+            thought = f"{lark.marker(self._reasoning.start)} {lark.text_through(self._reasoning.end)} {literal(GAP)}"
+            start = f"({thought})? ({start})"
+        users_grammar = request.structured_output.grammar if field == FIELD else ""
+        return Plan(wanted, Draft(lark.text(start), users_grammar, field, lark.fields), starts_after)
+
+    def _thinking(self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int]) -> bool | None:
+        if not self._reasoning:
+            return False
+        messages, end = request.input.messages, self._vocabulary.decode(prompt_ids[-_PROMPT_END_TOKENS:])
+        if not messages:
+            return self._reasoning.is_opened_by(end)
+        return self._reasoning.state(end, text_of(messages[-1]) if request.input.chat.continue_final_message else "")
+
+    def _forced_calls(self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing) -> str:
+        functions = self._offer(chat, parsing, all_strict=True)
+        plain = "arguments" if chat.tool_name else "list"
+        parsing.call_format = self._settings.tool_call_parser or plain
+        try:
+            calls = FORMATS[parsing.call_format].grammar(lark, functions, not parsing.one_call)
+        except Inexpressible:
+            parsing.call_format, calls = plain, FORMATS[plain].grammar(lark, functions, not parsing.one_call)
+        return f"{_opener(lark, FORMATS[parsing.call_format])} {calls}"
+
+    def _free_calls(
+        self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, content: str
+    ) -> str:
+        """`content` is the grammar for an answer that calls nothing, if it has one."""
+        if not (self._settings.enable_auto_tool_choice and self._settings.tool_call_parser):
+            raise RequestError(
+                "tool_choice",
+                '"auto", the default with tools, needs a server that was started with --enable-auto-tool-choice and '
+                '--tool-call-parser; "required", "none" and a named tool work without them',
+            )
+        parsing.call_format = self._settings.tool_call_parser
+        form, functions = FORMATS[parsing.call_format], self._offer(chat, parsing, all_strict=False)
+        if not content and not any(tool.strict for tool in chat.tools):
+            return ""
+        try:
+            calls = lark.rule(form.grammar(lark, functions, not parsing.one_call))
+        except Inexpressible as error:
+            reason = (
+                f"{parsing.call_format} writes arguments one by one, so a strict tool's schema must list them in "
+                "properties, with no rule that ties them together and no $ref outside $defs"
+            )
+            raise RequestError(error.field, reason) from None
+        if content:
+            return f"{content} | {_opener(lark, form)} {calls}"
+        if form.may_start_bare:  # So text must not start like a call.
+            text = lark.text_without(form.opener, r"/\s*[^\s{](?s:.*)/")
+            return f"{text} | {_opener(lark, form)} {calls}"
+        return f"{lark.text_without(form.opener)} | {lark.text_through(form.opener)} {calls}"
+
+    def _offer(
+        self, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, all_strict: bool
+    ) -> Sequence[Function]:
+        """The tools that may be called. They go into `parsing` too."""
+        parsing.one_call, functions = not allows_several_calls(chat), []
+        for index, tool in enumerate(chat.tools):
+            if chat.tool_name in ("", tool.name):
+                field, is_strict = f"tools[{index}].parameters", all_strict or tool.strict
+                schema = (load_object(field, tool.parameters) or _NO_ARGUMENTS) if is_strict else None
+                if schema and schema.get("type", "object") != "object":
+                    raise RequestError(field, 'its type must be "object"')
+                functions.append(Function(tool.name, schema, field))
+                parsing.tools.add(name=tool.name, parameters=tool.parameters, strict=is_strict)
+        return functions
+
+
+def _opener(lark: Lark, form: CallFormat) -> str:
+    return lark.marker(form.opener) + "?" * form.may_start_bare if form.opener else ""

@@ -1,0 +1,1 @@
+"""Writes and checks the grammars that a worker holds answers to."""

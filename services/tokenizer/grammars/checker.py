@@ -1,0 +1,95 @@
+"""Checks grammars in child processes.
+
+llguidance lets go of the GIL, but nothing can interrupt it, and a long chain of rules or of $refs overflows its stack.
+"""
+
+import contextlib
+import functools
+import json
+import queue
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ...common.errors import Failure, RequestError, brief
+from ...protocol.grammar_pb2 import Spellings
+from .lark import USERS_GRAMMAR
+
+MAX_CPU_SECONDS = 5.0
+MAX_MEBIBYTES = 512
+_PROCESSES = 3
+_CACHED_GRAMMARS = 128
+_PLACE = re.compile(r"(?:at )?(\d+)\(\d+\): ")
+_QUOTED_LINES = re.compile(r"\n *\d+ \|.*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Draft:
+    lark: str
+    users_grammar: str  # In Lark or GBNF, if `lark` refers to one.
+    field: str  # The one to blame, unless the fault is in one of these lines:
+    line_fields: Mapping[int, str]
+
+
+class GrammarChecker:
+    """Safe to use from several threads. A process starts only when all the others are busy."""
+
+    def __init__(self, spellings: Callable[[], Spellings], eos: int | None, seconds: float = MAX_CPU_SECONDS) -> None:
+        self._spellings, self._eos, self._seconds = spellings, eos, seconds
+        self._idle = queue.LifoQueue[subprocess.Popen[bytes] | None]()
+        for _ in range(_PROCESSES):
+            self._idle.put(None)
+        self._verdict = functools.lru_cache(_CACHED_GRAMMARS)(self._ask)
+
+    def check(self, draft: Draft) -> str:
+        """Return the grammar as a worker takes it."""
+        grammar, fault = self._verdict(draft.lark, draft.users_grammar)
+        if not fault:
+            return grammar
+        field, fault = draft.field, _QUOTED_LINES.sub("", fault)
+        if not draft.users_grammar and (place := _PLACE.match(fault)):  # A line of ours means nothing to the client.
+            field, fault = draft.line_fields.get(int(place[1]), field), fault[place.end() :]
+        raise RequestError(field, f"it cannot be enforced: {brief(ValueError(fault))}")
+
+    def _ask(self, lark: str, users_grammar: str) -> tuple[str, str]:
+        process = self._idle.get()
+        try:
+            if process is None or process.poll() is not None:
+                process = self._start()
+            if reply := _exchange(process, [lark, {USERS_GRAMMAR: users_grammar} if users_grammar else {}]):
+                grammar, fault = json.loads(reply)
+                return grammar, fault
+            match -process.wait():
+                case signal.SIGPROF:
+                    return "", f"it takes more than {self._seconds:g} s to compile"
+                case signal.SIGSEGV | signal.SIGBUS | signal.SIGABRT:
+                    return "", f"its rules are nested too deeply, or it takes more than {MAX_MEBIBYTES} MiB to compile"
+            raise _lost(process)
+        finally:
+            self._idle.put(process)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", f"{__package__}.checking_process"]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        spellings = self._spellings()
+        tokens = [token.hex() for token in spellings.tokens]
+        if not _exchange(process, [tokens, list(spellings.special_ids), self._eos, self._seconds, MAX_MEBIBYTES]):
+            raise _lost(process)
+        return process
+
+
+def _exchange(process: subprocess.Popen[bytes], message: object) -> bytes:
+    """Empty if the process has died."""
+    assert process.stdin and process.stdout
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(message).encode() + b"\n")
+        process.stdin.flush()
+    line = process.stdout.readline()
+    return line if line.endswith(b"\n") else b""
+
+
+def _lost(process: subprocess.Popen[bytes]) -> RequestError:
+    return RequestError("", f"the process that checks grammars ended with status {process.wait()}", Failure.INTERNAL)

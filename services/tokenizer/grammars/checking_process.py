@@ -1,0 +1,59 @@
+"""The child of `GrammarChecker`. It answers each line of JSON with one, and ends when its input does."""
+
+import contextlib
+import json
+import resource
+import signal
+import sys
+import threading
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
+
+_STACK_BYTES = 1 << 20  # Less than any thread of a worker has, so what passes here cannot crash one.
+
+
+class _Tokens:
+    """What `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], special_ids: list[int], eos: int | None) -> None:
+        self.tokens = tokens if eos is not None else [*tokens, b"<end>"]
+        self.eos_token_id = len(tokens) if eos is None else eos
+        self.special_token_ids = sorted({*special_ids, self.eos_token_id})
+        self._byte_ids = {token[0]: index for index, token in enumerate(tokens) if len(token) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
+
+
+def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[str, str]:
+    """The grammar, or its fault."""
+    try:
+        parts = [{"name": name, "lark_grammar": any_to_lark(text)} for name, text in others.items()]
+    except Exception as error:  # It raises plain exceptions.
+        return "", f'it has no "start:" rule, so it was read as GBNF: {error or type(error).__name__}'
+    grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if not matcher.is_error():
+        matcher.compute_bitmask()
+    fault = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    return grammar, "no text fits it" if fault.startswith("NoExtension") else fault
+
+
+def _serve() -> None:
+    tokens, special_ids, eos, seconds, mebibytes = json.loads(sys.stdin.readline())
+    tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(list(map(bytes.fromhex, tokens)), special_ids, eos)))
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, mebibytes << 20)):
+        with contextlib.suppress(ValueError):  # A lower limit is in force.
+            resource.setrlimit(limit, (most, most))
+    print(flush=True)
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # It counts processor time, and its signal ends the process.
+        print(json.dumps(_check(tokenizer, *json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve).start()

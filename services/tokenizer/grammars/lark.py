@@ -1,0 +1,56 @@
+"""Writes a grammar in llguidance's form of Lark."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..json_text import dump
+
+# Enough for JSON on one line or indented. Without a bound, a small model may write whitespace for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+ANY_TEXT = "/(?s:.*)/"
+USERS_GRAMMAR = "users"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+class Lark:
+    """Each method returns an expression. It adds the rules that this needs, one to a line."""
+
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the markers that are one token, which a grammar's text never matches."""
+        self._marker_ids = marker_ids
+        self._names: dict[str, str] = {}  # By their bodies.
+        self.fields: dict[int, str] = {}  # The request's field that a line comes from.
+
+    def text(self, start: str) -> str:
+        return "".join(f"{name}: {body}\n" for body, name in self._names.items()) + f"start: {start}\n"
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"r{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"T{len(self._names)}")
+
+    def json(self, schema: dict[str, Any], field: str) -> str:
+        """A schema's own options for llguidance are replaced, since they could have it ignore keywords."""
+        self.fields[len(self._names) + 1] = field
+        return self.rule("%json " + dump(schema | {"x-guidance": _JSON_OPTIONS}))
+
+    def is_token(self, marker: str) -> bool:
+        return marker in self._marker_ids
+
+    def marker(self, marker: str) -> str:
+        return f"<[{self._marker_ids[marker]}]>" if self.is_token(marker) else literal(marker)
+
+    def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
+        """llguidance has a fast path for any text, and none for text that lacks a string."""
+        return self.terminal(text if self.is_token(marker) else f"{text} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+
+    def text_through(self, marker: str, least: int = 0, most: int | None = None) -> str:
+        """Any text of that many characters, and then the marker's first appearance."""
+        text = ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        both = f"{self.text_without(marker, text)} {self.marker(marker)}"
+        return both if self.is_token(marker) else self.terminal(both)

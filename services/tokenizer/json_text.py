@@ -1,0 +1,49 @@
+"""JSON that arrives as text, from a request or from a model."""
+
+import json
+from typing import Any, NoReturn
+
+from ..common.errors import RequestError, brief
+
+
+def dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def load(text: str) -> Any:
+    """Raises ValueError, also for what Python reads and nothing else takes: NaN, and half a surrogate pair."""
+    try:
+        value = json.loads(text)
+        dump(value).encode()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return value
+
+
+def load_object(field: str, text: str) -> dict[str, Any]:
+    """No text stands for an empty object."""
+    try:
+        value = load(text.strip() or "{}")
+    except ValueError as error:
+        raise RequestError(field, f"it is not valid JSON: {brief(error)}") from None
+    if not isinstance(value, dict):
+        raise RequestError(field, "it must be a JSON object")
+    return value
+
+
+def kind_of(text: str) -> str | None:
+    """Its type as a schema names it, with "number" for integers too. None if it is not JSON."""
+    try:
+        value = json.loads(text, parse_int=float, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return None
+    return kind_of_value(value)
+
+
+def kind_of_value(value: Any) -> str:
+    kinds = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
+    return kinds.get(type(value), "null")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)

@@ -1,0 +1,1 @@
+"""Splits an answer's text into reasoning, content and tool calls."""

@@ -1,0 +1,65 @@
+"""The tool calls of one answer, as a format's parser finds them."""
+
+import hashlib
+import string
+from collections.abc import Callable
+
+from ...protocol import common_pb2, tokenizer_pb2
+from ..json_text import kind_of
+from .reader import Malformed, Reader, Reading
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def make_id(source: str, length: int) -> str:
+    return "".join(_ID_CHARACTERS[byte % 62] for byte in hashlib.shake_128(source.encode()).digest(length))
+
+
+class Calls:
+    """A call that has been opened is on its way to the client, and cannot be taken back."""
+
+    def __init__(self, parsing: tokenizer_pb2.Parsing, id_of: Callable[[int], str], on_open: Callable[[], None]):
+        self.tools = {tool.name: tool for tool in parsing.tools}
+        self._one_call, self._id_of, self._on_open = parsing.one_call, id_of, on_open
+        self._pieces: list[tuple[int, str, list[str]]] = []  # An index, a name if the call is new, and arguments.
+        self._opened = self._whole = 0
+
+    @property
+    def are_whole(self) -> bool:
+        return 0 < self._whole == (1 if self._one_call else self._opened)
+
+    def open(self, name: str) -> None:
+        self._opened += 1
+        self._on_open()
+        if self._is_wanted:
+            self._pieces.append((self._opened - 1, name, []))
+
+    def add(self, arguments: str) -> None:
+        if self._is_wanted:
+            if not self._pieces:
+                self._pieces.append((self._opened - 1, "", []))
+            self._pieces[-1][2].append(arguments)
+
+    def close(self) -> None:
+        """Its arguments are a valid JSON object."""
+        self._whole += self._is_wanted
+
+    def read_arguments(self, reader: Reader, name: str) -> Reading[None]:
+        """A call whose arguments come next, as a JSON object."""
+        if (yield from reader.spaces()) != "{":
+            raise Malformed
+        reader.commit()
+        self.open(name)
+        if kind_of((yield from reader.json_value(self.add))) == "object":
+            self.close()
+
+    def take_pieces(self) -> list[common_pb2.ToolCall]:
+        pieces, self._pieces = self._pieces, []
+        return [
+            common_pb2.ToolCall(index=index, id=name and self._id_of(index), name=name, arguments="".join(arguments))
+            for index, name, arguments in pieces
+        ]
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._opened == 1 or not self._one_call

@@ -1,0 +1,47 @@
+"""What a format of tool calls must give."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...grammars.lark import Lark
+from ..calls import Calls, make_id
+from ..reader import Reader, Reading
+
+
+@dataclass(frozen=True)
+class Function:
+    """A tool, as a grammar needs it."""
+
+    name: str
+    schema: dict[str, Any] | None  # None: any arguments will do.
+    field: str  # The one to blame for the schema.
+
+
+class Inexpressible(Exception):
+    """The format has no sure way to hold arguments to this function's schema."""
+
+    def __init__(self, function: Function) -> None:
+        self.field = function.field
+
+
+class CallFormat(abc.ABC):
+    opener = ""  # Calls start with it, anywhere in the content.
+    may_start_bare = False  # At the start of the content, they can do without it.
+    markers: tuple[str, ...] = ()  # All that may be special tokens.
+
+    @abc.abstractmethod
+    def read(self, reader: Reader, calls: Calls) -> Reading[None]:
+        """Read the calls that follow the opener, or raise Malformed. Text that is not committed then is content."""
+
+    @abc.abstractmethod
+    def grammar(self, lark: Lark, functions: Sequence[Function], several: bool) -> str:
+        """An expression for what follows the opener. `read` turns all that it matches into calls that fit."""
+
+    @abc.abstractmethod
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """The text of these names and arguments, for a chat template that cannot write calls."""
+
+    def call_id(self, source: str) -> str:
+        return "call_" + make_id(source, 24)

@@ -1,0 +1,53 @@
+"""How models set their reasoning apart."""
+
+from dataclasses import dataclass
+
+from .reader import Reader, Reading, Sink
+
+GAP = "\n\n"  # Between the reasoning and the rest.
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    start: str = "<think>"
+    end: str = "</think>"
+    always: bool = False  # The model reasons even if neither it nor the prompt writes `start`.
+    splits: bool = True  # If not, the reasoning stays in the content, with its markers.
+
+    def state(self, prompt_end: str, continued: str) -> bool | None:
+        """Whether the answer starts within the reasoning (True), after it (False), or as the model likes (None).
+
+        `continued` is the text of a message that the answer continues.
+        """
+        if continued.strip():
+            return continued.rfind(self.start) > continued.rfind(self.end)
+        if prompt_end.rstrip().endswith(self.end):
+            return False
+        return True if self.always or self.is_opened_by(prompt_end) else None
+
+    def is_opened_by(self, prompt_end: str) -> bool:
+        return prompt_end.rstrip().endswith(self.start)
+
+    def read(self, reader: Reader, is_thinking: bool, think: Sink, say: Sink) -> Reading[None]:
+        if (yield from reader.take_word(self.start)):
+            reader.commit()
+        elif not is_thinking:
+            return
+        if not self.splits:
+            say(self.start)
+        yield from reader.pour((self.end,), think if self.splits else say)
+        yield from reader.take(self.end)
+        if self.splits:
+            for newline in GAP:
+                yield from reader.take(newline)
+            reader.commit()
+        else:
+            say(reader.commit())
+
+
+REASONING_PARSERS = {
+    "deepseek_r1": Reasoning(always=True),
+    "minimax_m2": Reasoning(always=True),
+    "minimax_m2_append_think": Reasoning(always=True, splits=False),
+    "qwen3": Reasoning(),
+}
