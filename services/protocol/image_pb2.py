@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenyard/v1/image.proto\x12\x0ctokenyard.v1\":\n\x05Image\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12#\n\x06slices\x18\x02 \x03(\x0b\x32\x13.tokenyard.v1.Slice\"6\n\x05Slice\x12\x0e\n\x06height\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06pixels\x18\x03 \x01(\x0c\":\n\nImagePlace\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06starts\x18\x02 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenyard/v1/image.proto\x12\x0ctokenyard.v1\"[\n\x05Image\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12#\n\x06slices\x18\x02 \x03(\x0b\x32\x13.tokenyard.v1.Slice\x12\x0c\n\x04mean\x18\x03 \x03(\x02\x12\x11\n\tdeviation\x18\x04 \x03(\x02\"D\n\x05Slice\x12\x0e\n\x06height\x18\x01 \x01(\x05\x12\r\n\x05width\x18\x02 \x01(\x05\x12\x0e\n\x06pixels\x18\x03 \x01(\x0c\x12\x0c\n\x04\x66ine\x18\x04 \x01(\x08\":\n\nImagePlace\x12\x0c\n\x04hash\x18\x01 \x01(\x0c\x12\x0e\n\x06starts\x18\x02 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,9 +22,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenyard.v1.image_pb2', _g
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_IMAGE']._serialized_start=42
-  _globals['_IMAGE']._serialized_end=100
-  _globals['_SLICE']._serialized_start=102
-  _globals['_SLICE']._serialized_end=156
-  _globals['_IMAGEPLACE']._serialized_start=158
-  _globals['_IMAGEPLACE']._serialized_end=216
+  _globals['_IMAGE']._serialized_end=133
+  _globals['_SLICE']._serialized_start=135
+  _globals['_SLICE']._serialized_end=203
+  _globals['_IMAGEPLACE']._serialized_start=205
+  _globals['_IMAGEPLACE']._serialized_end=263
 # @@protoc_insertion_point(module_scope)

@@ -103,8 +103,10 @@ def read_weights(
 def _copy(transfer: _Transfer, chunks: Chunks, dtype: DType) -> str:
     (source, row, write), digest = transfer, xxhash.xxh3_64()
     columns = [slice(kept.start, kept.stop) for kept in source.kept[1:]]
+    if source.transposed:
+        chunks = iter([np.concatenate([chunk.copy() for chunk in chunks]).T])
     for chunk in chunks:
-        rows = RawArray(np.ascontiguousarray(chunk[:, *columns]), dtype)
+        rows = RawArray(np.ascontiguousarray(chunk[:, *columns].reshape(len(chunk), -1) if columns else chunk), dtype)
         if not columns and not np.isfinite(rows.to_float32()).all():  # Cheap for a vector, which every token meets.
             raise checkpoint_fault(f"{source.tensor} is damaged", "one of its values is not a finite number")
         write(row, rows)

@@ -10,9 +10,7 @@ from ..models.config import Config
 from .headers import StoredTensor, checkpoint_fault
 
 PARAMS = "params.json"
-SKIP_RULES = {
-    r"(vision_encoder|vision_language_adapter|patch_merger|pre_mm_projector_norm)\..*": "only images pass through it"
-}
+_OF_IMAGES = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
 
 _SIZES = {
     "dim": "hidden_size",
@@ -24,7 +22,15 @@ _SIZES = {
 _OTHER_KEYS = (
     *("n_kv_heads", "head_dim", "norm_eps", "rope_theta", "yarn", "moe", "tied_embeddings"),
     *("sliding_window", "_sliding_window", "max_position_embeddings", "max_seq_len"),
-    *("vision_encoder", "max_batch_size"),  # These change no answer to a text.
+    *("vision_encoder", "max_batch_size"),
+)
+_TOWER_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "image_size",
+    "patch_size",
 )
 _ONLY_VALUES = {"model_type": "transformer", "causal": True, "activation": "silu"}
 _UNSTATED_LENGTH = 128_000  # As far as Mistral's own code goes.
@@ -40,6 +46,13 @@ _MODULES = {
     r"layers\.(\d+)\.feed_forward\.w2": r"model.layers.\1.mlp.down_proj",
     r"layers\.(\d+)\.feed_forward\.w3": r"model.layers.\1.mlp.up_proj",
     r"layers\.(\d+)\.feed_forward\.(gate|experts\.\d+\.w[123])": r"model.layers.\1.block_sparse_moe.\2",
+    r"vision_encoder\.(.*)\.w([qkvo])": r"vision_tower.\1.\2_proj",
+    r"vision_encoder\.(.*)\.w1": r"vision_tower.\1.gate_proj",
+    r"vision_encoder\.(.*)\.w2": r"vision_tower.\1.down_proj",
+    r"vision_encoder\.(.*)\.w3": r"vision_tower.\1.up_proj",
+    r"vision_encoder\.(patch_conv|ln_pre|.*_norm)": r"vision_tower.\1",
+    r"vision_language_adapter\.w_in": r"multi_modal_projector.linear_1",
+    r"vision_language_adapter\.w_out": r"multi_modal_projector.linear_2",
 }
 
 
@@ -73,23 +86,44 @@ def translate_params(values: dict[str, Any]) -> Config:
             "num_local_experts": moe.size("num_experts"),
             "num_experts_per_tok": moe.size("num_experts_per_tok"),
         }
-    return Config(config, PARAMS)
+    return Config(_with_tower(config, params.section("vision_encoder")), PARAMS)
 
 
 def translate_tensors(stored: Mapping[str, StoredTensor], head_size: int) -> dict[str, StoredTensor]:
     """A tensor that is not known here keeps its name, and the plan refuses it."""
-    tensors = {}
+    tensors, merges_patches = {}, any(name.startswith("patch_merger.") for name in stored)
     for name, tensor in stored.items():
-        if any(re.fullmatch(rule, name) for rule in SKIP_RULES):
+        if merges_patches and name.startswith(_OF_IMAGES):  # Such a model's text alone is served.
             continue
-        matches = ((re.fullmatch(rf"{ours}\.weight", name), theirs) for ours, theirs in _MODULES.items())
-        new_name = next((match.expand(rf"{theirs}.weight") for match, theirs in matches if match), name)
+        module, _, suffix = name.rpartition(".")
+        matches = ((re.fullmatch(ours, module), theirs) for ours, theirs in _MODULES.items())
+        known = (f"{match.expand(theirs)}.{suffix}" for match, theirs in matches if match)
+        new_name = next(known, name) if suffix == "weight" or name.startswith(_OF_IMAGES) else name
         if new_name in tensors:
             because = f"{tensor.path.name} has it under Mistral's name and under transformers'"
             raise checkpoint_fault(f"the checkpoint holds {quoted(new_name)} twice", because)
         is_rotated = name.endswith((".wq.weight", ".wk.weight"))
         tensors[new_name] = dataclasses.replace(tensor, interleaved_head=head_size) if is_rotated else tensor
     return tensors
+
+
+def _with_tower(text: dict[str, Any], vision: Config) -> dict[str, Any]:
+    """Pixtral's. The later towers, which merge patches, are left out."""
+    if not vision or vision.size("spatial_merge_size", 1) > 1:
+        return text
+    ids = ("image_token_id", "image_break_token_id", "image_end_token_id")  # The tokenizer has its own.
+    known = (*_TOWER_SIZES, *ids, "num_channels", "rope_theta", "adapter_bias", "spatial_merge_size", "max_image_size")
+    _refuse_others(vision, known)
+    tower = {key: vision.size(key) for key in _TOWER_SIZES} | {"num_channels": vision.size("num_channels", 3)}
+    theta = vision.positive("rope_theta", 1e4)
+    return {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "text_config": text | {"model_type": "mixtral" if "num_local_experts" in text else "mistral"},
+        "vision_config": {**tower, "model_type": "pixtral", "hidden_act": "silu", "rope_theta": theta},
+        "multimodal_projector_bias": vision.get("adapter_bias", bool, True),
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+    }
 
 
 def _refuse_others(section: Config, known: Iterable[str]) -> None:

@@ -2,12 +2,14 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Kind(enum.Enum):
     VECTOR = enum.auto()  # Held as float32.
-    TABLE = enum.auto()  # A matrix whose rows are also looked up, so it is never quantized.
+    TABLE = (
+        enum.auto()
+    )  # A matrix that is never quantized: an embedding, whose rows are looked up, or a vision tower's.
     MATRIX = enum.auto()  # [outputs, inputs], held in the back end's own layout.
     GATED_MATRIX = enum.auto()  # A gate's rows, then as many rows that it gates.
     FLOAT_MATRIX = enum.auto()  # Its products stay float32.
@@ -20,6 +22,7 @@ class Source:
     tensor: str
     shape: tuple[int, ...]  # Of the whole.
     kept: tuple[range, ...]  # For each dimension.
+    transposed: bool = field(default=False, repr=False)  # A whole, square matrix that is stored as [inputs, outputs].
 
     @property
     def module(self) -> str:
@@ -37,9 +40,10 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """For one expert."""
+        """For one expert. A convolution's weights make a matrix."""
         rows = sum(len(source.kept[0]) for source in self.sources) // (len(self.experts) or 1)
-        return (rows, *map(len, self.sources[0].kept[1:]))
+        rest = self.sources[0].kept[1:]
+        return (rows, math.prod(map(len, rest))) if rest else (rows,)
 
     @property
     def elements(self) -> int:

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 
 from ...common.errors import Diagnosis, quoted
-from . import llama, minimax, mistral, qwen
+from . import idefics3, llama, minicpmv, minimax, mistral, pixtral, qwen
 from .architecture import Architecture
 from .config import Config
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "Idefics3ForConditionalGeneration": idefics3.describe,
     "LlamaForCausalLM": llama.describe,
+    "LlavaForConditionalGeneration": pixtral.describe,
+    "MiniCPMV": minicpmv.describe,
     "MiniMaxM2ForCausalLM": minimax.describe,
     "MistralForCausalLM": mistral.describe,
     "MixtralForCausalLM": mistral.describe_mixtral,

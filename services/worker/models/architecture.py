@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...common.errors import quoted
+from ..vision.tower import Tower
 from .config import Config
 from .rotary import Rotary, read_rotary
 
@@ -44,6 +45,8 @@ class Architecture:
     experts: Experts | None = None
     spare_layers: int = 0  # How many a checkpoint may hold past the last.
     group_size: int = 0  # Of quantized weights: where tensor ranks are best split.
+    tower: Tower | None = None  # Rank 0 has all of it.
+    prefixes: tuple[tuple[str, str], ...] = ()  # Of tensors' names: as stored, and as the parameters have them.
 
     @property
     def layers(self) -> int:

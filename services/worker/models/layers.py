@@ -26,6 +26,8 @@ def list_parameters(model: Architecture, share: Share) -> Iterator[Parameter]:
         yield _vector("final_norm", {"model.norm.weight": hidden})
         if not model.tied_embeddings:
             yield from _linear("output", {"lm_head": vocab}, hidden)
+    if model.tower and share.embeds and share.part == 0:
+        yield from model.tower.parameters()
 
 
 def skip_rules(model: Architecture) -> dict[str, str]:
@@ -36,7 +38,7 @@ def skip_rules(model: Architecture) -> dict[str, str]:
     if model.spare_layers:
         numbers = "|".join(str(model.layers + index) for index in range(model.spare_layers))
         rules[rf"model\.layers\.({numbers})\..*"] = "for predicting several tokens at once"
-    return rules
+    return rules | (model.tower.skip_rules() if model.tower else {})
 
 
 def _attention(model: Architecture, share: Share, layer: int, module: str) -> Iterator[Parameter]:

@@ -1,0 +1,52 @@
+"""Images in prompts: decoding, each family's resizing and slicing, and the tokens that stand for them."""
+
+import importlib
+import json
+from typing import Any
+
+from ...common.settings import TokenizerSettings
+from ...common.sources import ModelSource
+from .options import Options, bad_flag
+from .prompt import ImageSupport, PromptImages
+
+__all__ = ["NO_IMAGES", "ImageSupport", "PromptImages", "load_images"]
+
+NO_IMAGES = ImageSupport(None)
+_USUAL_LIMIT = 32
+
+# For each architecture, the module whose `load` gives its `Family`. Pillow is imported only with one of them.
+_FAMILIES = {
+    "Idefics3ForConditionalGeneration": "idefics3",
+    "LlavaForConditionalGeneration": "pixtral",
+    "MiniCPMV": "minicpmv",
+}
+
+
+def load_images(source: ModelSource, tokenizer: Any, settings: TokenizerSettings) -> ImageSupport:
+    """`source` has the model's config. A tokenizer may be given the template that its image processor has."""
+    config, overrides = _read_config(source), json.loads(settings.mm_processor_kwargs or "{}")
+    names = config.get("architectures")
+    name = next((name for name in _FAMILIES if isinstance(names, list) and name in names), None)
+    family = None
+    if name:
+        options = Options(source, config, overrides)
+        if family := importlib.import_module(f"{__name__}.{_FAMILIES[name]}").load(options, tokenizer):
+            options.refuse_unread()
+    if family is None:
+        if overrides:
+            raise bad_flag(f"{source.name} takes no images", "leave it out")
+        return NO_IMAGES
+    if hasattr(tokenizer, "chat_template") and not (settings.chat_template or source.open("chat_template.jinja")):
+        template = (source.read_json("chat_template.json") or {}).get("chat_template")
+        tokenizer.chat_template = template if isinstance(template, str) else tokenizer.chat_template
+    limits = dict(pair.split("=") for pair in (settings.limit_mm_per_prompt or "").split(",") if pair)
+    return ImageSupport(family, family.find_ids(tokenizer), int(limits.get("image", _USUAL_LIMIT)))
+
+
+def _read_config(source: ModelSource) -> dict[str, Any]:
+    if (config := source.read_json("config.json")) is not None:
+        return config
+    vision = (source.read_json("params.json") or {}).get("vision_encoder")
+    if not vision or not isinstance(vision, dict) or vision.get("spatial_merge_size") not in (None, 1):
+        return {}
+    return {"architectures": ["LlavaForConditionalGeneration"], "vision_config": vision | {"model_type": "pixtral"}}
