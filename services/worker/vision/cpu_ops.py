@@ -8,16 +8,17 @@ import numpy as np
 
 from ...common.units import round_up
 from ..backends.cpu import native
-from ..backends.cpu.recording import Kernels
+from ..backends.cpu.backend import CpuBackend
 from .ops import Activation, Floats, Ops
 
 _LINE = 16  # Floats.
 
 
 class CpuOps(Ops):
-    def __init__(self, weights: Mapping[str, Any], kernels: Kernels) -> None:
+    def __init__(self, weights: Mapping[str, Any], backend: CpuBackend) -> None:
         super().__init__(weights)
-        self._kernels = kernels
+        self._backend = backend  # The matrices last only as long as it does.
+        self._kernels = backend.new_kernels()
 
     def linear(self, x: Floats, name: str) -> Floats:
         matrix = self.weight(name)

@@ -62,7 +62,7 @@ def new_encoder(model: "Architecture", weights: Mapping[str, Any], backend: "Bac
     if isinstance(backend, CpuBackend):
         from .cpu_ops import CpuOps
 
-        return TowerEncoder(model.tower, CpuOps(weights, backend.new_kernels()))
+        return TowerEncoder(model.tower, CpuOps(weights, backend))
     from ..backends.reference.backend import ReferenceBackend
     from .torch_ops import TorchOps
 

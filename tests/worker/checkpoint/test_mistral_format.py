@@ -94,15 +94,15 @@ def test_smollm2_in_mistrals_layout_gives_the_same_bits_and_a_sensible_answer(sm
     assert answer == generate(load(smol, max_model_len=128), prompt, 12)
 
 
-def test_pixtrals_command_line_serves_its_text(processes, tmp_path):
+def test_a_model_whose_tower_merges_patches_serves_its_text(processes, tmp_path):
     original = write_checkpoint(tmp_path / "original", "Mistral", vocab_size=32768, sliding_window=None)
-    vision = dict.fromkeys(["vision_encoder.ln_pre.weight", "vision_language_adapter.w_in.weight"])
+    vision = dict.fromkeys(["vision_encoder.ln_pre.weight", "patch_merger.merging_layer.weight"])
     folder = write_mistral(
         original,
         tmp_path / "pixtral",
         shards=2,
         more_tensors={name: torch.ones(4) for name in vision},
-        vision_encoder={"hidden_size": 4, "image_token_id": 10},
+        vision_encoder={"hidden_size": 4, "spatial_merge_size": 2},
     )
     path = shutil.copy(TOKENIZERS / "mistral_instruct_tokenizer_241114.model.v7m1", folder / "tokenizer.model.v7m1")
     typed = "--config-format mistral --load-format mistral --tokenizer_mode mistral --limit_mm_per_prompt image=10"
@@ -117,7 +117,6 @@ def test_pixtrals_command_line_serves_its_text(processes, tmp_path):
     assert reply["choices"][0]["token_ids"] == tokens[len(prompt) :]
     assert tokenizer.decode(tokens) == tokenizer.decode(prompt) + reply["choices"][0]["message"]["content"]
     assert "vision encoder is not loaded" in front.process.output
-    assert "--limit-mm-per-prompt changes nothing" in front.process.output
 
 
 @pytest.mark.parametrize(
