@@ -34,8 +34,9 @@ class TransformersBlueprint:
         self.types = self.dtype.name
         is_matrix = {each: name in findings.matrices for name, each in needed_tensors(model, findings.idle).items()}
         self._bytes = sum(each.numel() * (self.dtype.size if held else 4) for each, held in is_matrix.items())
-        sizes = (size for each in is_matrix for size in each.shape[-2:])
-        self._widest = max((size for size in sizes if size not in (findings.vocab_size, design.max_length)), default=0)
+        tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+        sizes = (size for each in is_matrix.keys() - tables for size in each.shape[-2:])
+        self._widest = max((size for size in sizes if size < findings.vocab_size), default=0)
 
     def portion(self, place: Place) -> Portion:
         layers = self._findings.layers

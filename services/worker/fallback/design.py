@@ -87,7 +87,7 @@ def find_model_class(source: ModelSource, config: Config, trusted: bool) -> Any:
     names, model_type = config.get("architectures", list[str], []), config.get("model_type", str, "")
     if not names and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         names = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
-    known = [name for name in names if name in dir(transformers)]
+    known = [name for name in names if name in transformers.__all__]
     for name in known:
         if name in _GENERATORS or name.endswith("ForCausalLM"):
             return getattr(transformers, name)
