@@ -28,7 +28,8 @@ def randomized(model):
         is_vector = parameter.ndim == 1
         spread = 0.3 if is_vector else 1.5 / parameter[0].numel() ** 0.5
         torch.nn.init.normal_(parameter, int(is_vector and "bias" not in name), spread)
-    return model.to(torch.bfloat16).eval()
+        parameter.data = parameter.data.bfloat16()  # Not the buffers, which hold rotary frequencies.
+    return model.eval()
 
 
 def _write_tokenizer(folder, tokens, template=None):
