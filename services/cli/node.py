@@ -1,14 +1,13 @@
 """`tokenyard worker`: one machine's part of a replica. One rank runs in this process, and several as its children."""
 
+from ..common.errors import as_notice
 from ..common.parallel_settings import ParallelSettings, refusal
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
-from ..common.sources import open_source
-from ..worker.assembly import LoadedModel, load_model
-from ..worker.backends import count_gpus, need_torch
-from ..worker.description import Description, describe
+from ..worker.assembly import LoadedModel, assemble
+from ..worker.description import Description
 from ..worker.parallel.group import Group, Seat
-from ..worker.parallel.layout import check_layout
+from ..worker.preflight import preflight
 from ..worker.service import serve_model
 from .machine import Machine
 
@@ -22,18 +21,20 @@ def run_worker(
         raise refusal(f"cannot use -dp {parallel.data_parallel_size} here", "a worker is one replica", fix)
 
     def check(reporter: Reporter) -> Description:
-        described = describe(open_source(model, reporter, settings), settings)
-        if described.notice:
-            reporter.notice(described.notice)
-        check_layout(described.model, parallel, count_gpus(settings))
-        return described
+        found = preflight(model, settings, parallel, reporter, is_starting=True)
+        for warning in found.problems.warnings:
+            reporter.notice(as_notice(warning), "warning")
+        found.problems.raise_any()
+        assert found.described
+        if found.described.notice:
+            reporter.notice(found.described.notice)
+        return found.described
 
     def load_alone() -> LoadedModel:
         seat = Seat(parallel.data_parallel_rank or 0, parallel.data_parallel_size)
-        return load_model(model, settings, reporter, Group(seat), check(reporter).source)
+        return assemble(check(reporter), reporter, Group(seat))
 
     if parallel.ranks == 1 and parallel.nnodes == 1:
         serve_model(load_alone, where, reporter, model)
     else:
-        need_torch("several ranks")
         Machine(check, where, settings, parallel, reporter).run()

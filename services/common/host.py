@@ -19,6 +19,11 @@ def total_memory(cgroups: Path = _CGROUPS) -> int:
     return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _memory_limits(cgroups))])
 
 
+def memory_limit(cgroups: Path = _CGROUPS) -> int | None:
+    """The cgroup's, if that is less than the machine has."""
+    return limit if (limit := total_memory(cgroups)) < psutil.virtual_memory().total else None
+
+
 def _memory_limits(cgroups: Path) -> Iterator[tuple[int, int]]:
     """Each limit, with how much of it is in use."""
     for folder in _own_cgroups(cgroups):

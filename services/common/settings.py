@@ -155,11 +155,14 @@ class PairingSettings:
 class HubSettings:
     revision: str | None = setting(None, "A hub model's branch, tag or commit. Default: main.")
     download_dir: str | None = setting(None, "The folder that caches hub models. Default: Hugging Face's own cache.")
+    hf_token: str | None = setting(
+        None, "The token for private and gated hub models. Default: HF_TOKEN.", parse_key, secret_variable="HF_TOKEN"
+    )
     trust_remote_code: bool = setting(
         False, "Run the Python files that come with a model, where neither Tokenyard nor transformers has its code."
     )
     hf_overrides: str | None = setting(
-        None, "A JSON object, whose keys replace those of config.json. An object within it is merged.", parse_object
+        None, "A JSON object, whose keys replace those of config.json. One such as text_config is merged.", parse_object
     )
 
 
@@ -221,6 +224,11 @@ class WorkerSettings(HubSettings):
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
     )
+    quantization: str | None = setting(
+        None,
+        "The format that the checkpoint must be in. Default: whichever it is in. Nothing is converted.",
+        short="-q",
+    )
     model_impl: str = setting(
         "auto",
         "Whose model code runs: `auto` takes Tokenyard's if it has the architecture, and else transformers'.",
@@ -247,7 +255,7 @@ class WorkerSettings(HubSettings):
         "`runai_streamer` take whichever there is; of both, those that go with the config. `dummy` reads no "
         "checkpoint and makes the weights random, for benchmarks from a config alone.",
         choices=("auto", "safetensors", "mistral", "runai_streamer", "dummy"),
-        aliases={"hf": "safetensors"},
+        aliases={"hf": "safetensors", "fastsafetensors": "safetensors"},
     )
     model_loader_extra_config: LoaderOptions | None = setting(  # noqa: RUF009
         None,
@@ -259,8 +267,8 @@ class WorkerSettings(HubSettings):
     max_model_len: int | None = setting(
         None,
         "The most tokens in a prompt and its answer together. Default: the model's own limit, or as much of it as "
-        "fits in the KV cache.",
-        parse_count,
+        "fits in the KV cache. `auto` and -1 ask for that.",
+        lambda text: None if text.strip() in ("auto", "-1") else parse_count(text),
     )
     max_num_seqs: int = setting(256, "The most sequences that run at once.", parse_count)
     max_num_batched_tokens: int | None = setting(

@@ -7,7 +7,6 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, make_sequence, run
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.reporter import Reporter
-from tokenyard.worker import capacity
 from tokenyard.worker.backends.interface import Backend, Memory
 
 
@@ -40,11 +39,6 @@ def test_impossible_settings_are_refused_before_any_weight_is_read(tiny, setting
     with pytest.raises(Diagnosis, match=said):
         load(tiny, Reporter(reports.append), **settings)
     assert not reports
-
-
-def test_weights_that_do_not_fit_are_refused():
-    with pytest.raises(Diagnosis, match=r"they take 16\.0 GiB, and 8\.0 GiB is available"):
-        capacity.memory_after("the weights", 16 << 30, 8 << 30, Memory(8 << 30, 9 << 30))
 
 
 def test_a_context_that_was_not_asked_for_shrinks_to_the_cache_and_says_so(tiny):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import Diagnosis
+from .overrides import override
 
 
 class Pace(NamedTuple):
@@ -58,6 +59,11 @@ class ModelSource(ABC):
 
     def open_all(self, filenames: Iterable[str]) -> list[StoredFile | None]:
         return [self.open(filename) for filename in filenames]
+
+    def read_config(self, filename: str, overrides: str | None) -> dict[str, Any] | None:
+        """With --hf-overrides applied."""
+        values = self.read_json(filename)
+        return values if values is None else override(values, json.loads(overrides or "{}"))
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (file := self.open(filename)) is None:

@@ -1,17 +1,19 @@
 """Back ends, and the choice between them. Each is imported only when it is chosen."""
 
-import importlib.util
 import platform
 from collections.abc import Callable
+from pathlib import Path
 
 from ...common.errors import Diagnosis
 from ...common.host import usable_cores
+from ...common.packages import need
 from ...common.reporter import Reporter
 from ...common.settings import WorkerSettings
 from ..dtypes import DType
+from ..engine.block_pool import BLOCK_SIZE
 from .cpu import native
 from .cuda import driver
-from .interface import Backend
+from .interface import Backend, CacheShape
 
 MakeBackend = Callable[[DType], Backend]
 _MAX_THREADS = 1024
@@ -25,41 +27,64 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
     if on_gpu := _gpu_backend(settings, reporter, gpu_index):
         return on_gpu
     threads = settings.cpu_threads or max(1, usable_cores() // sharers)
-    if threads > _MAX_THREADS:
-        raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
-    if settings.backend == "reference":
-        if settings.cpu_instructions != "auto":
-            raise _refusal("--cpu-instructions", "it applies only to the cpu back end", "leave it out")
-        return _reference(threads)
+    if kernels := check_cpu_backend(settings):
+        from .cpu.backend import CpuBackend
 
-    supported, wanted = native.supported_instruction_sets(), settings.cpu_instructions
-    if wanted != "auto" and wanted not in supported:
-        because = f"this processor has {' and '.join(supported) or 'none of the instruction sets'}"
-        raise _refusal(f"--cpu-instructions {wanted}", because, "leave it out")
-    for name in supported if wanted == "auto" else [wanted]:
-        if library := native.find_library(name):
-            from .cpu.backend import CpuBackend
-
-            return lambda dtype: CpuBackend(dtype, name, library, threads)
-
-    if supported:
-        because = "the CPU kernels were not compiled when Tokenyard was installed"
-        fix = "install a C++ compiler (g++ or clang++) and install Tokenyard again, with pip's --no-cache-dir"
-    else:
-        because = f"the CPU kernels need NEON, or Linux and AVX2, and this is {platform.system()} {platform.machine()}"
-        fix = "use another machine, or --backend reference"
-    if settings.backend == "cpu" or wanted != "auto":
-        raise _refusal("the cpu back end", because, fix)
-    reporter.notice(
-        f"Using the reference back end, because {because}. It is several times slower, and its answers may depend on "
-        f"the batch. To change that, {fix}."
-    )
+        return lambda dtype: CpuBackend(dtype, *kernels, threads)
+    if settings.backend != "reference":
+        because, fix = _why_no_kernels()
+        reporter.notice(
+            f"Using the reference back end, because {because}. It is several times slower, and its answers may depend "
+            f"on the batch. To change that, {fix}."
+        )
     return _reference(threads)
 
 
-def count_gpus(settings: WorkerSettings) -> int | None:
-    """None if they will not be used, or if only torch can tell."""
-    return None if _flags_by_device(settings)[1] else driver.look_for_gpu().gpus
+def check_cpu_backend(settings: WorkerSettings) -> tuple[str, Path] | None:
+    """The instruction set and the library of the kernels that would run, or None for the reference back end."""
+    if (threads := settings.cpu_threads or 0) > _MAX_THREADS:
+        raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
+    supported, wanted = native.supported_instruction_sets(), settings.cpu_instructions
+    if settings.backend == "reference":
+        if wanted != "auto":
+            raise _refusal("--cpu-instructions", "it applies only to the cpu back end", "leave it out")
+    elif wanted != "auto" and wanted not in supported:
+        because = f"this processor has {' and '.join(supported) or 'none of the instruction sets'}"
+        raise _refusal(f"--cpu-instructions {wanted}", because, "leave it out")
+    else:
+        for name in supported if wanted == "auto" else [wanted]:
+            if library := native.find_library(name):
+                return name, library
+        if settings.backend == "cpu" or wanted != "auto":
+            raise _refusal("the cpu back end", *_why_no_kernels())
+    need("torch", "the reference back end")
+    return None
+
+
+def block_sizer(settings: WorkerSettings, dtype: DType, on_gpu: bool) -> Callable[[CacheShape], int]:
+    """`Backend.block_bytes` of the back end that would be chosen, without importing torch."""
+    if not on_gpu and (kernels := check_cpu_backend(settings)):
+        from .cpu.backend import CpuBackend
+
+        return CpuBackend(dtype, *kernels, threads=1).block_bytes
+    return lambda shape: shape.layers * 2 * shape.kv_heads * BLOCK_SIZE * shape.head_size * dtype.size
+
+
+def look_for_wanted_gpu(settings: WorkerSettings) -> driver.Found:
+    """A flag that belongs to one device chooses it."""
+    for_gpu, for_cpu = _flags_by_device(settings)
+    found = driver.Found(False) if for_cpu else driver.look_for_gpu()
+    if for_gpu and not found.present:
+        raise _refusal(for_gpu[0], found.why_not, "check that nvidia-smi works here; a container needs --gpus")
+    return found
+
+
+def _why_no_kernels() -> tuple[str, str]:
+    if native.supported_instruction_sets():
+        fix = "install a C++ compiler (g++ or clang++) and install Tokenyard again, with pip's --no-cache-dir"
+        return "the CPU kernels were not compiled when Tokenyard was installed", fix
+    because = f"the CPU kernels need NEON, or Linux and AVX2, and this is {platform.system()} {platform.machine()}"
+    return because, "use another machine, or --backend reference"
 
 
 def _flags_by_device(settings: WorkerSettings) -> tuple[list[str], list[str]]:
@@ -73,40 +98,27 @@ def _flags_by_device(settings: WorkerSettings) -> tuple[list[str], list[str]]:
 
 
 def _gpu_backend(settings: WorkerSettings, reporter: Reporter, index: int) -> MakeBackend | None:
-    """None means the CPU. A flag that belongs to one device chooses it."""
-    for_gpu, for_cpu = _flags_by_device(settings)
-    if for_cpu:
-        return None
-    found = driver.look_for_gpu()
-    if not found.present:
-        if for_gpu:
-            raise _refusal(for_gpu[0], found.why_not, "check that nvidia-smi works here; a container needs --gpus")
+    """None means the CPU."""
+    if not (found := look_for_wanted_gpu(settings)).present:
         if found.surprising:
             reporter.notice(f"Running on the CPU, because {found.why_not}.")
         return None
 
-    need_torch("the GPU")
+    need("torch", "the GPU")
     from .cuda import gpu
     from .cuda.backend import CudaBackend
 
     try:
         device = gpu.open_gpu(index)
     except gpu.NoGpuSupport as error:
-        if for_gpu:
+        if "cuda" in (settings.device, settings.backend):
             raise
         reporter.notice(f"Running on the CPU, because {error.message.because}. To use the GPU, {error.message.fix}.")
         return None
     return lambda dtype: CudaBackend(dtype, device, settings, reporter)
 
 
-def need_torch(what: str) -> None:
-    """The CPU worker's image has none."""
-    if importlib.util.find_spec("torch") is None:
-        raise _refusal(what, "it needs torch, which is not installed", "install torch, or use the worker-cuda image")
-
-
 def _reference(threads: int) -> MakeBackend:
-    need_torch("the reference back end")
     import torch
 
     from .reference.backend import ReferenceBackend

@@ -24,7 +24,7 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
     either = [PARAMS, _CONFIG] if settings.load_format == "mistral" else [_CONFIG, PARAMS]
     filenames = {"hf": [_CONFIG], "mistral": [PARAMS]}.get(settings.config_format, either)
     for filename in filenames:
-        if (values := source.read_json(filename)) is None:
+        if (values := source.read_config(filename, settings.hf_overrides)) is None:
             continue
         if filename == _CONFIG:
             return FoundConfig(filename, Config(values | _quantizers_config(source, values)))

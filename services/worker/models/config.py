@@ -76,9 +76,10 @@ class Config:
         return Config(self.get(key, dict[str, Any], {}), self._filename, f"{self._prefix}{key}.")
 
     def wrong(self, key: str, because: str, fix: str = "") -> Diagnosis:
+        again = "" if self._filename.startswith("--") else f", or download {self._filename} again"
         return Diagnosis(
             f"cannot use `{self._prefix}{key}` in {self._filename}",
             where=f"reading {self._filename}",
             because=because,
-            fix=fix or f"correct it, or download {self._filename} again",
+            fix=fix or f"correct it{again}",
         )

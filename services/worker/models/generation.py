@@ -1,11 +1,42 @@
 """What a model says about generating: where answers end, and how it likes to be sampled."""
 
-from ...common.errors import RequestError
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...common.errors import Diagnosis, RequestError
 from ...common.request_limits import check_sampling
+from ...common.settings import WorkerSettings
+from ...common.sources import FolderSource, ModelSource
 from ...protocol.common_pb2 import Sampling
 from .config import Config
 
-_DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+_FILE = "generation_config.json"
+_DEFAULTS = {"top_k": int, "max_new_tokens": int} | dict.fromkeys(
+    ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), float
+)
+
+
+@dataclass(frozen=True)
+class Generation:
+    eos_ids: list[int] = field(default_factory=list)
+    default_sampling: Sampling = field(default_factory=Sampling)
+
+
+def read_generation(source: ModelSource, config: Config, vocab_size: int, settings: WorkerSettings) -> Generation:
+    """As in vLLM, the model's own end tokens count even where its defaults do not."""
+    own = Config(source.read_json(_FILE) or {}, _FILE)
+    choice = settings.generation_config
+    chosen = own if choice == "auto" else Config({}) if choice == "vllm" else _read_from(choice)
+    overrides = Config(json.loads(settings.override_generation_config or "{}"), "--override-generation-config")
+    if unknown := overrides.values.keys() - {*_DEFAULTS, "eos_token_id"}:
+        fix = f"leave it out; the keys are {', '.join(_DEFAULTS)} and eos_token_id"
+        raise overrides.wrong(min(unknown), "Tokenyard has no such default", fix)
+    defaults = read_default_sampling(chosen)
+    for key in overrides.values.keys() & _DEFAULTS:  # So that null removes one.
+        defaults.ClearField(_field(key))  # type: ignore[arg-type]
+    defaults.MergeFrom(read_default_sampling(overrides))
+    return Generation(read_eos_ids(vocab_size, config, own, chosen, overrides), defaults)
 
 
 def read_eos_ids(vocab_size: int, *configs: Config) -> list[int]:
@@ -23,8 +54,29 @@ def read_default_sampling(generation: Config) -> Sampling:
     for key, kind in _DEFAULTS.items():
         if generation.values.get(key) is not None:
             try:
-                setattr(defaults, key, generation.get(key, kind))
+                setattr(
+                    defaults,
+                    _field(key),
+                    generation.size(key) if key == "max_new_tokens" else generation.get(key, kind),
+                )
                 check_sampling(defaults, 1)
             except (RequestError, ValueError) as error:
                 raise generation.wrong(key, getattr(error, "reason", str(error))) from None
     return defaults
+
+
+def _field(key: str) -> str:
+    return "max_tokens" if key == "max_new_tokens" else key
+
+
+def _read_from(choice: str) -> Config:
+    path = Path(choice).expanduser()
+    folder, filename = (path.parent, path.name) if path.suffix == ".json" else (path, _FILE)
+    if (values := FolderSource(choice, folder).read_json(filename)) is None:
+        raise Diagnosis(
+            "cannot use --generation-config",
+            where="reading the sampling defaults",
+            because=f"there is no {(folder / filename).absolute()}",
+            fix=f"give auto, vllm, or a folder that holds a {_FILE}",
+        )
+    return Config(values, filename)

@@ -131,7 +131,7 @@ def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | No
     """Refuse what cannot work, and name what would. `gpus` is this machine's number, if they will be used."""
     layout, replicas, partition = Layout.of(settings), settings.data_parallel_size, given_partition(settings)
     parts, stages, machines = layout.parts, layout.stages, layout.machines
-    typed = _flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
+    typed = layout_flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
     needed, ranks, other = replicas * ceil_div(layout.ranks, machines), layout.ranks, ""
     if settings.enable_expert_parallel and not model.experts:
         raise refusal("cannot use --enable-expert-parallel", "the model is not a mixture of experts", "leave it out")
@@ -177,9 +177,9 @@ def _layouts(model: Architecture, most_parts: int, most_per_machine: int, machin
         ranks = count * machines
         stages = [each for each in range(1, model.layers + 1) if ranks % each == 0 and ranks // each <= most_parts]
         if stages:
-            yield from (_flags(ranks // each, each) for each in stages)
+            yield from (layout_flags(ranks // each, each) for each in stages)
             return
 
 
-def _flags(parts: int, stages: int) -> str:
+def layout_flags(parts: int, stages: int) -> str:
     return " ".join([f"-tp {parts}"] * (parts > 1 or stages == 1) + [f"-pp {stages}"] * (stages > 1))

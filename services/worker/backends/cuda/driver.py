@@ -3,6 +3,7 @@
 As a script, it prints what `make` should install: cuda12, cuda13 or cpu.
 """
 
+import contextlib
 import ctypes
 import os
 from typing import NamedTuple
@@ -25,6 +26,12 @@ class Found(NamedTuple):
         if self.cuda >= 13 and self.oldest_card >= _OLDEST_FOR_CUDA_13:
             return "cuda13"
         return "cuda12" if self.cuda >= 12 else "cpu"
+
+
+class Card(NamedTuple):
+    name: str
+    free: int
+    total: int
 
 
 def look_for_gpu() -> Found:
@@ -57,6 +64,37 @@ def look_for_gpu() -> Found:
     if not cards:
         return Found(False, "the driver sees no GPU")
     return Found(True, cuda=ask("cuDriverGetVersion") // 1000, oldest_card=min(cards), gpus=len(cards))
+
+
+def list_cards() -> list[Card]:
+    """The visible ones, in order, without making a context on any. None on ROCm."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    cards, count = [], ctypes.c_int()
+    if library.cuInit(0) == 0:
+        library.cuDeviceGetCount(ctypes.byref(count))
+    for index in range(count.value):
+        device, total = ctypes.c_int(), ctypes.c_size_t()
+        name, bus = ctypes.create_string_buffer(256), ctypes.create_string_buffer(32)
+        library.cuDeviceGet(ctypes.byref(device), index)
+        library.cuDeviceGetName(name, len(name), device)
+        library.cuDeviceGetPCIBusId(bus, len(bus), device)
+        library.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+        cards.append(Card(name.value.decode(errors="replace"), _free_bytes(bus.value, total.value), total.value))
+    return cards
+
+
+def _free_bytes(bus: bytes, total: int) -> int:
+    """All of it, where NVML cannot tell: it may be absent, and of a MIG slice it gives the whole card's figures."""
+    with contextlib.suppress(OSError, AttributeError):
+        nvml, handle, memory = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+        if not (nvml.nvmlInit_v2() or nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, ctypes.byref(handle))):
+            status, (whole, free, _) = nvml.nvmlDeviceGetMemoryInfo(handle, memory), memory
+            if status == 0 and total <= whole < 1.1 * total:
+                return int(min(free, total))
+    return total
 
 
 if __name__ == "__main__":

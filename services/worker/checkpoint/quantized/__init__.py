@@ -1,6 +1,6 @@
 """Quantized formats. Each linear's is told from its tensors, since a checkpoint may mix them."""
 
-from ....common.errors import quoted
+from ....common.errors import Diagnosis, quoted
 from ...backends.composite import Code
 from ...models.config import Config
 from . import awq, compressed_tensors, fp8, gptq
@@ -25,6 +25,22 @@ def check_method(options: Config) -> None:
             raise unsupported(f"compressed-tensors' {quoted(layout)}", "only pack-quantized and float-quantized are")
         if options.section("transform_config"):
             raise unsupported("its transform_config", "the weights were rotated, so the activations would have to be")
+
+
+def check_flag(asked: str | None, options: Config) -> None:
+    """vLLM's names also choose a kernel, as in gptq_marlin, and some quantize a plain checkpoint as it loads."""
+    method = options.get("quant_method", str, "").lower()
+    kind = (asked or "").lower().replace("compressed_", "compressed-")
+    if kind in ("", "none") or (method and (method in (kind, *kind.split("_")) or kind == "moe_wna16")):
+        return
+    raise Diagnosis(
+        f"cannot use --quantization {asked}",
+        where="checking the checkpoint",
+        because=f"the checkpoint is in {method}"
+        if method
+        else "the checkpoint is not quantized, and is never converted",
+        fix="leave it out, since the format is read from the checkpoint; or serve a checkpoint in that format",
+    )
 
 
 def detect(module: Module) -> Scheme | None:

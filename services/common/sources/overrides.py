@@ -1,0 +1,29 @@
+"""What --hf-overrides does to a config."""
+
+from typing import Any
+
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")  # Two spellings of one thing. The newer also holds the next keys.
+_ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
+
+
+def override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """A key replaces the file's, but a nested model's config, such as text_config, is itself overridden."""
+    if overrides.keys() & {*_ROPE_SECTIONS, *_ROPE_KEYS}:
+        values = _flatten_rope(values, keeps_scaling=not overrides.keys() & _ROPE_SECTIONS)
+    nested = {
+        key: override(values[key], value)
+        for key, value in overrides.items()
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(values.get(key), dict)
+    }
+    return values | overrides | nested
+
+
+def _flatten_rope(values: dict[str, Any], keeps_scaling: bool) -> dict[str, Any]:
+    """So that new scaling keeps the file's theta, and a new theta is not hidden by the file's, in either spelling."""
+    values = dict(values)
+    for name in _ROPE_SECTIONS:
+        if isinstance(section := values.pop(name, None), dict):
+            values |= {key: section[key] for key in _ROPE_KEYS if key in section}
+            if keeps_scaling:
+                values[name] = {key: value for key, value in section.items() if key not in _ROPE_KEYS}
+    return values

@@ -1,0 +1,125 @@
+"""A model whose code is ours, as a blueprint."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..common.parallel_settings import ParallelSettings
+from .backends.interface import Backend, CacheShape, Forward
+from .blueprint import Place, Portion, Read
+from .checkpoint.headers import StoredTensor
+from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
+from .checkpoint.plan import Plan, make_plan, random_plan
+from .dtypes import BFLOAT16, DTYPES, DType
+from .models.architecture import Architecture
+from .models.config import Config
+from .models.decoder import Decoder
+from .models.layers import list_parameters, skip_rules
+from .parallel.layout import Share, check_layout, share_of
+
+if TYPE_CHECKING:
+    from .parallel.team import Team
+
+
+@dataclass(frozen=True)
+class NativeModel:
+    architecture: Architecture
+    config: Config = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.architecture.name
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    @property
+    def max_length(self) -> int:
+        return self.architecture.rotary.max_length
+
+    @property
+    def layers(self) -> int:
+        return self.architecture.layers
+
+    def check_layout(self, parallel: ParallelSettings, gpus: int | None) -> None:
+        check_layout(self.architecture, parallel, gpus)
+
+    def plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None) -> "NativeBlueprint":
+        model, config = self.architecture, self.config
+        parameters, quantization = list_parameters(model, share_of(model)), config.section("quantization_config")
+        if stored is None:
+            declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
+            return NativeBlueprint(model, random_plan(parameters, quantization), dtype or declared)
+        whole = make_plan(parameters, stored, skip_rules(model), quantization)
+        return NativeBlueprint(model, whole, dtype or whole.stored_dtype)
+
+
+class NativeBlueprint:
+    def __init__(self, model: Architecture, whole: Plan, dtype: DType) -> None:
+        self._model, self._whole, self.dtype = model, whole, dtype
+        self.types = whole.describe_types(dtype)
+        self._bytes = functools.cache(lambda share: self._plan_of(share).bytes_in_memory(dtype))
+
+    def portion(self, place: Place) -> Portion:
+        model, share = self._model, self._share(place)
+        ends = self._bytes(dataclasses.replace(share, layers=range(0)))
+        inner = dataclasses.replace(share, embeds=False, outputs=False)
+        twins = (self._first_alike[layer] for layer in share.layers)
+        layers = sum(self._bytes(dataclasses.replace(inner, layers=range(twin, twin + 1))) for twin in twins)
+        attention, mlp = (len(share.heads) + len(share.kv_heads)) * 2 * model.head_size, len(share.mlp)
+        if model.experts:
+            mlp = max(mlp, model.experts.chosen * (len(share.expert_width) + model.hidden_size))
+        cache = CacheShape(len(share.layers), len(share.kv_heads), model.head_size)
+        return Portion(
+            share.layers, cache, len(share.heads), ends + layers, ends, 3 * model.hidden_size + attention + mlp
+        )
+
+    def allocate(self, place: Place, backend: Backend, team: "Team | None") -> "NativeWeights":
+        share = self._share(place)
+        return NativeWeights(self._placed(place), share, self._plan_of(share), backend, team)
+
+    def identity(self, place: Place, length: int) -> object:
+        return self._placed(place), self._model.rotary.for_length(length)
+
+    @functools.cached_property
+    def _first_alike(self) -> dict[int, int]:
+        """For each layer, the first that is stored as it is. One may have 768 linears, and a search tries many layouts."""
+        forms: dict[int, list[object]] = {layer: [] for layer in range(self._model.layers)}
+        for parameter in self._whole.parameters:
+            layer, _, name = parameter.name.partition(".")
+            if layer.isdecimal():
+                schemes = (self._whole.schemes.get(source.tensor) for source in parameter.sources)
+                forms[int(layer)] += name, *(each and (each.code, each.group, each.act_order) for each in schemes)
+        first: dict[object, int] = {}
+        return {layer: first.setdefault(tuple(form), layer) for layer, form in forms.items()}
+
+    def _placed(self, place: Place) -> Architecture:
+        model = self._model
+        if model.experts and place.whole_experts and place.parts > 1:
+            return dataclasses.replace(model, experts=dataclasses.replace(model.experts, whole=True))
+        return model
+
+    def _share(self, place: Place) -> Share:
+        return share_of(self._placed(place), place.parts, place.partition, place.rank)
+
+    def _plan_of(self, share: Share) -> Plan:
+        return dataclasses.replace(self._whole, parameters=tuple(list_parameters(self._model, share)))
+
+
+class NativeWeights:
+    def __init__(self, model: Architecture, share: Share, plan: Plan, backend: Backend, team: "Team | None") -> None:
+        self._model, self._share, self._plan, self._backend, self._team = model, share, plan, backend, team
+        self._weights = allocate_weights(plan, backend)
+
+    def randomize(self) -> None:
+        randomize_weights(self._plan, self._weights, self._backend)
+
+    def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
+        return read_weights(self._plan, self._weights, self._backend, read, progress)
+
+    def forward(self, length: int) -> Forward:
+        table = self._backend.new_vector(self._model.rotary.for_length(length).table(length))
+        return Decoder(self._model, self._share, self._weights, table, self._backend, self._team).forward

@@ -1,0 +1,77 @@
+"""Every check that needs no device and no weight. `check` prints what it finds, and a worker runs it before all else."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from ..common.errors import Diagnosis, Problems
+from ..common.packages import need
+from ..common.parallel_settings import ParallelSettings, refusal
+from ..common.reporter import Reporter
+from ..common.settings import WorkerSettings
+from ..common.sources import open_source
+from . import capacity, host_checks
+from .backends import check_cpu_backend
+from .blueprint import Blueprint
+from .description import Description, describe
+from .dtypes import DTYPES
+from .forecast import Forecast, Forecaster
+from .hardware import Hardware, find_hardware
+
+
+@dataclass
+class Findings:
+    """As far as the problems let it get."""
+
+    problems: Problems = field(default_factory=Problems)
+    hardware: Hardware | None = None
+    described: Description | None = None
+    blueprint: Blueprint | None = None
+    forecast: Forecast | None = None
+
+
+def preflight(
+    model: str,
+    settings: WorkerSettings,
+    parallel: ParallelSettings,
+    reporter: Reporter,
+    elsewhere: Hardware | None = None,
+    is_starting: bool = False,
+) -> Findings:
+    """`parallel` is resolved. A worker that `is_starting` goes on to measure, so here it is refused only what is sure."""
+    found = Findings()
+    problems = found.problems
+    hardware = found.hardware = elsewhere or problems.attempt(find_hardware, settings)
+    source = problems.attempt(open_source, model, reporter, settings)
+    described = found.described = problems.attempt(describe, source, settings, problems) if source else None
+    if described:
+        with problems.noting():
+            found.blueprint = described.blueprint
+        if not found.blueprint:  # The config alone still shows whether it would fit.
+            with contextlib.suppress(Diagnosis):
+                found.blueprint = described.model.plan(None, DTYPES.get(settings.dtype))
+    before = len(problems.errors)
+    problems.attempt(capacity.check_settings, settings, described and described.model.max_length)
+    if described:
+        problems.attempt(described.model.check_layout, parallel, hardware and hardware.gpus)
+    if hardware and hardware.is_here:
+        _check_host(settings, parallel, hardware, problems)
+    # Other machines' memory is known only once they have joined.
+    can_plan = len(problems.errors) == before and not (is_starting and parallel.nnodes != 1)
+    if can_plan and described and found.blueprint and hardware and hardware.memories:
+        forecaster = Forecaster(described.model, found.blueprint, settings, hardware, guesses=not is_starting)
+        found.forecast = problems.attempt(forecaster.forecast, parallel)
+    if source and not elsewhere:
+        problems.attempt(source.check_room)
+    return found
+
+
+def _check_host(settings: WorkerSettings, parallel: ParallelSettings, hardware: Hardware, problems: Problems) -> None:
+    if not hardware.on_gpu:
+        problems.attempt(check_cpu_backend, settings)
+        if parallel.collectives == "nccl":
+            because = "it is for GPUs, and this worker would run on the CPU"
+            problems.add(refusal("cannot use --collectives nccl", because, "leave it out"))
+    if parallel.ranks > 1:
+        problems.attempt(need, "torch", "a model on several ranks")
+    for warning in host_checks.warnings(parallel, hardware):
+        problems.warn(warning)
