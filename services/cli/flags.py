@@ -2,30 +2,14 @@
 
 import argparse
 import dataclasses
-import difflib
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from ..common.errors import Diagnosis, encodable, quoted
+from ..common.errors import Diagnosis, quoted
 from ..common.settings import Flag
 
 T = TypeVar("T")
-
-
-class Parser(argparse.ArgumentParser):
-    """Its errors are diagnoses. It takes no abbreviations, which a new flag could make ambiguous."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        fix = f"see {self.prog} --help"
-        if unknown := re.match(r"unrecognized arguments:.*? (--[\w-]+)", message):
-            close = difflib.get_close_matches(unknown[1], self._option_string_actions, 1, 0.8)
-            fix = f"did you mean {close[0]}? If not, {fix}" if close else fix
-        raise Diagnosis("the command line is not valid", where="reading the command line", because=message, fix=fix)
 
 
 def declared(settings: Any) -> Iterator[tuple[str, dataclasses.Field[Any], Flag]]:
@@ -47,25 +31,27 @@ def add_flags(parser: argparse.ArgumentParser, *settings: type) -> None:
         if isinstance(field.default, bool):
             options["action"] = argparse.BooleanOptionalAction
         else:
-            options["type"] = _reader(flag)
             options["metavar"] = "|".join(flag.choices) or field.name.rpartition("_")[2].upper()
         if isinstance(field.default, tuple):
             options |= {"action": "extend", "nargs": "+"}
         parser.add_argument(*filter(None, (flag.short, name)), **options)
 
 
-def normalize(arguments: Sequence[str]) -> list[str]:
-    """Let `_` stand for `-` in a flag's name, as vLLM does."""
-    return [re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), argument) for argument in arguments]
-
-
-def read(parsed: argparse.Namespace, settings: type[T]) -> T:
-    given = {field.name: getattr(parsed, field.name) for _, field, _ in declared(settings)}
-    for _, field, flag in declared(settings):
-        if flag.secret_variable and given[field.name] is None:
+def read(parsed: argparse.Namespace, settings: type[T], complain: Callable[[str], None]) -> T:
+    given: dict[str, Any] = {}
+    for name, field, flag in declared(settings):
+        several = isinstance(field.default, tuple)
+        if (typed := getattr(parsed, field.name)) is None and flag.secret_variable:
             secrets = _secrets_in(flag)
-            given[field.name] = secrets if isinstance(field.default, tuple) else next(iter(secrets), None)
-    return settings(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None})
+            given[field.name] = tuple(secrets) if several else next(iter(secrets), None)
+        elif isinstance(typed, bool):
+            given[field.name] = typed
+        elif typed is not None:
+            try:
+                given[field.name] = tuple(_value(flag, each) for each in typed) if several else _value(flag, typed)
+            except ValueError as error:
+                complain(f"{name}: {error}")
+    return settings(**given)
 
 
 def to_arguments(settings: Any) -> list[str]:
@@ -85,7 +71,7 @@ def export_secrets(settings: Any) -> None:
     """Put them where child processes will find them."""
     for _, field, flag in declared(settings):
         if flag.secret_variable and (secrets := getattr(settings, field.name)):
-            os.environ[flag.secret_variable] = "\n".join(secrets)
+            os.environ[flag.secret_variable] = secrets if isinstance(secrets, str) else "\n".join(secrets)
 
 
 def _secrets_in(flag: Flag) -> list[str]:
@@ -99,30 +85,13 @@ def _secrets_in(flag: Flag) -> list[str]:
         ) from None
 
 
-def check_utf8(arguments: Sequence[str]) -> None:
-    """Names and prompts travel in JSON and protobuf, which hold nothing else."""
-    for argument in arguments:
-        if encodable(argument) != argument:
-            raise Diagnosis(
-                "the command line is not valid",
-                where="reading the command line",
-                because=f"{quoted(os.fsencode(argument))[1:]} is not UTF-8",
-                fix="convert it to UTF-8; if it is a folder, rename it or link to it",
-            )
-
-
-def _reader(flag: Flag) -> Callable[[str], Any]:
-    def read_value(text: str) -> Any:
-        try:
-            text = flag.aliases.get(text, text)
-            if flag.choices and text not in flag.choices:
-                raise ValueError(f"it must be one of {', '.join(flag.choices)}")
-            if not text:
-                raise ValueError("it is empty")
-            return flag.parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(
-                f"cannot use {'it' if flag.secret_variable else quoted(text)}: {error}"
-            ) from None
-
-    return read_value
+def _value(flag: Flag, text: str) -> Any:
+    try:
+        text = flag.aliases.get(text, text)
+        if flag.choices and text not in flag.choices:
+            raise ValueError(f"it must be one of {', '.join(flag.choices)}")
+        if not text:
+            raise ValueError("it is empty")
+        return flag.parse(text)
+    except ValueError as error:
+        raise ValueError(f"cannot use {'it' if flag.secret_variable else quoted(text)}: {error}") from None

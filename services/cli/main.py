@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when it runs: imports decide the start-up time."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 from .. import __version__
 from ..common.errors import Diagnosis
+from ..common.packages import explain_import
 from ..common.parallel_settings import ParallelSettings, RankSettings
 from ..common.settings import (
     PairingSettings,
@@ -22,7 +24,9 @@ from ..common.settings import (
     WorkerSettings,
 )
 from . import flags
+from .check_settings import CheckSettings
 from .client_settings import BenchSettings, ChatSettings, PromptSettings, ServerSettings, StatusSettings, TargetSettings
+from .command_line import CommandLine, Parser, read_command_line
 from .display import open_display
 
 
@@ -33,6 +37,7 @@ class Command:
     settings: tuple[type, ...]
     takes_model: bool = False
     is_service: bool = False
+    like_vllm: bool = False  # It takes --config, and knows all of vLLM's flags.
 
 
 COMMANDS = {
@@ -41,6 +46,14 @@ COMMANDS = {
         "cli.supervisor:serve",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings),
         takes_model=True,
+        like_vllm=True,
+    ),
+    "check": Command(
+        "Say whether `serve` would start with these flags, and what each rank would hold. It reads no weight.",
+        "cli.check:check",
+        (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings, CheckSettings),
+        takes_model=True,
+        like_vllm=True,
     ),
     "router": Command(
         "Run a router alone.", "router.service:run_router", (RouterSettings, PeerSettings), is_service=True
@@ -58,6 +71,7 @@ COMMANDS = {
         (ServiceSettings, WorkerSettings, ParallelSettings),
         takes_model=True,
         is_service=True,
+        like_vllm=True,
     ),
     "rank": Command(
         "",
@@ -74,15 +88,17 @@ COMMANDS = {
         "Show a router's workers, load and cache.", "cli.status:status", (ServerSettings, StatusSettings)
     ),
     "bench": Command("Measure a server's throughput and latency.", "cli.bench:bench", (TargetSettings, BenchSettings)),
+    "env": Command("Print what a bug report needs, without secrets.", "cli.environment:print_environment", ()),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what this locale cannot.
     try:
         try:
-            _run(flags.normalize(sys.argv[1:] if arguments is None else arguments))
+            _run(list(sys.argv[1:] if arguments is None else arguments))
         finally:
             print(end="", flush=True)
     except BrokenPipeError:  # The reader has had enough, as `head` does.
@@ -90,36 +106,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(128 + signal.SIGPIPE)
     except Diagnosis as diagnosis:
         sys.exit(str(diagnosis))
+    except ModuleNotFoundError as error:
+        sys.exit(str(explain_import(error)))
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def parse(name: str, arguments: Sequence[str]) -> tuple[list[Any], int | None]:
-    """Return what the command's function takes, and the pipe to a supervisor, if there is one."""
+def parse(name: str, arguments: Sequence[str]) -> CommandLine:
     command = COMMANDS[name]
-    parser = flags.Parser(prog=f"tokenyard {name}", description=command.help)
-    if command.takes_model:
-        parser.add_argument(
-            "positional_model", nargs="?", metavar="MODEL", help="A hub name, a folder or s3://BUCKET/PREFIX."
-        )
-        parser.add_argument("--model", help="The same as MODEL.")
+    epilog = "vLLM's other flags get a notice or a refusal: see docs/vllm.md." if command.like_vllm else None
+    parser = Parser(prog=f"tokenyard {name}", description=command.help, epilog=epilog)
     if command.is_service:
         parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
-    flags.add_flags(parser, *command.settings)
-    flags.check_utf8(arguments)
-    parsed = parser.parse_args(arguments)
-    values: list[Any] = [flags.read(parsed, settings) for settings in command.settings]
-    if command.takes_model:
-        models = {model for model in (parsed.positional_model, parsed.model) if model is not None}
-        if len(models) != 1:
-            parser.error("MODEL and --model differ" if models else "MODEL is missing: give a hub name or a folder")
-        values.insert(0, models.pop())
-    return values, getattr(parsed, "report_fd", None)
+    return read_command_line(parser, arguments, command.settings, command.takes_model, command.like_vllm)
 
 
 def _run(arguments: list[str]) -> None:
     if not arguments or arguments[0] not in COMMANDS:
-        parser = flags.Parser(prog="tokenyard", description="An LLM inference server.")
+        parser = Parser(prog="tokenyard", description="An LLM inference server.")
         parser.add_argument("--version", action="version", version=__version__)
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
         for name, command in COMMANDS.items():
@@ -127,7 +131,14 @@ def _run(arguments: list[str]) -> None:
                 commands.add_parser(name, help=command.help)
         parser.parse_args(arguments[:1] or ["--help"])  # Whatever it is, this prints and exits, or raises.
     name, command = arguments[0], COMMANDS[arguments[0]]
-    values, report_fd = parse(name, arguments[1:])
+    try:
+        values, report_fd, notices = parse(name, arguments[1:])
+    except Diagnosis as diagnosis:
+        if name == "check":
+            from .check_report import refuse_command_line
+
+            refuse_command_line(diagnosis, as_json="--json" in arguments)
+        raise
 
     def call(*more: Any) -> None:
         module, _, function = command.function.partition(":")
@@ -135,7 +146,12 @@ def _run(arguments: list[str]) -> None:
 
     if (where := next((each for each in values if isinstance(each, RouterSettings | ServiceSettings)), None)) is None:
         return call()
-    flags.export_secrets(where)
+    for settings in values[command.takes_model :]:
+        flags.export_secrets(settings)
+    if name == "check":
+        return call(notices)
+    for notice in notices:
+        open_display(where.log_format, name).say(notice)
     if command.is_service:
         from .service_process import run_service
 

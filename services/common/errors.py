@@ -8,7 +8,8 @@ from typing import ParamSpec, TypeVar
 
 from ..protocol import common_pb2, report_pb2
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _MOST_DETAILS = 10
 _MOST_IN_FULL, _MOST_NAMED = 3, 4  # Of several problems. A screen has 25 lines, and some are printed before these.
@@ -22,9 +23,9 @@ class Diagnosis(Exception):
     ) -> None:
         """`details` are lines of evidence, the most telling first. `log` is a file that has the rest."""
         super().__init__(error)
-        parts = {"error": error, "where": where, "because": because, "fix": fix, "log": log}
-        self.message = report_pb2.Diagnosis(**{name: encodable(text) for name, text in parts.items()})
-        self.message.details.extend(map(encodable, details))
+        self.message = report_pb2.Diagnosis(details=map(encodable, details))
+        for name, text in {"error": error, "where": where, "because": because, "fix": fix, "log": log}.items():
+            setattr(self.message, name, encodable(text))
 
     @classmethod
     def from_proto(cls, message: report_pb2.Diagnosis) -> "Diagnosis":

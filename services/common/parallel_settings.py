@@ -39,7 +39,9 @@ class ParallelSettings:
         parse_partition,
     )
     enable_expert_parallel: bool = setting(
-        False, "In a mixture of experts, give each tensor rank whole experts, and not a slice of every one."
+        False,
+        "In a mixture of experts, give each tensor rank whole experts, and not a slice of every one.",
+        short="-ep",
     )
     data_parallel_size: int = setting(
         1,
@@ -49,13 +51,19 @@ class ParallelSettings:
         short="-dp",
     )
     data_parallel_rank: int | None = setting(
-        None, "Be only this one of those replicas, counting from 0. `worker` needs it with -dp.", parse_index
+        None,
+        "Be only this one of those replicas, counting from 0. `worker` needs it with -dp.",
+        parse_index,
+        short="-dpn",
     )
     nnodes: int | None = setting(
-        None, "How many machines share the ranks, equally. Default: LWS_GROUP_SIZE, or 1.", parse_count
+        None, "How many machines share the ranks, equally. Default: LWS_GROUP_SIZE, or 1.", parse_count, short="-n"
     )
     node_rank: int | None = setting(
-        None, "Which machine this is. Only machine 0 takes requests. Default: LWS_WORKER_INDEX, or 0.", parse_index
+        None,
+        "Which machine this is. Only machine 0 takes requests. Default: LWS_WORKER_INDEX, or 0.",
+        parse_index,
+        short="-r",
     )
     master_addr: str | None = setting(
         None, "The name or address of machine 0, the same on every machine. Default: LWS_LEADER_ADDRESS."

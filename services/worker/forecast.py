@@ -1,4 +1,4 @@
-"""What each rank will hold, worked out with no device. The ranks later plan with the same code, and measured figures."""
+"""What each rank will hold, worked out with no device. The ranks plan with the same code, and measured figures."""
 
 import contextlib
 import dataclasses

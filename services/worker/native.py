@@ -86,7 +86,7 @@ class NativeBlueprint:
 
     @functools.cached_property
     def _first_alike(self) -> dict[int, int]:
-        """For each layer, the first that is stored as it is. One may have 768 linears, and a search tries many layouts."""
+        """For each layer, the first that is stored as it is. One may have 768 linears, and many layouts are tried."""
         forms: dict[int, list[object]] = {layer: [] for layer in range(self._model.layers)}
         for parameter in self._whole.parameters:
             layer, _, name = parameter.name.partition(".")

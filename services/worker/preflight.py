@@ -1,4 +1,4 @@
-"""Every check that needs no device and no weight. `check` prints what it finds, and a worker runs it before all else."""
+"""Every check that needs no device and no weight. `check` prints what it finds, and a worker runs it first."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from ..common.packages import need
 from ..common.parallel_settings import ParallelSettings, refusal
 from ..common.reporter import Reporter
 from ..common.settings import WorkerSettings
-from ..common.sources import open_source
+from ..common.sources import ModelSource, open_source
 from . import capacity, host_checks
 from .backends import check_cpu_backend
 from .blueprint import Blueprint
@@ -24,6 +24,7 @@ class Findings:
 
     problems: Problems = field(default_factory=Problems)
     hardware: Hardware | None = None
+    source: ModelSource | None = None
     described: Description | None = None
     blueprint: Blueprint | None = None
     forecast: Forecast | None = None
@@ -36,12 +37,13 @@ def preflight(
     reporter: Reporter,
     elsewhere: Hardware | None = None,
     is_starting: bool = False,
+    plans: bool = True,
 ) -> Findings:
-    """`parallel` is resolved. A worker that `is_starting` goes on to measure, so here it is refused only what is sure."""
+    """`parallel` is resolved. A worker that `is_starting` will measure, so it is refused only what is sure."""
     found = Findings()
     problems = found.problems
     hardware = found.hardware = elsewhere or problems.attempt(find_hardware, settings)
-    source = problems.attempt(open_source, model, reporter, settings)
+    source = found.source = problems.attempt(open_source, model, reporter, settings)
     described = found.described = problems.attempt(describe, source, settings, problems) if source else None
     if described:
         with problems.noting():
@@ -56,7 +58,7 @@ def preflight(
     if hardware and hardware.is_here:
         _check_host(settings, parallel, hardware, problems)
     # Other machines' memory is known only once they have joined.
-    can_plan = len(problems.errors) == before and not (is_starting and parallel.nnodes != 1)
+    can_plan = plans and len(problems.errors) == before and not (is_starting and parallel.nnodes != 1)
     if can_plan and described and found.blueprint and hardware and hardware.memories:
         forecaster = Forecaster(described.model, found.blueprint, settings, hardware, guesses=not is_starting)
         found.forecast = problems.attempt(forecaster.forecast, parallel)

@@ -118,8 +118,8 @@ class HubSource(FolderSource):
         """The file's size, and those of the bytes that it has."""
         url = huggingface_hub.hf_hub_url(self.name, filename, revision=self.folder.name)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-        patience = {"max_retries": 2, "timeout": huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT}
-        with http_stream_backoff("GET", url, headers=headers, **patience) as response:
+        timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", url, headers=headers, max_retries=2, timeout=timeout) as response:
             if response.status_code == 416:  # An empty file has no first byte.
                 return 0, b""
             hf_raise_for_status(response)

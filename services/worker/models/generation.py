@@ -34,7 +34,7 @@ def read_generation(source: ModelSource, config: Config, vocab_size: int, settin
         raise overrides.wrong(min(unknown), "Tokenyard has no such default", fix)
     defaults = read_default_sampling(chosen)
     for key in overrides.values.keys() & _DEFAULTS:  # So that null removes one.
-        defaults.ClearField(_field(key))  # type: ignore[arg-type]
+        defaults.ClearField(_field(key))
     defaults.MergeFrom(read_default_sampling(overrides))
     return Generation(read_eos_ids(vocab_size, config, own, chosen, overrides), defaults)
 

@@ -1,0 +1,86 @@
+"""`tokenyard check`: what `serve` checks before it loads, with every problem reported, and the plan."""
+
+import contextlib
+import queue
+import sys
+from collections.abc import Iterator
+
+from ..common.errors import Diagnosis, Problems
+from ..common.parallel_settings import ParallelSettings, refusal
+from ..common.ports import choose_grpc_port
+from ..common.reporter import Reporter
+from ..common.settings import RouterSettings, TokenizerSettings, WorkerSettings
+from ..common.tls import front_identity, peer_identity
+from ..worker.hardware import Hardware, imagine_hardware
+from ..worker.preflight import preflight
+from .check_report import print_report
+from .check_settings import CheckSettings, gpu_sizes
+from .child import Child, Events
+from .flags import to_arguments
+
+
+def check(
+    model: str,
+    router: RouterSettings,
+    worker: WorkerSettings,
+    parallel: ParallelSettings,
+    tokenizer: TokenizerSettings,
+    own: CheckSettings,
+    notices: list[str],
+) -> None:
+    problems = Problems()
+    parallel = problems.attempt(parallel.resolved) or ParallelSettings(nnodes=1, node_rank=0)
+    layout_is_known = not problems.errors
+    elsewhere = _imagined(own.plan_for, parallel, worker, problems) if own.plan_for else None
+    with contextlib.ExitStack() as stack:
+        if not router.skip_tokenizer_init:
+            verdict = stack.enter_context(_tokenizer(model, tokenizer))
+        found = preflight(model, worker, parallel, Reporter(lambda _: None), elsewhere, plans=layout_is_known)
+        problems.errors += found.problems.errors
+        problems.warnings += found.problems.warnings
+        # Where the model itself cannot be opened, its tokenizer would only say that again.
+        if not router.skip_tokenizer_init and (found.source or tokenizer.tokenizer):
+            with problems.noting():
+                notices.extend(verdict)
+    problems.attempt(router.check_tokenizer_flag, "--tokenizer", tokenizer.tokenizer is not None)
+    if not own.plan_for and not parallel.node_rank:
+        problems.attempt(choose_grpc_port, router.host, router.port, router.grpc_port)
+        problems.attempt(front_identity, router)
+        problems.attempt(peer_identity, router)
+    print_report(model, found, parallel, problems, notices, own.json)
+    sys.exit(1 if problems.errors else 0)
+
+
+def _imagined(text: str, parallel: ParallelSettings, worker: WorkerSettings, problems: Problems) -> Hardware:
+    sizes, machines = gpu_sizes(text), parallel.nnodes or 1
+    if len(sizes) % machines:
+        because = f"{machines} machines cannot share {len(sizes)} GPUs equally"
+        problems.add(refusal(f"cannot use --plan-for {text}", because, "name the GPUs of all the machines"))
+    if "cpu" in (worker.device, worker.backend) or worker.cpu_threads:
+        because = "it plans for GPUs, and another flag asks for the CPU"
+        problems.add(refusal(f"cannot use --plan-for {text}", because, "leave one of them out"))
+    return imagine_hardware(sizes, text, machines)
+
+
+@contextlib.contextmanager
+def _tokenizer(model: str, settings: TokenizerSettings) -> Iterator[Iterator[str]]:
+    """The real service, on a free loopback port, while the rest is checked. It yields its notices, or raises."""
+    events: Events = queue.SimpleQueue()
+    child = Child("tokenizer", [f"--model={model}", *to_arguments(settings)], events)
+
+    def verdict() -> Iterator[str]:
+        while (report := events.get()[1]) is not None:
+            match report.WhichOneof("event"):
+                case "notice":
+                    yield report.notice
+                case "diagnosis":
+                    raise Diagnosis.from_proto(report.diagnosis)
+                case "ready":
+                    return
+        raise child.explain_death()
+
+    try:
+        yield verdict()
+    finally:
+        child.dismiss()
+        child.await_end()

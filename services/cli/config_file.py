@@ -1,0 +1,77 @@
+"""--config FILE.yaml: flags, by their long names, as `vllm serve` takes them."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import yaml
+
+from ..common.errors import Diagnosis, brief, quoted
+
+_MOST_BYTES = 1 << 20
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        if self.check_event(yaml.AliasEvent):  # A few lines of these can stand for gigabytes.
+            raise yaml.MarkedYAMLError(problem="aliases are not read", problem_mark=self.peek_event().start_mark)
+        return super().compose_node(parent, index)
+
+
+def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:
+    """The file as a command line. A value is the text that was typed: YAML itself would read the name 1.10 as 1.1."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+        if len(raw) > _MOST_BYTES:
+            raise ValueError("it is over 1 MiB")
+        loader = _Loader(raw)  # From bytes, it honours a byte-order mark, and UTF-16.
+        arguments = list(_arguments(loader, actions))
+        if b"\0" in "".join(arguments).encode():  # An escape can also give half a character, which this refuses.
+            raise ValueError("a value holds a NUL")
+        return arguments
+    except OSError as error:
+        because, fix = error.strerror or brief(error), "check the path"
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        because = f"it is not valid YAML: {error.problem}" + (f", at line {mark.line + 1}" if mark else "")
+        fix = "correct it; indent with spaces, and put quotes around a value that holds a colon"
+    except yaml.YAMLError as error:
+        because, fix = f"it is not UTF-8 text: {brief(error)}", "save it as UTF-8"
+    except (ValueError, TypeError, RecursionError) as error:
+        because, fix = brief(error), "write a line such as `max-model-len: 4096` for each flag"
+    raise Diagnosis(f"cannot read --config {path}", where="reading the command line", because=because, fix=fix)
+
+
+def _arguments(loader: _Loader, actions: Mapping[str, argparse.Action]) -> Iterator[str]:
+    if (root := loader.get_single_node()) is None:
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise ValueError("it does not hold names with values")
+    seen = set()
+    for key, node in root.value:
+        name, dot, path = str(key.value).strip().lstrip("-").partition(".")
+        flag, line = f"--{name.replace('_', '-')}{dot}{path}", f"line {key.start_mark.line + 1}"
+        if flag in seen or flag == "--config":
+            raise ValueError(f"{line} gives {quoted(name)} {'a second time' if flag in seen else 'within a config'}")
+        seen.add(flag)
+        nargs = actions[flag].nargs if flag in actions else None
+        text = node.value.strip() if isinstance(node, yaml.ScalarNode) else None
+        if nargs == 0:
+            if (is_on := _SWITCHES.get(str(text).lower())) is None:
+                raise ValueError(f"{line} must give {name} true or false")
+            yield flag if is_on else f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+        elif node.tag.endswith(":null"):
+            continue
+        elif nargs == "+" and isinstance(node, yaml.SequenceNode):
+            yield from (f"{flag}={_text(loader, each)}" for each in node.value)
+        else:
+            yield f"{flag}={_text(loader, node)}"
+
+
+def _text(loader: _Loader, node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return str(node.value if node.style in ("|", ">") else node.value.strip())
+    return json.dumps(loader.construct_object(node, deep=True))

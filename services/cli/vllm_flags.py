@@ -1,0 +1,56 @@
+"""The flags of `vllm serve` that are not settings here. Each gets a notice or a refusal."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..common.errors import Diagnosis, Problems, quoted
+from .vllm_table import CHANGES_NOTHING, REFUSED, Group
+
+
+class ForeignFlag(NamedTuple):
+    name: str
+    short: str
+    takes: str  # "", "=" or "=*".
+    harmless: list[str]
+    group: Group
+
+    @property
+    def dest(self) -> str:
+        return self.name[2:].replace("-", "_")
+
+
+def flags_of(groups: Sequence[Group]) -> Iterator[ForeignFlag]:
+    for group in groups:
+        for entry in group.flags.split():
+            long, _, short = entry.partition(",")
+            name, takes, values = long.partition("=")
+            several = values == "*"
+            harmless = values.split("|") if values and not several else []
+            yield ForeignFlag(f"--{name}", short, takes + "*" * several, harmless, group)
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
+    for flag in flags_of((*CHANGES_NOTHING, *REFUSED)):
+        names = filter(None, (flag.name, flag.short))
+        if flag.takes:
+            parser.add_argument(*names, nargs="+" if flag.takes == "=*" else None, help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(*names, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+
+
+def judge(parsed: argparse.Namespace, problems: Problems) -> list[str]:
+    """Return a notice for each group of flags that were given and change nothing."""
+    idle: dict[str, list[str]] = {}
+    for flag in flags_of((*CHANGES_NOTHING, *REFUSED)):
+        if (value := getattr(parsed, flag.dest, None)) is None:
+            continue
+        if flag.group in REFUSED and value is not False and value not in flag.harmless:
+            typed = flag.name + f" {quoted(value)}" * bool(flag.harmless)
+            where, group = "reading the command line", flag.group
+            problems.add(Diagnosis(f"vLLM's {typed} is not supported", where=where, because=group.why, fix=group.fix))
+        else:
+            idle.setdefault(flag.group.why, []).append(f"--no-{flag.name[2:]}" if value is False else flag.name)
+    return [
+        f"{' and '.join(names)} change{'s' * (len(names) == 1)} nothing here: {why}." for why, names in idle.items()
+    ]

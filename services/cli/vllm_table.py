@@ -1,0 +1,223 @@
+"""Every flag of `vllm serve`, with what it does here. docs/vllm.md is written from this table.
+
+A flag is given as NAME for a switch, NAME= if it takes a value, and NAME=* if it takes several. Values after the =,
+split by |, ask for what Tokenyard does anyway. A short name follows a comma.
+"""
+
+from typing import NamedTuple
+
+
+class Group(NamedTuple):
+    flags: str
+    why: str
+    fix: str = "leave it out"
+
+
+# Each is a setting here too, so its meaning is in docs/settings.md.
+WORKS = """
+    allowed-local-media-path allowed-media-domains allowed-origins api-key chat-template config config-format
+    data-parallel-rank data-parallel-size default-chat-template-kwargs device distributed-timeout-seconds download-dir
+    dtype enable-auto-tool-choice enable-expert-parallel enable-log-requests enable-prefix-caching enforce-eager
+    generation-config gpu-memory-utilization grpc-port headless hf-overrides hf-token host kv-cache-memory-bytes
+    limit-mm-per-prompt load-format master-addr master-port max-model-len max-num-batched-tokens max-num-seqs
+    mm-processor-kwargs model model-impl model-loader-extra-config nnodes node-rank num-gpu-blocks-override
+    otlp-traces-endpoint override-generation-config pipeline-parallel-size port quantization reasoning-parser revision
+    seed served-model-name shutdown-timeout skip-tokenizer-init ssl-certfile ssl-keyfile tensor-parallel-size tokenizer
+    tokenizer-mode tokenizer-revision tool-call-parser trust-remote-code
+"""
+RENAMED = {
+    "--disable-log-requests": "--no-enable-log-requests",
+    "--no-disable-log-requests": "--enable-log-requests",
+    "--max-num-queued-reqs": "--max-queued-requests",
+}
+
+CHANGES_NOTHING = (
+    Group(
+        "swap-space= preemption-mode= kv-offloading-size= kv-offloading-backend= kv-events-config= "
+        "kv-transfer-config= ec-transfer-config= ec-manager-config=",
+        "the KV cache stays on its device, and a preempted request is computed again",
+    ),
+    Group(
+        "cpu-offload-gb= cpu-offload-params=* offload-backend= offload-group-size= offload-num-in-group= "
+        "offload-prefetch-step= offload-params=*",
+        "all weights stay on the device, and the start is refused if they do not fit",
+    ),
+    Group(
+        "block-size= prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit= "
+        "disable-hybrid-kv-cache-manager use-v2-block-manager kv-cache-dtype-skip-layers=* calculate-kv-scales",
+        "the KV cache has one layout, in unquantized blocks of 16 tokens",
+    ),
+    Group(
+        "num-scheduler-steps= multi-step-stream-outputs async-scheduling disable-async-output-proc stream-interval= "
+        "num-lookahead-slots= scheduler-delay-factor= prefill-schedule-interval= watermark= scheduler-reserve-full-isl "
+        "max-num-scheduled-tokens= performance-mode=",
+        "the scheduler plans every step, and on a GPU does so while the last one runs",
+    ),
+    Group(
+        "enable-chunked-prefill disable-chunked-mm-input long-prefill-token-threshold= max-num-partial-prefills= "
+        "max-long-partial-prefills=",
+        "prompts are always fed in chunks, of up to --max-num-batched-tokens",
+    ),
+    Group("scheduling-policy=", "requests go by their `priority`, and then by age"),
+    Group("max-num-queued-tokens=", "the queue is bounded by --max-queued-requests"),
+    Group(
+        "speculative-config=,-sc spec-method= spec-model= spec-tokens= speculative-model= num-speculative-tokens=",
+        "there is no speculative decoding, and answers are the same without it",
+    ),
+    Group(
+        "compilation-config=,-cc optimization-level=,-O cudagraph-capture-sizes=* max-cudagraph-capture-size= "
+        "cuda-graph-sizes=* max-seq-len-to-capture= kernel-config= ir-op-priority= attention-backend= "
+        "attention-config=,-ac moe-backend= linear-backend= enable-flashinfer-autotune enable-bf16x3-router-gemm "
+        "disable-cascade-attn gdn-prefill-backend= kda-prefill-backend= use-fp64-gumbel enable-cumem-allocator "
+        "enable-batch-sharded-sampling allow-deprecated-quantization additional-config=",
+        "Tokenyard has its own kernels, and tunes them as it starts",
+    ),
+    Group(
+        "distributed-executor-backend= data-parallel-backend=,-dpb worker-use-ray ray-workers-use-nsight "
+        "cpu-distributed-timeout-seconds=",
+        "ranks are plain processes, and several machines need --nnodes",
+    ),
+    Group(
+        "disable-custom-all-reduce all2all-backend= enable-dbo ubatch-size= dbo-decode-token-threshold= "
+        "dbo-prefill-token-threshold= dp-sync-interval= disable-nccl-for-dp-synchronization enable-nccl-comm-suspend "
+        "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= "
+        "decode-context-parallel-size=,-dcp",
+        "ranks exchange data in one way, over --collectives",
+    ),
+    Group(
+        "enable-eplb eplb-config= expert-placement-strategy= enable-ep-weight-filter",
+        "each rank reads and keeps its own experts",
+    ),
+    Group("numa-bind numa-bind-nodes=* numa-bind-cpus=*", "the kernel places the ranks; numactl can bind them"),
+    Group("enable-fault-tolerance fault-tolerance-config=", "`serve` always starts a dead service again"),
+    Group(
+        "safetensors-load-strategy= safetensors-prefetch-num-threads= safetensors-prefetch-block-size= "
+        "ignore-patterns=* use-tqdm-on-load pt-load-map-location= max-parallel-loading-workers=",
+        "each rank reads only its share of the safetensors files; see --model-loader-extra-config",
+    ),
+    Group(
+        "disable-frontend-multiprocessing api-server-count=,-asc renderer-num-workers= tokenizer-pool-size= "
+        "tokenizer-pool-type= tokenizer-pool-extra-config=",
+        "the router and the tokenizer are always processes of their own",
+    ),
+    Group(
+        "uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= disable-log-stats "
+        "aggregate-engine-logging max-log-len= enable-log-outputs enable-log-deltas log-error-stack log-config-file= "
+        "enable-logging-iteration-details fail-on-environ-validation jit-monitor-mode= jit-monitor-verbose",
+        "only --enable-log-requests logs requests, and never their text",
+    ),
+    Group(
+        "show-hidden-metrics-for-version= collect-detailed-traces=* kv-cache-metrics kv-cache-metrics-sample= "
+        "cudagraph-metrics enable-mfu-metrics enable-layerwise-nvtx-tracing profiler-config= "
+        "enable-server-load-tracking per-request-spec-decode-metrics=",
+        "/metrics and the traces have one set of contents",
+    ),
+    Group("enable-prompt-tokens-details", "usage always counts cached tokens"),
+    Group("max-logprobs=", "a request may ask for up to 20"),
+    Group(
+        "disable-fastapi-docs enable-offline-docs h11-max-incomplete-event-size= h11-max-header-count= "
+        "sse-keep-alive-interval= enable-request-id-headers fingerprint-mode= fingerprint-value=",
+        "the HTTP server has its own headers, limits and /openapi.json",
+    ),
+    Group(
+        "structured-outputs-config= guided-decoding-backend= guided-decoding-disable-fallback enable-reasoning",
+        "llguidance does all structured output, and --reasoning-parser alone turns reasoning on",
+    ),
+    Group("chat-template-content-format=", "a text model's template gets each message's parts joined"),
+    Group(
+        "max-loras= max-lora-rank= lora-dtype= max-cpu-loras= fully-sharded-loras lora-target-modules=* "
+        "lora-extra-vocab-size= specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format "
+        "enable-moe-shared-loras",
+        "no LoRA adapter is served",
+    ),
+    Group(
+        "mm-processor-cache-gb= mm-processor-cache-type= disable-mm-preprocessor-cache mm-hasher-algorithm= "
+        "mm-shm-cache-max-object-size-mb= mm-encoder-tp-mode= mm-encoder-attn-backend= skip-mm-profiling "
+        "mm-tensor-ipc= mm-processor-device= mm-ipc-gpu-memory-gb= mm-device-do-normalize interleave-mm-strings",
+        "images keep their place in the text, are encoded on rank 0, and are cached by content",
+    ),
+    Group("video-pruning-rate= video-pruning-method=", "no video is taken"),
+    Group(
+        "mamba-backend= mamba-ssu-algorithm= enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds= "
+        "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= replayssm-buffer-len= "
+        "use-replayssm kv-sharing-fast-prefill diffusion-config=,-dc",
+        "no model of the kind that it is for is served",
+    ),
+    Group(
+        "cohere-is-reasoning-model cohere-format= anthropic-disabled-thinking-effort= enable-flash-late-interaction",
+        "the routes that it is for are not served",
+    ),
+)
+
+REFUSED = (
+    Group(
+        "enable-lora lora-modules=* default-mm-loras= enable-prompt-adapter prompt-adapters=*",
+        "adapters are not served",
+        "merge the adapter into the checkpoint, and serve that",
+    ),
+    Group(
+        "kv-cache-dtype=auto|bfloat16|float16 quantization-config= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
+        "mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=",
+        "nothing is quantized here but the weights of a quantized checkpoint",
+        "leave it out; tokenyard check shows what then fits",
+    ),
+    Group(
+        "runner=auto|generate convert=auto|none task=auto|generate pooler-config= override-pooler-config= "
+        "mm-encoder-only",
+        "only text generation is served",
+        "use another server for embeddings, scores and classes",
+    ),
+    Group(
+        "rope-scaling= rope-theta= disable-sliding-window hf-config-path=",
+        "the config comes with the model",
+        "change its keys with --hf-overrides",
+    ),
+    Group("code-revision=", "a model's code comes from the revision of its weights", "use --revision"),
+    Group("language-model-only", "a vision model's tower is always loaded", "use --limit-mm-per-prompt image=0"),
+    Group("media-io-kwargs= trust-request-mm-kwargs", "images are read in one way", "see --mm-processor-kwargs"),
+    Group("logprobs-mode=raw_logprobs", "logprobs are always the model's own, from before any sampling setting"),
+    Group(
+        "logits-processors=* logits-processor-pattern= io-processor-plugin= tool-parser-plugin= "
+        "reasoning-parser-plugin= middleware= scheduler-cls= worker-cls=auto worker-extension-cls= "
+        "model-class-overrides= tool-server=",
+        "there are no plug-ins",
+    ),
+    Group("reasoning-config=", "reasoning is told by the parser's own markers", "use --reasoning-parser"),
+    Group(
+        "response-role=assistant return-tokens-as-token-ids enable-force-include-usage enable-per-request-metrics "
+        "enable-return-routed-experts return-sampling-mask exclude-tools-when-tool-choice-none tool-strict-level=auto",
+        "no flag changes the shape of requests or answers",
+        "leave it out, and ask in each request where the API has a field for it",
+    ),
+    Group(
+        "trust-request-chat-template enable-prompt-embeds enable-mm-embeds enable-trace-replay",
+        "a request cannot bring a template, embeddings or a trace",
+    ),
+    Group(
+        "enable-sleep-mode weight-transfer-config= enable-tokenizer-info-endpoint enable-scale-out tokens-only "
+        "enable-elastic-ep",
+        "the routes that it adds are not served",
+    ),
+    Group("grpc", "vLLM's gRPC service is not served", "leave it out, and use Tokenyard's own on --grpc-port"),
+    Group("uds= root-path=", "the router listens on a TCP port, at its root", "put a reverse proxy in front of it"),
+    Group(
+        "ssl-ca-certs= ssl-cert-reqs=0 ssl-ciphers= enable-ssl-refresh",
+        "the router asks clients for no certificate, and reads its own once",
+        "use --api-key, or end TLS at a proxy",
+    ),
+    Group(
+        'allow-credentials allowed-methods=["*"] allowed-headers=["*"]',
+        "CORS is set by origin alone, and without cookies",
+        "use --allowed-origins",
+    ),
+    Group("device-ids=", "ranks take the visible GPUs in order", "set CUDA_VISIBLE_DEVICES"),
+    Group("prefill-context-parallel-size=1,-pcp", "a prompt is not split over ranks", "use -tp or -pp for those GPUs"),
+    Group(
+        "data-parallel-size-local=,-dpl data-parallel-start-rank=,-dpr data-parallel-address=,-dpa "
+        "data-parallel-rpc-port=,-dpp data-parallel-hybrid-lb,-dph data-parallel-external-lb,-dpe "
+        "data-parallel-multi-port-external-lb,-dpm data-parallel-supervisor-port= dp-supervisor-probe-interval-s= "
+        "dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=",
+        "-dp divides one machine, and replicas never talk to each other",
+        "start each replica with tokenyard worker, and give them all to one tokenyard router",
+    ),
+)
