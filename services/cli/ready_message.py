@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ..common.ports import join_address
+from ..common.ports import is_loopback, join_address
 from ..common.settings import RouterSettings
 from ..protocol import report_pb2
 
@@ -18,7 +18,7 @@ def ready_message(
     host, is_tls = settings.host, settings.ssl_certfile is not None
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http{'s' * is_tls}://{join_address(reachable, ports.http_port)}/v1"
-    local = host.startswith("127.") or host in ("localhost", "::1")
+    local = is_loopback(host)
     return [
         "",
         f"Tokenyard is ready, serving {router.model}",

@@ -12,6 +12,10 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host in ("localhost", "::1")
+
+
 def check_port(host: str, port: int, flag: str) -> None:
     """Raise a diagnosis if we could not listen there. gRPC's own error never says why."""
     try:

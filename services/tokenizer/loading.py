@@ -1,6 +1,5 @@
 """Opens a model's tokenizer: through transformers, which knows each family's quirks, or through mistral-common."""
 
-import codecs
 import contextlib
 import dataclasses
 import json
@@ -12,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import Diagnosis, brief
+from ..common.remote_code import remote_class
 from ..common.reporter import Reporter
 from ..common.settings import TokenizerSettings
 from ..common.sources import CONFIGS, FolderSource, ModelSource, StoredFile, open_source
 from . import mistral
+from .given_template import decode_text, read_template
 
 _SENTENCEPIECE = "tokenizer.model"
 _VOCABULARIES = ("tokenizer.json", _SENTENCEPIECE, "vocab.json")
@@ -30,14 +31,34 @@ def block_torch() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would only take the worker's cores.
 
 
-def load_tokenizer(model: str, reporter: Reporter, settings: TokenizerSettings | None = None) -> Any:
-    """One of transformers' tokenizers, or a `MistralTokenizer`."""
-    settings = settings or TokenizerSettings()
-    name, mode = settings.tokenizer or model, settings.tokenizer_mode
+def open_tokenizer_source(model: str, reporter: Reporter, settings: TokenizerSettings) -> ModelSource:
+    name = settings.tokenizer or model
     revision = settings.tokenizer_revision or (settings.revision if name == model else None)
     first_files = (*CONFIGS, "tokenizer_config.json", "tekken.json")
-    source = open_source(name, reporter, dataclasses.replace(settings, revision=revision), first_files)
-    if mode == "mistral":
+    return open_source(name, reporter, dataclasses.replace(settings, revision=revision), first_files)
+
+
+def load_tokenizer(
+    model: str, reporter: Reporter, settings: TokenizerSettings | None = None, source: ModelSource | None = None
+) -> Any:
+    """One of transformers' tokenizers, or a `MistralTokenizer`."""
+    settings = settings or TokenizerSettings()
+    template = settings.chat_template and read_template(settings.chat_template)
+    tokenizer = _load(source or open_tokenizer_source(model, reporter, settings), settings)
+    if template and isinstance(tokenizer, mistral.MistralTokenizer):
+        raise Diagnosis(
+            "cannot use --chat-template with Mistral's tokenizer",
+            where="loading the tokenizer",
+            because="mistral-common makes prompts without a template",
+            fix="leave it out, or add --tokenizer-mode hf if the model has transformers' files too",
+        )
+    if template:
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _load(source: ModelSource, settings: TokenizerSettings) -> Any:
+    if (mode := settings.tokenizer_mode) == "mistral":
         return _load_mistral(source)
     names = [*_VOCABULARIES, *_JSON_SETTINGS, _TEMPLATE, "merges.txt"]
     files = {name: file for name, file in zip(names, source.open_all(names), strict=True) if file}
@@ -51,7 +72,7 @@ def load_tokenizer(model: str, reporter: Reporter, settings: TokenizerSettings |
     if not vocabularies:
         wanted = [*_VOCABULARIES, *["tekken.json", "tokenizer.model.v*"] * (mode == "auto")]
         raise _failure(source, f"there is none of {', '.join(wanted)} in {source.place}")
-    return _load_transformers(source, files)
+    return _load_transformers(source, files, settings.trust_remote_code)
 
 
 def _load_mistral(source: ModelSource) -> mistral.MistralTokenizer:
@@ -69,12 +90,15 @@ def _load_mistral(source: ModelSource) -> mistral.MistralTokenizer:
             raise _failure(source, f"mistral-common cannot read {file.name}: {type(error).__name__}: {said}") from None
 
 
-def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile]) -> Any:
+def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile], trusted: bool) -> Any:
     from transformers import AutoTokenizer
 
     with _view(source, files) as folder:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            kind = _own_class(source, trusted) or AutoTokenizer
+            tokenizer = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        except Diagnosis:
+            raise
         except Exception as error:
             raise _failure(source, brief(error)) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -83,6 +107,23 @@ def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile]) -> 
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _own_class(source: ModelSource, trusted: bool) -> Any:
+    """From the model's own code, if transformers has no tokenizer for it. Of a slow and a fast one, the fast."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+
+    values = source.read_json("tokenizer_config.json") or {}
+    classes = values.get("auto_map") or {}
+    references = list(filter(None, classes.get("AutoTokenizer") or () if isinstance(classes, dict) else classes))
+    model_type = (source.read_json("config.json") or {}).get("model_type")
+    if not references or model_type in TOKENIZER_MAPPING_NAMES:
+        return None
+    if model_type == "minicpmv":  # Tokenyard has this model's code, and tokenizer.json says all the rest.
+        return tokenizer_class_from_name("TokenizersBackend")
+    if tokenizer_class_from_name(str(values.get("tokenizer_class")).removesuffix("Fast")):
+        return None
+    return remote_class(source, references[-1], trusted)
 
 
 @contextlib.contextmanager
@@ -106,9 +147,11 @@ def _view(source: ModelSource, files: Mapping[str, StoredFile]) -> Iterator[Path
 
 
 def _plain_utf8(file: StoredFile) -> bytes:
-    raw = file.read()
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16").encode() if is_utf16 else raw.removeprefix(codecs.BOM_UTF8)
+    try:
+        return decode_text(file.read()).encode()
+    except UnicodeError as error:
+        because, fix = brief(error), "save it as UTF-8, or download it again"
+        raise Diagnosis(f"cannot read {file.name}", where="loading the tokenizer", because=because, fix=fix) from None
 
 
 def _failure(source: ModelSource, because: str, fix: str = "download the tokenizer's files again") -> Diagnosis:

@@ -27,6 +27,7 @@ from .engine.block_pool import BLOCK_SIZE
 from .engine.engine import Engine
 from .engine.scheduler import Scheduler
 from .engine.step import Runner
+from .native import NativeWeights
 from .parallel.group import Group
 
 
@@ -121,7 +122,8 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     scheduler = Scheduler(
         blocks, settings.max_num_seqs, spread.step_tokens, settings.enable_prefix_caching, layout.stages
     )
-    return LoadedModel(Engine(scheduler, group.lead(runner)), runner, info, summary)
+    encoder = weights.encoder() if isinstance(weights, NativeWeights) else None
+    return LoadedModel(Engine(scheduler, group.lead(runner), encoder), runner, info, summary)
 
 
 def _check_alike(group: Group, backend: Backend) -> None:

@@ -1,6 +1,5 @@
 """What a model's small files and headers say. Nothing here touches a device, or reads a weight."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +8,15 @@ from ..common.errors import Problems
 from ..common.loader_options import LoaderOptions
 from ..common.settings import WorkerSettings
 from ..common.sources import ModelSource
+from . import fallback
 from .blueprint import Blueprint, Model
 from .checkpoint import quantized
 from .checkpoint.formats import read_config, read_tensors
 from .checkpoint.reading import Chunks, Part, read_in_order
 from .dtypes import DTYPES
-from .models import describe_model
+from .models import FAMILIES
 from .models.generation import Generation, read_generation
-from .native import NativeModel
+from .native import NativeModel, describe_native
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,13 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     """Faults that leave the model's shape known go to `problems`, if it is given."""
     found = problems or Problems()
     config_name, config, notice = read_config(source, settings)
-    architecture, quantization = describe_model(config), config.section("quantization_config")
-    if quantization:
-        quantized.check_method(quantization)
-        architecture = dataclasses.replace(architecture, group_size=quantized.assume(quantization, 0).group)
-    model = NativeModel(architecture, config)
-    found.attempt(quantized.check_flag, settings.quantization, quantization)
+    found.attempt(quantized.check_flag, settings.quantization, config.section("quantization_config"))
+    model: Model
+    if fallback.is_wanted(settings, known=any(name in FAMILIES for name in config.get("architectures", list[str], []))):
+        model = borrowed = fallback.describe(source, config_name, config, settings)
+        notice = borrowed.notice
+    else:
+        model = describe_native(config)
     generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or Generation()
     if not problems:
         found.raise_any()

@@ -9,15 +9,20 @@ from typing import TYPE_CHECKING
 from ..common.parallel_settings import ParallelSettings
 from .backends.interface import Backend, CacheShape, Forward
 from .blueprint import Place, Portion, Read
+from .checkpoint import quantized
 from .checkpoint.headers import StoredTensor
 from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
+from .checkpoint.names import rename_tensors
 from .checkpoint.plan import Plan, make_plan, random_plan
 from .dtypes import BFLOAT16, DTYPES, DType
+from .engine.images import ImageEncoder
+from .models import describe_model
 from .models.architecture import Architecture
 from .models.config import Config
 from .models.decoder import Decoder
 from .models.layers import list_parameters, skip_rules
 from .parallel.layout import Share, check_layout, share_of
+from .vision import new_encoder
 
 if TYPE_CHECKING:
     from .parallel.team import Team
@@ -53,8 +58,16 @@ class NativeModel:
         if stored is None:
             declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
             return NativeBlueprint(model, random_plan(parameters, quantization), dtype or declared)
-        whole = make_plan(parameters, stored, skip_rules(model), quantization)
+        whole = make_plan(parameters, rename_tensors(stored, model), skip_rules(model), quantization)
         return NativeBlueprint(model, whole, dtype or whole.stored_dtype)
+
+
+def describe_native(config: Config) -> NativeModel:
+    architecture = describe_model(config)
+    if quantization := config.section("quantization_config"):
+        quantized.check_method(quantization)
+        architecture = dataclasses.replace(architecture, group_size=quantized.assume(quantization, 0).group)
+    return NativeModel(architecture, config)
 
 
 class NativeBlueprint:
@@ -73,9 +86,9 @@ class NativeBlueprint:
         if model.experts:
             mlp = max(mlp, model.experts.chosen * (len(share.expert_width) + model.hidden_size))
         cache = CacheShape(len(share.layers), len(share.kv_heads), model.head_size)
-        return Portion(
-            share.layers, cache, len(share.heads), ends + layers, ends, 3 * model.hidden_size + attention + mlp
-        )
+        width = 3 * model.hidden_size + attention + mlp
+        images = model.tower.work_bytes if model.tower and place.rank == 0 else 0
+        return Portion(share.layers, cache, len(share.heads), ends + layers, ends, width, images)
 
     def allocate(self, place: Place, backend: Backend, team: "Team | None") -> "NativeWeights":
         share = self._share(place)
@@ -119,6 +132,10 @@ class NativeWeights:
 
     def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
         return read_weights(self._plan, self._weights, self._backend, read, progress)
+
+    def encoder(self) -> ImageEncoder | None:
+        """Once the weights are in."""
+        return new_encoder(self._model, self._weights, self._backend)
 
     def forward(self, length: int) -> Forward:
         table = self._backend.new_vector(self._model.rotary.for_length(length).table(length))

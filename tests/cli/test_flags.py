@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def worker(*arguments):
-    model, _, settings, _ = parse("worker", flags.normalize(arguments))[0]
+    model, _, settings, _ = parse("worker", arguments)[0]
     return model, settings
 
 
@@ -35,7 +35,7 @@ def test_flags_are_read_as_vllm_reads_them():
 @pytest.mark.parametrize("limit", ["image=10", '{"image": 10}'])
 def test_serve_gives_the_hubs_flags_to_the_worker_and_the_tokenizer(limit):
     typed = ["m", "--revision=v2", "--download_dir=cache", "--limit_mm_per_prompt", limit]
-    _, _, own, _, tokenizer = parse("serve", flags.normalize(typed))[0]
+    _, _, own, _, tokenizer = parse("serve", typed)[0]
     assert (own.revision, own.download_dir) == (tokenizer.revision, tokenizer.download_dir) == ("v2", "cache")
     assert tokenizer.limit_mm_per_prompt == "image=10"
 

@@ -29,7 +29,9 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
         if filename == _CONFIG:
             return FoundConfig(filename, Config(values | _quantizers_config(source, values)))
         notice = "Only text is served: the model's vision encoder is not loaded."
-        return FoundConfig(filename, translate_params(values), notice if values.get("vision_encoder") else "")
+        config = translate_params(values)
+        is_left_out = values.get("vision_encoder") and not config.section("vision_config")
+        return FoundConfig(filename, config, notice if is_left_out else "")
     fix = f"give the folder that holds {filenames[0]} and the safetensors files"
     raise Diagnosis(
         f"{source.name} is not a model",

@@ -60,7 +60,7 @@ def make_plan(
             wanted[name] = Expected(FLOATS, source.shape)
             continue
         if kind is Kind.TABLE:
-            raise unsupported("a quantized embedding", f"{module.name} must be in 16 or 32 bits")
+            raise unsupported("a quantized embedding or vision tower", f"{module.name} must be in 16 or 32 bits")
         if module.has("bias") and f"{module.name}.bias" not in sources:  # Old packers write zeros, which is checked.
             scheme = dataclasses.replace(scheme, tensors={**scheme.tensors, "bias": Expected(FLOATS, source.shape[:1])})
         schemes[name] = scheme
