@@ -33,7 +33,7 @@ def decode_text(raw: bytes) -> str:
 
 
 def _tidy(text: str) -> str:
-    """Jinja would write into every prompt the blanks that an editor hides: after a line's last tag, and at either end."""
+    """Jinja would write into every prompt the blanks that an editor hides after a tag, and at either end."""
     text = re.sub(r"(?m)(^|[%#}]\})[ \t]+$", r"\1", re.sub(r"\r\n?", "\n", text))
     text = text.lstrip() if text.lstrip().startswith("{") else text
     return text.rstrip() if text.rstrip().endswith(("%}", "#}")) else text

@@ -15,7 +15,7 @@ from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
 from .checkpoint.names import rename_tensors
 from .checkpoint.plan import Plan, make_plan, random_plan
 from .dtypes import BFLOAT16, DTYPES, DType
-from .engine.images import ImageEncoder
+from .engine.images import Encoder
 from .models import describe_model
 from .models.architecture import Architecture
 from .models.config import Config
@@ -133,7 +133,7 @@ class NativeWeights:
     def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
         return read_weights(self._plan, self._weights, self._backend, read, progress)
 
-    def encoder(self) -> ImageEncoder | None:
+    def encoder(self) -> Encoder | None:
         """Once the weights are in."""
         return new_encoder(self._model, self._weights, self._backend)
 
