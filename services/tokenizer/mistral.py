@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from ..common.errors import RequestError, brief
 from ..protocol import inference_pb2
+from .images import PromptImages
 from .json_text import dump
 from .prompts import PromptEncoder, use_mistral_ids
 from .turns import Turn, read_tools, read_turns, text_of
@@ -56,7 +57,7 @@ class MistralTokenizer:
 
 
 class MistralPromptEncoder(PromptEncoder):
-    def _prepare(self, request: inference_pb2.TokenizeRequest) -> str:
+    def _prepare(self, request: inference_pb2.TokenizeRequest, images: PromptImages) -> str:
         """Only to judge its length."""
         calls = (call.arguments for message in request.messages for call in message.tool_calls)
         return "".join([*map(text_of, request.messages), *calls, *(tool.description for tool in request.chat.tools)])
@@ -64,12 +65,15 @@ class MistralPromptEncoder(PromptEncoder):
     def _takes_variable(self, name: str) -> bool:
         return name == "reasoning_effort"
 
-    def _encode_request(self, request: inference_pb2.TokenizeRequest, text: str, special: bool) -> Any:
+    def _encode_request(
+        self, request: inference_pb2.TokenizeRequest, text: str, special: bool, images: PromptImages
+    ) -> Any:
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         if not request.messages:
             return self._encode(text, special)
         turns: Any = read_turns(request.messages, knows_developer=False)
+        images.adapt(turns, "")
         use_mistral_ids(turns)
         for turn in turns:
             self._adapt(turn)
@@ -86,7 +90,7 @@ class MistralPromptEncoder(PromptEncoder):
             ids = self._tokenizer.chat.encode_chat_completion(chat).tokens
         except Exception as error:  # Its checks raise several kinds, assertions among them.
             raise RequestError("messages", f"Mistral's tokenizer refused them: {brief(error)}") from None
-        return self._encode("", special) + ids
+        return self._encode("", special) + images.expand_ids(ids)
 
     def _adapt(self, turn: Turn) -> None:
         if turn["role"] != "tool":
@@ -95,7 +99,9 @@ class MistralPromptEncoder(PromptEncoder):
             call["function"]["arguments"] = dump(call["function"]["arguments"])
         turn.pop("reasoning_content", None)
         if (reasoning := turn.pop("reasoning", None)) and self._tokenizer.find("[THINK]") is not None:
-            turn["content"] = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": turn["content"]}]
+            content = turn["content"]
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            turn["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
 
     def _encode(self, text: str, special: bool) -> Any:
         try:

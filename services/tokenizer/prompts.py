@@ -10,6 +10,7 @@ from ..common.errors import RequestError, brief, quoted
 from ..common.request_limits import MAX_TOKENIZE_TOKENS
 from ..common.settings import TokenizerSettings
 from ..protocol import common_pb2, inference_pb2
+from .images import NO_IMAGES, PromptImages
 from .json_text import load_object
 from .parsing.formats import FORMATS
 from .parsing.formats.mistral import mistral_id
@@ -35,10 +36,12 @@ class PromptEncoder:
         max_tokens: int = 0,
         is_context: bool = False,
         will_cut: bool = False,
+        images: PromptImages | None = None,
     ) -> list[int]:
         """With `will_cut`, the caller keeps only the end, so the whole may be longer than the context."""
         field = "messages" if request.messages else "prompt"
-        text = self._prepare(request) if request.messages else request.prompt
+        images = NO_IMAGES.open(request.messages) if images is None else images
+        text = self._prepare(request, images) if request.messages else request.prompt
         most = max_tokens or MAX_TOKENIZE_TOKENS
         limit = "this model's maximum context length" if is_context else "the limit of Tokenize"
         if will_cut:
@@ -47,7 +50,7 @@ class PromptEncoder:
             raise RequestError(field, f"{limit} is {most} tokens, and these {len(text)} characters cannot fit in it")
         # A template writes its own BOS.
         special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.messages
-        if len(encoding := self._encode_request(request, text, special)) > most:
+        if len(encoding := self._encode_request(request, text, special, images)) > most:
             raise RequestError(field, f"{limit} is {most} tokens, and this text has {len(encoding)}")
         return self._ids(encoding)
 
@@ -93,7 +96,9 @@ class PromptEncoder:
         counts = (len(self._encode(each, special=False)) for each in slices)
         return any(total > 2 * most for total in itertools.accumulate(counts))
 
-    def _encode_request(self, request: inference_pb2.TokenizeRequest, text: str, special: bool) -> Any:
+    def _encode_request(
+        self, request: inference_pb2.TokenizeRequest, text: str, special: bool, images: PromptImages
+    ) -> Any:
         return self._encode(text, special)
 
     def _ids(self, encoding: Any) -> list[int]:
@@ -103,11 +108,12 @@ class PromptEncoder:
         # Unlike encode, this lets go of the GIL, so a long text stalls no answer.
         return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0]
 
-    def _prepare(self, request: inference_pb2.TokenizeRequest) -> str:
+    def _prepare(self, request: inference_pb2.TokenizeRequest, images: PromptImages) -> str:
         """A conversation's text."""
         chat, tools = request.chat, read_tools(request.chat.tools)
         template = self._choose_template(has_tools=bool(tools))
         turns = read_turns(request.messages, knows_developer="developer" in template)
+        template = images.adapt(turns, template)
         if "tool_calls" not in template:
             write_calls(turns, FORMATS[self._settings.tool_call_parser or "list"])
         if tools and not _READS_TOOLS.search(template):
@@ -127,7 +133,7 @@ class PromptEncoder:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError("messages", f"the model's chat template refused them: {brief(error)}") from None
-        return str(text)
+        return images.expand_text(str(text))
 
     def _choose_template(self, has_tools: bool) -> str:
         template = self._tokenizer.chat_template

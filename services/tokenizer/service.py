@@ -16,6 +16,7 @@ from ..common.reporter import Reporter
 from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..common.rpc import InternalServer
 from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
+from ..common.sources import open_source
 from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
 from ..protocol import grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
@@ -23,6 +24,7 @@ from .answer_rules import AnswerRules, check_parser_flags
 from .answer_text import AnswerText
 from .fingerprint import fingerprint, with_settings
 from .grammars.checker import Draft, GrammarChecker
+from .images import ImageSupport, load_images
 from .loading import block_torch, load_tokenizer
 from .mistral import MistralPromptEncoder, MistralTokenizer
 from .parsing.answer_parser import AnswerParser, Ending
@@ -30,6 +32,7 @@ from .prompts import PromptEncoder
 from .vocabulary import Vocabulary
 
 _SHORT_PROMPTS_AT_ONCE = 4
+_IMAGE_PROMPTS_AT_ONCE = 2
 
 
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
@@ -44,8 +47,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._spellings = functools.cache(self._spell_all)
         # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
         self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
+        self._image_lane = ThreadPoolExecutor(_IMAGE_PROMPTS_AT_ONCE)  # A small file can take long to decode.
 
-    def load(self, tokenizer: Any, settings: TokenizerSettings) -> tokenizer_pb2.TokenizerInfo:
+    def load(self, tokenizer: Any, images: ImageSupport, settings: TokenizerSettings) -> tokenizer_pb2.TokenizerInfo:
         if isinstance(tokenizer, MistralTokenizer):
             self._vocabulary: Vocabulary | MistralTokenizer = tokenizer
             self._encoder: PromptEncoder = MistralPromptEncoder(tokenizer, tokenizer.longest_token, settings)
@@ -55,12 +59,14 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token, settings)
             parts = fingerprint(tokenizer)
         _check_template_variables(self._encoder)
-        parts = with_settings(parts, settings)
+        parts, self._images = with_settings(parts, settings) | images.fingerprint, images
         self._rules = AnswerRules(settings, self._vocabulary)
         self._checker = GrammarChecker(self._spellings, tokenizer.eos_token_id)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._info.MergeFrom(
-            tokenizer_pb2.TokenizerInfo(vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts)
+            tokenizer_pb2.TokenizerInfo(
+                vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts, max_images=images._limit
+            )
         )
         self._loaded.set()
         return self._info
@@ -73,6 +79,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
     ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
         lane = self._short_lane if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
+        if any(part.HasField("image") for message in request.input.messages for part in message.parts):
+            lane = self._image_lane
         encoded = lane.submit(self._encode, request)
 
         def give_up() -> None:
@@ -146,7 +154,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         return response, grammar
 
     def _prepare(self, request: tokenizer_pb2.EncodeRequest) -> tuple[tokenizer_pb2.EncodeResponse, Draft | None]:
-        ids = self._encoder.encode(request.input, request.max_tokens, request.is_context, request.truncate_to > 0)
+        images, will_cut = self._images.open(request.input.messages), request.truncate_to > 0
+        ids = self._encoder.encode(request.input, request.max_tokens, request.is_context, will_cut, images)
         response = tokenizer_pb2.EncodeResponse(token_ids=ids[-request.truncate_to :])
         if request.only_ids:
             return response, None
@@ -157,6 +166,10 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             response.constraints.starts_after = plan.starts_after.encode()
         for run in self._encoder.encode_bad_words(request.bad_words) if request.bad_words else ():
             response.constraints.bad_words.add(token_ids=run)
+        if images:
+            decoded, places = images.finish(ids, len(ids) - len(response.token_ids))
+            response.images.extend(decoded)
+            response.image_places.extend(places)
         return response, plan.grammar
 
     def _decode_frame(
@@ -230,9 +243,9 @@ def run_tokenizer(
     service = TokenizerService(server, Tracer("tokenizer", where.otlp_traces_endpoint), serves)
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(service, server.grpc)
     reporter.listening(server.start())
-    if settings.limit_mm_per_prompt:
-        reporter.notice("--limit-mm-per-prompt changes nothing: a prompt can hold only text.")
-    info = service.load(load_tokenizer(model, reporter, settings), settings)
+    tokenizer = load_tokenizer(model, reporter, settings)
+    source = open_source(settings.tokenizer, reporter) if settings.tokenizer else open_source(model, reporter, settings)
+    info = service.load(tokenizer, load_images(source, tokenizer, settings), settings)
     watch("tokenizer", server, where.hang_timeout, service.mark)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")
