@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def few_tiles(monkeypatch):
     """Each start tries and tunes every tile, and a broken kernel is compiled anew for each."""
-    monkeypatch.setattr(linears, "TILES", [linears.TILES[index] for index in (0, 4, -1)])
+    monkeypatch.setattr(linears, "TILES", [linears.TILES[index] for index in (0, 4, 9, -1)])
 
 
 def start(folder, reports=None, **settings):
