@@ -65,7 +65,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._info.MergeFrom(
             tokenizer_pb2.TokenizerInfo(
-                vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts, max_images=images._limit
+                vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts, max_images=images.limit
             )
         )
         self._loaded.set()

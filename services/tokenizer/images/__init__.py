@@ -24,7 +24,7 @@ _FAMILIES = {
 
 def load_images(source: ModelSource, tokenizer: Any, settings: TokenizerSettings) -> ImageSupport:
     """`source` has the model's config. A tokenizer may be given the template that its image processor has."""
-    config, overrides = _read_config(source), json.loads(settings.mm_processor_kwargs or "{}")
+    config, overrides = _read_config(source, settings.hf_overrides), json.loads(settings.mm_processor_kwargs or "{}")
     names = config.get("architectures")
     name = next((name for name in _FAMILIES if isinstance(names, list) and name in names), None)
     family = None
@@ -43,10 +43,10 @@ def load_images(source: ModelSource, tokenizer: Any, settings: TokenizerSettings
     return ImageSupport(family, family.find_ids(tokenizer), int(limits.get("image", _USUAL_LIMIT)))
 
 
-def _read_config(source: ModelSource) -> dict[str, Any]:
-    if (config := source.read_json("config.json")) is not None:
+def _read_config(source: ModelSource, overrides: str | None) -> dict[str, Any]:
+    if (config := source.read_config("config.json", overrides)) is not None:
         return config
-    vision = (source.read_json("params.json") or {}).get("vision_encoder")
+    vision = (source.read_config("params.json", overrides) or {}).get("vision_encoder")
     if not vision or not isinstance(vision, dict) or vision.get("spatial_merge_size") not in (None, 1):
         return {}
     return {"architectures": ["LlavaForConditionalGeneration"], "vision_config": vision | {"model_type": "pixtral"}}

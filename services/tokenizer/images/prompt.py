@@ -37,7 +37,7 @@ class ImageSupport:
     """What a model takes. With no family, that is only text. Safe to use from several threads."""
 
     def __init__(self, family: Family | None, ids: Mapping[str, int] | None = None, limit: int = 0) -> None:
-        self.family, self.ids, self._limit = family, ids or {}, limit
+        self.family, self.ids, self.limit = family, ids or {}, limit
         self.cache = ImageCache(self._prepare, _CACHE_BYTES)
         self.fingerprint = {"image settings": hashlib.sha256(repr(family).encode()).hexdigest()} if family else {}
 
@@ -59,8 +59,8 @@ class ImageSupport:
     def _measure(self, upload: _Upload) -> Size:
         if self.family is None:
             raise upload.refusal("this model takes only text")
-        if upload.number > self._limit:
-            raise upload.refusal(f"a prompt may have at most {self._limit} (--limit-mm-per-prompt)")
+        if upload.number > self.limit:
+            raise upload.refusal(f"a prompt may have at most {self.limit} (--limit-mm-per-prompt)")
         from .decoding import BadImage, measure
 
         try:
@@ -83,6 +83,7 @@ class PromptImages:
     def __init__(self, support: ImageSupport, messages: Sequence[Message], uploads: list[_Upload]) -> None:
         self._support, self._family, self._messages, self._uploads = support, support.family, messages, uploads
         self._typed = [0] * (len(uploads) + 1)  # The placeholders in the text before each image, and after the last.
+        self._writes_images = False  # The template has its own word for one.
 
     def __bool__(self) -> bool:
         return bool(self._uploads)
@@ -94,21 +95,25 @@ class PromptImages:
         """
         if (family := self._family) is None:
             return template
-        writes_images = family.in_template in template or "image_token" in template
+        writes_images = self._writes_images = family.in_template in template or "image_token" in template
+        image = {"type": "image"} if template else {"type": "image_url", "image_url": _MARK}
         for turn, message in zip(turns, self._messages, strict=True):
             texts = [None if part.HasField("image") else part.text for part in message.parts]
-            if None not in texts:
-                if family.only_parts and writes_images and isinstance(turn.get("content"), str):
-                    turn["content"] = [{"type": "text", "text": turn["content"]}]
-            elif template and not writes_images:
+            if None in texts and template and not writes_images:
                 turn["content"] = "\n".join(_MARK if text is None else text for text in texts)
-            else:
-                image = {"type": "image"} if template else {"type": "image_url", "image_url": _MARK}
+            elif None in texts or (texts and writes_images and family.only_parts):
                 turn["content"] = [image if text is None else {"type": "text", "text": text} for text in texts]
+        self.wrap_texts(turns)
         if not (self and writes_images):
             return template
         variable = f"{{% set image_token = '{_MARK}' %}}\n" * ("image_token" in template)
         return variable + template.replace(family.in_template, _MARK)
+
+    def wrap_texts(self, turns: Sequence[dict[str, Any]]) -> None:
+        """For a template that reads only lists of parts. `adapt` does this, so it is for turns added since."""
+        for turn in turns if self._family and self._family.only_parts and self._writes_images else ():
+            if isinstance(turn.get("content"), str):
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
 
     def expand_text(self, text: str) -> str:
         if not (self and self._family):
