@@ -16,16 +16,17 @@ from ..common.reporter import Reporter
 from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..common.rpc import InternalServer
 from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
-from ..common.sources import open_source
+from ..common.sources import CONFIGS, open_source
 from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
 from ..protocol import grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
 from .answer_text import AnswerText
+from .checks import check_tokenizer
 from .fingerprint import fingerprint, with_settings
 from .grammars.checker import Draft, GrammarChecker
 from .images import ImageSupport, load_images
-from .loading import block_torch, load_tokenizer
+from .loading import block_torch, load_tokenizer, open_tokenizer_source
 from .mistral import MistralPromptEncoder, MistralTokenizer
 from .parsing.answer_parser import AnswerParser, Ending
 from .prompts import PromptEncoder
@@ -243,9 +244,14 @@ def run_tokenizer(
     service = TokenizerService(server, Tracer("tokenizer", where.otlp_traces_endpoint), serves)
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(service, server.grpc)
     reporter.listening(server.start())
-    tokenizer = load_tokenizer(model, reporter, settings)
-    source = open_source(settings.tokenizer, reporter) if settings.tokenizer else open_source(model, reporter, settings)
-    info = service.load(tokenizer, load_images(source, tokenizer, settings), settings)
+    source = config_source = open_tokenizer_source(model, reporter, settings)
+    tokenizer = load_tokenizer(model, reporter, settings, source)
+    if settings.tokenizer and not any(map(source.open, CONFIGS)):  # Only a config says whether images are taken.
+        with contextlib.suppress(Diagnosis):  # The model may be out of this service's reach.
+            config_source = open_source(model, reporter, settings)
+    images = load_images(config_source, tokenizer, settings)
+    check_tokenizer(model, source, tokenizer, settings, reporter)
+    info = service.load(tokenizer, images, settings)
     watch("tokenizer", server, where.hang_timeout, service.mark)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")
