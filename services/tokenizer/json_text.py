@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 from ..common.errors import RequestError, brief
 
+_MAX_DEPTH = 100  # Well within what llguidance reads, and what Python does from any depth of its stack.
+
 
 def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -28,7 +30,12 @@ def load_object(field: str, text: str) -> dict[str, Any]:
         raise RequestError(field, f"it is not valid JSON: {brief(error)}") from None
     if not isinstance(value, dict):
         raise RequestError(field, "it must be a JSON object")
-    return value
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for values in inner for each in values if isinstance(each, dict | list)]):
+            return value
+    raise RequestError(field, f"it is nested too deeply: the limit is {_MAX_DEPTH} levels")
 
 
 def kind_of(text: str) -> str | None:

@@ -118,6 +118,7 @@ class PromptEncoder:
             write_calls(turns, FORMATS[self._settings.tool_call_parser or "list"])
         if tools and not _READS_TOOLS.search(template):
             describe_tools(turns, tools, chat, self._settings.tool_call_parser)
+        images.wrap_texts(turns)
         if _WANTS_MISTRAL_IDS.search(template):
             use_mistral_ids(turns)
         variables = self.template_variables(chat.chat_template_kwargs)

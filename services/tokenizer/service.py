@@ -16,7 +16,7 @@ from ..common.reporter import Reporter
 from ..common.request_limits import SHORT_PROMPT_BYTES
 from ..common.rpc import InternalServer
 from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
-from ..common.sources import CONFIGS, open_source
+from ..common.sources import open_source
 from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
 from ..protocol import grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
@@ -246,7 +246,7 @@ def run_tokenizer(
     reporter.listening(server.start())
     source = config_source = open_tokenizer_source(model, reporter, settings)
     tokenizer = load_tokenizer(model, reporter, settings, source)
-    if settings.tokenizer and not any(map(source.open, CONFIGS)):  # Only a config says whether images are taken.
+    if settings.tokenizer not in (None, model):  # The model's config says whether images are taken.
         with contextlib.suppress(Diagnosis):  # The model may be out of this service's reach.
             config_source = open_source(model, reporter, settings)
     images = load_images(config_source, tokenizer, settings)

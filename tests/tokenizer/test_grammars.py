@@ -185,6 +185,7 @@ def chain(length):
         ({"json_schema": '{"const": NaN}'}, "not valid JSON"),
         ({"json_schema": '{"const": "\\ud800"}'}, "not valid JSON"),
         ({"json_schema": "[" * 5000}, "nested too deeply"),
+        ({"json_schema": '{"items": ' * 100 + "{}" + "}" * 100}, "the limit is 100 levels"),
         ({"json_schema": "[]"}, "must be a JSON object"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "(a"}, "unclosed group"),
