@@ -95,8 +95,9 @@ class _JsonDisplay(Display):
         self.say(f"Tokenyard is ready, serving {router.model}", "info", model=router.model, summary=summary, **where)
 
     def diagnosis(self, diagnosis: Diagnosis) -> None:
-        parts = diagnosis.message
-        self.say(parts.error, "error", where=parts.where, because=parts.because, fix=parts.fix)
+        for parts in (diagnosis.message, *diagnosis.message.more):
+            evidence = {name: value for name, value in (("details", [*parts.details]), ("log", parts.log)) if value}
+            self.say(parts.error, "error", where=parts.where, because=parts.because, fix=parts.fix, **evidence)
 
     def _has_terminal(self) -> bool:
         return False

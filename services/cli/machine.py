@@ -2,29 +2,36 @@
 
 import dataclasses
 import queue
+import re
+import signal
 import threading
 from collections.abc import Callable
 
 import xxhash
 
 from .. import __version__
-from ..common import shutdown
-from ..common.errors import Diagnosis, brief
+from ..common import clearance, shutdown
+from ..common.errors import Diagnosis
+from ..common.heartbeat import SERVING, STARTING, heart
 from ..common.parallel_settings import DEFAULT_MASTER_PORT, ParallelSettings, RankSettings
 from ..common.ports import join_address
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
 from ..protocol import group_pb2, report_pb2
-from ..worker.description import Description, plan_checkpoint
+from ..worker.description import Description
 from ..worker.parallel.coordinator import Coordinator
 from ..worker.parallel.layout import Layout
 from ..worker.parallel.member import Member, folder_key
+from ..worker.parallel.repair import Repair, notebook_for, variables_set_by_user
 from ..worker.parallel.vitals import IDLE, PULSE_SECONDS, PeerLost
-from ..worker.parallel.watch import Patience, Watch
+from ..worker.parallel.watch import Patience, Watch, lost
 from .child import SECONDS_TO_STOP, Child, Events
 from .flags import declared, to_arguments
+from .local_ranks import LocalRanks
+from .postmortem import explain_exception
 
 _SECONDS_BEFORE_A_NOTICE = 3
+_NCCL_WARNING = re.compile(r"NCCL WARN .{1,200}")
 # The settings that every machine must be given alike.
 _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
@@ -47,8 +54,8 @@ class Machine:
         self._described = check(Reporter(self._count_download))
         self._layout, self._number = Layout.of(parallel), parallel.node_rank or 0
         self._events: Events = queue.SimpleQueue()
-        self._ranks: dict[str, tuple[int, Child]] = {}
-        self._loading: dict[int, report_pb2.Progress] = {}
+        self._fetcher, self._is_listening = threading.Thread(target=self._fetch, daemon=True), False
+        self._loading: dict[str, report_pb2.Progress] = {}
         self._said: set[str] = set()
         self._own_failure: Diagnosis | None = None
         self._ruling: group_pb2.Ruling | None = None
@@ -58,21 +65,23 @@ class Machine:
         terms = _terms(self._described, settings, parallel)
         self._coordinator, self._parallel = _meet(self._layout, terms, parallel)
         self._address = join_address(self._parallel.master_addr or "", self._parallel.master_port or 0)
-        self._member = Member(self._address, group_pb2.Join(machine=self._number, terms=terms), self._hear)
+        join = group_pb2.Join(machine=self._number, terms=terms, variables=variables_set_by_user())
+        self._member = Member(self._address, join, self._hear)
         self._member.vitals.more_progress = lambda: self._download_reports
 
     def run(self) -> None:
         shutdown.before_exit(self._stop)
+        self._ranks = LocalRanks(self._layout, self._number, self._events)
         try:
-            while not self._has_ended():
-                self._turn()
+            with heart.waiting():  # The group's watch has the deadlines.
+                while not self._has_ended():
+                    self._turn()
         finally:
-            for _, child in self._ranks.values():
-                child.process.kill()
+            self._ranks.kill()
             if self._coordinator:
                 self._coordinator.close()
-            for _, child in self._ranks.values():  # Their ports and GPU memory must be free for the next start.
-                child.process.wait()
+            self._bury_ranks()
+            self._ranks.close()
             self._ended.set()
 
     def _count_download(self, report: report_pb2.Report) -> None:
@@ -80,9 +89,9 @@ class Machine:
         self._reporter.send(report)
 
     def _hear(self, ruling: group_pb2.Ruling | None) -> None:
-        first = self._ruling is None
-        self._ruling, self._closed, self._unanswered = ruling or self._ruling, ruling is None, 0
-        if first or not ruling or ruling.ended:
+        before = self._ruling
+        self._ruling, self._closed, self._unanswered = ruling or before, ruling is None, 0
+        if not before or not ruling or ruling.ended or ruling.attempt != before.attempt:
             self._events.put(("", None))
 
     def _stop(self) -> None:
@@ -93,7 +102,12 @@ class Machine:
     def _has_ended(self) -> bool:
         closed, ruling, parallel = self._closed, self._ruling, self._parallel
         if ruling and ruling.HasField("diagnosis"):
-            raise Diagnosis.from_proto(ruling.diagnosis)
+            diagnosis = Diagnosis.from_proto(ruling.diagnosis)
+            if ruling.HasField("culprit") and (culprit := self._ranks.children.get(ruling.culprit)):
+                if diagnosis.message.where != SERVING:  # Its last pulse may be from the phase before.
+                    diagnosis.message.where = culprit.phase
+                diagnosis.message.details.extend(culprit.take_stack())
+            raise diagnosis
         if ruling and (ruling.ended or (closed and ruling.stopping)):
             return True
         if not ruling and (closed or self._unanswered >= parallel.distributed_timeout_seconds):
@@ -105,85 +119,132 @@ class Machine:
                 "--distributed-timeout-seconds",
             )
         if ruling and (closed or self._unanswered >= parallel.rank_timeout_seconds):
-            silent = f"it has been silent for {self._unanswered:g} s: the link is down, or the machine is"
-            raise self._own_failure or Diagnosis(
-                f"lost {self._layout.machine_name(0)}",
-                where="serving" if all(child.ready for _, child in self._ranks.values()) else "starting",
-                because="its connection closed without a word: it was interrupted or killed" if closed else silent,
-                fix="check that machine and the network, then start every machine again",
-            )
+            phase = next((child.phase for child in self._ranks.children.values()), STARTING)
+            name, silent_for = self._layout.machine_name(0), None if closed else self._unanswered
+            raise self._own_failure or lost("machine", name, phase, silent_for)
         return False
 
     def _turn(self) -> None:
-        ruling = self._ruling
-        if ruling and not self._ranks:
-            self._start_ranks()
-        if ruling and ruling.stopping and self._number == 0:
-            self._ranks["rank 0"][1].process.terminate()
+        if ruling := self._ruling:
+            self._obey(ruling)
         if self._waited >= _SECONDS_BEFORE_A_NOTICE and (not ruling or ruling.missing_machines):
             others = ", ".join(map(str, ruling.missing_machines)) if ruling else f"0, at {self._address}"
             self._notice(f"Waiting for machine {others}.")
+        for child in self._ranks.everyone:
+            why = child.look(self._parallel.rank_timeout_seconds)
+            # Until a rank attends the group, nobody else would notice.
+            if why and not child.ready and not child.is_waiting and not self._own_failure:
+                self._fail(child.explain_hang(why, "--rank-timeout-seconds"))
         try:
             name, report = self._events.get(timeout=PULSE_SECONDS)
         except queue.Empty:
             self._waited, self._unanswered = self._waited + PULSE_SECONDS, self._unanswered + PULSE_SECONDS
         else:
-            if name:
-                self._take(*self._ranks[name], report)
+            if child := next((each for each in self._ranks.everyone if each.name == name), None):
+                self._take(child, report) if report else self._mourn(child)
 
-    def _start_ranks(self) -> None:
-        """They import torch, and rank 0 opens its port, while the checkpoint is fetched and checked."""
-        for rank in self._layout.on_machine(self._number):
-            settings = (self._where, self._settings, self._parallel, RankSettings(rank))
-            arguments = [f"--model={self._described.source.name}", *(a for s in settings for a in to_arguments(s))]
-            self._ranks[f"rank {rank}"] = rank, Child(f"rank {rank}", arguments, self._events)
-        threading.Thread(target=self._fetch, daemon=True).start()
+    def _obey(self, ruling: group_pb2.Ruling) -> None:
+        ranks = self._ranks
+        if not self._fetcher.ident:  # Meanwhile torch is imported, and rank 0 opens its port.
+            self._fetcher.start()
+        for notice in ruling.notices:
+            self._notice(notice)
+        if ruling.stopping and self._coordinator:
+            ranks.children[0].terminate() if ranks.children else self._coordinator.close()
+        elif ranks.attempt != ruling.attempt and ranks.can_start:
+            ranks.kill()
+            self._bury_ranks()
+            self._own_failure = None
+            if ruling.attempt or ruling.switches:
+                switches = " ".join(f"{name}={value}" for name, value in sorted(ruling.switches.items()))
+                self._reporter.transcribe(f"starting the ranks with {switches or 'no switch'}")
+            ranks.start(ruling.attempt, ruling.switches, self._arguments)
+
+    def _arguments(self, rank: int) -> list[str]:
+        settings = (self._where, self._settings, self._parallel, RankSettings(rank))
+        return [f"--model={self._described.source.name}", *(each for s in settings for each in to_arguments(s))]
+
+    def _bury_ranks(self) -> None:
+        """What they still had to say is only for the log."""
+        for name, report in self._ranks.await_end():
+            if report and report.WhichOneof("event") in ("transcript", "diagnosis"):
+                self._transcribe(name, report.transcript or str(Diagnosis.from_proto(report.diagnosis)))
 
     def _fetch(self) -> None:
         vitals = self._member.vitals
         vitals.phase = "fetching the checkpoint"
         try:
-            plan_checkpoint(self._described, self._settings)
+            with vitals:
+                clearance.given.wait()
             self._member.put(folder_key(self._number), self._described.source.pin())
-        except Diagnosis as diagnosis:
-            self._fail(diagnosis, f"machine {self._number}" if self._layout.machines > 1 else "")
         except PeerLost:
             pass  # `_has_ended` says so.
         except Exception as error:
-            self._fail(Diagnosis("the worker failed", where=vitals.phase, because=brief(error), fix="report a bug"), "")
+            self._fail(self._on_this_machine(explain_exception("the worker", vitals.phase, error, self._reporter)))
         vitals.activity = IDLE
 
-    def _take(self, rank: int, child: Child, report: report_pb2.Report | None) -> None:
-        if report is None:
-            death = child.explain_death().message
-            if rank == 0 and self._coordinator and child.process.returncode == 0:  # It has handed its requests over.
-                return self._coordinator.close()
-            name = self._layout.name(rank)
-            return self._fail(
-                Diagnosis(f"{name} ended unexpectedly", where=death.where, because=death.because, fix=death.fix), ""
-            )
+    def _mourn(self, child: Child) -> None:
+        ranks = self._ranks
+        if child is ranks.children.get(0) and self._coordinator and child.status == 0:  # It has handed over.
+            return self._coordinator.close()
+        if ranks.parent and child.status == -signal.SIGKILL and ranks.parent.ends_within(PULSE_SECONDS):
+            child = ranks.parent  # It took the ranks with it.
+        death = child.explain_death()
+        if child.status == 1 and self._own_failure:  # It has said why.
+            return None
+        if child is ranks.parent:
+            self._fail(self._on_this_machine(death))
+        else:
+            self._fail(death, "failure" if child.status == -signal.SIGKILL else "crash", ranks.attempt)
+
+    def _take(self, child: Child, report: report_pb2.Report) -> None:
+        ranks = self._ranks
         match report.WhichOneof("event"):
+            case "diagnosis" if child is ranks.parent:
+                self._fail(self._on_this_machine(Diagnosis.from_proto(report.diagnosis)))
             case "diagnosis":
-                self._fail(Diagnosis.from_proto(report.diagnosis), self._layout.name(rank))
+                report.diagnosis.where += f", on {child.title}"
+                self._fail(Diagnosis.from_proto(report.diagnosis), attempt=ranks.attempt)
             case "notice":
                 self._notice(report.notice)
+            case "transcript":
+                self._transcribe(child.name, report.transcript)
+                if warning := _NCCL_WARNING.search(report.transcript):
+                    self._member.say(group_pb2.Word(warning=f"{child.title}: {warning[0]}", attempt=ranks.attempt))
+            case "listening" if self._is_listening:
+                pass
+            case "listening":  # A router may already be calling there, so a fresh rank 0 takes the same port.
+                self._is_listening, self._where = (
+                    True,
+                    dataclasses.replace(self._where, port=report.listening.grpc_port),
+                )
+                self._reporter.send(report)
             case "progress":
-                self._loading[rank] = report.progress
-                if len(parts := self._loading.values()) == len(self._ranks):
+                self._loading[child.name] = report.progress
+                if len(parts := self._loading.values()) == len(ranks.children):
                     done, total = sum(each.done_bytes for each in parts), sum(each.total_bytes for each in parts)
                     self._reporter.progress(report.progress.task, done, total)
             case "ready":
                 child.ready = report.ready
-                if all(each.ready for _, each in self._ranks.values()):
+                if ranks.children and all(each.ready for each in ranks.children.values()):
                     self._reporter.send(report)
             case _:
                 self._reporter.send(report)
 
-    def _fail(self, diagnosis: Diagnosis, who: str) -> None:
-        if who:
-            diagnosis.message.where += f", on {who}"
+    def _fail(self, diagnosis: Diagnosis, kind: str = "failure", attempt: int | None = None) -> None:
+        if self._own_failure:
+            self._reporter.transcribe(str(diagnosis))
         self._own_failure = self._own_failure or diagnosis
-        self._member.say(group_pb2.Word(failure=diagnosis.message))
+        word = group_pb2.Word(attempt=attempt)
+        getattr(word, kind).CopyFrom(diagnosis.message)
+        self._member.say(word)
+
+    def _on_this_machine(self, diagnosis: Diagnosis) -> Diagnosis:
+        diagnosis.message.where += f", on machine {self._number}" * (self._layout.machines > 1)
+        return diagnosis
+
+    def _transcribe(self, name: str, text: str) -> None:
+        self._reporter.transcribe("\n".join(f"{name}: {line}" for line in text.splitlines()))
 
     def _notice(self, text: str) -> None:
         if text not in self._said:  # Ranks say the same things.
@@ -209,7 +270,9 @@ def _meet(
     if layout.machines == 1:
         host, port = "127.0.0.1", parallel.master_port or 0
     is_loopback = host.startswith("127.") or host in ("localhost", "::1")
-    watch = Watch(layout, terms, Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds))
+    repair = Repair(layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, host))
+    patience = Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds)
+    watch = Watch(layout, terms, patience, repair)
     coordinator = Coordinator(watch, layout.ranks + layout.machines, host if is_loopback else "0.0.0.0", port)
     own = dataclasses.replace(parallel, master_addr=host if is_loopback else "127.0.0.1", master_port=coordinator.port)
     return coordinator, own

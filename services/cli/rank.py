@@ -1,12 +1,11 @@
 """One rank of several, which only a machine's `tokenyard worker` starts."""
 
-import ctypes
-import signal
-import sys
+import os
 import threading
 import time
 
 from ..common import shutdown
+from ..common.heartbeat import heart
 from ..common.parallel_settings import ParallelSettings, RankSettings
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
@@ -15,11 +14,11 @@ from ..protocol import group_pb2
 from ..worker.assembly import LoadedModel, load_model
 from ..worker.parallel.member import folder_key
 from ..worker.parallel.rank_group import RankGroup
+from ..worker.parallel.repair import variables_set_by_user
 from ..worker.parallel.vitals import PeerLost
 from ..worker.service import serve_model
 from .child import SECONDS_TO_STOP
-
-_PR_SET_PDEATHSIG = 1
+from .local_ranks import ATTEMPT_VARIABLE
 
 
 def run_rank(
@@ -30,9 +29,9 @@ def run_rank(
     own: RankSettings,
     reporter: Reporter,
 ) -> None:
-    if sys.platform == "linux":  # A rank that is frozen, or stuck in a driver, would not see its stdin close.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    group = RankGroup(parallel, own.rank)
+    if "NCCL_DEBUG" not in variables_set_by_user():  # NCCL gives its real reason only in its warnings.
+        os.environ["NCCL_DEBUG"] = "WARN"
+    group = RankGroup(parallel, own.rank, int(os.environ.get(ATTEMPT_VARIABLE, 0)))
 
     def load() -> LoadedModel:
         pin = group.member.get(folder_key(parallel.node_rank or 0))
@@ -43,13 +42,15 @@ def run_rank(
         group.member.say(group_pb2.Word(stop=True))
         time.sleep(SECONDS_TO_STOP)
 
-    try:
-        if own.rank == 0:
-            return serve_model(load, where, reporter, model)
-        shutdown.before_exit(stop_the_group)
-        loaded = load()
-        reporter.ready(loaded.summary)
-        group.follow(loaded.runner)
-    except PeerLost as error:
-        group.report_echo(error)
-        threading.Event().wait()  # To end now would look like a first cause.
+    with heart.waiting():  # From here on, the group's watch has the deadlines.
+        try:
+            if own.rank == 0:
+                return serve_model(load, where, reporter, model)
+            shutdown.before_exit(stop_the_group)
+            loaded = load()
+            reporter.ready(loaded.summary)
+            group.follow(loaded.runner)
+        except PeerLost as error:
+            reporter.transcribe(f"cannot exchange data with the others: {error}")
+            group.report_echo(error)
+            threading.Event().wait()  # To end now would look like a first cause.

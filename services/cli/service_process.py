@@ -1,26 +1,29 @@
 """The life of one service's process: who hears from it, and how it ends."""
 
 import contextlib
+import faulthandler
 import functools
 import logging
 import os
 import queue
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..common import shutdown
-from ..common.errors import Diagnosis, brief
-from ..common.ports import join_address
+from ..common import clearance, shutdown
+from ..common.errors import Diagnosis
+from ..common.heartbeat import heart
 from ..common.reporter import Reporter, write_report
 from ..common.settings import RouterSettings, ServiceSettings
 from ..common.shutdown import Ending
 from ..protocol import report_pb2
-from .display import Display, open_display
+from .child import on_parents_end
+from .keeper import keep
+from .postmortem import explain_exception
+from .terminal import Terminal
 
 _SECONDS_BETWEEN_LOOKS = 0.25  # The kernel may hand a signal to another thread, which would not wake the main one.
 
@@ -33,11 +36,18 @@ def run_service(
     It runs on its own thread, so that this one can take a signal at once, even during a long native call. SIGTERM
     first runs what was given to `shutdown.before_exit`. SIGINT, and the end of the parent, do not wait for anything.
     """
-    display = open_display(where.log_format, name)
+    terminal = Terminal(name, where)
+    if report_fd is None and name == "worker":
+        keep(name, terminal, where.hang_timeout, functools.partial(run_service, name, where, service))
+    enable_stack_dumps()
     if report_fd is None:
-        reporter = Reporter(_Terminal(name, where, display).show)
+        reporter = Reporter(terminal.show)
     else:
+        on_parents_end(signal.SIGKILL)
         reporter = Reporter(functools.partial(write_report, os.fdopen(report_fd, "wb")))
+        heart.listener = reporter.send
+        if name == "worker":
+            clearance.given.clear()
     logging.basicConfig(handlers=[_LibraryLog(reporter)])
     logging.captureWarnings(True)
     if where.log_format == "json":
@@ -51,13 +61,19 @@ def run_service(
                 work()
                 shutdown.requests.put(Ending.AT_ONCE)
             except BaseException as error:
-                shutdown.requests.put(error if isinstance(error, Diagnosis) else _crash(name, error))
+                who = "the worker" if name == "rank" else f"the {name}"  # Its machine adds which rank.
+                shutdown.requests.put(explain_exception(who, heart.phase, error, reporter))
 
         threading.Thread(target=run, name=name, daemon=True).start()
 
+    def work() -> None:
+        heart.thread = threading.get_ident()
+        heart.beat()
+        service(reporter)
+
     signal.signal(signal.SIGINT, lambda *_: shutdown.requests.put(Ending.AT_ONCE))
     signal.signal(signal.SIGTERM, lambda *_: shutdown.requests.put(Ending.GRACEFUL))
-    start(lambda: service(reporter))
+    start(work)
     if report_fd is not None:
         start(_await_parents_end)
     if (ending := _next_request()) is Ending.GRACEFUL:
@@ -67,20 +83,28 @@ def run_service(
     with contextlib.suppress(BrokenPipeError):
         if isinstance(ending, Diagnosis):
             reporter.send(report_pb2.Report(diagnosis=ending.message))
-        display.close()
+        terminal.display.close()
         sys.stdout.flush()
     os._exit(1 if isinstance(ending, Diagnosis) else 0)
+
+
+def enable_stack_dumps() -> None:
+    """Every thread's stack goes to stderr on a crash, and on SIGUSR1. That needs no help from a Python that hangs."""
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGUSR1, 2)
 
 
 def _next_request() -> Ending | Diagnosis:
     while True:
         with contextlib.suppress(queue.Empty):
             return shutdown.requests.get(timeout=_SECONDS_BETWEEN_LOOKS)
+        heart.beat()
 
 
 def _await_parents_end() -> None:
-    while os.read(0, 1):  # The parent holds the other end, which closes even if it is killed.
-        pass
+    with contextlib.suppress(ConnectionError):
+        while os.read(0, 1):  # The parent holds the other end, which closes even if it is killed.
+            clearance.given.set()
 
 
 class _LibraryLog(logging.Handler):
@@ -97,42 +121,3 @@ class _LibraryLog(logging.Handler):
             stack = reversed(traceback.extract_tb(error.__traceback__, limit=-4))
             message += f": {type(error).__name__}, at {', '.join(f'{each.filename}:{each.lineno}' for each in stack)}"
         self._reporter.log("error" if record.levelno >= logging.ERROR else "warning", message, logger=record.name)
-
-
-def _crash(name: str, error: BaseException) -> Diagnosis:
-    try:
-        with tempfile.NamedTemporaryFile("w", prefix=f"tokenyard-{name}-", suffix=".log", delete=False) as log:
-            traceback.print_exception(error, file=log)
-        fix = f"if that does not explain it, report a bug, with the traceback in {log.name}"
-    except OSError:
-        traceback.print_exception(error)
-        fix = "if that does not explain it, report a bug, with the traceback above"
-    because = f"{type(error).__name__}: {brief(error)}"
-    return Diagnosis(f"the {name} failed", where=f"running the {name}", because=because, fix=fix)
-
-
-class _Terminal:
-    """Shows the reports of a service that runs alone."""
-
-    def __init__(self, name: str, where: RouterSettings | ServiceSettings, display: Display) -> None:
-        self._name, self._where, self._display = name, where, display
-        self._ports = report_pb2.Listening()
-
-    def show(self, report: report_pb2.Report) -> None:
-        match report.WhichOneof("event"):
-            case "progress":
-                self._display.progress(report.progress)
-            case "notice" | "log":
-                self._display.report(report, self._name)
-            case "listening":
-                self._ports, host = report.listening, self._where.host
-                http = f" and {join_address(host, self._ports.http_port)} (HTTP)" if self._ports.http_port else ""
-                self._display.say(
-                    f"The {self._name} listens on {join_address(host, self._ports.grpc_port)} (gRPC){http}"
-                )
-            case "ready" if isinstance(self._where, RouterSettings):
-                self._display.ready(self._where, self._ports, report.ready, report.ready.summary)
-            case "ready":
-                self._display.say(f"The {self._name} is ready: {report.ready.summary}")
-            case "diagnosis":
-                self._display.diagnosis(Diagnosis.from_proto(report.diagnosis))

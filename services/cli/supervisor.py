@@ -20,6 +20,8 @@ from .backoff import Backoff
 from .child import PROGRAM, SECONDS_TO_STOP, Child, Events
 from .display import Display, open_display
 from .flags import to_arguments
+from .log_file import LogFile
+from .vigil import too_slow
 
 # When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
 _SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
@@ -44,7 +46,7 @@ def serve(
     peer_identity(router)
     with contextlib.closing(_Supervisor(router, open_display(router.log_format, "serve"))) as supervisor:
         for name, replica in _replicas(parallel).items():
-            supervisor.add(name, command_line(worker, replica))
+            supervisor.add(name, command_line(worker, replica), held=not router.skip_tokenizer_init)
         if not router.skip_tokenizer_init:
             supervisor.add("tokenizer", command_line(tokenizer))
         supervisor.run()
@@ -60,18 +62,20 @@ def _replicas(parallel: ParallelSettings) -> dict[str, ParallelSettings]:
 class _Service:
     """One process after another, on the ports that the first took."""
 
-    def __init__(self, name: str, arguments: Callable[[report_pb2.Listening], list[str]], events: Events) -> None:
+    def __init__(
+        self, name: str, arguments: Callable[[report_pb2.Listening], list[str]], events: Events, held: bool
+    ) -> None:
         self.name, self._arguments, self._events = name, arguments, events
         self.ports = report_pb2.Listening()
         self.backoff = Backoff()
-        self.start()
+        self.start(held)
 
     @property
     def address(self) -> str:
         return f"127.0.0.1:{self.ports.grpc_port}"
 
-    def start(self) -> None:
-        self.child = Child(self.name, self._arguments(self.ports), self._events)
+    def start(self, held: bool = False) -> None:
+        self.child = Child(self.name, self._arguments(self.ports), self._events, held=held)
         self.ready_at: float | None = None
         self.diagnosis: Diagnosis | None = None
         self.due_at = math.inf  # When to start the next.
@@ -83,23 +87,24 @@ class _Supervisor:
         self._events: Events = queue.SimpleQueue()
         self._services: dict[str, _Service] = {}
         self._said: set[str] = set()
+        self._log = LogFile()
         self._serving = False  # Until then, any failure is final.
         self._signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
                 signal.signal(number, lambda received, _: self._signals.append(received))
 
-    def add(self, name: str, arguments: Callable[[report_pb2.Listening], list[str]]) -> None:
-        self._services[name] = _Service(name, arguments, self._events)
+    def add(self, name: str, arguments: Callable[[report_pb2.Listening], list[str]], held: bool = False) -> None:
+        self._services[name] = _Service(name, arguments, self._events, held)
 
     def run(self) -> None:
         while not self._signals:
             self._turn()
         if self._serving and self._is_graceful:  # Answers under way still need the others, restarted if need be.
-            router = self._services["router"].child.process
+            router = self._services["router"].child
             router.terminate()
             deadline = time.monotonic() + self._settings.shutdown_timeout + _SECONDS_TO_EXIT
-            while router.poll() is None and self._is_graceful and time.monotonic() < deadline:
+            while router.status is None and self._is_graceful and time.monotonic() < deadline:
                 self._turn()
 
     def close(self) -> None:
@@ -109,7 +114,7 @@ class _Supervisor:
             router.child.await_end(_SECONDS_TO_EXIT)
         children = [service.child for service in self._services.values()]
         for child in children:
-            (child.process.terminate if is_graceful else child.dismiss)()
+            (child.terminate if is_graceful else child.dismiss)()
         for child in children:
             child.await_end(SECONDS_TO_STOP if is_graceful else _SECONDS_TO_EXIT)
         self._display.close()
@@ -126,6 +131,8 @@ class _Supervisor:
             else:
                 self._take(self._services[name], report)
         for service in self._services.values():
+            if hang := service.child.look(self._settings.hang_timeout):
+                self._kill(service, hang)
             if service.due_at <= time.monotonic():
                 service.start()
         if "router" not in self._services and all(each.ports.grpc_port for each in self._services.values()):
@@ -143,10 +150,15 @@ class _Supervisor:
                     self._display.report(report, service.name)
             case "log":
                 self._display.report(report, service.name)
+            case "transcript":
+                self._log.add(service.name, report.transcript)
             case "listening":
-                service.ports = service.child.ports = report.listening
+                service.ports = report.listening
             case "ready":
                 service.child.ready, service.ready_at = report.ready, time.monotonic()
+                if service.name == "tokenizer":
+                    for worker in self._of("worker"):
+                        worker.child.release()
                 if self._serving:
                     self._display.say(f"The {service.name} is ready again.")
             case "hung_peer":
@@ -155,32 +167,31 @@ class _Supervisor:
                 service.diagnosis = service.diagnosis or Diagnosis.from_proto(report.diagnosis)
             case "diagnosis":
                 is_unsure = service.name == "tokenizer" and not self._of("worker")[0].ready_at
-                raise Diagnosis.from_proto((self._worker_diagnosis() if is_unsure else None) or report.diagnosis)
+                better = self._worker_diagnosis() if is_unsure else None
+                raise self._log.attach(Diagnosis.from_proto(better or report.diagnosis))
 
     def _ended(self, service: _Service) -> None:
         if service.name == "router" and self._signals:
             return
-        death = service.child.explain_death()
-        service.child.dismiss()
-        diagnosis = service.diagnosis or death
+        diagnosis = service.diagnosis or service.child.explain_death()
+        if service.name != service.child.command and service.name not in diagnosis.message.error:  # A replica.
+            diagnosis.message.where += f", in {service.name}"
         delay = service.backoff.next_delay(service.ready_at and time.monotonic() - service.ready_at)
         if not self._serving or delay is None:
-            raise diagnosis
-        if service.diagnosis or service.child.process.returncode:
-            self._display.diagnosis(diagnosis)
+            raise self._log.attach(diagnosis)
+        if service.diagnosis or service.child.status:
+            self._display.diagnosis(self._log.attach(diagnosis))
         self._display.say(f"The {service.name} has ended. Starting it again in {delay:g} s.", level="warning")
         service.due_at = time.monotonic() + delay
 
     def _kill_hung(self, address: str) -> None:
         for service in self._of("worker") + self._of("tokenizer"):
             if service.address == address and service.ready_at:
-                service.diagnosis = Diagnosis(
-                    f"the {service.name} hangs",
-                    where="serving",
-                    because=f"it has made no progress for {self._settings.hang_timeout:g} s, so it was killed",
-                    fix="if its work really takes that long, raise --hang-timeout",
-                )
-                service.child.process.kill()
+                self._kill(service, too_slow(self._settings.hang_timeout))
+
+    def _kill(self, service: _Service, why: str) -> None:
+        service.diagnosis = service.diagnosis or service.child.explain_hang(why, "--hang-timeout")
+        service.child.kill()
 
     def _of(self, command: str) -> list[_Service]:
         return [service for service in self._services.values() if service.child.command == command]
@@ -204,6 +215,8 @@ class _Supervisor:
             while not self._signals:
                 name, report = self._events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
                 event = report.WhichOneof("event") if report else None
+                if report and event == "transcript":
+                    self._log.add(name, report.transcript)
                 if name.startswith("worker") and report and event == "diagnosis":
                     return report.diagnosis
                 if name.startswith("worker") and event in (None, "progress", "ready"):

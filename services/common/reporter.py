@@ -1,4 +1,4 @@
-"""How a service tells people what it is doing: on its own terminal, or through the `serve` that started it."""
+"""How a service tells people what it is doing: on its own terminal, or through the process that started it."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from ..protocol import report_pb2
 from .errors import encodable
+from .heartbeat import SERVING, heart
 
 _LENGTH = struct.Struct("<I")
 _SECONDS_BETWEEN_PROGRESS = 0.1
@@ -35,8 +36,13 @@ class Reporter:
         entry = report_pb2.LogEntry(message=encodable(message), fields=json.dumps(fields))
         self.send(report_pb2.Report(log=entry, level=level))
 
+    def transcribe(self, text: str) -> None:
+        """For the log file, which is written only if something fails."""
+        self.send(report_pb2.Report(transcript=encodable(text)))
+
     def progress(self, task: str, done_bytes: int, total_bytes: int) -> None:
         now = time.monotonic()
+        heart.progress += 1
         if done_bytes >= total_bytes or now - self._last_progress >= _SECONDS_BETWEEN_PROGRESS:
             self._last_progress = now
             progress = report_pb2.Progress(task=task, done_bytes=done_bytes, total_bytes=total_bytes)
@@ -46,6 +52,7 @@ class Reporter:
         self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
 
     def ready(self, summary: str, model: str = "", ids_below: int = 0) -> None:
+        heart.enter(SERVING)
         self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model, ids_below=ids_below)))
 
 

@@ -1,5 +1,6 @@
 """Tells a busy service from a hung one, by whether its work moves."""
 
+import asyncio
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from . import shutdown
 from .errors import Diagnosis
+from .heartbeat import heart
 from .rpc import BEAT_SECONDS, InternalServer
 
 # The thread that is at work, with a value that changes as it gets on. None: there is nothing to do.
@@ -16,7 +18,11 @@ Mark = tuple[int, object] | None
 
 
 def watch(
-    name: str, server: InternalServer, timeout: float, mark: Callable[[], Mark], beat: Callable[[], None] = lambda: None
+    name: str,
+    server: InternalServer | None,
+    timeout: float,
+    mark: Callable[[], Mark],
+    beat: Callable[[], None] = lambda: None,
 ) -> None:
     """Call `beat` while work moves, or while there is none.
 
@@ -30,13 +36,25 @@ def watch(
             time.sleep(BEAT_SECONDS)
             now = mark()
             last, still = now, still + BEAT_SECONDS if now is not None and now == last else 0.0
-            server.set_hung(still >= timeout)
+            if now:
+                heart.thread = now[0]
+            if server:
+                server.set_hung(still >= timeout)
             if not still:
                 beat()
             elif now and still >= 2 * timeout:
                 return shutdown.requests.put(_diagnose(name, now[0], still))
 
     threading.Thread(target=run, name="watchdog", daemon=True).start()
+
+
+async def watch_loop(name: str, seconds: float) -> None:
+    """For a service whose work is its event loop: it ends itself if that is held up for twice `seconds`."""
+    thread, turns = threading.get_ident(), 0
+    watch(name, None, seconds, lambda: (thread, turns))
+    while True:
+        await asyncio.sleep(BEAT_SECONDS / 2)
+        turns += 1
 
 
 def _diagnose(name: str, thread: int, seconds: float) -> Diagnosis:

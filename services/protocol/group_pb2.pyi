@@ -14,10 +14,19 @@ class Activity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACTIVITY_IDLE: _ClassVar[Activity]
     ACTIVITY_WORKING: _ClassVar[Activity]
     ACTIVITY_WAITING: _ClassVar[Activity]
+
+class Probe(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROBE_UNSPECIFIED: _ClassVar[Probe]
+    PROBE_RUNNING: _ClassVar[Probe]
+    PROBE_PASSED: _ClassVar[Probe]
 ACTIVITY_UNSPECIFIED: Activity
 ACTIVITY_IDLE: Activity
 ACTIVITY_WORKING: Activity
 ACTIVITY_WAITING: Activity
+PROBE_UNSPECIFIED: Probe
+PROBE_RUNNING: Probe
+PROBE_PASSED: Probe
 
 class Entry(_message.Message):
     __slots__ = ("key", "value")
@@ -28,21 +37,31 @@ class Entry(_message.Message):
     def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
 
 class Word(_message.Message):
-    __slots__ = ("join", "pulse", "failure", "echo", "stop")
+    __slots__ = ("join", "pulse", "failure", "echo", "stop", "crash", "probing", "passed", "warning", "attempt")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     PULSE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     ECHO_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    CRASH_FIELD_NUMBER: _ClassVar[int]
+    PROBING_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     join: Join
     pulse: Pulse
     failure: _report_pb2.Diagnosis
     echo: _report_pb2.Diagnosis
     stop: bool
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., echo: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ...) -> None: ...
+    crash: _report_pb2.Diagnosis
+    probing: str
+    passed: bool
+    warning: str
+    attempt: int
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., echo: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ..., crash: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., probing: _Optional[str] = ..., passed: bool = ..., warning: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("machine", "rank", "terms")
+    __slots__ = ("machine", "rank", "terms", "variables", "attempt")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,10 +72,14 @@ class Join(_message.Message):
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     machine: int
     rank: int
     terms: _containers.ScalarMap[str, str]
-    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    variables: _containers.RepeatedScalarFieldContainer[str]
+    attempt: int
+    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Iterable[str]] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Pulse(_message.Message):
     __slots__ = ("phase", "activity", "progress", "steps")
@@ -71,7 +94,14 @@ class Pulse(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., progress: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Ruling(_message.Message):
-    __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress", "failing", "halted")
+    __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress", "failing", "halted", "attempt", "switches", "probe", "notices", "culprit")
+    class SwitchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MISSING_MACHINES_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +109,11 @@ class Ruling(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     FAILING_FIELD_NUMBER: _ClassVar[int]
     HALTED_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    SWITCHES_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    CULPRIT_FIELD_NUMBER: _ClassVar[int]
     missing_machines: _containers.RepeatedScalarFieldContainer[int]
     stopping: bool
     ended: bool
@@ -86,7 +121,12 @@ class Ruling(_message.Message):
     progress: int
     failing: bool
     halted: bool
-    def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ...) -> None: ...
+    attempt: int
+    switches: _containers.ScalarMap[str, str]
+    probe: Probe
+    notices: _containers.RepeatedScalarFieldContainer[str]
+    culprit: int
+    def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ..., attempt: _Optional[int] = ..., switches: _Optional[_Mapping[str, str]] = ..., probe: _Optional[_Union[Probe, str]] = ..., notices: _Optional[_Iterable[str]] = ..., culprit: _Optional[int] = ...) -> None: ...
 
 class RankStep(_message.Message):
     __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked")

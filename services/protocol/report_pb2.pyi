@@ -59,8 +59,20 @@ class LogEntry(_message.Message):
     fields: str
     def __init__(self, message: _Optional[str] = ..., fields: _Optional[str] = ...) -> None: ...
 
+class Heartbeat(_message.Message):
+    __slots__ = ("phase", "progress", "waiting", "thread")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    progress: int
+    waiting: bool
+    thread: int
+    def __init__(self, phase: _Optional[str] = ..., progress: _Optional[int] = ..., waiting: bool = ..., thread: _Optional[int] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("progress", "notice", "listening", "ready", "diagnosis", "log", "hung_peer", "level")
+    __slots__ = ("progress", "notice", "listening", "ready", "diagnosis", "log", "hung_peer", "heartbeat", "transcript", "level")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     LISTENING_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +80,8 @@ class Report(_message.Message):
     DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
     HUNG_PEER_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    TRANSCRIPT_FIELD_NUMBER: _ClassVar[int]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
     progress: Progress
     notice: str
@@ -76,5 +90,7 @@ class Report(_message.Message):
     diagnosis: Diagnosis
     log: LogEntry
     hung_peer: str
+    heartbeat: Heartbeat
+    transcript: str
     level: str
-    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., notice: _Optional[str] = ..., listening: _Optional[_Union[Listening, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ..., log: _Optional[_Union[LogEntry, _Mapping]] = ..., hung_peer: _Optional[str] = ..., level: _Optional[str] = ...) -> None: ...
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., notice: _Optional[str] = ..., listening: _Optional[_Union[Listening, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., diagnosis: _Optional[_Union[Diagnosis, _Mapping]] = ..., log: _Optional[_Union[LogEntry, _Mapping]] = ..., hung_peer: _Optional[str] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., transcript: _Optional[str] = ..., level: _Optional[str] = ...) -> None: ...

@@ -1,11 +1,13 @@
 """NCCL for the emulator, underneath the real cupy. It moves bytes between processes, and ends one that misuses it.
 
 It is as strict as NCCL may be: a send waits for its receive, and the order of an all-reduce changes with its size.
+NCCL_DOUBLE_FAULTS names some of FAULTS, which it then suffers as a host would, until their switches are set.
 """
 
 import ctypes
 import functools
 import inspect
+import mmap
 import os
 import threading
 import time
@@ -21,6 +23,22 @@ from tests.emulator.gpu import EmulatedGpu
 
 TYPES = {2: torch.int32, 6: torch.float16, 7: torch.float32, 9: torch.bfloat16}  # ncclDataType_t.
 SUM = 0
+CUDA_ERROR, SYSTEM_ERROR = 1, 2  # ncclResult_t.
+# Each with its cure, and for one that fails a communicator's start, the status and the warning.
+FAULTS = {
+    "hang": ("NCCL_P2P_DISABLE=1",),
+    "wrong values": ("NCCL_P2P_DISABLE=1",),
+    "segfault": ("NCCL_CUMEM_HOST_ENABLE=0",),
+    "three ranks": ("NCCL_NVLS_ENABLE=0", CUDA_ERROR, "Cuda failure 1 'invalid argument'"),
+    "plug-in": ("NCCL_NET_PLUGIN=none", SYSTEM_ERROR, "NET/OFI found no fabric"),
+    "locked memory": ("NCCL_IB_DISABLE=1", SYSTEM_ERROR, "Call to ibv_reg_mr failed"),
+    "incurable": ("", SYSTEM_ERROR, "Could not find a route between two GPUs"),
+}
+
+
+def suffers(fault):
+    name, _, value = FAULTS[fault][0].partition("=")
+    return fault in os.environ.get("NCCL_DOUBLE_FAULTS", "").split(",") and os.environ.get(name) != value
 
 
 class Communicator:
@@ -72,10 +90,18 @@ class Nccl:
 
     def ncclCommInitRankConfig(self, address, size, unique_id, rank):
         assert 0 <= rank < size
+        if suffers("segfault") and rank == 1:
+            ctypes.string_at(0)
+        for fault, (_, *failure) in FAULTS.items():
+            if failure and suffers(fault) and rank == 1 and (size >= 3 or fault != "three ranks"):
+                if os.environ.get("NCCL_DEBUG") in ("WARN", "INFO"):
+                    os.write(1, f"\nhost:{os.getpid()}:1 [{rank}] init.cc:1 NCCL WARN {failure[1]}\n".encode())
+                return failure[0]
         communicator = Communicator(ctypes.string_at(unique_id, 128)[-16:].hex(), size, rank)
         self.communicators[id(communicator)] = communicator
         self._every.append(communicator)
         ctypes.c_void_p.from_address(address).value = id(communicator)
+        return None
 
     def ncclCommGetAsyncError(self, comm, address):
         ctypes.c_int.from_address(address).value = self.communicators[comm].error
@@ -100,6 +126,8 @@ class Nccl:
 
         def work(own):
             parts = own.gather(("all-reduce", count, kind), ctypes.string_at(source, size))
+            if count > 1000 and suffers("wrong values"):
+                parts[-1] = parts[-1][:-8] + bytes(8)
             first = count // 7 % own.size
             tensors = [torch.frombuffer(bytearray(each), dtype=TYPES[kind]) for each in parts[first:] + parts[:first]]
             ctypes.memmove(target, functools.reduce(torch.add, tensors).view(torch.uint8).numpy().tobytes(), size)
@@ -135,6 +163,8 @@ class Nccl:
         self.calls.append((inspect.currentframe().f_back.f_code.co_name, bool(self.gpu.capturing)))
 
         def run():
+            if suffers("hang"):
+                _hang_with_shared_memory()
             link = self._every.index(communicator)
             if self.fails_with and self.failing_link in (None, link):
                 communicator.error = self.fails_with
@@ -147,10 +177,9 @@ class Nccl:
     def _handle(self, name, arguments):
         def call():
             method = getattr(self, name.decode())
-            method(*arguments[: method.__code__.co_argcount - 1])
+            return method(*arguments[: method.__code__.co_argcount - 1])
 
-        _or_exit(call)
-        return 0
+        return _or_exit(call) or 0
 
 
 def _or_exit(function, *arguments):
@@ -161,6 +190,14 @@ def _or_exit(function, *arguments):
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+
+
+def _hang_with_shared_memory():
+    """NCCL would remove the file once the peer had opened it."""
+    with open(f"/dev/shm/nccl-{os.environ['TOKENYARD_TEST_RUN']}-{os.getpid()}", "w+b") as file:
+        file.truncate(mmap.PAGESIZE)
+        with mmap.mmap(file.fileno(), 0):
+            threading.Event().wait()
 
 
 def _at_once(works):

@@ -14,7 +14,7 @@ int (*handler)(const char* name, const intptr_t* arguments);
 #define UNUSED(name) \
   void name(void) { abort(); }
 
-const char* ncclGetErrorString(int status) { return "made up"; }
+const char* ncclGetErrorString(int status) { return status == 2 ? "unhandled system error" : "made up"; }
 int ncclGetVersion(int* version) { return *version = 22809, 0; }
 int ncclGetUniqueId(UniqueId* id) { PASS(I id); }
 int ncclCommInitRankConfig(Comm* comm, int size, UniqueId id, int rank, void* config) {

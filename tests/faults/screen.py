@@ -40,7 +40,7 @@ def check_screen(output, *causes):
 
 
 def check_nothing_is_left(process):
-    """With no process there is no port. Shared memory could outlast them, if any had been named."""
+    """With no process there is no port. The NCCL double puts the mark in the names of its shared memory."""
     wait_for(lambda: not family(process), "every process to end")
     named = Path("/dev/shm").glob("*") if os.path.isdir("/dev/shm") else ()
     assert not [path for path in named if process.mark in path.name]

@@ -17,6 +17,13 @@ def connect(group):
     return backend, group.connect(backend, reproducible=True)
 
 
+def python_with_cupy(cuda=13):
+    python = ROOT / f".cache/cuda{cuda}/bin/python"
+    if torch.version.cuda or not python.exists():
+        absent("a torch without CUDA, and the cupy that `make test-cuda` installs")
+    return python
+
+
 def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, prepare=nccl.install, **settings):
     """With too few cards, the ranks share one, as machines of their own."""
     ranks = parallel.get("tensor_parallel_size", 1) * parallel.get("pipeline_parallel_size", 1)
@@ -27,8 +34,6 @@ def run_on_gpus(job, folder, parallel, real, env=None, cuda=13, prepare=nccl.ins
         shared = env | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         machines = parallel | {"nnodes": ranks}
         return run_group(job, folder, machines, env=lambda rank: shared | {"NCCL_HOSTID": f"host{rank}"}, **settings)
-    python = ROOT / f".cache/cuda{cuda}/bin/python"
-    if torch.version.cuda or not python.exists():
-        absent("a torch without CUDA, and the cupy that `make test-cuda` installs")
+    python = python_with_cupy(cuda)
     env |= {"LD_PRELOAD": ""}  # The sanitizers see the kernels in other tests, and would double each rank's start.
     return run_group(job, folder, parallel, python=python, env=lambda rank: env, prepare=prepare, **settings)

@@ -45,7 +45,7 @@ class Coordinator(group_pb2_grpc.GroupServicer):
         kind = join.WhichOneof("member") or "rank"
         who = Who(kind, getattr(join, kind))
         with self._changed:
-            refusal = self._watch.join(who, join.terms)
+            refusal = self._watch.join(who, join.terms, join.variables, join.attempt)
             if kind == "machine" and not refusal:
                 self._untold.add(who)
         if refusal:
@@ -61,7 +61,7 @@ class Coordinator(group_pb2_grpc.GroupServicer):
             pass
         finally:
             with self._changed:
-                self._watch.lose(who)
+                self._watch.lose(who, join.attempt)
                 self._untold.discard(who)
                 self._changed.notify_all()
 

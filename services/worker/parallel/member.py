@@ -10,6 +10,7 @@ import grpc
 from ...protocol import group_pb2, group_pb2_grpc
 from .vitals import PULSE_SECONDS, PeerLost, Vitals
 
+_FOLDER = "folder/"
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -20,7 +21,7 @@ _OPTIONS = [
 
 def folder_key(machine: int) -> str:
     """Where a machine tells its ranks the model's folder, once the checkpoint there is whole."""
-    return f"folder/{machine}"
+    return f"{_FOLDER}{machine}"
 
 
 class Member:
@@ -33,18 +34,25 @@ class Member:
         self._stub = group_pb2_grpc.GroupStub(grpc.insecure_channel(address, _OPTIONS))
         self._words: queue.SimpleQueue[group_pb2.Word] = queue.SimpleQueue()
         self._ended = False
+        self._attempt = join.attempt if join.HasField("rank") else None
         self.say(group_pb2.Word(join=join))
         threading.Thread(target=self._attend, args=(on_ruling,), name="pulse", daemon=True).start()
 
     def say(self, word: group_pb2.Word) -> None:
+        if self._attempt is not None:
+            word.attempt = self._attempt
         self._words.put(word)
 
     def put(self, key: str, value: bytes) -> None:
-        self._call(self._stub.Put, group_pb2.Entry(key=key, value=value))
+        self._call(self._stub.Put, group_pb2.Entry(key=self._scoped(key), value=value))
 
     def get(self, key: str) -> bytes:
         with self.vitals:
-            return self._call(self._stub.Get, group_pb2.Entry(key=key))
+            return self._call(self._stub.Get, group_pb2.Entry(key=self._scoped(key)))
+
+    def _scoped(self, key: str) -> str:
+        """Fresh ranks must not find what those before them left."""
+        return key if key.startswith(_FOLDER) else f"{self._attempt}/{key}"
 
     def _call(self, method: Callable[..., group_pb2.Entry], entry: group_pb2.Entry) -> bytes:
         try:
@@ -64,4 +72,4 @@ class Member:
             try:
                 yield self._words.get(timeout=PULSE_SECONDS)
             except queue.Empty:
-                yield group_pb2.Word(pulse=self.vitals.pulse())
+                yield group_pb2.Word(pulse=self.vitals.pulse(), attempt=self._attempt)

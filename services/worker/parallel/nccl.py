@@ -1,6 +1,8 @@
 """Collectives by NCCL, through cupy: on the step's stream, and so inside its graph."""
 
 import contextlib
+import ctypes
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +28,19 @@ def open_nccl() -> Any:
         because = f"cupy {cupy.__version__} is older than 14" if nccl.available else "cupy cannot load libnccl.so.2"
     fix = "install Tokenyard with its cuda12 or cuda13 extra, or use the slower --collectives gloo"
     raise Diagnosis("cannot use NCCL", where="connecting the ranks", because=because, fix=fix)
+
+
+def mapped_library() -> str:
+    """Which build this process has loaded. Several may be installed, and the first to be loaded wins."""
+    for name in ("libnccl.so.2", "librccl.so.1", "librccl.so"):
+        with contextlib.suppress(OSError, AttributeError):
+            ask = ctypes.CDLL(name, os.RTLD_NOLOAD).ncclGetVersion
+            code, found = ctypes.c_int(), (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the path.
+            ask(ctypes.byref(code))
+            ctypes.CDLL(None).dladdr(ask, found)
+            version = f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+            return f"{name[3:7].upper()} {version}, from {(found[0] or b'?').decode(errors='replace')}"
+    return "the NCCL that is built into torch"
 
 
 class NcclCollectives(Collectives):

@@ -22,25 +22,25 @@ from .collectives import Collectives, Muted
 from .group import Group, Seat
 from .layout import Layout, given_partition
 from .member import Member
-from .nccl import NcclCollectives
+from .nccl import NcclCollectives, mapped_library, open_nccl
 from .steps import Leader, Wire, follow
 from .team import Team
 from .torch_collectives import TorchWorld
-from .vitals import CONNECTING, IDLE, PULSE_SECONDS, SERVING, PeerLost
+from .vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, PeerLost
 
 _GREETING_BYTES = 32
 _SECONDS_TO_GREET = 5
 
 
 class RankGroup(Group):
-    def __init__(self, settings: ParallelSettings, rank: int) -> None:
+    def __init__(self, settings: ParallelSettings, rank: int, attempt: int = 0) -> None:
         """The settings name the coordinator's address and port."""
         self.layout, self.rank, self.partition = Layout.of(settings), rank, given_partition(settings)
         local = self.layout.on_machine(self.layout.machine_of(rank))
-        super().__init__(
-            Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
-        )
-        self._master, self._wanted = (settings.master_addr or "", settings.master_port or 0), settings.collectives
+        seat = Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
+        super().__init__(seat, settings.collectives)
+        self._master, self._attempt = (settings.master_addr or "", settings.master_port or 0), attempt
+        self._probe = {state: threading.Event() for state in (group_pb2.PROBE_RUNNING, group_pb2.PROBE_PASSED)}
         self.whole_experts = settings.enable_expert_parallel
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
@@ -49,9 +49,10 @@ class RankGroup(Group):
         self._aborted = False
         self._rounds = itertools.count()
         self._used = ""
-        self.member = Member(join_address(*self._master), group_pb2.Join(rank=rank), self._hear)
+        self.member = Member(join_address(*self._master), group_pb2.Join(rank=rank, attempt=attempt), self._hear)
 
     def enter(self, phase: str) -> None:
+        super().enter(phase)
         self.member.vitals.phase = phase
         self.member.vitals.progress += 1
 
@@ -63,22 +64,29 @@ class RankGroup(Group):
     def connect(self, backend: Backend, reproducible: bool) -> Team:
         layout, on_gpu = self.layout, backend.on_gpu
         gpu = backend.gpu if isinstance(backend, CudaBackend) else None
-        if not on_gpu and self._wanted == "nccl":
-            because = f"it is for GPUs, and {layout.name(self.rank)} runs on the CPU"
-            raise Diagnosis("cannot use --collectives nccl", where=CONNECTING, because=because, fix="leave it out")
+        super().connect(backend, reproducible)
         self._used = "gloo" if self._wanted == "gloo" or not on_gpu else "RCCL" if torch.version.hip else "NCCL"
         if isinstance(backend, CpuBackend):
             torch.set_num_threads(1)  # Its threads would spin on the kernels' cores.
         address = self._own_address()
         self.enter(CONNECTING)
         self._wires = self._accept_followers(address) if self.rank == 0 else {0: self._reach_leader()}
+        if self._used == "NCCL":
+            open_nccl()
+        self._tell_of_probe(group_pb2.Word(probing=mapped_library()), group_pb2.PROBE_RUNNING)
         stage, pipeline = self._open_collectives(address, gpu.stream if gpu else 0)
         team = Team(stage, pipeline, backend, reproducible)
         shares, on_stream = layout.stages == 1, self._used == "NCCL"
         backend.role = Role(self.rank == layout.sampler, team.share_tokens if shares else None, on_stream, on_stream)
         self._team = team
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
-        team.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
+        self.enter(PROBING)
+        try:
+            team.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
+        except RuntimeError as error:  # A fault in NCCL's kernel comes to light in torch's next call.
+            raise PeerLost(f"a test exchange failed: {brief(error)}") from None
+        self.gather(None)
+        self._tell_of_probe(group_pb2.Word(passed=True), group_pb2.PROBE_PASSED)
         self.way = self._used + " through the host" * (on_gpu and self._used == "gloo")
         if layout.parts > 1:
             self.way += ", summing in rank order" if team.in_rank_order else ", with its own all-reduce"
@@ -99,12 +107,23 @@ class RankGroup(Group):
         self._failure = self._failure or error
         fix = "check the network between the machines, and start again"
         if self._used in ("NCCL", "RCCL"):
-            fix = "start again with NCCL_DEBUG=WARN to see NCCL's own reason, or use the slower --collectives gloo"
+            fix = "start again; if it recurs, NCCL_DEBUG=INFO says more, or use the slower --collectives gloo"
         name, where = self.layout.name(self.rank), self.member.vitals.phase
         diagnosis = Diagnosis(f"{name} cannot exchange data with the others", where=where, because=str(error), fix=fix)
         self.member.say(group_pb2.Word(echo=diagnosis.message))
 
+    def _tell_of_probe(self, word: group_pb2.Word, answer: group_pb2.Probe) -> None:
+        """If the answer is to try other switches, this rank is killed while it waits."""
+        if self._used != "gloo":
+            self.member.say(word)
+            with self.member.vitals:
+                self._probe[answer].wait()
+
     def _hear(self, ruling: group_pb2.Ruling | None) -> None:
+        if ruling and ruling.attempt != self._attempt:
+            return
+        if ruling and ruling.probe:
+            self._probe[ruling.probe].set()
         if ruling and self._leader:
             self._leader.group_progress = ruling.progress
         if ruling and ruling.failing and self.rank == 0 and not self._failure:

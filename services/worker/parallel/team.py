@@ -118,6 +118,7 @@ class Team:
             whole = torch.zeros((stage.size, count // stage.size), dtype=torch.bfloat16, device=place)
             stage.all_gather(whole, whole[0].clone())
             stage.all_reduce(whole)
+            expect([whole], [torch.zeros_like(whole)])
 
     def _sum_by_slices(self, x: Tensor) -> None:
         """Each rank sums one slice. That moves as many bytes as a ring does."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from ...common import heartbeat
 from ...protocol import group_pb2
 
 PULSE_SECONDS = 0.25
 IDLE, WORKING, WAITING = group_pb2.ACTIVITY_IDLE, group_pb2.ACTIVITY_WORKING, group_pb2.ACTIVITY_WAITING
-STARTING, CONNECTING, SERVING = "starting", "connecting the ranks", "serving"
+STARTING, SERVING = heartbeat.STARTING, heartbeat.SERVING
+CONNECTING, PROBING = "connecting the ranks", "probing the links"
 
 
 class PeerLost(Exception):

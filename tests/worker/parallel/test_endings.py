@@ -9,26 +9,13 @@ import sys
 import psutil
 import pytest
 
+from tests.faults import screen
+from tests.faults.rig import ranks_of
 from tests.support.checkpoints import edit_json
 from tests.support.programs import absent, need
-from tests.support.servers import free_port, has_ended, only_diagnosis, wait_for
+from tests.support.servers import free_port, has_ended, only_diagnosis
 
-# Makes the step of one rank hang, with its other threads alive, once a file exists.
-STALL = """
-import os, sys, time
-if "--rank=1" in sys.orig_argv:
-    from tokenyard.worker.backends.cpu.recording import Recording
-    feed = Recording.feed
-    Recording.feed = lambda *each: time.sleep(999) if os.path.exists(os.environ["STALL"]) else feed(*each)
-"""
 REQUEST = {"prompt": [1, 2, 3], "max_tokens": 5, "ignore_eos": True}
-
-
-def ranks_of(worker):
-    def number(child):
-        return next((int(word[7:]) for word in child.cmdline() if word.startswith("--rank=")), 0)
-
-    return {number(child): child for child in psutil.Process(worker.popen.pid).children()}
 
 
 def start_group(processes, tiny, *flags, **options):
@@ -46,40 +33,19 @@ def connect(processes, address):
 def test_serve_names_a_rank_that_crashes_and_starts_the_group_again(processes, tiny):
     server = processes.serve(tiny, "-pp", "2", "--skip-tokenizer-init")
     expected = server.complete(**REQUEST)["choices"]
-    ranks = server.process.children()["worker"].children()
-    next(rank for rank in ranks if "--rank=1" in rank.cmdline()).send_signal(signal.SIGSEGV)
+    ranks = ranks_of(server.process)
+    ranks[1].send_signal(signal.SIGSEGV)
     server.process.expect(r"error: rank 1 ended unexpectedly\n  where: serving\n  because: it got signal 11 \(Segm")
-    assert all(map(has_ended, ranks)) and server.complete(**REQUEST)["choices"] == expected
+    assert all(map(has_ended, ranks.values())) and server.complete(**REQUEST)["choices"] == expected
 
 
-def test_a_frozen_rank_is_named_even_when_there_is_no_work(processes, tiny):
-    worker, ranks, _ = start_group(processes, tiny, "-tp", "2")
-    ranks[1].suspend()
-    assert "error: lost rank 1\n  where: serving\n  because: it has been silent for 4 s" in only_diagnosis(worker)
-    assert all(map(has_ended, ranks.values()))
-
-
-def test_a_rank_whose_step_hangs_is_named_and_not_those_that_wait_for_it(processes, tiny, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STALL)
-    env = {"PYTHONPATH": str(tmp_path), "STALL": str(tmp_path / "now")}
-    worker, ranks, address = start_group(processes, tiny, "-tp", "3", env=env)
-    front = connect(processes, address)
-    front.complete(**REQUEST)
-    (tmp_path / "now").touch()
-    pending = front.send("/v1/completions", REQUEST)
-    assert "error: rank 1 has stalled\n  where: serving" in only_diagnosis(worker)
-    assert all(map(has_ended, ranks.values()))
-    pending.close()
-
-
-def test_no_rank_outlives_a_worker_that_is_killed_even_a_frozen_one(processes, tiny):
-    worker = processes.start("worker", tiny, "-pp", "2")
-    worker.expect("listens on")
-    ranks = ranks_of(worker)
-    wait_for(lambda: any("libtorch" in each.path for each in ranks[1].memory_maps()), "rank 1 to start")
-    ranks[1].suspend()
+def test_no_process_outlives_a_worker_that_is_killed_even_if_all_are_frozen(processes, tiny):
+    worker = screen.start(processes, "worker", tiny, "-pp", "2")
+    worker.expect("is ready")
+    for each in psutil.Process(worker.popen.pid).children(recursive=True):
+        each.suspend()
     worker.popen.kill()
-    wait_for(lambda: all(map(has_ended, ranks.values())), "the ranks to end")
+    screen.check_nothing_is_left(worker)
 
 
 def test_machines_start_in_any_order_turn_a_stray_away_and_stop_together(processes, tiny, tiny_server):

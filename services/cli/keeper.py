@@ -1,0 +1,63 @@
+"""The parent of a worker that runs alone. A process that crashes, is killed or freezes cannot say so itself."""
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from ..protocol import report_pb2
+from .child import Child, Events, Streams
+from .terminal import Terminal
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int], NoReturn]) -> NoReturn:
+    """Call `run` in a forked child, with the pipe for its reports. This process must have no thread yet."""
+
+    def fork(_: Sequence[str], streams: Streams) -> tuple[int, Callable[[], int]]:
+        sys.stdout.flush()
+        if pid := os.fork():
+            return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        os.setpgid(0, 0)
+        streams.adopt()
+        run(streams.reports)
+
+    events: Events = queue.SimpleQueue()
+    child, was_stopped, diagnosis = Child(name, (), events, fork), False, None
+
+    def stop(number: int, _: object) -> None:
+        nonlocal was_stopped
+        was_stopped = True
+        (child.terminate if number == signal.SIGTERM else child.dismiss)()
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    while True:
+        if why := child.look(2 * hang_timeout):  # As long as its own watchdog waits.
+            diagnosis = diagnosis or child.explain_hang(why, "--hang-timeout").message
+            child.kill()
+        try:
+            report = events.get(timeout=_SECONDS_BETWEEN_LOOKS)[1]
+        except queue.Empty:
+            continue
+        if report is None:
+            break
+        if report.HasField("ready"):
+            child.ready = report.ready
+        if report.HasField("diagnosis"):
+            diagnosis = diagnosis or report.diagnosis
+        else:
+            terminal.show(report)
+
+    # One that was only just forked has no handler for SIGTERM.
+    if not diagnosis and child.status and not (was_stopped and child.status == -signal.SIGTERM):
+        diagnosis = child.explain_death().message
+    with contextlib.suppress(BrokenPipeError):
+        if diagnosis:
+            terminal.show(report_pb2.Report(diagnosis=diagnosis))
+        terminal.display.close()
+    sys.exit(1 if diagnosis else 0)

@@ -1,0 +1,127 @@
+"""Makes one process of a real `tokenyard` come to harm in a given phase."""
+
+import ctypes
+import importlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+FORKER = "tokenyard.cli.forker"
+# By whose it is and by phase, a function that is called then.
+POINTS = {
+    ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
+    ("rank 1", "probing the links"): "worker.parallel.team:Team.try_out",
+    ("rank 1", "loading the weights"): "common.reporter:Reporter.progress",
+    ("rank 1", "serving"): "worker.backends.cpu.recording:Recording.feed",
+    ("worker", "loading the weights"): "common.reporter:Reporter.progress",
+    ("worker", "serving"): "worker.backends.cpu.recording:Recording.feed",
+    ("tokenizer", "starting"): "common.reporter:Reporter.listening",
+    ("router", "starting"): "common.reporter:Reporter.listening",
+    ("forker", "starting"): "cli.service_process:enable_stack_dumps",
+}
+
+
+def segfault():
+    os.write(2, b"some noise\n" * 300)
+    ctypes.string_at(0)
+
+
+def be_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_out_of_memory():
+    """As the kernel does it, in a made-up control group."""
+    Path(os.environ["RIG_CGROUPS"], "memory.events").write_text("oom 1\noom_kill 1\n")
+    be_killed()
+
+
+def hang():
+    time.sleep(999)
+
+
+def deadlock():
+    """In a native call that keeps Python's lock, so that no thread runs."""
+    while True:
+        ctypes.PyDLL(None).pause()
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    hang()
+
+
+def throw():
+    raise KeyError("layers.7.qkv")
+
+
+def exit_with_words():
+    os.write(2, b"libfoo: cannot go on\n")
+    os._exit(70)
+
+
+def warn():
+    os.write(2, b"libfoo: your disk is slow\n")
+
+
+def environment(who="", phase="", harm=None, **more):
+    paths = [HERE / "site", HERE.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
+    fault = {"RIG_FAULT": f"{who}|{phase}|{harm.__name__}"} if harm else {}
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), **fault, **{name: str(v) for name, v in more.items()}}
+
+
+def ranks_of(process):
+    family = psutil.Process(process.popen.pid).children(recursive=True)
+    return {int(each.name()[5:]): each for each in family if each.name().startswith("rank ")}
+
+
+def install():
+    if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
+        return
+    from tokenyard.cli import postmortem, vigil
+    from tokenyard.worker.parallel import watch
+
+    vigil._PATIENCE_AT_START = watch._PATIENCE_AT_START = watch._PATIENCE_IN_THE_PROBE = 2
+    if folder := os.environ.get("RIG_CGROUPS"):
+        postmortem.CGROUPS = Path(folder)
+    if "NCCL_DOUBLE_FAULTS" in os.environ:
+        _emulate_gpus()
+    if fault := os.environ.get("RIG_FAULT"):
+        _plant(*fault.split("|"))
+
+
+def _emulate_gpus():
+    from tokenyard.worker.backends.cuda import driver
+
+    driver.look_for_gpu = lambda: driver.Found(True, cuda=13, oldest_card=(9, 0))
+    if FORKER in sys.orig_argv:
+        from tests.emulator import nccl
+
+        nccl.installed()
+        importlib.import_module("cupy.cuda.nccl")
+
+
+def _plant(who, phase, harm):
+    from tokenyard.common.heartbeat import heart
+
+    if (FORKER if who in ("rank 1", "forker") else who) not in sys.orig_argv:
+        return
+    module, _, path = POINTS[who, phase].partition(":")
+    owner, _, name = path.rpartition(".")
+    target = importlib.import_module(f"tokenyard.{module}")
+    target = getattr(target, owner) if owner else target
+    original = getattr(target, name)
+
+    def rigged(*arguments, **options):
+        if who == "forker":
+            original()
+        if heart.phase == phase and (who != "rank 1" or psutil.Process().name() == who):
+            globals()[harm]()
+        return original(*arguments, **options)
+
+    setattr(target, name, rigged)
