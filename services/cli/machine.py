@@ -14,7 +14,7 @@ from ..common import clearance, shutdown
 from ..common.errors import Diagnosis
 from ..common.heartbeat import SERVING, STARTING, heart
 from ..common.parallel_settings import DEFAULT_MASTER_PORT, ParallelSettings, RankSettings
-from ..common.ports import join_address
+from ..common.ports import is_loopback, join_address
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
 from ..protocol import group_pb2, report_pb2
@@ -71,6 +71,7 @@ class Machine:
 
     def run(self) -> None:
         shutdown.before_exit(self._stop)
+        heart.enter("starting the ranks")
         self._ranks = LocalRanks(self._layout, self._number, self._events)
         try:
             with heart.waiting():  # The group's watch has the deadlines.
@@ -269,10 +270,10 @@ def _meet(
         return None, dataclasses.replace(parallel, master_port=port)
     if layout.machines == 1:
         host, port = "127.0.0.1", parallel.master_port or 0
-    is_loopback = host.startswith("127.") or host in ("localhost", "::1")
+    is_local = is_loopback(host)
     repair = Repair(layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, host))
     patience = Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds)
     watch = Watch(layout, terms, patience, repair)
-    coordinator = Coordinator(watch, layout.ranks + layout.machines, host if is_loopback else "0.0.0.0", port)
-    own = dataclasses.replace(parallel, master_addr=host if is_loopback else "127.0.0.1", master_port=coordinator.port)
+    coordinator = Coordinator(watch, layout.ranks + layout.machines, host if is_local else "0.0.0.0", port)
+    own = dataclasses.replace(parallel, master_addr=host if is_local else "127.0.0.1", master_port=coordinator.port)
     return coordinator, own

@@ -10,7 +10,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from ..common.errors import Diagnosis
+from ..common.errors import Diagnosis, Problems
+from ..common.heartbeat import STARTING
 from ..common.parallel_settings import ParallelSettings
 from ..common.ports import choose_grpc_port
 from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
@@ -23,8 +24,7 @@ from .flags import to_arguments
 from .log_file import LogFile
 from .vigil import too_slow
 
-# When a model is unusable, the worker and the tokenizer often both say so. The worker knows more, so it gets a moment.
-_SECONDS_FOR_A_BETTER_DIAGNOSIS = 2
+_SECONDS_FOR_OTHER_CHECKS = 20  # They take a few, unless a download is slow.
 _SECONDS_BETWEEN_LOOKS = 0.1  # The kernel may hand a signal to another thread, which would not wake this one.
 _SECONDS_TO_EXIT = 4  # For a service that has no work left to hand over.
 
@@ -88,6 +88,7 @@ class _Supervisor:
         self._services: dict[str, _Service] = {}
         self._said: set[str] = set()
         self._log = LogFile()
+        self._deadline = math.inf  # Of a start that has failed.
         self._serving = False  # Until then, any failure is final.
         self._signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -135,13 +136,18 @@ class _Supervisor:
                 self._kill(service, hang)
             if service.due_at <= time.monotonic():
                 service.start()
-        if "router" not in self._services and all(each.ports.grpc_port for each in self._services.values()):
+        are_listening = all(each.ports.grpc_port and not each.diagnosis for each in self._services.values())
+        if "router" not in self._services and are_listening:
             self.add("router", self._router_arguments)
+        if not self._serving:
+            self._end_a_failed_start()
         if not self._serving and (front := self._services.get("router")):
             self._announce(front)
 
     def _take(self, service: _Service, report: report_pb2.Report) -> None:
         match report.WhichOneof("event"):
+            case "progress" | "notice" | "log" if self._deadline < math.inf:
+                pass  # The start has failed.
             case "progress":
                 self._display.progress(report.progress)
             case "notice" if service.name != "router" or not self._serving:  # We diagnose lost services ourselves.
@@ -163,23 +169,22 @@ class _Supervisor:
                     self._display.say(f"The {service.name} is ready again.")
             case "hung_peer":
                 self._kill_hung(report.hung_peer)
-            case "diagnosis" if self._serving:
-                service.diagnosis = service.diagnosis or Diagnosis.from_proto(report.diagnosis)
             case "diagnosis":
-                is_unsure = service.name == "tokenizer" and not self._of("worker")[0].ready_at
-                better = self._worker_diagnosis() if is_unsure else None
-                raise self._log.attach(Diagnosis.from_proto(better or report.diagnosis))
+                service.diagnosis = service.diagnosis or Diagnosis.from_proto(report.diagnosis)
 
     def _ended(self, service: _Service) -> None:
         if service.name == "router" and self._signals:
             return
-        diagnosis = service.diagnosis or service.child.explain_death()
+        has_failed = service.diagnosis or service.child.status
+        diagnosis = service.diagnosis = service.diagnosis or service.child.explain_death()
+        if not self._serving:
+            return
         if service.name != service.child.command and service.name not in diagnosis.message.error:  # A replica.
             diagnosis.message.where += f", in {service.name}"
         delay = service.backoff.next_delay(service.ready_at and time.monotonic() - service.ready_at)
-        if not self._serving or delay is None:
+        if delay is None:
             raise self._log.attach(diagnosis)
-        if service.diagnosis or service.child.status:
+        if has_failed:
             self._display.diagnosis(self._log.attach(diagnosis))
         self._display.say(f"The {service.name} has ended. Starting it again in {delay:g} s.", level="warning")
         service.due_at = time.monotonic() + delay
@@ -205,20 +210,28 @@ class _Supervisor:
 
     def _announce(self, front: _Service) -> None:
         workers = [service.child.ready for service in self._of("worker")]
-        if front.child.ready and workers[0] and all(workers):
+        if front.child.ready and workers[0] and all(workers) and self._deadline == math.inf:
             self._serving = True
             summary = f"{len(workers)} replicas, each with " * (len(workers) > 1) + workers[0].summary
             self._display.ready(self._settings, front.ports, front.child.ready, summary)
 
-    def _worker_diagnosis(self) -> report_pb2.Diagnosis | None:
-        with contextlib.suppress(queue.Empty):
-            while not self._signals:
-                name, report = self._events.get(timeout=_SECONDS_FOR_A_BETTER_DIAGNOSIS)
-                event = report.WhichOneof("event") if report else None
-                if report and event == "transcript":
-                    self._log.add(name, report.transcript)
-                if name.startswith("worker") and report and event == "diagnosis":
-                    return report.diagnosis
-                if name.startswith("worker") and event in (None, "progress", "ready"):
-                    break
-        return None
+    def _end_a_failed_start(self) -> None:
+        """One service's problems must not hide another's, so those that are still at their checks may finish them."""
+        services = self._of("worker")[:1] + self._of("tokenizer")
+        failed = [each for each in self._services.values() if each.diagnosis]
+        if not failed:
+            return
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_FOR_OTHER_CHECKS)
+        worker = next((each.diagnosis for each in failed if each.child.command == "worker"), None)
+        has_no_model = worker is not None and worker.message.where == "finding the model"
+        is_checking = any(each.child.phase == STARTING and not each.diagnosis for each in services)
+        if is_checking and not has_no_model and time.monotonic() < self._deadline:
+            return
+        problems = Problems()
+        others = [each.diagnosis for each in failed if each.child.command != "worker" and not has_no_model]
+        for diagnosis in filter(None, (worker, *others)):
+            problems.add(diagnosis)
+        try:
+            problems.raise_any()
+        except Diagnosis as diagnosis:
+            raise self._log.attach(diagnosis) from None

@@ -99,5 +99,6 @@ def test_a_frozen_router_is_started_again(start):
     screen.check_nothing_is_left(server)
 
 
-def test_nccl_is_refused_on_the_cpu_with_one_rank_too(start):
-    screen.check_failure(start(["worker", "--collectives=nccl"]), "cannot use --collectives nccl")
+def test_serve_tells_of_the_workers_and_the_tokenizers_problems_together(start):
+    server = start([*SERVE, "--pp-layer-partition=99"], "tokenizer", STARTING, rig.throw)
+    screen.check_failure(server, r"(?s)^error: [^\n]*partition.*\nerror: the tokenizer failed")

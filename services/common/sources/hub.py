@@ -18,6 +18,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from tqdm import tqdm
 
 from ..errors import Diagnosis
+from ..heartbeat import heart
 from ..reporter import Reporter
 from ..settings import HubSettings
 from ..units import format_bytes
@@ -185,4 +186,5 @@ class HubSource(FolderSource):
                     reporter.progress(f"downloading {filename}", int(self.n), int(self.total))
 
         download = huggingface_hub.hf_hub_download
-        return Path(download(self.name, filename, revision=revision, cache_dir=self._cache, tqdm_class=Bar))
+        with heart.waiting():  # Perhaps for another process, which is downloading the same file.
+            return Path(download(self.name, filename, revision=revision, cache_dir=self._cache, tqdm_class=Bar))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...common.errors import Diagnosis
 from ...common.heartbeat import heart
 from ..backends.interface import Backend
 from ..engine.step import Runner
@@ -32,8 +31,8 @@ class Group:
     whole_experts = False
     way = ""  # How the ranks exchange data, in words.
 
-    def __init__(self, seat: Seat | None = None, collectives: str = "auto") -> None:
-        self.seat, self._wanted = seat or Seat(), collectives
+    def __init__(self, seat: Seat | None = None) -> None:
+        self.seat = seat or Seat()
 
     def enter(self, phase: str) -> None:
         """Say what this rank now does, or that it is still getting on with it."""
@@ -45,11 +44,6 @@ class Group:
 
     def connect(self, backend: Backend, reproducible: bool) -> "Team | None":
         """Also gives the back end its role."""
-        if self._wanted == "nccl" and not backend.on_gpu:
-            because = "it is for GPUs, and this worker runs on the CPU"
-            raise Diagnosis(
-                "cannot use --collectives nccl", where="choosing a back end", because=because, fix="leave it out"
-            )
         return None
 
     def lead(self, runner: Runner) -> Runner:

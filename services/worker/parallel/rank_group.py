@@ -38,10 +38,10 @@ class RankGroup(Group):
         self.layout, self.rank, self.partition = Layout.of(settings), rank, given_partition(settings)
         local = self.layout.on_machine(self.layout.machine_of(rank))
         seat = Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
-        super().__init__(seat, settings.collectives)
+        super().__init__(seat)
         self._master, self._attempt = (settings.master_addr or "", settings.master_port or 0), attempt
         self._probe = {state: threading.Event() for state in (group_pb2.PROBE_RUNNING, group_pb2.PROBE_PASSED)}
-        self.whole_experts = settings.enable_expert_parallel
+        self.whole_experts, self._wanted = settings.enable_expert_parallel, settings.collectives
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
         self._team: Team | None = None
@@ -64,7 +64,9 @@ class RankGroup(Group):
     def connect(self, backend: Backend, reproducible: bool) -> Team:
         layout, on_gpu = self.layout, backend.on_gpu
         gpu = backend.gpu if isinstance(backend, CudaBackend) else None
-        super().connect(backend, reproducible)
+        if not on_gpu and self._wanted == "nccl":  # There is a GPU, but torch turned out to have no support for it.
+            because = f"it is for GPUs, and {layout.name(self.rank)} runs on the CPU"
+            raise Diagnosis("cannot use --collectives nccl", where=CONNECTING, because=because, fix="leave it out")
         self._used = "gloo" if self._wanted == "gloo" or not on_gpu else "RCCL" if torch.version.hip else "NCCL"
         if isinstance(backend, CpuBackend):
             torch.set_num_threads(1)  # Its threads would spin on the kernels' cores.
