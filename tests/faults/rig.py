@@ -80,6 +80,14 @@ def ranks_of(process):
     return {int(each.name()[5:]): each for each in family if each.name().startswith("rank ")}
 
 
+def send_signal(process, number):
+    """A worker that runs alone is a parent and a child, and the signals that freeze and wake cannot be passed on."""
+    if number in (signal.SIGSTOP, signal.SIGCONT):
+        for child in psutil.Process(process.popen.pid).children():
+            child.send_signal(number)
+    process.popen.send_signal(number)
+
+
 def install():
     if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
         return
