@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,6 +75,16 @@ def _plain(entries):
     ]
 
 
+class _AtOnce:
+    def submit(self, work):
+        future = Future()
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 class BareRouter:
     def __init__(self, engine, info, images=(), spellings=SPELLINGS, hub=None):
         """It sends those of `images` that the worker wants."""
@@ -81,6 +92,11 @@ class BareRouter:
         self.images = {image.hash: image for image in images}
         self.stream, self.replies, self.live, self.wanted, self.load = RouterStream(self), [], {}, [], None
         self.hub.post(self.stream, RequestBatch(spellings=spellings))
+
+    def without_threads(self):
+        """Grammars and images are then ready at the same turn in every run."""
+        self.hub._preparer._compilers = self.hub._preparer._tower = _AtOnce()
+        return self
 
     def send(self, *requests):
         batch = RequestBatch(requests=requests)

@@ -24,7 +24,7 @@ REQUESTS = [
 
 def connect(model, width):
     model.engine.encoder = NoiseEncoder(width)
-    return BareRouter(model.engine, model.info, PICTURES)
+    return BareRouter(model.engine, model.info, PICTURES).without_threads()
 
 
 def one_by_one(model, width):

@@ -14,7 +14,7 @@ from tests.support.rich_scenarios import PICTURES, REQUESTS, STEM, connect, one_
 
 WIDTH = 64
 SETTINGS = {"device": "cpu", "dtype": "float32", "max_model_len": 96}
-TIGHT = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 20}
+TIGHT = {"num_gpu_blocks_override": 7, "max_num_batched_tokens": 20}
 
 
 @torch.no_grad()

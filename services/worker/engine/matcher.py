@@ -61,7 +61,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, and then the argument
 def _library() -> ctypes.CDLL:
     try:
         spec = importlib.util.find_spec("llguidance._lib")
-        library = ctypes.CDLL(spec and spec.origin)
+        library = ctypes.CDLL(spec.origin if spec else None)
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(library, f"llg_{name}")
             function.restype, function.argtypes = result, arguments

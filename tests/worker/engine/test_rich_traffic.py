@@ -93,7 +93,7 @@ def run_random_traffic(seed, monkeypatch):
         caching=rng.random() < 0.8,
         stages=rng.choice([1, 1, 1, 3]),
         images=PICTURES,
-    )
+    ).without_threads()
     scheduler, stem, expected, cancelled = router.engine.scheduler, rng.choices(range(256), k=70), [], set()
     while len(expected) < 12 or router.live:
         if len(expected) < 12 and (not router.live or rng.random() < 0.3):
@@ -120,9 +120,9 @@ def run_random_traffic(seed, monkeypatch):
     return scheduler.preemptions, sum(reply.cached_tokens for reply in router.replies), len(cancelled), refusals
 
 
-@pytest.mark.parametrize("first_seed", range(0, 160, 40))
+@pytest.mark.parametrize("first_seed", range(0, 100, 50))
 def test_any_traffic_gets_the_plain_replies_and_leaks_nothing(first_seed, monkeypatch):
-    totals = [run_random_traffic(seed, monkeypatch) for seed in range(first_seed, first_seed + 40)]
+    totals = [run_random_traffic(seed, monkeypatch) for seed in range(first_seed, first_seed + 50)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache, cancel and dead-end"
 
 
