@@ -87,7 +87,7 @@ def find_model_class(source: ModelSource, config: Config, trusted: bool) -> Any:
     names, model_type = config.get("architectures", list[str], []), config.get("model_type", str, "")
     if not names and model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         names = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]
-    known = [name for name in names if name in transformers.__all__]
+    known = [name for name in names if name in vars(transformers)["__all__"]]
     for name in known:
         if name in _GENERATORS or name.endswith("ForCausalLM"):
             return getattr(transformers, name)
@@ -120,7 +120,7 @@ class _LargeOnMeta(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _to_meta(module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+def _to_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(torch.empty_like(parameter, device="meta"), False)
 
 

@@ -43,9 +43,8 @@ class TransformersForward:
                 by_token(x if x.shape[3] == size else nn.functional.pad(x, (0, size - x.shape[3]))) for x in (q, k, v)
             ]
             qkv = torch.cat(heads, dim=1).flatten(1).to(ops.dtype).contiguous()
-            return (
-                ops.attend(qkv, attention, cache, batch).unflatten(1, (-1, size))[..., : layer.value_size].to(v.dtype)
-            )
+            mixed = ops.attend(qkv, attention, cache, batch).view(len(qkv), -1, size)
+            return mixed[..., : layer.value_size].to(v.dtype)
 
         out.copy_(self._caller.logits(attend, *ops.inputs(batch))[:, : self._vocab_size])
         if next(calls, None):

@@ -134,4 +134,4 @@ def _rows(x: Tensor) -> native.Rows:
 
 
 def _words(address: int, count: int) -> Any:
-    return np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
+    return np.frombuffer(ctypes.string_at(address, 4 * count), np.int32)

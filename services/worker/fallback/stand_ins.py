@@ -65,8 +65,8 @@ def give_stand_ins(model: Any) -> dict[str, StandIn]:
 def made_up(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Of the size that such a tensor usually has. A matrix's rows overlap in memory."""
     if len(shape) > 1:
-        return (_normal(sum(shape), seed) * shape[-1] ** -0.5).as_strided(shape, [1] * len(shape))
-    return 0.2 * _normal(shape.numel(), seed).view(shape) + ("bias" not in name)
+        return _normal(sum(shape), seed).mul(shape[-1] ** -0.5).as_strided(shape, [1] * len(shape))
+    return _normal(shape.numel(), seed).view(shape).mul(0.2).add(0 if "bias" in name else 1)
 
 
 def _normal(count: int, seed: int) -> Tensor:

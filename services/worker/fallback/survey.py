@@ -113,7 +113,8 @@ def _within(window: int, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def _mask_with_its_rule(**arguments: Any) -> Any:
-    mask: Any = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+    arguments["allow_is_bidirectional_skip"] = False
+    mask: Any = eager_mask(**arguments)
     mask.rule = arguments["mask_function"]
     return mask
 
