@@ -23,7 +23,7 @@ import numpy as np
 from tests.support.engines import load
 from tests.support.s3 import BUCKET, Store, aws_environment, seaweedfs
 from tests.support.servers import SMOL, free_port
-from tokenyard.worker import assembly
+from tokenyard.worker import native
 
 _TARGET = 0.8
 _THREADS, _RANGE_BYTES, _PIECE_BYTES = 16, 8 << 20, 1 << 20
@@ -62,7 +62,7 @@ def _plain_seconds(files: list[Path], read_range: ReadRange) -> float:
 
 
 def _loading_seconds(model: str) -> float:
-    seconds, read_weights = [], assembly.read_weights
+    seconds, read_weights = [], native.read_weights
 
     def timed(*arguments: Any, **options: Any) -> Any:
         start = time.perf_counter()
@@ -70,7 +70,7 @@ def _loading_seconds(model: str) -> float:
         seconds.append(time.perf_counter() - start)
         return digests
 
-    with mock.patch.object(assembly, "read_weights", timed):
+    with mock.patch.object(native, "read_weights", timed):
         load(model, max_model_len=128)
     return sum(seconds)
 

@@ -16,7 +16,7 @@ import huggingface_hub
 
 from tests.support.engines import load, make_sequence, run
 from tests.support.ranks import run_group
-from tokenyard.worker import assembly
+from tokenyard.worker import native
 from tokenyard.worker.backends.cpu.recording import Program
 
 _SETTINGS = {"device": "cpu", "cpu_threads": 1, "max_model_len": 2048, "enable_prefix_caching": False}
@@ -33,7 +33,7 @@ _STREAMS, _PROMPT, _ANSWER = 16, 128, 64
 def _instrument(rank: int) -> None:
     """Have a rank note its peak memory while it loads, and when it computes."""
     notes = (Path(os.environ["NOTES"]) / str(rank)).open("w", buffering=1)
-    allocate, read, compute = assembly.allocate_weights, assembly.read_weights, Program.run
+    allocate, read, compute = native.allocate_weights, native.read_weights, Program.run
     before = []
 
     def noted_allocate(*arguments: Any) -> Any:
@@ -51,7 +51,7 @@ def _instrument(rank: int) -> None:
         compute(program)
         print(start, time.monotonic(), file=notes)
 
-    assembly.allocate_weights, assembly.read_weights, Program.run = noted_allocate, noted_read, noted_compute
+    native.allocate_weights, native.read_weights, Program.run = noted_allocate, noted_read, noted_compute
 
 
 def _memory(field: str) -> int:

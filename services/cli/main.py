@@ -114,7 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def parse(name: str, arguments: Sequence[str]) -> CommandLine:
     command = COMMANDS[name]
-    epilog = "vLLM's other flags get a notice or a refusal: see docs/vllm.md." if command.like_vllm else None
+    epilog = "vLLM's other flags get a notice or a refusal: see docs/vllm-flags.md." if command.like_vllm else None
     parser = Parser(prog=f"tokenyard {name}", description=command.help, epilog=epilog)
     if command.is_service:
         parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)

@@ -1,4 +1,4 @@
-"""Every flag of `vllm serve`, with what it does here. docs/vllm.md is written from this table.
+"""Every flag of `vllm serve`, with what it does here. docs/vllm-flags.md is written from this table.
 
 A flag is given as NAME for a switch, NAME= if it takes a value, and NAME=* if it takes several. Values after the =,
 split by |, ask for what Tokenyard does anyway. A short name follows a comma.

@@ -1,0 +1,201 @@
+"""vLLM's flags, its other spellings, and the files that people write."""
+
+import collections
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.checkpoints import TEMPLATE, edit_json, load_oracle, worst_error
+from tests.support.engines import SILENT, generate, load
+from tokenyard.cli import flags
+from tokenyard.cli.main import COMMANDS, parse
+from tokenyard.cli.vllm_flags import flags_of
+from tokenyard.cli.vllm_table import CHANGES_NOTHING, REFUSED, WORKS
+from tokenyard.common.errors import Diagnosis
+from tokenyard.common.settings import TokenizerSettings
+from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.tokenizer.loading import load_tokenizer
+
+ROOT = Path(__file__).parents[2]
+SAVED_AS = {
+    "plain": str.encode,
+    "with a mark": lambda text: text.encode("utf-8-sig"),
+    "by Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "with stray spaces": lambda text: ("\n" + text.replace("\n", "  \r\n") + " \n\n").encode(),
+}
+
+
+def serve(*arguments):
+    return parse("serve", [str(each) for each in arguments])
+
+
+def test_each_flag_is_in_one_class_and_those_that_work_are_settings():
+    foreign = [flag.name for flag in flags_of((*CHANGES_NOTHING, *REFUSED))]
+    works = [f"--{name}" for name in WORKS.split()]
+    assert max(collections.Counter(foreign + works).values()) == 1
+    declared = {name for settings in COMMANDS["serve"].settings for name, _, _ in flags.declared(settings)}
+    assert set(works) - declared == {"--model", "--config"}
+
+
+def typed(flags):
+    return [word for flag in flags for word in (flag.name, *["x"] * bool(flag.takes))]
+
+
+def test_every_flag_that_changes_nothing_is_named_in_a_notice_and_changes_no_setting():
+    read = serve("m", *typed(flags_of(CHANGES_NOTHING)))
+    assert read.values == serve("m").values and len(read.notices) == len(CHANGES_NOTHING)
+    assert {flag.name for flag in flags_of(CHANGES_NOTHING)} <= set(" ".join(read.notices).split())
+
+
+def test_every_flag_that_we_lack_is_refused_by_name():
+    with pytest.raises(Diagnosis) as caught:
+        serve("m", *typed(flags_of(REFUSED)))
+    problems = [caught.value.message, *caught.value.message.more]
+    assert [each.error.split()[1] for each in problems] == [flag.name for flag in flags_of(REFUSED)]
+    assert len(str(caught.value).splitlines()) < 20
+
+
+def test_a_refused_flag_that_asks_for_what_we_do_anyway_gets_a_notice():
+    assert len(serve("m", "--kv-cache-dtype", "auto", "--no-enable-lora", "--task=generate").notices) == 3
+
+
+def test_keys_short_names_and_older_names_are_read_as_vllm_reads_them():
+    dotted = "--hf_overrides.rope_scaling.factor 2.5 --hf-overrides.rope_scaling.rope_type=yarn --hf-overrides.a+ x,1"
+    _, router, worker, parallel, _ = serve("m", *dotted.split(), "-ep", "--no-disable-log-requests", "-O3").values
+    assert json.loads(worker.hf_overrides) == {"rope_scaling": {"factor": 2.5, "rope_type": "yarn"}, "a": ["x", 1]}
+    assert parallel.enable_expert_parallel and router.enable_log_requests
+    assert serve("m", "--max-model-len", "-1", "--disable-log-requests") == serve("m")
+
+
+def test_a_misspelt_flags_value_is_not_shown():
+    with pytest.raises(Diagnosis, match="not valid") as caught:
+        serve("m", "--apikey", "swordfish", "--hf-tokn=swordfish")
+    assert (
+        "swordfish" not in str(caught.value)
+        and "--api-key?" in str(caught.value)
+        and "--hf-token?" in str(caught.value)
+    )
+
+
+CONFIG = """# A comment
+model: from/file
+served-model-name: [1.10, "no"]
+max_model_len: 4k
+revision: 0123
+tensor-parallel-size: 2
+trust-remote-code: true
+enable-prefix-caching: False
+disable-log-requests: yes
+swap-space: 4
+download-dir:
+allowed-origins: ["*"]
+limit-mm-per-prompt:
+  image: 3
+hf-overrides: '{"a": 1}'
+"""
+SAME = """from/file --served-model-name 1.10 no --max-model-len 4000 --revision 0123 -tp 2 --trust-remote-code
+--no-enable-prefix-caching --swap-space 4 --allowed-origins * --limit-mm-per-prompt image=3 --hf-overrides.a 1"""
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, save):
+    (path := tmp_path / "flags.yaml").write_bytes(save(CONFIG))
+    assert serve("--config", path) == serve(*SAME.split())
+    model, _, worker, parallel, _ = serve("m", "--served-model-name=x", "--config", path, "-tp", "4").values
+    assert (model, worker.served_model_name, parallel.ranks, worker.max_model_len) == ("m", ("x",), 4, 4000)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("port: 1\nport: 2", "line 2 gives 'port' a second time"),
+        ("enforce-eager: maybe", "true or false"),
+        ("- port", "names with values"),
+        ("max-model-length: 5", "flags.yaml\n  fix: did you mean --max-model-len?"),
+        ("enable-lora: true", "--enable-lora is not supported"),
+        ("a: &a [1]\nb: *a", "aliases are not read"),
+        ("port: many", "a port is a number"),
+    ],
+)
+def test_a_bad_config_file_is_diagnosed(tmp_path, text, said):
+    (path := tmp_path / "flags.yaml").write_text(text)
+    with pytest.raises(Diagnosis) as caught:
+        serve("m", "--config", path)
+    assert said in str(caught.value)
+
+
+_NAMES = st.sampled_from(["port", "model", "api-key", "enforce-eager", "hf-overrides", "hf-overrides.a", "help", ""])
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.dates() | st.text(st.characters()),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_NAMES, inner, max_size=2),
+)
+
+
+@given(st.binary(max_size=20) | st.dictionaries(_NAMES, _VALUES).map(lambda values: yaml.dump(values).encode()))
+def test_any_config_file_is_read_or_diagnosed(tmp_path_factory, raw):
+    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_bytes(raw)
+    try:
+        assert serve("m", "--config", path).values[0] == "m"
+    except Diagnosis as diagnosis:
+        assert diagnosis.message.where == "reading the command line"
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_template_file_gives_the_same_prompt_however_it_was_saved(tiny, tmp_path, save):
+    (path := tmp_path / "a.jinja").write_bytes(save("{% for m in messages %}\n<{{ m.content }}\n{% endfor %}\n"))
+    tokenizer = load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template=str(path)))
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}] * 2, tokenize=False) == "<a\n<a\n"
+
+
+def test_a_template_may_be_typed_and_a_mistyped_path_is_not_taken_for_one(tiny):
+    assert load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template="x" + TEMPLATE)).chat_template[0] == "x"
+    with pytest.raises(Diagnosis, match="cannot read --chat-template absent"):
+        load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template="absent.jinja"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "meant"),
+    [
+        ({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, {"rope_type": "linear", "factor": 4.0}),
+        ({"rope_theta": 99.0}, {"rope_theta": 99.0}),
+    ],
+)
+def test_overrides_give_the_model_that_an_edited_config_would(tiny, tmp_path, overrides, meant):
+    folder, rope = shutil.copytree(tiny, tmp_path / "model"), {"rope_type": "default", "rope_theta": 500.0}
+    edit_json(folder / "config.json", rope_parameters=rope)
+    answer = generate(load(folder, dtype="float32", hf_overrides=json.dumps(overrides)), prompt := list(range(40)))
+    assert worst_error(load_oracle(folder), prompt, answer) > 0.02
+    edit_json(folder / "config.json", rope_parameters=rope | meant)
+    assert worst_error(load_oracle(folder), prompt, answer) < 0.002
+
+
+def test_sampling_defaults_come_from_where_the_flags_say(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    transformers.GenerationConfig(do_sample=True, temperature=0.5, top_k=3, eos_token_id=7).save_pretrained(folder)
+    transformers.GenerationConfig(max_new_tokens=9).save_pretrained(tmp_path)
+
+    def defaults(**settings):
+        info = load(folder, **settings).info
+        assert 7 in info.eos_token_ids
+        return info.default_sampling
+
+    assert defaults() == Sampling(temperature=0.5, top_k=3) and defaults(generation_config="vllm") == Sampling()
+    assert defaults(generation_config=str(tmp_path)) == Sampling(max_tokens=9)
+    assert defaults(override_generation_config='{"temperature": 0, "top_k": null}') == Sampling(temperature=0)
+    with pytest.raises(Diagnosis, match="`num_beams` in --override-generation-config"):
+        defaults(override_generation_config='{"num_beams": 2}')
+    with pytest.raises(Diagnosis, match="cannot use --generation-config"):
+        defaults(generation_config="absent")
+
+
+def test_the_migration_page_is_current():
+    page = subprocess.run([sys.executable, ROOT / "scripts/make_vllm_page.py"], capture_output=True, text=True)
+    assert page.stdout == (ROOT / "docs/vllm-flags.md").read_text(), "run `make settings`"
