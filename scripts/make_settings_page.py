@@ -8,8 +8,8 @@ INTRODUCTION = """# Settings
 <!-- Written by `make settings`. Edit the declarations, not this page. -->
 
 MODEL is a hub name, a folder or `s3://BUCKET/PREFIX`; `--model MODEL` works too. In a flag's name, `_` may stand for
-`-`. Each switch has a `--no-` form. Counts take a suffix: `4k` is 4,000 and `4K` is 4,096. `serve`, `check` and `worker`
-also take `--config FILE.yaml`, and know [vLLM's other flags](vllm-flags.md). Any other flag is refused."""
+`-`. Each switch has a `--no-` form. Counts take a suffix: `4k` is 4,000 and `4K` is 4,096. `serve`, `check` and
+`worker` also take `--config FILE.yaml`, and know [vLLM's other flags](vllm-flags.md). Any other flag is refused."""
 
 
 def main() -> None:

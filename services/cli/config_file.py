@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from ..common.errors import Diagnosis, brief, quoted
+from .vllm_table import RENAMED
 
 _MOST_BYTES = 1 << 20
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -54,6 +55,7 @@ def _arguments(loader: _Loader, actions: Mapping[str, argparse.Action]) -> Itera
     for key, node in root.value:
         name, dot, path = str(key.value).strip().lstrip("-").partition(".")
         flag, line = f"--{name.replace('_', '-')}{dot}{path}", f"line {key.start_mark.line + 1}"
+        flag = RENAMED.get(flag, flag)
         if flag in seen or flag == "--config":
             raise ValueError(f"{line} gives {quoted(name)} {'a second time' if flag in seen else 'within a config'}")
         seen.add(flag)

@@ -1,9 +1,11 @@
 """Downloading, by the real hub client, from a small stand-in for the hub on loopback."""
 
+import contextlib
 import hashlib
 import json
 import os
 import pty
+import re
 import shutil
 import sys
 import threading
@@ -20,7 +22,7 @@ from tests.support.servers import free_port, wait_for
 def endpoint(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("hub"), "Llama", intermediate_size=16000, shard_size="6MB")
 
-    older = write_checkpoint(tmp_path_factory.mktemp("older"), "Llama", max_position_embeddings=96)
+    older = write_checkpoint(tmp_path_factory.mktemp("older"), "Llama", max_position_embeddings=96, vocab_size=32000)
     own = write_mistral(older, tmp_path_factory.mktemp("own"))
     shutil.copy(TOKENIZERS / "tokenizer.model.v1", own)
     commits = {"main": "a" * 40, "a" * 40: "a" * 40, "v1": "c" * 40, "c" * 40: "c" * 40}
@@ -39,8 +41,14 @@ def endpoint(tmp_path_factory):
             problem = problem or (None if commit else "RevisionNotFound")
             problem = problem or (None if owner == "acme" and path.is_file() else "EntryNotFound")
             body = b"" if problem else path.read_bytes()
-            self.send_response((403 if token else 401) if problem == "GatedRepo" else 404 if problem else 200)
-            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest(), "Content-Length": len(body)}
+            status = (403 if token else 401) if problem == "GatedRepo" else 404 if problem else 200
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()}
+            if body and name != "mirrored" and (asked := re.match(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+                size, first = 1 << 50 if name == "huge" else len(body), int(asked[1])
+                status, body = 206, body[first : int(asked[2]) + 1]
+                headers["Content-Range"] = f"bytes {first}-{first + len(body) - 1}/{size}"
+            self.send_response(status)
+            headers["Content-Length"] = len(body)
             for key, value in (headers | ({"X-Error-Code": problem} if problem else {})).items():
                 self.send_header(key, str(value))
             self.end_headers()
@@ -48,7 +56,9 @@ def endpoint(tmp_path_factory):
 
         def do_GET(self):
             if not self.path.startswith("/api/"):
-                return self.wfile.write(self.do_HEAD())
+                with contextlib.suppress(ConnectionError):  # It wanted only the start.
+                    self.wfile.write(self.do_HEAD())
+                return
             files = [
                 {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "b" * 40} for f in folder.iterdir()
             ]
@@ -80,6 +90,21 @@ def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
     offline = processes.serve("acme/tiny", env=env | {"HF_HUB_OFFLINE": "1"})
     assert "downloading" not in offline.process.output
     assert offline.complete(prompt="Oak")["choices"] == first.complete(prompt="Oak")["choices"]
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "said"),
+    [
+        ("check acme/gated --hf-token hf_granted", 0, "No problem was found"),
+        ("check acme/mirrored", 0, "No problem was found"),
+        ("serve acme/huge", 1, "the disk has no room for the model"),
+        ('serve acme/tiny --hf-overrides {"hidden_size":120}', 1, "has the wrong shape"),
+    ],
+)
+def test_checks_download_no_weights(processes, env, tmp_path, command, status, said):
+    process = processes.start(*command.split(), "--port=0", "--skip-tokenizer-init", env=env)
+    assert process.wait() == status and said in process.output, process.output
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1 << 16
 
 
 @pytest.mark.parametrize(

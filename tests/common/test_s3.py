@@ -70,6 +70,15 @@ def test_two_ranks_stream_smollm2_directly_and_through_a_proxy_that_cuts(store, 
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1 << 20
 
 
+def test_a_reported_command_line_serves_a_bare_bucket_on_four_ranks(store, tiny, tiny_server, processes):
+    store.client.create_bucket(Bucket="bare")
+    flags = ["--load-format", "runai_streamer", "--tensor-parallel-size", "4", "--max-num-seqs", "8"]
+    flags += ["--model-loader-extra-config", '{"concurrency":2}']
+    front = processes.serve(store.upload(tiny, "", "bare"), *flags)
+    ours, alone = (each.complete(prompt="Oak", max_tokens=1, logprobs=0)["choices"][0] for each in (front, tiny_server))
+    assert ours["logprobs"]["token_logprobs"] == pytest.approx(alone["logprobs"]["token_logprobs"], abs=0.02)
+
+
 def test_shards_in_a_folder_of_a_bare_public_bucket_need_no_credentials(store, monkeypatch, tmp_path):
     folder = write_checkpoint(tmp_path, "Llama", shard_size="60KB")
     index, shard = folder / "model.safetensors.index.json", min(folder.glob("model-*"))

@@ -49,7 +49,8 @@ def edit_norm(change):
             header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)
             header |= change(header.pop(NORM))
-            assert len(text := json.dumps(header, separators=(",", ":")).encode()) <= length
+            text = json.dumps(header, separators=(",", ":")).encode()
+            assert len(text) <= length
             file.seek(8)
             file.write(text.ljust(length))
 

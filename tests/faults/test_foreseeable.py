@@ -73,7 +73,7 @@ def test_many_problems_fit_one_screen_and_check_explains_them_all(processes, fol
     assert process.wait() == 1
     report = json.loads(process.output)
     assert not report["ok"] and all(each["because"] and each["fix"] for each in report["problems"])
-    assert [True] * 7 == [error in each["error"] for error, each in zip(errors, report["problems"], strict=True)]
+    assert all(error in each["error"] for error, each in zip(errors, report["problems"], strict=True))
 
 
 def test_a_lone_worker_runs_the_same_checks(processes, folder):
