@@ -18,8 +18,15 @@ class LocalServer:
 
     def resident_bytes(self) -> dict[str, int]:
         """For each service, and for the supervisor."""
-        services = {child.cmdline()[4]: child for child in self.process.children()}
-        return {name: each.memory_info().rss for name, each in {**services, "serve": self.process}.items()}
+        return {name: each.memory_info().rss for name, each in {**self._services(), "serve": self.process}.items()}
+
+    def ranks(self) -> list[psutil.Process]:
+        worker = self._services()["worker"]
+        several = [each for each in worker.children(recursive=True) if each.name().startswith("rank ")]
+        return sorted(several, key=psutil.Process.name) or [worker]
+
+    def _services(self) -> dict[str, psutil.Process]:
+        return {child.cmdline()[4]: child for child in self.process.children()}
 
 
 @contextlib.contextmanager

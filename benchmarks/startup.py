@@ -44,7 +44,7 @@ def _timed(*arguments: object, **options: object) -> tuple[float, str]:
 
 def _time_faults() -> None:
     print(
-        "| Checkpoint | Faults named by `serve` | Median | Slowest | `check --plan-for 8x80GiB` |\n|---|---|---|---|---|"
+        "| Checkpoint | Named by `serve` | Median | Slowest | `check --plan-for 8x80GiB` |\n|---|---|---|---|---|"
     )
     for name, write in _WRITERS.items():
         seconds = {}

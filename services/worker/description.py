@@ -56,7 +56,3 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     if not problems:
         found.raise_any()
     return Description(source, model, generation, config_name, settings, notice)
-
-
-def plan_checkpoint(described: Description, settings: WorkerSettings) -> Blueprint:
-    return described.blueprint

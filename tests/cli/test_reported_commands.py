@@ -1,4 +1,4 @@
-"""Command lines from vLLM's bug reports, on tiny checkpoints. Only the ports are ours. test_s3.py has the one for S3."""
+"""Command lines from vLLM's bug reports, on tiny checkpoints. Only the ports are ours. test_s3.py has one more."""
 
 import json
 import shlex

@@ -20,7 +20,7 @@ DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"F8_E4M3": 1, "I32": 4, "I64": 8}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredTensor:
     path: StoredFile
     code: str  # The format's name for its type, such as BF16.

@@ -6,8 +6,8 @@ Every parameter has its sources, and every tensor is either read or skipped by a
 import dataclasses
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ...common.errors import Problems, quoted
@@ -53,10 +53,10 @@ def make_plan(
 ) -> Plan:
     parameters = tuple(parameters)
     sources = {source.tensor: (source, parameter.kind) for parameter in parameters for source in parameter.sources}
-    wanted, schemes = {}, {}
+    wanted, schemes, detect = {}, {}, _detector(stored)
     for name, (source, kind) in sources.items():
         module = Module(source.module, source.shape[0], source.shape[-1], stored, quantization)
-        if kind is Kind.VECTOR or (scheme := quantized.detect(module)) is None:
+        if kind is Kind.VECTOR or (scheme := detect(module)) is None:
             wanted[name] = Expected(FLOATS, source.shape)
             continue
         if kind is Kind.TABLE:
@@ -81,6 +81,22 @@ def random_plan(parameters: Iterable[Parameter], quantization: Config) -> Plan:
     matrices = [each for each in parameters if each.kind in (Kind.MATRIX, Kind.GATED_MATRIX) and each.name != "output"]
     sources = [source for parameter in matrices for source in parameter.sources] if quantization else []
     return Plan(parameters, {}, {source.tensor: quantized.assume(quantization, source.shape[1]) for source in sources})
+
+
+def _detector(stored: Mapping[str, StoredTensor]) -> Callable[[Module], Scheme | None]:
+    """Linears that are stored alike share one scheme. A mixture of experts has some 50,000, of a few kinds."""
+    forms: dict[str, list[object]] = defaultdict(list)
+    for name, tensor in stored.items():
+        module, _, suffix = name.rpartition(".")
+        forms[module] += suffix, tensor.code, tensor.shape
+    known: dict[object, Scheme | None] = {}
+
+    def detect(module: Module) -> Scheme | None:
+        if (key := (module.outputs, module.inputs, *forms[module.name])) not in known:
+            known[key] = quantized.detect(module)
+        return known[key]
+
+    return detect
 
 
 def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTensor]) -> Problems:

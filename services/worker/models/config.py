@@ -19,6 +19,8 @@ _KINDS = {
 
 def convert(value: Any, kind: Any) -> Any:
     """A JSON value as one of `_KINDS`, or a list or dict of them. Some writers spell 4096 as 4096.0."""
+    if type(value) is kind:
+        return value
     outer = get_origin(kind) or kind
     if outer is int and type(value) is float and value.is_integer():
         return int(value)
