@@ -9,10 +9,12 @@ import safetensors.torch
 import torch
 import transformers
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from .checkpoints import EOS, RAGGED, edit_json, write_tokenizer
 from .mistral_layout import TOKENIZERS, write_mistral
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PIXTRALS_TOKENIZER = TOKENIZERS / "mistral_instruct_tokenizer_241114.model.v7m1"
 FIRST_ADDED = 258  # The id of the first token that a family adds to the bytes' tokenizer.
 _PARTS = (
@@ -125,6 +127,13 @@ def load_image_oracle(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+
+
+def load_smolvlm_processor(folder, tokens=64, **kwargs):
+    """AutoProcessor would ask for torchvision."""
+    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    images = Idefics3ImageProcessorPil.from_pretrained(folder, **kwargs)
+    return transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(folder), tokens, template)
 
 
 class MiniCpmv(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -14,7 +15,11 @@ from .family import Size
 MOST_BYTES = 20 << 20
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 1000
-MOST_SCANS = 500  # Of a progressive JPEG. Each may cost a pass over all its pixels, and an ordinary one has ten.
+MOST_SCANS = 100  # Of a progressive JPEG. Each may cost a pass over all its pixels, and an ordinary one has ten.
+# Pillow walks a file's structure in Python, a read at a time, so a file made of tiny pieces would take minutes.
+_MOST_HEADER_READS, _MOST_READS = 10_000, 100_000
+_MOST_EXIF_SEGMENTS = 100  # It joins a JPEG's in quadratic time.
+_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 
 # By a file's first bytes. No other decoder of Pillow's is ever tried.
 _FORMATS: dict[bytes, type[ImageFile.ImageFile]] = {
@@ -37,6 +42,16 @@ _PNG_DEPTH = 24  # Where a PNG has its bits for each sample.
 
 class BadImage(Exception):
     """It says why, in words for whoever sent it."""
+
+
+class _CountedFile(io.BytesIO):
+    reads_left = _MOST_HEADER_READS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise BadImage("it is made of too many small pieces")
+        return super().read(size)
 
 
 def measure(file: bytes) -> Size:
@@ -65,9 +80,12 @@ def _opened(file: bytes) -> Iterator[ImageFile.ImageFile]:
     reader = next((reader for start, reader in _FORMATS.items() if re.match(start, file, re.DOTALL)), None)
     if reader is None:
         raise BadImage("it is not a PNG, JPEG, WebP or GIF file" if file else "it is empty")
+    if reader.format == "JPEG":
+        _check_segments(file)
     try:
-        picture = reader(io.BytesIO(file))
-        _check_limits(picture, file)
+        picture = reader(counted := _CountedFile(file))
+        _check_size(*picture.size)
+        counted.reads_left = _MOST_READS
         yield picture
     except BadImage:
         raise
@@ -77,16 +95,20 @@ def _opened(file: bytes) -> Iterator[ImageFile.ImageFile]:
         raise BadImage(f"it is a damaged {reader.format} file: {brief(error)}") from None
 
 
-def _check_limits(picture: ImageFile.ImageFile, file: bytes) -> None:
-    width, height = picture.size
+def _check_size(width: int, height: int) -> None:
     if width * height > MOST_PIXELS:
         raise BadImage(f"it is {width:,} x {height:,} pixels, and the limit is {MOST_PIXELS:,} in all")
     if max(width, height) > MOST_ASPECT * min(width, height):
         raise BadImage(
             f"it is {width:,} x {height:,} pixels, and one edge may be at most {MOST_ASPECT:,} times the other"
         )
-    if picture.format == "JPEG" and file.count(b"\xff\xda") > MOST_SCANS:
+
+
+def _check_segments(file: bytes) -> None:
+    if any(itertools.islice(_SCAN.finditer(file), MOST_SCANS, None)):
         raise BadImage(f"it has more than the limit of {MOST_SCANS} scans")
+    if file.count(b"Exif\0\0") > _MOST_EXIF_SEGMENTS:
+        raise BadImage(f"it has more than the limit of {_MOST_EXIF_SEGMENTS} EXIF segments")
 
 
 def _orientation(picture: Image.Image) -> int:

@@ -83,7 +83,7 @@ def _whole(size: int) -> Extent:
 
 
 def _source(tensor: str, *extents: Extent) -> Source:
-    return Source(tensor, *zip(*extents, strict=True))
+    return Source(tensor, tuple(size for size, _ in extents), tuple(kept for _, kept in extents))
 
 
 def _vector(name: str, tensors: dict[str, Extent]) -> Parameter:

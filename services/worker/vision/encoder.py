@@ -21,6 +21,7 @@ class TowerEncoder:
 
     def __init__(self, tower: Tower, ops: Ops) -> None:
         self._tower, self._ops, self.width = tower, ops, tower.outputs
+        self.identity = ops.identity
 
     @property
     def progress(self) -> int:

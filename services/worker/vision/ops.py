@@ -23,6 +23,7 @@ class Activation(enum.IntEnum):
 
 
 class Ops(ABC):
+    identity = ""  # What can change a bit of the features, beside the back end's own identity.
     progress = 0  # It grows for as long as the tower is not stuck.
 
     def __init__(self, weights: Mapping[str, Any]) -> None:

@@ -17,7 +17,9 @@ class TorchOps(Ops):
     def __init__(self, weights: Mapping[str, Any], place: torch.device, activation_type: torch.dtype) -> None:
         super().__init__(weights)
         self._place, self._type, self._stream = place, activation_type, None
+        self.identity = f"torch {torch.__version__}"
         if place.type == "cuda":
+            self.identity += f" {torch.cuda.get_device_name(place)}"  # Its libraries choose their kernels by the card.
             self._stream = torch.cuda.Stream(place)
             self._stream.wait_stream(torch.cuda.current_stream(place))  # Which wrote the weights.
 

@@ -120,18 +120,28 @@ def test_other_formats_are_refused_unread(kind):
         (png(1, 1001, 8, 0), "at most 1,000 times the other"),
         (png(0, 5, 8, 0), "damaged PNG"),
         (b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;", "limit of 64,000,000 pixels"),
-        (saved(noise(8, 8), "JPEG")[:-2] + b"\xff\xda\0\2" * 501, "limit of 500 scans"),
+        (saved(noise(8, 8), "JPEG")[:-2] + b"\xff\xda\0\x08" * 100, "limit of 100 scans"),
+        (b"\xff\xd8" + b"\xff\xe1\0\x08Exif\0\0" * 101, "limit of 100 EXIF segments"),
+        (b"\xff\xd8" + b"\xff" * 20_000, "too many small pieces"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_the_header_is_enough_to_refuse(file, words):
     with pytest.raises(BadImage, match=words):
         measure(file)
 
 
+def test_pieces_after_the_pixels_are_limited_too():
+    file, piece = saved(noise(8, 8)), b"\0\0\0\0abCd" + struct.pack(">I", zlib.crc32(b"abCd"))
+    assert seen(file[:-12] + piece * 10_000 + file[-12:]).shape == (8, 8, 3)
+    with pytest.raises(BadImage, match="too many small pieces"):
+        decode(file[:-12] + piece * 60_000 + file[-12:])
+
+
 def test_the_limits_are_exact():
     assert measure(png(8000, 8000, 8, 0)) == (8000, 8000) and measure(png(1000, 1, 8, 0)) == (1000, 1)
-    assert measure(file := saved(noise(2, 2)).ljust(MOST_BYTES, b"\0")) == (2, 2)
+    file = saved(noise(2, 2)).ljust(MOST_BYTES, b"\0")
+    assert measure(file) == (2, 2)
     with pytest.raises(BadImage, match="the limit is 20 MiB"):
         measure(file + b"\0")
 

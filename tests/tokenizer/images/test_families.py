@@ -10,13 +10,13 @@ import transformers
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers import image as mistral_image
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 
 from tests.support.checkpoints import edit_json
 from tests.support.image_models import (
     FIRST_ADDED,
     PIXTRALS_TOKENIZER,
+    load_smolvlm_processor,
     write_idefics3,
     write_llava_pixtral,
     write_minicpmv,
@@ -53,9 +53,7 @@ def where(ids, token):
     "kwargs", [{}, {"do_image_splitting": False}, {"size": {"longest_edge": 50}, "resample": 2}], ids=str
 )
 def test_idefics3_matches_transformers(idefics3, kwargs):
-    template = json.loads((idefics3 / "chat_template.json").read_text())["chat_template"]
-    images = Idefics3ImageProcessorPil.from_pretrained(idefics3, **kwargs)
-    theirs = transformers.Idefics3Processor(images, transformers.AutoTokenizer.from_pretrained(idefics3), 4, template)
+    theirs = load_smolvlm_processor(idefics3, tokens=4, **kwargs)
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
     text, encode = theirs.apply_chat_template(chat, add_generation_prompt=True), open_tokenizer(idefics3, kwargs)
     for size in SIZES:
