@@ -93,6 +93,11 @@ void check_linear(Type type, bool gated, int rows, int width, int inputs) {
   require(std::all_of(x.data, x.data + inputs, [](float value) { return value == 0; }), "another rank's token");
   embed(pool, x, matrix, batch, 0);
   require(std::equal(x.data, x.data + inputs, &weights[(outputs - 1) * inputs]), "embed");
+  const std::vector<float> features(inputs, 3.f);
+  const float* const features_by_token[] = {features.data()};
+  batch.features = features_by_token;
+  embed(pool, x, matrix, batch, outputs);
+  require(std::equal(features.begin(), features.end(), x.data), "an image's features");
 }
 
 double float8(unsigned code) {
@@ -226,6 +231,16 @@ void check_sampling(int vocabulary) {
     require(near(result.logprob, logits.data[winner] - std::log(total)), "logprob");
     require(logits.data[result.top_ids[2]] == -0.01f * 2, "top logprobs");
   }
+  Slot& settings = *reinterpret_cast<Slot*>(batch.words.data());
+  const int last = vocabulary - 1;
+  SampleResult result;
+  settings.masked = 1;
+  batch.words[sizeof(Slot) / 4 + last / 32] = ~0u << last % 32;
+  sample(pool, &result, logits, batch);
+  require(result.token == last && result.rank == 0, "a mask");
+  settings.prompt_length = 2, batch.table.tokens(0)[1] = 0;
+  sample(pool, &result, logits, batch);
+  require(result.token == 0 && result.rank == 4 && batch.table.tokens(0)[1] == 0, "a prompt's own token");
 }
 
 }  // namespace

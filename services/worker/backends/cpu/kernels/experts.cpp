@@ -4,7 +4,7 @@
 namespace tokenyard {
 namespace {
 
-constexpr int kRowsPerTask = 8;
+constexpr int kPairsPerTask = 8;
 
 // Fills the token's weights, and its rows with the experts for now.
 void choose(const Routes& routes, int token, const float* logits, const float* bias) {
@@ -49,7 +49,7 @@ void route(const Routes& routes, const Rows& logits, const float* bias) {
 
 void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const Routes* routes,
              bool by_token) {
-  pool.for_each(routes ? routes->starts[routes->experts] : x.size(), kRowsPerTask, [&](int row) {
+  pool.for_each(routes ? routes->starts[routes->experts] : x.size(), kPairsPerTask, [&](int row) {
     const int32_t* starts = routes ? routes->starts : nullptr;
     const int place =
         routes ? matrix.place_of(std::upper_bound(starts, starts + routes->experts, row) - starts - 1) : 0;
@@ -62,7 +62,7 @@ void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& mat
 }
 
 void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes) {
-  pool.for_each(out.size(), kRowsPerTask, [&](int token) {
+  pool.for_each(out.size(), kPairsPerTask, [&](int token) {
     for (int at = 0; at < out.width; at += kLanes) {
       Vec sum{};
       for (int pair = token * routes.chosen; pair < (token + 1) * routes.chosen; pair++) {
