@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tests.faults import rig
 from tests.support.servers import Front, Process, Processes, wait_for
 from tokenyard.protocol import inference_pb2
 
@@ -91,12 +92,12 @@ def _strike(
     peers = wait_for(lambda: (up := front.peers(f"{kind}s")) and any(p["answers"] for p in up.values()) and up, "work")
     address = rng.choice([address for address, peer in peers.items() if peer["answers"]])
     victim = services[address].result()
-    victim.popen.send_signal(_FAULTS[fault])
+    rig.send_signal(victim, _FAULTS[fault])
     outcome.faults[kind, fault] += 1
     outcome.outages += len(peers) == 1
     wait_for(lambda: address not in front.peers(f"{kind}s"), "the router to notice")
     if fault == "freeze":
-        victim.popen.send_signal(signal.SIGCONT)  # It wakes with stale work, which must do no harm.
+        rig.send_signal(victim, signal.SIGCONT)  # It wakes with stale work, which must do no harm.
     else:
         victim.wait()
         services[address] = pool.submit(victim.again)

@@ -43,9 +43,7 @@ def _timed(*arguments: object, **options: object) -> tuple[float, str]:
 
 
 def _time_faults() -> None:
-    print(
-        "| Checkpoint | Named by `serve` | Median | Slowest | `check --plan-for 8x80GiB` |\n|---|---|---|---|---|"
-    )
+    print("| Checkpoint | Named by `serve` | Median | Slowest | `check --plan-for 8x80GiB` |\n|---|---|---|---|---|")
     for name, write in _WRITERS.items():
         seconds = {}
         with tempfile.TemporaryDirectory() as scratch:

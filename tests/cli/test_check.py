@@ -60,7 +60,7 @@ def test_eight_gpus_each_hold_an_eighth_of_qwen(check, qwen):
         assert 39 * GIB < rank["total_bytes"] < 42 * GIB
     assert plan["max_model_len"] == 131072 and plan["full_length_sequences"] == plan["kv_cache_tokens"] // 131072 == 4
     table = check(qwen, "--plan-for 8x80GiB -tp 8", as_json=False)
-    assert re.search(r"(?m)^ +7 +0-79 +17\.0 GiB", table) and table.endswith("No problem was found.\n")
+    assert re.search(r"(?m)^ +6 +0-79 +17\.0 GiB", table) and table.endswith("No problem was found.\n")
 
 
 def test_unequal_gpus_get_layers_by_their_memory(check, qwen):

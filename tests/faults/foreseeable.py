@@ -113,7 +113,7 @@ FAULTS = {
         in_tokenizer=True,
     ),
     "too many tensor ranks": Fault(r"(?s)cannot use -tp 100.*attention heads.*fix: use -tp", flags="-tp 100"),
-    "a wrong partition": Fault("layer partition 8,6,23", flags="-pp 3", env={"VLLM_PP_LAYER_PARTITION": "8,6,23"}),
+    "a wrong partition": Fault("layer partition 8,6", flags="-pp 2", env={"VLLM_PP_LAYER_PARTITION": "8,6"}),
     "too long a context": Fault("--max-model-len 9000000 is out of range", flags="--max-model-len 9m"),
     "too large a cache": Fault("not fit in memory", flags="--kv-cache-memory-bytes 9000G"),
     "too little memory": Fault("the weights do not fit in memory", flags="--gpu-memory-utilization 0.0000001"),
