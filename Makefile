@@ -66,6 +66,7 @@ check-protos: protos
 
 settings: $(INSTALLED)
 	$(BIN)/python scripts/make_settings_page.py > docs/settings.md
+	$(BIN)/python scripts/make_vllm_page.py > docs/vllm-flags.md
 
 clean:
 	rm -rf .venv .cache build dist services/worker/backends/cpu/*.so

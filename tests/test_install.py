@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import urllib.request
 import venv
 from pathlib import Path
 
@@ -41,6 +42,8 @@ def install(requirement, source, **env):
 def check_it_serves_from_its_own_kernels(processes, tiny, tiny_server, options):
     server = processes.serve(tiny, **options)
     assert server.complete(prompt="Oak")["choices"] == tiny_server.complete(prompt="Oak")["choices"]
+    with urllib.request.urlopen(server.url.removesuffix("v1")) as page:
+        assert b"<title>Tokenyard</title>" in page.read(), "the page must ship"
     kernels = [each.path for each in server.process.children()["worker"].memory_maps() if "backends/cpu" in each.path]
     assert kernels and all(path.startswith(str(options["cwd"])) for path in kernels)
 

@@ -7,7 +7,7 @@ import huggingface_hub
 
 from tests.deploy import images
 from tests.support.servers import Front, free_port
-from tokenyard.cli import flags, main
+from tokenyard.cli import main
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Container:
 
 def settings_of(arguments):
     """What the real command line makes of them, by the name of each class of settings."""
-    values, _ = main.parse(arguments[0], flags.normalize(arguments[1:]))
+    values = main.parse(arguments[0], arguments[1:]).values
     return {"model" if isinstance(value, str) else type(value).__name__: value for value in values}
 
 

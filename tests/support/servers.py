@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import grpc
 import psutil
@@ -80,9 +81,10 @@ class Process:
         return self.popen.wait(PATIENCE)
 
     def peak_memory(self):
-        """In MiB."""
-        with open(f"/proc/{self.popen.pid}/status") as status:
-            return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) >> 10
+        """In MiB, of the largest among it and its descendants."""
+        family = [own := psutil.Process(self.popen.pid), *own.children(recursive=True)]
+        statuses = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in family)
+        return max(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) >> 10
 
     def children(self):
         return {child.cmdline()[4]: child for child in psutil.Process(self.popen.pid).children()}

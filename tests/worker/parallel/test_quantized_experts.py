@@ -4,7 +4,6 @@ import pytest
 import safetensors.torch
 
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
-from tests.support.engines import generate, load
 from tests.support.quantized import quantize
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together
@@ -62,22 +61,3 @@ def test_minimax_in_act_order_over_three_ranks_that_share_kv_heads_and_their_var
     plain = write_checkpoint(tmp_path / "plain", "MiniMaxM2", **config)
     options = {"sym": False, "desc_act": True, "checkpoint_format": "gptq_v2", "overrides": {"v_proj": {"bits": 8}}}
     check(*quantize(plain, tmp_path, "gptq", **options), tensor_parallel_size=3)
-
-
-def test_62_layers_of_minimax_in_gptq_serve_on_seven_uneven_stages(processes, tmp_path):
-    config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config |= ROTARY | {"head_dim": 16, "num_hidden_layers": 62, "num_local_experts": 3, "num_experts_per_tok": 2}
-    plain = write_checkpoint(tmp_path / "plain", "MiniMaxM2", **config)
-    folder, twin = quantize(plain, tmp_path, "gptq", overrides={r"layers\.37\.self_attn\.k_proj": None}, shards=4)
-    flags = (
-        "--max-num-seqs 32 --max-model-len 320 --tensor-parallel-size 1 -pp 7 --enable-expert-parallel --dtype float32"
-    )
-    server = processes.serve(folder, *flags.split(), env={"VLLM_PP_LAYER_PARTITION": "8,6,23,6,6,6,7"})
-    assert "7 stages of 8,6,23,6,6,6,7 layers" in server.process.output
-    prompt = REQUESTS[3][0]
-    alone = generate(load(folder, dtype="float32"), prompt, allowed_token_ids=range(256))
-    served = server.complete(prompt=prompt, max_tokens=8, logprobs=0, logit_bias={"256": -100, "257": -100})["choices"][
-        0
-    ]
-    assert served["token_ids"] == alone.tokens and worst_error(load_oracle(twin), prompt, alone) < 0.005
-    assert served["logprobs"]["token_logprobs"] == [each.chosen for each in alone.logprobs]

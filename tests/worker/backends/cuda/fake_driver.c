@@ -9,6 +9,9 @@ int cuInit(unsigned flags) { return setting("STATUS"); }
 int cuDriverGetVersion(int* version) { return *version = setting("VERSION"), 0; }
 int cuDeviceGetCount(int* count) { return *count = 2, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
+int cuDeviceGetName(char* name, int size, int device) { return snprintf(name, size, "Made-up GPU"), 0; }
+int cuDeviceGetPCIBusId(char* bus, int size, int device) { return snprintf(bus, size, "0000:0%d:00.0", device), 0; }
+int cuDeviceTotalMem_v2(size_t* bytes, int device) { return *bytes = (size_t)24 << 30, 0; }
 int cuGetErrorName(int status, const char** name) { return *name = "CUDA_ERROR_MADE_UP", 0; }
 int cuGetErrorString(int status, const char** text) { return *text = "made up", 0; }
 
