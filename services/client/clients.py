@@ -5,7 +5,7 @@ import ssl
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, Unpack
+from typing import Any, Self, Unpack
 from urllib.parse import urlsplit
 
 import grpc
@@ -27,7 +27,7 @@ _CHANNEL_OPTIONS = [
 
 
 class _Caller:
-    _grpc: ClassVar[Any]
+    _grpc: Any  # The module that makes its channel.
 
     def __init__(
         self,

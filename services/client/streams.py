@@ -53,7 +53,7 @@ class AsyncStream(_Pieces):
         return self
 
     async def __anext__(self) -> GenerateResponse:
-        if (piece := await outcome(self._call.read())) is grpc.aio.EOF:  # type: ignore[attr-defined]
+        if (piece := await outcome(self._call.read())) is grpc.aio.EOF:
             raise StopAsyncIteration
         self._pieces.append(piece)
         return self._pieces[-1]
