@@ -7,7 +7,13 @@ from collections.abc import Collection, Sized
 from ..protocol.common_pb2 import Sampling
 from .errors import RequestError
 
-MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request, but for its images.
+MAX_REQUEST_BYTES = 96 * 1024 * 1024  # Room for ten photos of 6 MiB, in base64.
+MAX_IMAGE_BYTES = 20 * 1024 * 1024  # One file.
+MAX_IMAGES = 256
+MAX_FETCH_SECONDS = 20  # For all of a request's images.
+MAX_REDIRECTS = 5
+MAX_HELD_BYTES = 2 * 1024 * 1024 * 1024  # The images and large bodies of all of a router's requests.
 MAX_BODY_SILENCE_SECONDS = 10
 MAX_JSON_STRUCTURES = 128 * 1024  # Strings, arrays and objects.
 MAX_JSON_ITEMS = 2 * 1024 * 1024  # Room for a long context's token ids.
@@ -22,9 +28,16 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
+MAX_N = 128
+MAX_CHOICES = 1024  # Prompts times n.
+MAX_PROMPT_LOGPROBS = 1024 * 1024  # Over all of a request's choices, alternatives included.
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 512 * 1024  # A structured output's, and those of all tools together.
 
 # Each field's lowest and highest value, and whether the lowest is itself allowed.
-_RANGES: dict[str, tuple[float, float, bool]] = {
+RANGES: dict[str, tuple[float, float, bool]] = {
     "max_tokens": (1, math.inf, True),
     "temperature": (0, math.inf, True),
     "top_k": (-1, math.inf, True),
@@ -33,7 +46,9 @@ _RANGES: dict[str, tuple[float, float, bool]] = {
     "presence_penalty": (-2, 2, True),
     "frequency_penalty": (-2, 2, True),
     "repetition_penalty": (0, math.inf, False),
-    "logprobs": (0, MAX_TOP_LOGPROBS, True),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), (0, MAX_TOP_LOGPROBS, True)),
+    "min_tokens": (0, math.inf, True),
+    "n": (1, MAX_N, True),
 }
 _FLOAT32 = struct.Struct("f")
 
@@ -50,13 +65,16 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def check_range(field: str, value: float) -> None:
-    _check_bounds(field, value, *_RANGES[field])
+    _check_bounds(field, value, *RANGES[field])
 
 
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    only_scores = sampling.HasField("prompt_logprobs") and not sampling.max_tokens
     for descriptor, value in sampling.ListFields():
-        if descriptor.name in _RANGES:
+        if descriptor.name in RANGES and not (descriptor.name == "max_tokens" and only_scores):
             check_range(descriptor.name, value)
+    if sampling.HasField("max_tokens") and sampling.min_tokens > sampling.max_tokens:
+        raise RequestError("min_tokens", f"it is {sampling.min_tokens}, and max_tokens is only {sampling.max_tokens}")
     for field, most in (
         ("logit_bias", MAX_LOGIT_BIASES),
         ("stop", MAX_STOP_STRINGS),
@@ -76,7 +94,7 @@ def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, 
     if prompt_tokens == 0:
         raise RequestError(prompt_field, "it has no tokens")
     context = f"this model's maximum context length is {max_model_len} tokens"
-    if prompt_tokens >= max_model_len:
+    if prompt_tokens + (max_tokens != 0) > max_model_len:
         raise RequestError(prompt_field, f"{context}, and a prompt of {prompt_tokens} leaves no room for an answer")
     if max_tokens is not None and prompt_tokens + max_tokens > max_model_len:
         raise RequestError(
@@ -87,10 +105,10 @@ def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, 
 
 
 def _check_bounds(field: str, value: float, low: float, high: float, low_is_allowed: bool) -> None:
-    if math.isfinite(value) and value <= high and (value >= low if low_is_allowed else value > low):
+    if value < math.inf and value <= high and (value >= low if low_is_allowed else value > low):
         return
     wanted = f"at least {low}" if low_is_allowed else f"above {low}"
-    wanted += f" and at most {high}" if math.isfinite(high) else "" if math.isfinite(value) else " and finite"
+    wanted += f" and at most {high}" if math.isfinite(high) else "" if abs(value) < math.inf else " and finite"
     raise RequestError(field, f"it must be {wanted}, not {_as_typed(value)}")
 
 

@@ -10,7 +10,7 @@ class InferenceStub(object):
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
     UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
-    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    RESOURCE_EXHAUSTED  the message is over 96 MiB, or the router is full. Then the trailing metadata
     has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
     UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
     INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers
@@ -54,14 +54,14 @@ class InferenceServicer(object):
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
     UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
-    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    RESOURCE_EXHAUSTED  the message is over 96 MiB, or the router is full. Then the trailing metadata
     has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
     UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
     INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers
     """
 
     def Generate(self, request, context):
-        """Streams one answer. Cancelling the call, or its deadline, ends its work and frees its memory.
+        """Streams the answers to one prompt. Cancelling the call, or its deadline, ends its work and frees its memory.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -134,7 +134,7 @@ class Inference(object):
     INVALID_ARGUMENT    the message starts with the field at fault
     NOT_FOUND           `model` is not served here
     UNAUTHENTICATED     the server has an API key, and the `authorization` metadata is not "Bearer KEY"
-    RESOURCE_EXHAUSTED  the message is over 16 MiB, or the queue is full. Then the trailing metadata
+    RESOURCE_EXHAUSTED  the message is over 96 MiB, or the router is full. Then the trailing metadata
     has a time to retry: `retry-after` in seconds, and `grpc-retry-pushback-ms`
     UNAVAILABLE         no worker or no tokenizer came in time, or the router is shutting down
     INTERNAL            the model's arithmetic overflowed on this request, or it crashes workers

@@ -1,14 +1,19 @@
-"""The router's record of one live request."""
+"""The router's record of one live request: its prompts, and the answers to each."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import secrets
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..common.errors import Failure, RequestError
-from ..protocol import inference_pb2, tokenizer_pb2, worker_pb2
+from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, worker_pb2
 from .observation import Observation
 
 MAX_UNREAD_TOKENS = 1024  # An answer whose reader is further behind is paused.
+
+# Between the seeds of one prompt's answers. With 1, requests with neighbouring seeds would share answers.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(slots=True)
@@ -19,48 +24,74 @@ class Piece:
     logprobs: list[inference_pb2.TokenLogprobs] = field(default_factory=list)
     text: str = ""
     finish_reason: str = ""
+    reasoning: str = ""
+    tool_calls: list[common_pb2.ToolCall] | None = None  # One call may have several entries.
 
     def extend(self, later: "Piece") -> None:
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.text += later.text
         self.finish_reason = later.finish_reason
+        if later.reasoning:
+            self.reasoning += later.reasoning
+        if later.tool_calls:
+            self.tool_calls = self.tool_calls or []
+            self.tool_calls += later.tool_calls
 
-    def each_logprob(self) -> list[inference_pb2.Logprob]:
-        return [logprob for entry in self.logprobs for logprob in (entry.chosen, *entry.top)]
+
+def join_calls(entries: Iterable[common_pb2.ToolCall] | None) -> list[common_pb2.ToolCall]:
+    """One entry for each call."""
+    calls: dict[int, list[common_pb2.ToolCall]] = {}
+    for entry in entries or ():
+        calls.setdefault(entry.index, []).append(entry)
+    return [
+        common_pb2.ToolCall(index=index, id=own[0].id, name=own[0].name, arguments="".join(e.arguments for e in own))
+        for index, own in calls.items()
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What the answers to one prompt share."""
+
+    work: worker_pb2.WorkRequest
+    opening: tokenizer_pb2.OpenAnswer
+    model: str = ""
+    text_rules: str = ""  # Those of the tokenizer that encoded it. Only the same can decode.
+    images: Mapping[bytes, bytes] = field(default_factory=dict)  # Serialized, by hash.
+    spellings: grammar_pb2.Spellings | None = None  # If it has a grammar, or logprobs of its own.
+    is_cut: bool = False  # It may have lost tokens to `truncate_prompt_tokens`.
+
+    @property
+    def token_bytes(self) -> Sequence[bytes] | None:
+        return self.spellings.tokens if self.spellings else None
 
 
 class Answer:
-    """`work`, `opening` and `generated` are all that another worker and tokenizer need to go on with it."""
+    """Its prompt, its seeds and `generated` are all that another worker and tokenizer need to go on with it."""
 
-    def __init__(
-        self,
-        work: worker_pb2.WorkRequest,
-        opening: tokenizer_pb2.OpenAnswer,
-        model: str,
-        text_rules: str,
-        observation: Observation,
-    ) -> None:
-        self.id, self.work, self.opening, self.model = work.id, work, opening, model
-        self.text_rules = text_rules  # Those of the tokenizer that encoded the prompt. Only the same can decode.
-        self.observation = observation
-        self.rank = (work.priority, work.id)  # The lowest goes first.
+    def __init__(self, generation: "Generation", prompt: Prompt, id: int, index: int, seed: int) -> None:
+        self.prompt, self.id, self.index = prompt, id, index
+        self.observation = generation.observation
+        self.rank = (prompt.work.priority, id)  # The lowest goes first.
         self.generated: list[int] = []  # As the workers sent them, which may be past a stop string.
         self.delivered = 0  # How many of them have their text.
         self.finish_reason = ""
         self.cached_tokens = 0
+        self.prompt_logprobs: Sequence[inference_pb2.TokenLogprobs] = ()  # Unspelled. Set before its first piece.
         self.block_hashes: list[bytes] = []
 
         self.attempt = 0  # How many times it has been sent to a worker.
         self.fingerprint = ""  # The last of those workers'.
         self.crashes = 0  # Of workers that held it, since it last proved harmless.
+        self.text_crashes = 0  # Likewise, of tokenizers that were reading it.
         self.trial_from: int | None = None  # Its length when its worker began to run it alone.
         self.heard_at = 0.0  # When its last token came.
         self.when_read: Callable[[Answer], None] | None = None  # Called once, when the reader has caught up.
 
-        self._unread: Piece | None = None
-        self._error: RequestError | None = None
-        self._changed = asyncio.Event()
+        self._inbox, self._counts_prompt = generation.inbox, index % generation.n == 0
+        self._seed = seed
+        self._call_id_seed = secrets.randbits(64) if prompt.opening.HasField("parsing") else 0
 
     @property
     def needs(self) -> str:
@@ -68,18 +99,24 @@ class Answer:
         return self.fingerprint if self.generated else ""
 
     @property
-    def failure(self) -> Failure | None:
-        return self._error.failure if self._error and not self.finish_reason else None
+    def prompt_usage(self) -> tuple[int, int]:
+        """Tokens, and cached tokens. A prompt counts once, with its first answer."""
+        return (len(self.prompt.work.prompt_ids), self.cached_tokens) if self._counts_prompt else (0, 0)
 
-    @property
-    def usage(self) -> inference_pb2.Usage:
-        prompt = len(self.work.prompt_ids)
-        return inference_pb2.Usage(
-            prompt_tokens=prompt,
-            completion_tokens=self.delivered,
-            total_tokens=prompt + self.delivered,
-            cached_tokens=self.cached_tokens,
-        )
+    def start_in(self, batch: worker_pb2.RequestBatch) -> worker_pb2.WorkRequest:
+        request = batch.requests.add()
+        request.CopyFrom(self.prompt.work)
+        request.id, request.attempt, request.sampling.seed = self.id, self.attempt, self._seed
+        if self.generated:
+            request.generated_ids.extend(self.generated)
+            request.sampling.ClearField("prompt_logprobs")
+        return request
+
+    def open_in(self, frame: tokenizer_pb2.TokenFrame) -> None:
+        opening = frame.opened.add()
+        opening.CopyFrom(self.prompt.opening)
+        opening.id, opening.call_id_seed = self.id, self._call_id_seed
+        opening.replayed_ids.extend(self.generated[: self.delivered])
 
     def deliver(self, piece: Piece) -> bool:
         """Pieces that the client has not read yet are joined, and cost it one write.
@@ -88,30 +125,90 @@ class Answer:
         """
         self.delivered += len(piece.token_ids)
         self.finish_reason = piece.finish_reason
-        self._changed.set()
-        if self._unread is None:
-            self._unread = piece
+        self._inbox.changed.set()
+        if (unread := self._inbox.unread.setdefault(self, piece)) is piece:
             return bool(piece.finish_reason)
-        self._unread.extend(piece)
-        return bool(piece.finish_reason) or len(self._unread.token_ids) > MAX_UNREAD_TOKENS
+        unread.extend(piece)
+        return bool(piece.finish_reason) or len(unread.token_ids) > MAX_UNREAD_TOKENS
 
     def fail(self, error: RequestError) -> None:
-        self._error = self._error or error
-        self._changed.set()
+        """And its request with it."""
+        if not self.finish_reason:
+            self._inbox.error = self._inbox.error or error
+            self._inbox.changed.set()
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """The last has a finish reason. A failure is raised after the pieces that came before it."""
-        while True:
-            if (piece := self._unread) is not None:
-                self._unread = None
-                if resume := self.when_read:
-                    self.when_read = None
-                    resume(self)
-                yield piece
+
+@dataclass(slots=True)
+class _Inbox:
+    """Between a request's answers and its reader. They do not point at the request, so no cycle keeps its images."""
+
+    unread: OrderedDict[Answer, Piece] = field(default_factory=OrderedDict)
+    error: RequestError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Generation:
+    """All the answers of one request, which have one reader."""
+
+    def __init__(self, observation: Observation) -> None:
+        self.observation, self.inbox = observation, _Inbox()
+        self.answers: list[Answer] = []  # `n` for each prompt in turn.
+        self.n = 1
+        self._unfinished = 0
+
+    @property
+    def is_read(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def sampling(self) -> common_pb2.Sampling:
+        return self.answers[0].prompt.work.sampling
+
+    @property
+    def usage(self) -> inference_pb2.Usage:
+        prompt = sum(answer.prompt_usage[0] for answer in self.answers)
+        completion = sum(answer.delivered for answer in self.answers)
+        return inference_pb2.Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            cached_tokens=sum(answer.prompt_usage[1] for answer in self.answers),
+        )
+
+    def begin(self, prompts: Sequence[Prompt], n: int, ids: Iterator[int]) -> None:
+        """A prompt gets the answers that it would get alone. One that is given again gets further ones."""
+        self.n, earlier = n, Counter[tuple[int, ...]]()
+        for prompt in prompts:
+            tokens = tuple(prompt.work.prompt_ids) if len(prompts) > 1 else ()
+            for turn in range(earlier[tokens], earlier[tokens] + n):
+                seed = (prompt.work.sampling.seed + turn * _SEED_STRIDE + 2**63) % 2**64 - 2**63
+                self.answers.append(Answer(self, prompt, next(ids), len(self.answers), seed))
+            earlier[tokens] += n
+        self._unfinished = len(self.answers)
+
+    async def pieces(self) -> AsyncIterator[tuple[Answer, Piece]]:
+        """Each answer's last has a finish reason. A failure is raised after the pieces that came before it."""
+        inbox, left_after_failure = self.inbox, len(self.answers)
+        while self._unfinished:
+            if inbox.error is not None:
+                if not (inbox.unread and left_after_failure):  # The other answers may still be growing.
+                    raise inbox.error
+                left_after_failure -= 1
+            if inbox.unread:
+                answer, piece = both = inbox.unread.popitem(last=False)
+                if resume := answer.when_read:
+                    answer.when_read = None
+                    resume(answer)
                 if piece.finish_reason:
-                    return
-            elif self._error is not None:
-                raise self._error
+                    self._unfinished -= 1
+                yield both
             else:
-                self._changed.clear()
-                await self._changed.wait()
+                inbox.changed.clear()
+                await inbox.changed.wait()
+
+    def end(self, failure: Failure | None) -> None:
+        """Call it once no answer can get another piece."""
+        error, self.inbox.error = self.inbox.error, None
+        self.inbox.unread.clear()
+        reasons = [answer.finish_reason for answer in self.answers]
+        self.observation.end(self.usage, reasons, error.failure if error else failure)

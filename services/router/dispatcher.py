@@ -9,6 +9,7 @@ from ..protocol import worker_pb2
 from .absences import Absences
 from .answer import Answer, Piece
 from .answer_queue import AnswerQueue
+from .logprobs import spell
 from .meters import Meters
 from .placement import POLICIES
 from .text_relay import TextRelay
@@ -30,7 +31,7 @@ class Dispatcher:
         self.text = None if settings.skip_tokenizer_init else TextRelay(settings.failover_timeout)
         self.queue = AnswerQueue()
         self.paused: set[Answer] = set()
-        self.preparing = 0  # Requests on their way to the queue.
+        self.preparing = 0  # Answers on their way to the queue.
         self.meters = Meters()
         self._settings, self._choose = settings, POLICIES[settings.placement]
         self._absences = Absences(settings.failover_timeout)
@@ -69,7 +70,10 @@ class Dispatcher:
             self.fail(answer, unavailable(f"no tokenizer took over this answer {waited}"))
 
     def check_room(self, priority: int) -> None:
-        """Refuse a new request if the queue would overflow, and holds none that is less urgent."""
+        """Refuse a new request if the queue is full, and holds none that is less urgent.
+
+        Room for one of its answers is enough, or a request with many would never find room.
+        """
         room = self._settings.max_queued_requests + sum(worker.credit for worker in self._able(""))
         if len(self.queue) + self.preparing >= room:
             last = self.queue.last_unstarted()
@@ -110,8 +114,7 @@ class Dispatcher:
     def on_tokens(self, answer: Answer, piece: Piece) -> None:
         if self.text:
             return self.text.push(answer, piece)
-        for logprob in piece.each_logprob():
-            logprob.token = f"token_id:{logprob.token_id}"
+        spell(piece.logprobs, None)
         if answer.deliver(piece):
             self.on_enough(answer)
 

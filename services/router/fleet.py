@@ -56,10 +56,13 @@ class Fleet:
         raise RequestError("model", f"{quoted(name)} is not served here; {has}", Failure.NOT_FOUND)
 
     def on_enough(self, answer: Answer) -> None:
-        self.models[answer.model].on_enough(answer)
+        self.models[answer.prompt.model].on_enough(answer)
+
+    def fail(self, answer: Answer, error: RequestError) -> None:
+        self.models[answer.prompt.model].fail(answer, error)
 
     def on_tokenizer_lost(self, answer: Answer, textless: Piece | None) -> None:
-        if text := self.models[answer.model].text:
+        if text := self.models[answer.prompt.model].text:
             text.move(answer, textless)
 
     async def _fail_overdue(self) -> None:

@@ -1,6 +1,6 @@
 """The public gRPC service."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NoReturn
 
 import grpc
@@ -8,8 +8,10 @@ import grpc
 from ..common.api_keys import ApiKeys
 from ..common.errors import Failure, RequestError
 from ..protocol import inference_pb2 as api
+from .answer import Answer, Piece, join_calls
 from .grpc_parsing import parse
 from .inference import Inference
+from .logprobs import spell
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -40,16 +42,11 @@ class InferenceService:
     async def Generate(self, request: api.GenerateRequest, context: Context) -> None:
         """gRPC cancels it at the call's deadline."""
         headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        async with self._inference.generate(request, headers) as answer:
-            async for piece in answer.pieces():
-                for start in range(0, len(piece.token_ids), _TOKENS_PER_MESSAGE):
-                    part = slice(start, start + _TOKENS_PER_MESSAGE)
-                    response = api.GenerateResponse(token_ids=piece.token_ids[part], logprobs=piece.logprobs[part])
-                    if part.stop >= len(piece.token_ids):
-                        response.text = piece.text
-                        if piece.finish_reason:
-                            response.finish_reason = piece.finish_reason
-                            response.usage.CopyFrom(answer.usage)
+        async with self._inference.generate([request], headers) as generation:
+            async for answer, piece in generation.pieces():
+                for response in _responses(answer, piece):
+                    if response.finish_reason and generation.is_read:
+                        response.usage.CopyFrom(generation.usage)
                     await context.write(response)
 
     async def Tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
@@ -91,6 +88,24 @@ class KeyCheck(grpc.aio.ServerInterceptor):
             await _abort(context, refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)  # This shape suits a call of any other, and reads nothing.
+
+
+def _responses(answer: Answer, piece: Piece) -> Iterator[api.GenerateResponse]:
+    if scores := answer.prompt_logprobs:
+        answer.prompt_logprobs = ()
+        for start in range(0, len(scores), _TOKENS_PER_MESSAGE):
+            spell(entries := scores[start : start + _TOKENS_PER_MESSAGE], answer.prompt.token_bytes)
+            yield api.GenerateResponse(index=answer.index, prompt_logprobs=entries)
+    for start in range(0, len(piece.token_ids) or 1, _TOKENS_PER_MESSAGE):
+        part = slice(start, start + _TOKENS_PER_MESSAGE)
+        response = api.GenerateResponse(token_ids=piece.token_ids[part], logprobs=piece.logprobs[part])
+        response.index = answer.index
+        if part.stop >= len(piece.token_ids):
+            response.text, response.finish_reason = piece.text, piece.finish_reason
+            if piece.reasoning or piece.tool_calls:
+                response.reasoning = piece.reasoning
+                response.tool_calls.extend(join_calls(piece.tool_calls))
+        yield response
 
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:

@@ -14,6 +14,8 @@ from ..common.tls import Identity
 from ..protocol import report_pb2
 from .answer import Answer
 
+CONNECTION_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
 _LOST = "the connection was lost"
 _RETRY_SECONDS = 0.25
 _SECONDS_TO_ANSWER = 3  # Services that start together open their ports within this.

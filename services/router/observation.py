@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..common.errors import Failure
 from ..common.reporter import Reporter
@@ -52,31 +52,35 @@ class Observation:
         self._span.event("moved", {"tokenyard.cause": cause})
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
-        self._first_token_at, meters = time.monotonic(), self._meters
-        meters.first_token.observe(self._first_token_at - self.arrived_at)
-        meters.prompt_tokens += prompt_tokens
-        meters.cached_tokens += cached_tokens
-        self._span.event("first token")
+        """Of each of its answers."""
+        self._meters.prompt_tokens += prompt_tokens
+        self._meters.cached_tokens += cached_tokens
+        if not self._first_token_at:
+            self._first_token_at = time.monotonic()
+            self._meters.first_token.observe(self._first_token_at - self.arrived_at)
+            self._span.event("first token")
 
-    def end(self, usage: inference_pb2.Usage, finish_reason: str, failure: Failure | None) -> None:
-        """With neither a finish reason nor a failure, the client has left."""
+    def end(self, usage: inference_pb2.Usage, finish_reasons: Sequence[str], failure: Failure | None) -> None:
+        """It has a reason for each answer. Where one is empty and nothing failed, the client has left."""
         now, meters = time.monotonic(), self._meters
         error = failure.name.lower() if failure else ""
-        outcome = error or finish_reason or "abort"
+        is_whole = not error and bool(finish_reasons) and all(finish_reasons)
+        outcome = error or (finish_reasons[0] if is_whole else "abort")
         (self._observer.failures if error else meters.finished)[outcome] += 1
-        if outcome == finish_reason:
+        if is_whole:
             meters.whole_request.observe(now - self.arrived_at)
             meters.decode_time.observe(now - self._first_token_at)
             meters.prompt_length.observe(usage.prompt_tokens)
             meters.answer_length.observe(usage.completion_tokens)
-            if usage.completion_tokens > 1:
-                meters.per_token.observe((now - self._first_token_at) / (usage.completion_tokens - 1))
+            if (length := usage.completion_tokens / len(finish_reasons)) > 1:
+                meters.per_token.observe((now - self._first_token_at) / (length - 1))
         if self._span.recording:
-            self._span.end(self._attributes(usage, outcome), error, f"{self._operation} {self._model}".strip())
+            attributes = self._attributes(usage, list(finish_reasons) if is_whole else [outcome])
+            self._span.end(attributes, error, f"{self._operation} {self._model}".strip())
         if self._observer.log:
             self._log(self._observer.log, usage, outcome, now)
 
-    def _attributes(self, usage: inference_pb2.Usage, outcome: str) -> dict[str, object]:
+    def _attributes(self, usage: inference_pb2.Usage, outcomes: list[str]) -> dict[str, object]:
         attributes: dict[str, object] = {"operation.name": self._operation, "provider.name": "tokenyard"}
         if self._model:
             attributes |= {"request.model": self._model, "response.model": self._model}
@@ -85,7 +89,7 @@ class Observation:
             attributes |= {f"request.{name}": given[name] for name in _TRACED_SETTINGS if name in given}
             attributes |= {
                 "response.id": self.id,
-                "response.finish_reasons": [outcome],
+                "response.finish_reasons": outcomes,
                 "usage.input_tokens": usage.prompt_tokens,
                 "usage.output_tokens": usage.completion_tokens,
                 "usage.cache_read.input_tokens": usage.cached_tokens,

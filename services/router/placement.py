@@ -29,7 +29,7 @@ def by_cache(answer: Answer, workers: Sequence[C]) -> C:
     """The least loaded, after a discount for the share of the request that it has cached. Ties go in turn."""
     if len(workers) == 1:
         return workers[0]
-    tokens = [*answer.work.prompt_ids, *answer.generated]
+    tokens = [*answer.prompt.work.prompt_ids, *answer.generated]
     worth = _WORTH_OF_A_HIT + min(worker.requests for worker in workers) / 2
 
     def cost(worker: C) -> tuple[float, int]:
@@ -51,7 +51,7 @@ def _cached_tokens(answer: Answer, tokens: list[int], worker: Candidate) -> int:
     hashes, size, blocks = answer.block_hashes, worker.block_size, 0
     while blocks < (len(tokens) - 1) // size:
         if blocks == len(hashes):
-            extend_hashes(hashes, tokens, blocks + 1, size, answer.work.cache_salt)
+            extend_hashes(hashes, tokens, blocks + 1, size, answer.prompt.work.cache_salt)
         if block_key(hashes[blocks]) not in worker.cached:
             break
         blocks += 1

@@ -46,7 +46,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     identity, fleet = front_identity(settings), Fleet(settings, peers, reporter)
     tracer = Tracer("router", settings.otlp_traces_endpoint)
     observer = Observer(tracer, reporter if settings.enable_log_requests else None)
-    inference = Inference(fleet, observer)
+    inference = Inference(fleet, observer, settings)
 
     server = grpc.aio.server(
         interceptors=[KeyCheck(ApiKeys(settings.api_key), inference.count_refusal)] if settings.api_key else [],

@@ -5,13 +5,12 @@ import contextlib
 from typing import Any
 
 from ..common.errors import Failure, RequestError, unavailable
-from ..protocol import tokenizer_pb2
+from ..protocol import grammar_pb2, tokenizer_pb2
 from .absences import Absences
 from .answer import Answer, Piece
-from .tokenizer_link import TokenizerLink, TokenizerLost
+from .tokenizer_link import CRASHES_BEFORE_TRIAL, TokenizerLink, TokenizerLost
 
 _SECONDS_TO_NOTICE_A_LOSS = 0.05
-_CRASHES_BEFORE_TRIAL = 2
 
 
 class TextRelay:
@@ -24,6 +23,8 @@ class TextRelay:
         self._stranded: dict[Answer, Piece] = {}  # Tokens for which there is no tokenizer.
         self._settled = asyncio.Event()  # There is a tokenizer, or no more hope of one.
         self._trial = asyncio.Lock()
+        self._spellings: tuple[str, grammar_pb2.Spellings] | None = None  # With the text rules that they are of.
+        self._asking_for_spellings = asyncio.Lock()
 
     @property
     def given_up(self) -> bool:
@@ -45,13 +46,13 @@ class TextRelay:
     def overdue(self) -> list[Answer]:
         """Those that have waited too long for a tokenizer. Call it regularly."""
         self._settle()
-        return [answer for answer in self._stranded if self._absences.is_too_long(answer.text_rules)]
+        return [answer for answer in self._stranded if self._absences.is_too_long(answer.prompt.text_rules)]
 
     async def call(self, method: str, request: Any) -> Any:
         """A call that has outlived two tokenizers goes without the others that have, and fails if a third dies."""
         crashes: set[object] = set()
-        while len(crashes) <= _CRASHES_BEFORE_TRIAL:
-            async with self._trial if len(crashes) == _CRASHES_BEFORE_TRIAL else contextlib.nullcontext():
+        while len(crashes) <= CRASHES_BEFORE_TRIAL:
+            async with self._trial if len(crashes) == CRASHES_BEFORE_TRIAL else contextlib.nullcontext():
                 while not self.links:
                     if self.given_up:
                         raise unavailable("no tokenizer is ready")
@@ -62,6 +63,14 @@ class TextRelay:
                     crashes |= {lost.crash} - {None}
                 await asyncio.sleep(_SECONDS_TO_NOTICE_A_LOSS)
         raise RequestError("", "three tokenizers crashed or hung on this request", Failure.INTERNAL)
+
+    async def spellings(self) -> grammar_pb2.Spellings:
+        """The same object each time, for as long as the tokenizers' rules stay the same."""
+        async with self._asking_for_spellings:
+            if self._spellings is None or self._spellings[0] != self.text_rules:
+                spellings = await self.call("GetSpellings", tokenizer_pb2.GetSpellingsRequest())
+                self._spellings = (self.text_rules, spellings)
+            return self._spellings[1]
 
     def push(self, answer: Answer, piece: Piece) -> None:
         if link := self._link_of.get(answer.id):
@@ -86,7 +95,7 @@ class TextRelay:
             link.drop(answer)
 
     def _choose(self, answer: Answer) -> TokenizerLink | None:
-        able = [link for link in self.links if link.open and link.text_rules == answer.text_rules]
+        able = [link for link in self.links if link.open and link.text_rules == answer.prompt.text_rules]
         return min(able, key=lambda link: link.load, default=None)
 
     def _settle(self) -> None:

@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..common.errors import RequestError
+import grpc
+
+from ..common.errors import Failure, RequestError
 from ..common.units import ceil_div
-from ..protocol import inference_pb2, worker_pb2, worker_pb2_grpc
+from ..protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from .answer import Answer, Piece
-from .link import Link, LinkContext
+from .link import CONNECTION_CODES, Link, LinkContext
 from .meters import Meters
 
 _SENDINGS = itertools.count(1)
@@ -44,6 +46,7 @@ class WorkerLink(Link):
         self.info = worker_pb2.WorkerInfo()
         self.fingerprint, self.block_size, self.last_chosen = "", 0, 0
         self._admit = admit
+        self._put_image = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized ones.
         self._reset()
 
     @property
@@ -65,14 +68,15 @@ class WorkerLink(Link):
 
     def send(self, answer: Answer, trial_tokens: int) -> None:
         """All that are sent before the event loop's next turn travel in one batch."""
-        cost = ceil_div(len(answer.work.prompt_ids) + len(answer.generated), self.block_size)
+        cost = ceil_div(len(answer.prompt.work.prompt_ids) + len(answer.generated), self.block_size)
         self._unseen.append(cost)
         self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
         self.answers[answer.id], self.last_chosen = answer, next(_SENDINGS)
-        request = self._outgoing.requests.add()
-        request.CopyFrom(answer.work)
-        request.generated_ids.extend(answer.generated)
-        request.attempt, request.trial_tokens = answer.attempt, trial_tokens
+        request = answer.start_in(self._outgoing)
+        request.trial_tokens = trial_tokens
+        if request.constraints.grammar and (spellings := answer.prompt.spellings) and spellings is not self._spellings:
+            self._outgoing.spellings.CopyFrom(spellings)
+            self._spellings = spellings
         answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
         self._cancelled.discard(answer.id)  # That would end this attempt, which ends the earlier one by itself.
         self._wake.set()
@@ -90,6 +94,9 @@ class WorkerLink(Link):
         self.load = inference_pb2.WorkerLoad()
         self.cached: set[int] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
+        self._spellings: grammar_pb2.Spellings | None = None  # Those that this stream has had.
+        self._wanted: dict[bytes, None] = {}  # The hashes of the images to send, in order.
+        self._wants = asyncio.Event()
         self._sent = self._sequences = self._blocks = 0
         self._yields_below: int | None = None
         self._unseen: deque[int] = deque()  # The blocks of each request that the last credit did not know of.
@@ -105,6 +112,7 @@ class WorkerLink(Link):
             self._established()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write(call))
+                tasks.create_task(self._send_images(listener))
                 while True:
                     self._take(frame, listener)
                     frame = await self._read(call)
@@ -119,11 +127,31 @@ class WorkerLink(Link):
             self._cancelled.clear()
             await call.write(batch)
 
+    async def _send_images(self, listener: WorkerListener) -> None:
+        """One at a time, since gRPC copies each. Nobody may need one any more, by the time that its turn comes."""
+        while await self._wants.wait():
+            self._wants.clear()
+            while self._wanted:
+                del self._wanted[name := next(iter(self._wanted))]
+                if not (needy := [answer for answer in self.answers.values() if name in answer.prompt.images]):
+                    continue
+                try:
+                    await self._put_image(needy[0].prompt.images[name], metadata=self._context.metadata)
+                except grpc.aio.AioRpcError as error:
+                    if error.code() in CONNECTION_CODES:
+                        raise
+                    reason = f"the worker did not take an image ({error.code().name})"
+                    for answer in needy:
+                        listener.fail(answer, RequestError("", reason, Failure.INTERNAL))
+
     def _take(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
         if frame.ids:
             self._take_tokens(frame, listener)
         self.cached.difference_update(frame.evicted)
         self.cached.update(frame.cached)
+        if frame.wanted_images:
+            self._wanted |= dict.fromkeys(frame.wanted_images)
+            self._wants.set()
         if frame.leaving:
             self._leave()
         if frame.HasField("credit"):
@@ -158,7 +186,7 @@ class WorkerLink(Link):
     def _take_detail(
         self, answer: Answer, piece: Piece, detail: worker_pb2.StepDetail, listener: WorkerListener
     ) -> bool:
-        """Return whether the entry has tokens."""
+        """Return whether the entry is a piece of the answer."""
         if detail.on_trial:
             answer.trial_from = len(answer.generated)
             return False
@@ -168,8 +196,8 @@ class WorkerLink(Link):
             listener.fail(answer, RequestError.from_proto(detail.refusal))
             return False
         if not answer.generated:
-            answer.cached_tokens = detail.cached_tokens
-            answer.observation.first_token(len(answer.work.prompt_ids), detail.cached_tokens)
+            answer.cached_tokens, answer.prompt_logprobs = detail.cached_tokens, detail.prompt_logprobs
+            answer.observation.first_token(*answer.prompt_usage)
         piece.logprobs, piece.finish_reason = list(detail.logprobs), detail.finish_reason
         return True
 

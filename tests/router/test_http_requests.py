@@ -29,10 +29,16 @@ BAD_ANYWHERE = {
     "stop_token_ids": [[258], [-1], [1] * 1025],
     "allowed_token_ids": [[], [258]],
     "stream": ["yes"],
-    "n": [2],
-    "echo": [True],
+    "n": [0, 129],
+    "echo": [1],
+    "min_tokens": [-1, 62],
+    "truncate_prompt_tokens": [0, -2],
+    "prompt_logprobs": [-1, 21],
+    "bad_words": [[""], ["x"] * 1025, "x"],
+    "best_of": [2],
+    "request_id": ["x" * 257],
     "tools": [[{"type": "function"}]],
-    "response_format": [{"type": "json_object"}],
+    "response_format": ["json"],
     "service_tier": ["flex"],
     "temprature": [1],
 }
@@ -52,7 +58,7 @@ BAD = [
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
     (CHAT, {"messages": [HI, {"role": "pirate", "content": "hi"}]}, "messages[1].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].image_url"),
     (CHAT, {"messages": [{"role": "user", "content": "refuse"}]}, "messages"),
     (CHAT, {"messages": [HI], "top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"messages": [HI], "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
@@ -174,7 +180,7 @@ JSON = st.recursive(
 def test_any_json_is_either_understood_or_refused_by_field(body):
     for parse, base in ((parse_completion, {"prompt": "hi"}), (parse_chat, {"messages": [HI]})):
         try:
-            request = parse(json.dumps(base | body).encode()).generate
+            request = parse(json.dumps(base | body).encode()).prompts[0]
             check_sampling(request.sampling, 258)
         except RequestError as error:
             assert error.field

@@ -7,8 +7,9 @@ import pytest
 
 from tests.support.servers import Processes, wait_for
 from tokenyard.common.block_hashes import block_key, extend_hashes, hash_salt
+from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.protocol.worker_pb2 import WorkRequest
-from tokenyard.router.answer import Answer
+from tokenyard.router.answer import Answer, Generation, Prompt
 from tokenyard.router.answer_queue import AnswerQueue
 from tokenyard.router.placement import by_cache
 
@@ -27,7 +28,9 @@ class Worker:
 
 
 def answer(prompt=(1,), **work):
-    return Answer(WorkRequest(prompt_ids=prompt, **work), None, "", "", None)
+    return Answer(
+        Generation(None), Prompt(WorkRequest(prompt_ids=prompt, **work), OpenAnswer()), work.get("id", 0), 0, 0
+    )
 
 
 def test_no_worker_beats_the_chosen_one_in_both_cache_and_load_and_none_is_swamped():
@@ -62,7 +65,7 @@ def test_the_queue_gives_the_most_urgent_then_the_oldest_of_those_that_can_be_pl
             queue.add(new)
         blocked = rng.sample(["", "a", "b"], rng.randint(0, 2))
         placeable = [each for each in waiting if each.needs not in blocked]
-        assert queue.first(blocked) is min(placeable, key=lambda each: each.work.priority, default=None)
+        assert queue.first(blocked) is min(placeable, key=lambda each: each.prompt.work.priority, default=None)
         assert len(queue) == len(waiting)
 
 

@@ -1,11 +1,14 @@
 """Routes, server-sent events and errors."""
 
+import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -13,17 +16,24 @@ from aiohttp.http import HttpProcessingError
 from google.protobuf.json_format import MessageToDict
 from prometheus_client import CollectorRegistry, generate_latest
 
+from ... import __version__
 from ...common.api_keys import ApiKeys
 from ...common.errors import Failure, RequestError, quoted
-from ...common.request_limits import MAX_REQUEST_BYTES
+from ...common.request_limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from ...common.settings import RouterSettings
-from ...protocol.inference_pb2 import GetModelInfoResponse
-from ..answer import Answer, Piece
+from ...protocol.inference_pb2 import DetokenizeRequest, GetModelInfoResponse
+from ..answer import Generation, Piece
 from ..inference import Inference
+from ..media.memory import Claim
+from . import declarations as declared
 from .access import Handler, allow_origins, require_key
-from .body import read_body
-from .requests import HttpRequest, parse_chat, parse_completion
-from .responses import ChatResponder, CompletionResponder, Json, Responder
+from .body import LARGE_BODY_BYTES, TooLarge, read_body
+from .declarations import Json
+from .openapi import Route, describe_api
+from .requests import HttpRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize, respell
+from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
+
+T = TypeVar("T")
 
 SECONDS_FOR_LAST_WRITES = 0.5
 
@@ -44,24 +54,22 @@ _ERROR_HEADERS = {
     Failure.DEADLINE: {"X-Should-Retry": "false"},
 }
 _UNSENT_BYTES = 64 * 1024
+_MANY_LOGPROBS = 512  # Tokens. Formatting more would hold up the streams.
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def make_runner(inference: Inference, metrics: CollectorRegistry, settings: RouterSettings) -> web.AppRunner:
-    routes = _Routes(inference, metrics)
-    app = web.Application(client_max_size=MAX_REQUEST_BYTES, middlewares=[_json_errors])
-    for_probes = {"/health": routes.health, "/health/live": routes.live, "/metrics": routes.metrics}
-    open_routes = {app.router.add_get(path, handler).resource for path, handler in for_probes.items()}
+    routes = _Routes(inference, metrics, bool(settings.api_key)).table
+    app = web.Application(middlewares=[_json_errors])
+    open_routes: set[web.AbstractResource | None] = set()
+    for route in routes:
+        added = (app.router.add_post if route.body else app.router.add_get)(route.path, route.handler)
+        open_routes |= {added.resource} if route.is_open else set()
     if settings.allowed_origins:
         allow_origins(app, settings.allowed_origins.split(","))
     if settings.api_key:
         app.middlewares.append(require_key(ApiKeys(settings.api_key), open_routes, inference.count_refusal))
-    app.router.add_get("/status", routes.status)
-    app.router.add_get("/v1/models", routes.models)
-    app.router.add_get("/v1/models/{name:.+}", routes.model)
-    app.router.add_post("/v1/completions", routes.completions)
-    app.router.add_post("/v1/chat/completions", routes.chat)
     logger = logging.getLogger(__name__)
     logger.addFilter(_is_our_fault)
     return web.AppRunner(
@@ -81,8 +89,31 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 class _Routes:
-    def __init__(self, inference: Inference, metrics: CollectorRegistry) -> None:
+    def __init__(self, inference: Inference, metrics: CollectorRegistry, has_key: bool) -> None:
         self._inference, self._metrics, self._started = inference, metrics, int(time.time())
+        self._aside = ThreadPoolExecutor(1)  # For large bodies, in and out. The streams get turns meanwhile.
+        self.table = [
+            Route("/v1/chat/completions", self.chat, "The next turn of a conversation.", declared.ChatRequest),
+            Route("/v1/completions", self.completions, "Continuations of prompts.", declared.CompletionRequest),
+            Route("/v1/models", self.models, "The served names."),
+            Route("/v1/models/{name:.+}", self.model, "One served name."),
+            Route("/tokenize", self.tokenize, "The token ids of a prompt or of messages.", declared.TokenizeRequest),
+            Route("/detokenize", self.detokenize, "The text of token ids.", declared.DetokenizeRequest),
+            Route("/version", self.version, "Tokenyard's version."),
+            Route("/openapi.json", self.openapi, "This document."),
+            Route("/status", self.status, "The models, workers and tokenizers, and how busy they are."),
+            Route("/health", self.health, "A request can be served.", is_open=True),
+            Route("/health/live", self.live, "The router runs.", is_open=True),
+            Route("/metrics", self.metrics, "Figures for Prometheus.", is_open=True, media_type="text/plain"),
+        ]
+        self._has_key, self._document = has_key, b""
+
+    async def version(self, _: web.Request) -> web.Response:
+        return _json({"version": __version__})
+
+    async def openapi(self, _: web.Request) -> web.Response:
+        self._document = self._document or msgspec.json.encode(describe_api(self.table, self._has_key))
+        return _json(msgspec.Raw(self._document))
 
     async def health(self, _: web.Request) -> web.Response:
         self._inference.check_ready()
@@ -106,19 +137,66 @@ class _Routes:
         name = http.match_info["name"]
         return _json(self._card(name, self._inference.model_info(name)))
 
+    async def tokenize(self, http: web.Request) -> web.Response:
+        request, with_texts = await self._read(http, parse_tokenize, MAX_REQUEST_BYTES)
+        with _respelled({}):
+            ids = await self._inference.tokenize(request)
+        table = await self._inference.token_bytes(request.model) if with_texts else None
+        return _json(
+            {
+                "count": len(ids),
+                "max_model_len": self._inference.model_info(request.model).max_model_len,
+                "tokens": ids,
+                "token_strs": None if table is None else [distinct_name(table[token]) for token in ids],
+            }
+        )
+
+    async def detokenize(self, http: web.Request) -> web.Response:
+        request = await self._read(http, parse_detokenize, MAX_TEXT_BYTES)
+        with _respelled({"token_ids": "tokens"}):
+            return _json({"prompt": await self._inference.detokenize(request)})
+
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        request = await self._read(http, parse_completion)
-        return await self._answer(http, request, CompletionResponder, _COMPLETION_MAX_TOKENS)
+        request = await self._read(http, parse_completion, MAX_TEXT_BYTES)
+        fields, prompts = request.fields, request.prompts
+        if fields.echo:
+            self._inference.check_text(prompts[0].model, "echo")
+        with _respelled(request.spellings):
+            async with self._inference.generate(prompts, http.headers, _COMPLETION_MAX_TOKENS, fields.timeout) as made:
+                echoes = await self._echoes(request, made) if fields.echo else []
+                return await self._respond(http, request, made, CompletionResponder(fields, made, echoes))
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer(http, await self._read(http, parse_chat), ChatResponder)
+        request = await self._read(http, parse_chat, MAX_REQUEST_BYTES)
+        with _respelled(request.spellings):
+            async with self._inference.generate(request.prompts, http.headers, None, request.fields.timeout) as made:
+                return await self._respond(http, request, made, ChatResponder(request.fields, made))
 
-    async def _read(self, http: web.Request, parse: Callable[[bytes], HttpRequest]) -> HttpRequest:
+    async def _read(self, http: web.Request, parse: Callable[[bytes], T], most: int) -> T:
+        claim = Claim(self._inference.memory)
         try:
-            return parse(await read_body(http))
+            body = await read_body(http, most, claim)
+            return parse(body) if len(body) <= LARGE_BODY_BYTES else await self._set_aside(lambda: parse(body))
         except RequestError as error:
             self._inference.count_refusal(error)
             raise
+        finally:
+            body = b""  # An error's traceback would keep it until the next collection.
+            claim.release()
+
+    async def _set_aside(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._aside, work)
+
+    async def _echoes(self, request: HttpRequest[declared.CompletionRequest], generation: Generation) -> list[str]:
+        """The text of each prompt, as far as it was kept."""
+        texts = []
+        for given, answer in zip(request.prompts, generation.answers[:: generation.n], strict=True):
+            if given.prompt and not answer.prompt.is_cut:
+                texts.append(given.prompt)
+            else:
+                kept = DetokenizeRequest(model=answer.prompt.model, token_ids=answer.prompt.work.prompt_ids)
+                texts.append(await self._inference.detokenize(kept))
+        return texts
 
     def _card(self, name: str, model: GetModelInfoResponse) -> Json:
         return {
@@ -129,37 +207,48 @@ class _Routes:
             "max_model_len": model.max_model_len,
         }
 
-    async def _answer(
-        self, http: web.Request, request: HttpRequest, kind: type[Responder], max_tokens: int | None = None
+    async def _respond(
+        self, http: web.Request, request: HttpRequest[Any], generation: Generation, responder: Responder[Any]
     ) -> web.StreamResponse:
-        try:
-            async with self._inference.generate(request.generate, http.headers, max_tokens, request.timeout) as answer:
-                if request.stream:
-                    return await _stream(http, answer, kind(request, answer), request.include_usage)
-                whole = Piece()
-                async for piece in answer.pieces():
-                    whole.extend(piece)
-                return _json(kind(request, answer).whole(whole))
-        except RequestError as error:
-            field = request.spellings.get(error.field, error.field)
-            raise RequestError(field, error.reason, error.failure, error.retry_after) from None
+        if request.fields.stream:
+            return await self._stream(http, generation, responder, request.spellings)
+        wholes = [Piece() for _ in generation.answers]
+        async for answer, piece in generation.pieces():
+            wholes[answer.index].extend(piece)
+        scored = sum(len(each.prompt_logprobs) + len(wholes[each.index].logprobs) for each in generation.answers)
+        if scored > _MANY_LOGPROBS:
+            return await self._set_aside(lambda: _json(responder.whole(wholes)))
+        return _json(responder.whole(wholes))
+
+    async def _stream(
+        self, http: web.Request, generation: Generation, responder: Responder[Any], spellings: dict[str, str]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_EVENT_STREAM)
+        with contextlib.suppress(ConnectionError):  # The client has left.
+            await response.prepare(http)
+            _bound_send_buffer(http)
+            try:
+                if opening := responder.opening():
+                    await response.write(b"".join(map(_event, opening)))
+                async for answer, piece in generation.pieces():
+                    if len(answer.prompt_logprobs) > _MANY_LOGPROBS:
+                        chunk = await self._set_aside(functools.partial(responder.chunk, answer, piece))
+                    else:
+                        chunk = responder.chunk(answer, piece)
+                    await response.write(_event(chunk))
+                last = _event(responder.usage_chunk()) if responder.include_usage else b""
+            except RequestError as error:
+                last = _event(_describe(respell(error, spellings))[1])
+            await response.write_eof(last + b"data: [DONE]\n\n")
+        return response
 
 
-async def _stream(http: web.Request, answer: Answer, responder: Responder, include_usage: bool) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_EVENT_STREAM)
-    with contextlib.suppress(ConnectionError):  # The client has left.
-        await response.prepare(http)
-        _bound_send_buffer(http)
-        try:
-            for chunk in responder.opening():
-                await response.write(_event(chunk))
-            async for piece in answer.pieces():
-                await response.write(_event(responder.chunk(piece)))
-            last = _event(responder.usage_chunk()) if include_usage else b""
-        except RequestError as error:
-            last = _event(_describe(error)[1])
-        await response.write_eof(last + b"data: [DONE]\n\n")
-    return response
+@contextlib.contextmanager
+def _respelled(spellings: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise respell(error, spellings) from None
 
 
 def _bound_send_buffer(http: web.Request) -> None:
@@ -174,12 +263,9 @@ async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResp
     try:
         return await handler(request)
     except RequestError as error:
-        status, body = _describe(error)
+        status, body = _describe(error, 413 if isinstance(error, TooLarge) else None)
         retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
         return _json(body, status, _ERROR_HEADERS.get(error.failure, retry))
-    except web.HTTPRequestEntityTooLarge:
-        status, body = _describe(RequestError("body", f"it is over the limit of {MAX_REQUEST_BYTES >> 20} MiB"), 413)
-        return _json(body, status)
     except web.HTTPClientError as error:
         status, body = _describe(
             RequestError("", f"{error.reason}: {request.method} {quoted(request.path)}"), error.status

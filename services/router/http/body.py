@@ -16,26 +16,35 @@ from ...common.request_limits import (
     MAX_JSON_DEPTH,
     MAX_JSON_ITEMS,
     MAX_JSON_STRUCTURES,
-    MAX_REQUEST_BYTES,
 )
+from ..media.memory import Claim
+
+LARGE_BODY_BYTES = 1024 * 1024
 
 _MISMATCH = "it does not match its Content-Length or Transfer-Encoding"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_PACKED_BYTES_AT_ONCE = 4096  # They unpack to 4 MiB at most.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Read as signed bytes: in, and out.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
-async def read_body(http: web.Request) -> bytes:
-    if (http.content_length or 0) > MAX_REQUEST_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, http.content_length or 0)
+class TooLarge(RequestError):
+    def __init__(self, most: int) -> None:
+        super().__init__("body", f"it is over the limit of {most >> 20} MiB")
+
+
+async def read_body(http: web.Request, most: int, claim: Claim) -> bytes:
+    """`most` is in bytes. `claim` is charged for a large body as it comes."""
+    if (http.content_length or 0) > most:
+        raise TooLarge(most)
     encoding = http.headers.get("Content-Encoding", "").lower() or "identity"
     if encoding not in ("identity", "gzip", "deflate"):
         raise RequestError("Content-Encoding", f"it must be gzip, deflate or identity, not {quoted(encoding)}")
     try:
-        body = await (http.read() if http.content.is_eof() else _read_as_it_comes(http))
+        body = await _read_as_it_comes(http, most, claim)
     except (web.RequestPayloadError, HttpProcessingError):
         raise RequestError("body", _MISMATCH) from None
-    return body if encoding == "identity" else _inflate(body)
+    return body if encoding == "identity" else await _inflate(body, most, claim)
 
 
 def decode_json(body: bytes) -> Any:
@@ -46,28 +55,43 @@ def decode_json(body: bytes) -> Any:
         raise RequestError("body", f"it is not valid JSON: {error}") from None
 
 
-async def _read_as_it_comes(http: web.Request) -> bytes:
+async def _read_as_it_comes(http: web.Request, most: int, claim: Claim) -> bytes:
     """aiohttp says nothing of a bad chunk in the middle of a body. To us it looks like a client that has stalled."""
-    body = bytearray()
+    chunks, size = [], 0
     while not http.content.at_eof():
         try:
-            body += await asyncio.wait_for(http.content.readany(), MAX_BODY_SILENCE_SECONDS)
+            reading = http.content.readany()
+            chunk = await (reading if http.content.is_eof() else asyncio.wait_for(reading, MAX_BODY_SILENCE_SECONDS))
         except TimeoutError:
             raise RequestError("body", f"{_MISMATCH}, or it stopped for {MAX_BODY_SILENCE_SECONDS} s") from None
-        if len(body) > MAX_REQUEST_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body))
-    return bytes(body)
+        size = _count(chunk, size, most, claim)
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
-def _inflate(packed: bytes) -> bytes:
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+async def _inflate(packed: bytes, most: int, claim: Claim) -> bytes:
+    """A little at a time, with a turn for the others in between."""
+    inflater, chunks, size = zlib.decompressobj(_GZIP_OR_ZLIB), [], 0
     with contextlib.suppress(zlib.error):
-        body = inflater.decompress(packed, MAX_REQUEST_BYTES + 1)
-        if len(body) > MAX_REQUEST_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body))
-        if inflater.eof and not inflater.unused_data:
-            return body
+        for start in range(0, len(packed), _PACKED_BYTES_AT_ONCE):
+            if inflater.eof:
+                break
+            chunks.append(inflater.decompress(packed[start : start + _PACKED_BYTES_AT_ONCE]))
+            size = _count(chunks[-1], size, most, claim)
+            await asyncio.sleep(0)
+        else:
+            if inflater.eof and not inflater.unused_data:
+                return b"".join(chunks)
     raise RequestError("body", "it does not match its Content-Encoding")
+
+
+def _count(chunk: bytes, size: int, most: int, claim: Claim) -> int:
+    """Return the size with the chunk."""
+    if (size := size + len(chunk)) > most:
+        raise TooLarge(most)
+    if size > LARGE_BODY_BYTES:
+        claim.grow(len(chunk))
+    return size
 
 
 def _check_size(body: bytes) -> None:

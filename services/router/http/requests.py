@@ -1,195 +1,216 @@
-"""From a JSON body to a GenerateRequest. Null means absent, and no field is accepted only to be ignored."""
+"""From an HTTP request's fields to the messages that gRPC clients send, and a refusal's field back again."""
 
-import difflib
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from ...common.errors import RequestError, quoted
-from ...common.request_limits import MAX_MESSAGES, MAX_TOP_LOGPROBS, check_count, check_range
+from ...common.errors import RequestError
+from ...common.request_limits import MAX_CHOICES, check_count, check_range
 from ...protocol import common_pb2, inference_pb2
+from . import declarations as declared
 from .body import decode_json
+from .fields import read
 
 _LONGEST_TIMEOUT = 86400
-# Fields that have the same name and type in the Sampling message.
-_SAMPLING: dict[str, Any] = {
-    **dict.fromkeys(("max_tokens", "seed", "top_k"), int),
-    **dict.fromkeys(("temperature", "top_p", "min_p"), float),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), float),
-    **dict.fromkeys(("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), bool),
-    **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), list[int]),
-    "logit_bias": dict[int, float],
-}
-# Labels for the caller's own books, which ask nothing of the answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-# Fields of OpenAI's or vLLM's that we lack, each with the values at which it asks for nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "length_penalty"), (1,)),
-    **dict.fromkeys(("echo", "store", "use_beam_search", "continue_final_message"), (False,)),
-    "min_tokens": (0,),
-    **dict.fromkeys(("tools", "functions", "bad_words", "documents"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("chat_template_kwargs", "structured_outputs"), ({},)),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "reasoning_effort"), ()),
-    **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options"), ()),
-    "service_tier": ("auto", "default"),
-    "verbosity": ("medium",),
-    "prompt_cache_retention": ("in_memory", "in-memory"),
-    "prompt_cache_options": ({}, {"mode": "implicit"}),
-    "parallel_tool_calls": (True, False),
-    "add_generation_prompt": (True,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "suffix": ("",),
-}
-_LACKING_IN_A_MESSAGE: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("tool_calls", "annotations"), ([],)),
-    **dict.fromkeys(("tool_call_id", "function_call", "audio"), ()),
-    "refusal": ("",),
-}
+_LONGEST_REQUEST_ID = 256
+_SAMPLING = [
+    name for name in declared.Generation.__struct_fields__ if name in common_pb2.Sampling.DESCRIPTOR.fields_by_name
+]
+_ALIKE = ("model", "n", "add_special_tokens", "truncate_prompt_tokens", "priority", "cache_salt")
+_IN_A_FUNCTION = re.compile(r"(tools\[\d+]|messages\[\d+]\.tool_calls\[\d+])\.(name|description|parameters|arguments)")
+
+G = TypeVar("G", bound=declared.Generation, covariant=True)
 
 
 @dataclass(frozen=True)
-class HttpRequest:
-    generate: inference_pb2.GenerateRequest
-    stream: bool
-    include_usage: bool
-    return_token_ids: bool
-    timeout: float | None
-    spellings: dict[str, str]  # What this client called a field of `generate`, where the names differ.
+class HttpRequest(Generic[G]):
+    fields: G
+    prompts: list[inference_pb2.GenerateRequest]  # The first has the settings for all.
+    spellings: dict[str, str]  # What this client called a field of theirs, where the names differ.
 
 
-class _Fields:
-    """A JSON object that is taken apart key by key, so that what is left over can be refused."""
-
-    def __init__(self, value: Any, path: str = "") -> None:
-        if not isinstance(value, dict):
-            raise RequestError(path or "body", "it must be a JSON object")
-        self._values = {key: item for key, item in value.items() if item is not None}
-        self._prefix = f"{path}." if path else ""
-        self._known: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def take(self, key: str, kind: Any = Any, required: bool = False) -> Any:
-        self._known.append(key)
-        value = self._values.pop(key, None)
-        if required and value in (None, "", []):
-            raise RequestError(self._prefix + key, "it is missing" if value is None else "it is empty")
-        return None if value is None else _convert(self._prefix + key, value, kind)
-
-    def refuse_the_rest(self, lacking: dict[str, tuple[Any, ...]]) -> None:
-        for key, value in self._values.items():
-            if key not in lacking:
-                close = difflib.get_close_matches(key[:80], self._known, 1)
-                raise RequestError(
-                    self._prefix + key[:80], "unknown field" + "".join(f"; did you mean {c}?" for c in close)
-                )
-            if value not in lacking[key]:
-                harmless = "".join(f" or give {msgspec.json.encode(each).decode()}" for each in lacking[key][:1])
-                raise RequestError(self._prefix + key, f"Tokenyard does not support this; leave it out{harmless}")
+def respell(error: RequestError, spellings: dict[str, str]) -> RequestError:
+    field = spellings.get(error.field.partition(".")[0], error.field)
+    if match := _IN_A_FUNCTION.fullmatch(field):
+        field = f"{match[1]}.function.{match[2]}"
+    return RequestError(field, error.reason, error.failure, error.retry_after)
 
 
-def parse_completion(body: bytes) -> HttpRequest:
-    fields, request = _Fields(decode_json(body)), inference_pb2.GenerateRequest()
-    prompt = fields.take("prompt", str | list[Any], required=True)
-    if isinstance(prompt, list) and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise RequestError("prompt", f"it holds {len(prompt)} prompts; send one in each request")
-        prompt = _Fields({"prompt": prompt[0]}).take("prompt", required=True)
-    if isinstance(prompt, str):
-        request.prompt = prompt
+def parse_completion(body: bytes) -> HttpRequest[declared.CompletionRequest]:
+    fields, spellings = read(declared.CompletionRequest, decode_json(body)), {"token_ids": "prompt"}
+    shared = _parse_generation(fields, spellings)
+    _set(shared.sampling, "logprobs", fields.logprobs)
+    if fields.echo and (fields.logprobs is not None or fields.max_tokens == 0):
+        check_range("logprobs", fields.logprobs or 0)
+        if fields.prompt_logprobs is None:
+            shared.sampling.prompt_logprobs, spellings["prompt_logprobs"] = fields.logprobs or 0, "logprobs"
+    prompts = _split_prompts(fields.prompt)
+    requests = [shared, *(inference_pb2.GenerateRequest() for _ in prompts[1:])]
+    for request, prompt in zip(requests, prompts, strict=True):
+        _set(request, "prompt" if isinstance(prompt, str) else "token_ids", prompt, "prompt")
+    return HttpRequest(fields, requests, spellings)
+
+
+def parse_chat(body: bytes) -> HttpRequest[declared.ChatRequest]:
+    fields, spellings = read(declared.ChatRequest, decode_json(body)), {"tool_name": "tool_choice"}
+    request = _parse_generation(fields, spellings)
+    _parse_conversation(fields, request)
+    if not fields.messages:
+        raise RequestError("messages", "it is empty")
+    if isinstance(fields.tool_choice, declared.NamedTool):
+        if not fields.tool_choice.function.name:
+            raise RequestError("tool_choice.function.name", "it is empty")
+        request.chat.tool_name = fields.tool_choice.function.name
     else:
-        _set(request, "token_ids", _convert("prompt", prompt, list[int]), "prompt")
-    _set(request.sampling, "logprobs", fields.take("logprobs", int))
-    return _parse_shared(fields, request, {"token_ids": "prompt"})
-
-
-def parse_chat(body: bytes) -> HttpRequest:
-    fields, request = _Fields(decode_json(body)), inference_pb2.GenerateRequest()
-    messages = fields.take("messages", list[Any], required=True)
-    check_count("messages", messages, MAX_MESSAGES)
-    for index, message in enumerate(messages):
-        request.messages.append(_parse_message(message, f"messages[{index}]"))
-    top = fields.take("top_logprobs", int)
-    if top is not None and not 0 <= top <= MAX_TOP_LOGPROBS:
-        raise RequestError("top_logprobs", f"it must be from 0 to {MAX_TOP_LOGPROBS}, not {quoted(top)}")
-    if fields.take("logprobs", bool):
-        request.sampling.logprobs = top or 0
+        _set(request.chat, "tool_choice", fields.tool_choice)
+    _set(request.chat, "parallel_tool_calls", fields.parallel_tool_calls)
+    check_range("top_logprobs", top := fields.top_logprobs or 0)
+    if fields.logprobs:
+        request.sampling.logprobs = top
     elif top:
         raise RequestError("top_logprobs", "it needs logprobs to be true")
-    limit = fields.take("max_completion_tokens", int)
-    parsed = _parse_shared(fields, request, {} if limit is None else {"max_tokens": "max_completion_tokens"})
-    if request.sampling.HasField("max_tokens"):
-        check_range("max_tokens", request.sampling.max_tokens)
-    _set(request.sampling, "max_tokens", limit, "max_completion_tokens")  # The newer name wins.
-    return parsed
+    if fields.max_completion_tokens is not None:
+        if fields.max_tokens is not None:
+            check_range("max_tokens", fields.max_tokens)
+        spellings["max_tokens"] = "max_completion_tokens"
+        _set(request.sampling, "max_tokens", fields.max_completion_tokens, "max_completion_tokens")
+    # An answer may take long, and needs only the last turn's text. The rest may hold images.
+    last = request.messages[-1]
+    text = last.content or "\n".join(part.text for part in last.parts if part.HasField("text"))
+    fields.messages = [declared.Message(role=last.role, content=text)]
+    return HttpRequest(fields, [request], spellings)
 
 
-def _parse_shared(fields: _Fields, request: inference_pb2.GenerateRequest, spellings: dict[str, str]) -> HttpRequest:
-    _set(request, "model", fields.take("model", str))
-    _set(request, "add_special_tokens", fields.take("add_special_tokens", bool))
-    _set(request, "priority", fields.take("priority", int))
-    if (salt := fields.take("cache_salt", str)) == "":
-        raise RequestError("cache_salt", "it is empty, which would keep nothing apart")
-    _set(request, "cache_salt", salt)
-    if (timeout := fields.take("timeout", float)) is not None and not 0 < timeout <= _LONGEST_TIMEOUT:
-        raise RequestError("timeout", f"it must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout:g}")
-    for name, kind in _SAMPLING.items():
-        value = fields.take(name, kind)
-        if name == "allowed_token_ids" and value == []:
-            raise RequestError(name, "it is empty, which allows no answer")
-        _set(request.sampling, name, value)
-    stop = fields.take("stop", str | list[str])
-    _set(request.sampling, "stop", [stop] if isinstance(stop, str) else stop)
-    options = _Fields(fields.take("stream_options", dict) or {}, "stream_options")
-    stream = bool(fields.take("stream", bool))
-    if options and not stream:
-        raise RequestError("stream_options", "it needs stream to be true")
-    parsed = HttpRequest(
-        generate=request,
-        stream=stream,
-        include_usage=bool(options.take("include_usage", bool)),
-        return_token_ids=bool(fields.take("return_token_ids", bool)),
-        timeout=timeout,
-        spellings=spellings,
+def parse_tokenize(body: bytes) -> tuple[inference_pb2.TokenizeRequest, bool]:
+    """And whether the tokens' texts are wanted."""
+    fields = read(declared.TokenizeRequest, decode_json(body))
+    request = inference_pb2.TokenizeRequest(
+        model=fields.model, prompt=fields.prompt, add_special_tokens=fields.add_special_tokens
     )
-    for label in _LABELS:
-        fields.take(label)
-    options.refuse_the_rest({"continuous_usage_stats": (False,), "include_obfuscation": (False,)})
-    fields.refuse_the_rest(_LACKING)
-    return parsed
+    _parse_conversation(fields, request)
+    return request, bool(fields.return_token_strs)
 
 
-def _parse_message(value: Any, path: str) -> common_pb2.Message:
-    fields = _Fields(value, path)
-    role, name = fields.take("role", str, required=True), fields.take("name", str)
-    content = fields.take("content", str | list[Any])
-    fields.refuse_the_rest(_LACKING_IN_A_MESSAGE)
-    if content is None and role != "assistant":
+def parse_detokenize(body: bytes) -> inference_pb2.DetokenizeRequest:
+    fields = read(declared.DetokenizeRequest, decode_json(body))
+    request = inference_pb2.DetokenizeRequest(model=fields.model, skip_special_tokens=fields.skip_special_tokens)
+    _set(request, "token_ids", fields.tokens, "tokens")
+    return request
+
+
+def _split_prompts(prompt: str | list[Any]) -> list[Any]:
+    kinds = set(map(type, prompt)) if isinstance(prompt, list) else set()
+    if len(kinds) > 1:
+        raise RequestError("prompt", "it must hold only token ids, only texts, or only lists of token ids")
+    prompts = list(prompt) if kinds - {int} else [prompt]
+    check_count("prompt", prompts, MAX_CHOICES)
+    for index, each in enumerate(prompts):
+        if not each:
+            raise RequestError("prompt", f"{f'prompt[{index}]' if len(prompts) > 1 else 'it'} is empty")
+    return prompts
+
+
+def _parse_generation(fields: declared.Generation, spellings: dict[str, str]) -> inference_pb2.GenerateRequest:
+    if fields.cache_salt == "":
+        raise RequestError("cache_salt", "it is empty, which would keep nothing apart")
+    if fields.allowed_token_ids == []:
+        raise RequestError("allowed_token_ids", "it is empty, which allows no answer")
+    if fields.timeout is not None and not 0 < fields.timeout <= _LONGEST_TIMEOUT:
+        reason = f"it must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {fields.timeout:g}"
+        raise RequestError("timeout", reason)
+    if len(fields.request_id or "") > _LONGEST_REQUEST_ID:
+        raise RequestError("request_id", f"it has more than {_LONGEST_REQUEST_ID} characters")
+    if fields.stream_options not in (None, declared.StreamOptions()) and not fields.stream:
+        raise RequestError("stream_options", "it needs stream to be true")
+    if isinstance(fields.stop, str):
+        fields.stop = [fields.stop]
+    request = inference_pb2.GenerateRequest()
+    for message, names in ((request, _ALIKE), (request.sampling, _SAMPLING)):
+        for name in names:
+            if (value := getattr(fields, name)) is not None:
+                _set(message, name, value)
+    if constraints := _constraints(fields):
+        (spelling, kind, value), *others = constraints
+        if others:
+            raise RequestError(others[0][0], f"give either this or {spelling}")
+        spellings["structured_output"] = spelling
+        value = {"texts": value} if kind == "choice" else _as_text(value) if kind == "json_schema" else value
+        request.sampling.structured_output.CopyFrom(common_pb2.StructuredOutput(**{kind: value}))
+    return request
+
+
+def _constraints(fields: declared.Generation) -> list[tuple[str, str, Any]]:
+    """Each that was given: its spelling, its field of StructuredOutput, and its value."""
+    given: list[tuple[str, str, Any]] = []
+    if form := fields.response_format:
+        if (form.type == "json_schema") != bool(form.json_schema):
+            reason = "it needs the type json_schema" if form.json_schema else "it is missing"
+            raise RequestError("response_format.json_schema", reason)
+        if form.type != "text":
+            given.append(("response_format", form.type, form.json_schema.schema if form.json_schema else True))
+    newer = fields.structured_outputs
+    if newer and newer.json_object:
+        given.append(("structured_outputs.json_object", "json_object", True))
+    for name, kind in (("json", "json_schema"), ("regex", "regex"), ("choice", "choice"), ("grammar", "grammar")):
+        if newer and (value := getattr(newer, name)) is not None:
+            given.append((f"structured_outputs.{name}", kind, value))
+        if (value := getattr(fields, f"guided_{name}")) is not None:
+            given.append((f"guided_{name}", kind, value))
+    return given
+
+
+def _parse_conversation(
+    fields: declared.ChatRequest | declared.TokenizeRequest,
+    request: inference_pb2.GenerateRequest | inference_pb2.TokenizeRequest,
+) -> None:
+    for index, message in enumerate(fields.messages or ()):
+        _parse_message(message, request.messages.add(), f"messages[{index}]")
+    for function in (tool.function for tool in fields.tools or ()):
+        schema = _as_text(function.parameters)
+        request.chat.tools.add(
+            name=function.name, description=function.description, parameters=schema, strict=function.strict
+        )
+    if fields.messages or fields.add_generation_prompt is False:
+        _set(request.chat, "add_generation_prompt", fields.add_generation_prompt)
+    _set(request.chat, "continue_final_message", fields.continue_final_message)
+    _set(request.chat, "chat_template_kwargs", _as_text(fields.chat_template_kwargs or None))
+
+
+def _parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
+    message.role = fields.role
+    if isinstance(fields.content, str):
+        message.content = fields.content
+    elif fields.content is not None:
+        parts = [_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(fields.content)]
+        if any(kind != "text" for kind, _ in parts):
+            for kind, value in parts:
+                setattr(message.parts.add(), kind, value)
+        else:
+            message.content = "\n".join(text for _, text in parts)
+    elif fields.role != "assistant":
         raise RequestError(f"{path}.content", "it is missing")
-    if isinstance(content, list):
-        content = "\n".join(_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(content))
-    return common_pb2.Message(role=role, content=content, name=name)
+    _set(message, "name", fields.name)
+    _set(message, "tool_call_id", fields.tool_call_id)
+    _set(message, "reasoning", fields.reasoning or fields.reasoning_content)
+    for index, call in enumerate(fields.tool_calls or ()):
+        arguments = _as_text(call.function.arguments)
+        message.tool_calls.add(index=index, id=call.id, name=call.function.name, arguments=arguments)
 
 
-def _parse_part(value: Any, path: str) -> str:
-    fields = _Fields(value, path)
-    if (kind := fields.take("type", str, required=True)) != "text":
-        raise RequestError(f"{path}.type", f"this model reads only text, not {quoted(kind)}")
-    if (text := fields.take("text", str)) is None:
-        raise RequestError(f"{path}.text", "it is missing")
-    fields.refuse_the_rest({"prompt_cache_breakpoint": ()})
-    return str(text)
+def _parse_part(part: declared.Part, path: str) -> tuple[str, str]:
+    """A field of ContentPart, and its value."""
+    other = "image_url" if part.type == "text" else "text"
+    if getattr(part, other) is not None:
+        raise RequestError(f"{path}.{other}", f"it needs a part of its own, with the type {other}")
+    if (value := getattr(part, part.type)) is None:
+        raise RequestError(f"{path}.{part.type}", "it is missing")
+    return part.type, value.url if isinstance(value, declared.ImageUrl) else value
 
 
-def _convert(path: str, value: Any, kind: Any) -> Any:
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except (msgspec.ValidationError, OverflowError) as error:
-        raise RequestError(path, str(error).replace("Expected", "expected").replace("`$", f"`{path}")) from None
+def _as_text(value: declared.Json | str | None) -> str | None:
+    return msgspec.json.encode(value).decode() if isinstance(value, dict) else value
 
 
 def _set(message: Any, name: str, value: Any, spelling: str = "") -> None:

@@ -1,126 +1,244 @@
-"""From an answer's pieces to OpenAI's JSON, whole or as chunks."""
+"""From a request's answers to OpenAI's JSON, whole or as chunks."""
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Generic
 
-from ...protocol import inference_pb2
-from ..answer import Answer, Piece
-from .requests import HttpRequest
+from ...protocol.common_pb2 import ToolCall
+from ...protocol.inference_pb2 import Logprob, TokenLogprobs, Usage
+from ..answer import Answer, Generation, Piece, join_calls
+from ..logprobs import spell
+from .declarations import ChatRequest, CompletionRequest, Json, StreamOptions
+from .requests import G
 
-Json = dict[str, Any]
 
-
-class Responder(ABC):
-    """Formats one answer. Call either `whole`, or `opening` and then `chunk` for each piece in order."""
+class Responder(ABC, Generic[G]):
+    """Formats one request's answers. Call either `whole`, or `opening` and then `chunk` for each piece in order."""
 
     _whole_object: str
     _chunk_object: str
 
-    def __init__(self, request: HttpRequest, answer: Answer) -> None:
-        self._answer, self._with_ids = answer, request.return_token_ids
-        self._with_logprobs = request.generate.sampling.HasField("logprobs")
+    def __init__(self, fields: G, generation: Generation) -> None:
+        self._fields, self._generation = fields, generation
+        self._with_ids, self._with_logprobs = fields.return_token_ids, generation.sampling.HasField("logprobs")
+        options, own_id = fields.stream_options or StreamOptions(), generation.observation.id
+        self.include_usage = bool(options.include_usage)
+        self._tokens_so_far = [0] * len(generation.answers) if options.continuous_usage_stats else None
         self._envelope: Json = {
-            "id": answer.observation.id,
-            "object": self._chunk_object if request.stream else self._whole_object,
+            "id": f"{own_id.partition('-')[0]}-{fields.request_id}" if fields.request_id else own_id,
+            "object": self._chunk_object if fields.stream else self._whole_object,
             "created": int(time.time()),
-            "model": answer.model,
+            "model": generation.answers[0].prompt.model,
         }
-        if request.include_usage:
+        if self.include_usage:
             self._envelope["usage"] = None
-        self._prompt_ids_due = request.return_token_ids
+        else:
+            self._tokens_so_far = None
 
     def opening(self) -> list[Json]:
         """Chunks that go out before any token."""
         return []
 
-    def chunk(self, piece: Piece) -> Json:
-        return self._wrap(self._content(piece, streamed=True), piece)
+    @abstractmethod
+    def chunk(self, answer: Answer, piece: Piece) -> Json: ...
 
-    def whole(self, piece: Piece) -> Json:
-        return self._wrap(self._content(piece, streamed=False), piece) | {"usage": self._usage()}
+    @abstractmethod
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """They are the answers', in order."""
 
     def usage_chunk(self) -> Json:
-        return self._envelope | {"choices": [], "usage": self._usage()}
+        return self._closed([])
 
-    @abstractmethod
-    def _content(self, piece: Piece, streamed: bool) -> Json: ...
+    def _closed(self, choices: list[Json]) -> Json:
+        return {**self._envelope, "choices": choices, "usage": _usage(self._generation.usage)}
 
-    @abstractmethod
-    def _logprobs(self, entries: list[inference_pb2.TokenLogprobs]) -> Json: ...
+    def _streamed(self, answer: Answer, piece: Piece, choice: Json) -> Json:
+        chunk = {**self._envelope, "choices": [choice]}
+        if (so_far := self._tokens_so_far) is not None:
+            so_far[answer.index] += len(piece.token_ids)
+            prompt, own = len(answer.prompt.work.prompt_ids), so_far[answer.index]
+            chunk["usage"] = {"prompt_tokens": prompt, "completion_tokens": own, "total_tokens": prompt + own}
+        return chunk
 
-    @abstractmethod
-    def _holder_of_prompt_ids(self, response: Json) -> Json: ...
-
-    def _wrap(self, content: Json, piece: Piece) -> Json:
-        logprobs = self._logprobs(piece.logprobs) if self._with_logprobs and piece.token_ids else None
-        choice = {"index": 0, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason or None}
-        response = {**self._envelope, "choices": [choice]}
+    def _choice(self, answer: Answer, piece: Piece, key: str, content: Any, logprobs: Json | None) -> Json:
+        choice = {
+            "index": answer.index,
+            key: content,
+            "logprobs": logprobs,
+            "finish_reason": piece.finish_reason or None,
+        }
         if self._with_ids:
             choice["token_ids"] = piece.token_ids
-        if self._prompt_ids_due:
-            self._holder_of_prompt_ids(response)["prompt_token_ids"] = list(self._answer.work.prompt_ids)
-            self._prompt_ids_due = False
-        return response
+        return choice
 
-    def _usage(self) -> Json:
-        usage = self._answer.usage
-        return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.total_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        }
+    def _name(self, logprob: Logprob) -> str:
+        return f"token_id:{logprob.token_id}" if self._fields.return_tokens_as_token_ids else logprob.token
+
+    def _take_scores(self, answer: Answer) -> Sequence[TokenLogprobs]:
+        scores, answer.prompt_logprobs = answer.prompt_logprobs, ()
+        spell(scores, answer.prompt.token_bytes)
+        return scores
+
+    def _by_token_id(self, scores: Sequence[TokenLogprobs]) -> list[Json | None]:
+        """vLLM's shape for `prompt_logprobs`."""
+
+        def describe(each: Logprob, rank: int) -> Json:
+            return {"logprob": each.logprob, "rank": rank, "decoded_token": self._name(each)}
+
+        described: list[Json | None] = [None]
+        for entry in scores:
+            own = {str(entry.chosen.token_id): describe(entry.chosen, entry.chosen.rank)}
+            for rank, top in enumerate(entry.top, 1):
+                own.setdefault(str(top.token_id), describe(top, rank))
+            described.append(own)
+        return described
 
 
-class CompletionResponder(Responder):
+class CompletionResponder(Responder[CompletionRequest]):
     _whole_object, _chunk_object = "text_completion", "text_completion"
-    _offset = 0
 
-    def _content(self, piece: Piece, streamed: bool) -> Json:
-        return {"text": piece.text}
+    def __init__(self, fields: CompletionRequest, generation: Generation, echoes: Sequence[str]) -> None:
+        """`echoes` has each prompt's text, if it is to be echoed."""
+        super().__init__(fields, generation)
+        self._echoes = echoes
+        self._offsets: dict[int, int] = {}  # Where each begun choice's next token starts in its text.
 
-    def _logprobs(self, entries: list[inference_pb2.TokenLogprobs]) -> Json:
-        offsets, tops = [], []
+    def chunk(self, answer: Answer, piece: Piece) -> Json:
+        return self._streamed(answer, piece, self._next_choice(answer, piece))
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        return self._closed(list(map(self._next_choice, self._generation.answers, pieces)))
+
+    def _next_choice(self, answer: Answer, piece: Piece) -> Json:
+        if answer.index not in self._offsets:
+            return self._first_choice(answer, piece)
+        logprobs = self._logprobs(answer, piece.logprobs) if self._with_logprobs else None
+        return self._choice(answer, piece, "text", piece.text, logprobs)
+
+    def _first_choice(self, answer: Answer, piece: Piece) -> Json:
+        echo = self._echoes[answer.index // self._generation.n] if self._echoes else ""
+        scores = self._take_scores(answer)
+        echoed = self._echoed_logprobs(answer, scores, len(echo)) if self._echoes and self._with_logprobs else None
+        self._offsets[answer.index] = len(echo)
+        choice = self._next_choice(answer, piece)
+        choice["text"] = echo + piece.text
+        if echoed:
+            choice["logprobs"] = {name: [*echoed[name], *own] for name, own in choice["logprobs"].items()}
+        if self._with_ids:
+            choice["prompt_token_ids"] = list(answer.prompt.work.prompt_ids)
+        if self._fields.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._by_token_id(scores)
+        return choice
+
+    def _echoed_logprobs(self, answer: Answer, scores: Sequence[TokenLogprobs], length: int) -> Json:
+        """Nothing comes before the first token to predict it. `length` is that of the prompt's text."""
+        first = TokenLogprobs(chosen=Logprob(token_id=answer.prompt.work.prompt_ids[0]))
+        spell([first], answer.prompt.token_bytes)
+        self._offsets[answer.index] = 0
+        logprobs = self._logprobs(answer, [first, *scores])
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        added = max(0, self._offsets[answer.index] - length)  # By the tokenizer, in front: BOS, or a space.
+        logprobs["text_offset"] = [max(0, offset - added) for offset in logprobs["text_offset"]]
+        return logprobs
+
+    def _logprobs(self, answer: Answer, entries: Sequence[TokenLogprobs]) -> Json:
+        offset, offsets, tops, most = self._offsets[answer.index], [], [], self._fields.logprobs
         for entry in entries:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.utf8)  # The characters that it starts.
-            tops.append({_distinct_name(each): each.logprob for each in (*entry.top, entry.chosen)})
+            offsets.append(offset)
+            offset += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.utf8)  # The characters that it starts.
+            tops.append({self._key(each): each.logprob for each in (*entry.top[:most], entry.chosen)})
+        self._offsets[answer.index] = offset
         return {
-            "tokens": [_distinct_name(entry.chosen) for entry in entries],
+            "tokens": [self._key(entry.chosen) for entry in entries],
             "token_logprobs": [entry.chosen.logprob for entry in entries],
             "top_logprobs": tops,
             "text_offset": offsets,
         }
 
-    def _holder_of_prompt_ids(self, response: Json) -> Json:
-        choice: Json = response["choices"][0]
-        return choice
+    def _key(self, logprob: Logprob) -> str:
+        is_spelled = logprob.utf8 and not self._fields.return_tokens_as_token_ids
+        return distinct_name(logprob.utf8) if is_spelled else self._name(logprob)
 
 
-class ChatResponder(Responder):
+class ChatResponder(Responder[ChatRequest]):
     _whole_object, _chunk_object = "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, fields: ChatRequest, generation: Generation) -> None:
+        super().__init__(fields, generation)
+        last = fields.messages[-1]
+        continues = fields.continue_final_message or fields.add_generation_prompt is False
+        self._role = last.role if continues else "assistant"
+        self._echo = str(last.content) if fields.echo and last.role == self._role else ""
+        self._scores_are_due = fields.prompt_logprobs is not None
+
     def opening(self) -> list[Json]:
-        return [self._wrap({"delta": {"role": "assistant", "content": ""}}, Piece())]
+        delta, nothing = {"role": self._role, "content": self._echo}, Piece()
+        answers = self._generation.answers
+        chunks = [self._streamed(each, nothing, self._choice(each, nothing, "delta", delta, None)) for each in answers]
+        if self._with_ids:
+            chunks[0]["prompt_token_ids"] = list(answers[0].prompt.work.prompt_ids)
+        return chunks
 
-    def _content(self, piece: Piece, streamed: bool) -> Json:
-        if streamed:
-            return {"delta": {"content": piece.text}}
-        return {"message": {"role": "assistant", "content": piece.text}}
+    def chunk(self, answer: Answer, piece: Piece) -> Json:
+        delta: Json = {"content": piece.text}
+        if (piece.reasoning or piece.tool_calls) and (beside := self._beside_content(piece, streamed=True)):
+            delta = delta | beside if piece.text else beside
+        logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
+        chunk = self._streamed(answer, piece, self._choice(answer, piece, "delta", delta, logprobs))
+        if self._scores_are_due:
+            self._scores_are_due, chunk["prompt_logprobs"] = False, self._by_token_id(self._take_scores(answer))
+        return chunk
 
-    def _logprobs(self, entries: list[inference_pb2.TokenLogprobs]) -> Json:
-        def describe(each: inference_pb2.Logprob) -> Json:
-            return {"token": each.token, "logprob": each.logprob, "bytes": list(each.utf8)}
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        answers, choices = self._generation.answers, []
+        for answer, piece in zip(answers, pieces, strict=True):
+            content = self._echo + piece.text or (None if piece.tool_calls else "")
+            message = {"role": self._role, "content": content, **self._beside_content(piece, streamed=False)}
+            logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
+            choices.append(self._choice(answer, piece, "message", message, logprobs))
+        response = self._closed(choices)
+        if self._with_ids:
+            response["prompt_token_ids"] = list(answers[0].prompt.work.prompt_ids)
+        if self._scores_are_due:
+            response["prompt_logprobs"] = self._by_token_id(self._take_scores(answers[0]))
+        return response
+
+    def _beside_content(self, piece: Piece, streamed: bool) -> Json:
+        beside: Json = {}
+        if piece.reasoning and self._fields.include_reasoning is not False:
+            beside["reasoning"] = beside["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            beside["tool_calls"] = [_tool_call(call, streamed) for call in join_calls(piece.tool_calls)]
+        return beside
+
+    def _logprobs(self, entries: list[TokenLogprobs]) -> Json:
+        def describe(each: Logprob) -> Json:
+            return {"token": self._name(each), "logprob": each.logprob, "bytes": list(each.utf8)}
 
         return {"content": [describe(e.chosen) | {"top_logprobs": [describe(top) for top in e.top]} for e in entries]}
 
-    def _holder_of_prompt_ids(self, response: Json) -> Json:
-        return response
 
-
-def _distinct_name(logprob: inference_pb2.Logprob) -> str:
+def distinct_name(utf8: bytes) -> str:
     """These names are keys, so parts of characters must not all read U+FFFD. OpenAI writes them as bytes:\\xNN."""
-    if not logprob.utf8 or logprob.token.encode() == logprob.utf8:
-        return logprob.token
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.utf8)
+    try:
+        return utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
+
+
+def _tool_call(call: ToolCall, streamed: bool) -> Json:
+    """Clients join every string of a stream's entries, so only a call's first has its id and its name."""
+    described: Json = {"index": call.index} if streamed else {}
+    if not call.id:
+        return described | {"function": {"arguments": call.arguments}}
+    return described | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,100 @@
+"""The OpenAPI document, made from the table of routes and the declarations of their requests."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ... import __version__
+from ...common.request_limits import RANGES
+from .access import Handler
+from .declarations import Json
+from .fields import Declaration
+
+_SCHEMAS = "#/components/schemas/{name}"
+_JSON = "application/json"
+
+
+class Route(NamedTuple):
+    path: str  # As aiohttp spells it.
+    handler: Handler
+    summary: str
+    body: type[Declaration] | None = None  # With one, it is a POST.
+    is_open: bool = False  # It needs no key.
+    media_type: str = _JSON
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(msgspec.Struct):
+    error: Error
+
+
+def describe_api(routes: Sequence[Route], has_key: bool) -> Json:
+    _, schemas = msgspec.json.schema_components(
+        [ErrorResponse, *filter(None, (r.body for r in routes))], ref_template=_SCHEMAS
+    )
+    for declaration in _descendants(Declaration):
+        if schema := schemas.get(declaration.__name__):
+            _add_limits(schema["properties"], declaration)
+    paths = {}
+    for route in routes:
+        operation = _operation(route) | ({"security": [{"key": []}]} if has_key and not route.is_open else {})
+        paths[re.sub(r":[^}]*", "", route.path)] = {"post" if route.body else "get": operation}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Tokenyard", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _operation(route: Route) -> Json:
+    streams = route.body and "stream" in route.body.__struct_fields__
+    content: Json = {route.media_type: {}} | ({"text/event-stream": {}} if streams else {})
+    operation: Json = {
+        "operationId": route.handler.__name__,
+        "summary": route.summary,
+        "responses": {
+            "200": {"description": route.summary, "content": content},
+            "default": {"description": "An error.", "content": _json_of(ErrorResponse)},
+        },
+    }
+    if route.body:
+        operation["requestBody"] = {"required": True, "content": _json_of(route.body)}
+    if names := re.findall(r"{(\w+)", route.path):
+        operation["parameters"] = [
+            {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
+        ]
+    return operation
+
+
+def _json_of(kind: type) -> Json:
+    return {_JSON: {"schema": {"$ref": _SCHEMAS.format(name=kind.__name__)}}}
+
+
+def _add_limits(properties: Json, declaration: type[Declaration]) -> None:
+    """JSON Schema applies a bound only to values of its own type, so it can stand beside a union."""
+    for name, schema in properties.items():
+        if name in RANGES and {"type": "boolean"} not in schema.get("anyOf", ()):
+            low, high, low_is_allowed = RANGES[name]
+            schema["minimum" if low_is_allowed else "exclusiveMinimum"] = 0 if name == "max_tokens" else low
+            if high < math.inf:
+                schema["maximum"] = high
+        if name in declaration.most:
+            schema["maxItems"] = declaration.most[name]
+    for name, harmless in declaration.lacking.items():
+        properties[name] = {"enum": [None, *harmless], "description": "Not supported, but for these values."}
+
+
+def _descendants(kind: type[Any]) -> Iterator[type[Declaration]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)

@@ -1,0 +1,1 @@
+"""Images: from the URLs in a request to bytes, and the memory that they take."""

@@ -1,0 +1,72 @@
+"""An image's bytes, from a data: or a file: URL."""
+
+import binascii
+import os
+import stat
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from ...common.request_limits import MAX_IMAGE_BYTES
+
+_LONGEST_HEADER = 256
+
+
+class BadImage(Exception):
+    """The message says why. Whoever catches it knows which image."""
+
+
+def check_size(size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise BadImage(f"the image is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
+
+
+def read_data_url(url: str) -> bytes:
+    """The type that it declares is not read: the bytes say what they are."""
+    if (comma := url.find(",", 0, _LONGEST_HEADER)) < 0 or not url[:comma].lower().endswith(";base64"):
+        raise BadImage("a data: URL must start like data:image/png;base64,")
+    check_size(len(url) // 2)  # Before any work. Line breaks and escapes may pad a smaller one.
+    digits = url[comma + 1 :].encode()
+    if b"%" in digits:
+        digits = digits.replace(b"%2B", b"+").replace(b"%2F", b"/").replace(b"%3D", b"=")
+    digits = digits.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadImage("its data: URL is not valid base64") from None
+
+
+def read_file_url(url: str, folder: Path | None) -> bytes:
+    """`folder` has no links in its path. Nothing is said of what lies outside it, not even whether it exists."""
+    if folder is None:
+        raise BadImage("a file: URL needs a server with --allowed-local-media-path")
+    try:
+        parts = urlsplit(url)
+        if unquote(parts.netloc) not in ("", "localhost") or not parts.path.startswith("/"):
+            raise BadImage("a file: URL must start with file:///")
+        names = Path(os.path.realpath(os.fsdecode(unquote_to_bytes(parts.path)))).relative_to(folder).parts
+    except (ValueError, OSError):
+        raise BadImage("its file is not within --allowed-local-media-path") from None
+    try:
+        descriptor = _open_within(folder, names)
+        try:
+            if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                raise BadImage("its file: URL does not name a plain file")
+            check_size(status.st_size)
+            with open(descriptor, "rb", closefd=False) as file:
+                return file.read(status.st_size)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise BadImage(f"its file cannot be read: {error.strerror}") from None
+
+
+def _open_within(folder: Path, names: tuple[str, ...]) -> int:
+    """A step at a time, following no link: one may have been put there since the path was resolved."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    for name in names:
+        try:
+            inner = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor

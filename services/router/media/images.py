@@ -1,0 +1,118 @@
+"""Turns the image URLs of a conversation into bytes, which are all that a tokenizer is given."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from pathlib import Path
+
+from ...common.errors import Diagnosis, RequestError, quoted
+from ...common.request_limits import MAX_FETCH_SECONDS, MAX_REQUEST_BYTES
+from ...common.settings import RouterSettings
+from ...protocol.common_pb2 import ContentPart, Message
+from .files import BadImage, check_size, read_data_url, read_file_url
+from .memory import Claim, Memory
+from .web import fetch, host_name
+
+_LOADS_AT_ONCE = 8  # For one request.
+_LONGEST_URL = 16 * 1024  # But for data: URLs.
+
+
+class Images:
+    def __init__(self, settings: RouterSettings, memory: Memory) -> None:
+        self._memory = memory
+        self._hosts = frozenset(map(_allowed_host, settings.allowed_media_domains))
+        self._folder = _allowed_folder(settings.allowed_local_media_path) if settings.allowed_local_media_path else None
+
+    @contextlib.asynccontextmanager
+    async def loaded(self, messages: Sequence[Message], most: int, lasting: Claim | None = None) -> AsyncIterator[None]:
+        """Change `messages` in place. Their bytes count against the memory until the block ends.
+
+        `lasting` is charged for the images that came within the request, whose sender holds it until it is answered.
+        """
+        parts = {
+            f"messages[{i}].content[{j}]": part
+            for i, message in enumerate(messages)
+            for j, part in enumerate(message.parts)
+            if part.WhichOneof("part") in ("image", "image_url")
+        }
+        if len(parts) > most:
+            reason = f"this server takes at most {most} in a prompt, and there are {len(parts)} images"
+            raise RequestError(list(parts)[most], reason if most else "this server's model takes no images")
+        claim = Claim(self._memory)
+        try:
+            if parts:
+                (lasting or claim).grow(sum(len(part.image) + len(part.image_url) for part in parts.values()))
+                await self._load_all(parts, claim)
+            yield
+        finally:
+            claim.release()
+
+    async def _load_all(self, parts: dict[str, ContentPart], claim: Claim) -> None:
+        """Side by side. The first that fails ends the others."""
+        deadline, turns = asyncio.get_running_loop().time() + MAX_FETCH_SECONDS, asyncio.Semaphore(_LOADS_AT_ONCE)
+        most = claim.size + MAX_REQUEST_BYTES
+
+        def count(size: int) -> None:
+            if claim.size + size > most:
+                raise BadImage(f"with it, the request's images are over the limit of {MAX_REQUEST_BYTES >> 20} MiB")
+            claim.grow(size)
+
+        async def load(field: str, part: ContentPart) -> None:
+            try:
+                async with turns:
+                    if part.HasField("image_url"):
+                        part.image = await self._read(part.image_url, deadline, count)
+                    else:
+                        count(len(part.image))
+                check_size(len(part.image))
+            except BadImage as error:
+                raise RequestError(field, str(error)) from None
+            except TimeoutError:
+                raise RequestError(field, f"the image did not arrive within {MAX_FETCH_SECONDS} s") from None
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for field, part in parts.items():
+                    tasks.create_task(load(field, part))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _read(self, url: str, deadline: float, count: Callable[[int], None]) -> bytes:
+        scheme = url[:6].lower()
+        if scheme.startswith("data:"):
+            image = await asyncio.to_thread(read_data_url, url)
+        elif not scheme.startswith(("http:", "https:", "file:")):
+            raise BadImage(f"its URL must start with data:, http:, https: or file:, and {quoted(url[:40])} does not")
+        elif len(url) > _LONGEST_URL:
+            raise BadImage(f"its URL has more than {_LONGEST_URL} characters")
+        else:
+            async with asyncio.timeout_at(deadline):
+                if not scheme.startswith("file:"):
+                    return await fetch(url, self._hosts, count)
+                image = await asyncio.to_thread(read_file_url, url, self._folder)
+        count(len(image))
+        return image
+
+
+def _allowed_host(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if "*" not in text and (host := host_name(text)):
+            return host
+    raise Diagnosis(
+        f"{quoted(text)} is not a host",
+        where="reading --allowed-media-domains",
+        because="it takes whole names or addresses, with no scheme, port, path or wildcard",
+        fix="give each as images.example.com is written",
+    )
+
+
+def _allowed_folder(text: str) -> Path:
+    if not os.path.isdir(text):
+        raise Diagnosis(
+            f"{text} is not a folder",
+            where="reading --allowed-local-media-path",
+            because="images are read only from within that folder, by the router",
+            fix="name a folder on the router's machine",
+        )
+    return Path(text).resolve()

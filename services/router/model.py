@@ -1,0 +1,49 @@
+"""A served model: what its workers and its tokenizers say of it, put together."""
+
+from dataclasses import dataclass
+
+from ..common import request_limits as limits
+from ..common.errors import RequestError, unavailable
+from ..protocol import inference_pb2, tokenizer_pb2, worker_pb2
+from .dispatcher import Dispatcher
+from .text_relay import TextRelay
+
+
+@dataclass(frozen=True)
+class Model:
+    dispatcher: Dispatcher
+    worker: worker_pb2.WorkerInfo
+    vocab_size: int
+    eos_ids: list[int]
+    max_images: int
+
+    @classmethod
+    def of(cls, dispatcher: Dispatcher) -> "Model":
+        worker, text = dispatcher.info, dispatcher.text
+        if text and text.given_up:
+            raise unavailable("no tokenizer is ready")
+        tokenizer = (text and text.info) or tokenizer_pb2.TokenizerInfo(vocab_size=worker.model.vocab_size)
+        vocab_size = min(worker.model.vocab_size, tokenizer.vocab_size)
+        eos_ids = [token for token in (*worker.eos_token_ids, *tokenizer.eos_token_ids) if token < vocab_size]
+        return cls(dispatcher, worker, vocab_size, eos_ids, limits.MAX_IMAGES)
+
+    @property
+    def tokenize_limit(self) -> int:
+        return max(limits.MAX_TOKENIZE_TOKENS, self.worker.model.max_model_len)
+
+    def describe(self) -> inference_pb2.GetModelInfoResponse:
+        info = inference_pb2.GetModelInfoResponse()
+        info.CopyFrom(self.worker.model)
+        info.vocab_size = self.vocab_size
+        return info
+
+    def text(self, name: str, what: str = "it") -> TextRelay:
+        if self.dispatcher.text is None:
+            raise RequestError(name, f"{what} needs a tokenizer, and this server runs with --skip-tokenizer-init")
+        return self.dispatcher.text
+
+    async def encode(self, request: tokenizer_pb2.EncodeRequest) -> tokenizer_pb2.EncodeResponse:
+        reply: tokenizer_pb2.EncodeResponse = await self.text("Tokenize").call("Encode", request)
+        if reply.HasField("refusal"):
+            raise RequestError.from_proto(reply.refusal)
+        return reply

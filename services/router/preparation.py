@@ -1,0 +1,127 @@
+"""From a checked request to the record of its prompt: tokens, images, constraints and settled defaults."""
+
+from ..common import request_limits as limits
+from ..common.block_hashes import hash_salt
+from ..common.errors import RequestError
+from ..protocol import common_pb2, tokenizer_pb2, worker_pb2
+from ..protocol.inference_pb2 import GenerateRequest
+from .answer import Prompt
+from .checks import is_structured, skips_special_tokens
+from .media.images import Images
+from .media.memory import Claim
+from .model import Model
+
+_TEXT_FIELDS = ("stop", "skip_special_tokens", "include_stop_str_in_output", "bad_words", "structured_output")
+_PROMPT_TAIL = 16  # Tokens: more than a character's bytes and a template's run of special tokens.
+
+
+class Preparation:
+    """For the prompts of one request, which share its settings."""
+
+    def __init__(
+        self,
+        settings: GenerateRequest,
+        n: int,
+        model: Model,
+        images: Images,
+        claim: Claim,
+        traceparent: str,
+        default_max_tokens: int | None,
+    ) -> None:
+        self._settings, self._n = settings, n
+        self._model, self._images, self._claim, self._traceparent = model, images, claim, traceparent
+        self._context = model.worker.model.max_model_len
+        defaults = (default_max_tokens, model.worker.default_sampling.max_tokens)
+        self._default_max_tokens = min(filter(None, defaults), default=0)
+        self._first: tokenizer_pb2.EncodeResponse | None = None  # Its constraints and its parsing hold for all.
+        self._prompt_logprobs = 0
+
+    async def prompt(self, request: GenerateRequest, seed: int) -> Prompt:
+        """Only its prompt is read. `seed` is for a request that has none."""
+        model, asked, kept = self._model, self._settings.sampling, self._kept_tokens()
+        field = "token_ids" if request.token_ids else "messages" if request.messages else "prompt"
+        encoded = await self._encode(request, kept)
+        first = self._first = self._first or encoded
+        ids = (request.token_ids[-kept:] if kept else request.token_ids) or encoded.token_ids
+        limits.check_length(field, len(ids), asked.max_tokens if asked.HasField("max_tokens") else None, self._context)
+        limits.check_token_ids(field, ids, model.vocab_size)
+        if is_scored := asked.HasField("prompt_logprobs"):
+            self._count_prompt_logprobs(self._n * len(ids) * (asked.prompt_logprobs + 1))
+
+        sampling = self._settle(asked, self._context - len(ids), seed)
+        opening = tokenizer_pb2.OpenAnswer(
+            prompt_tail=ids[-_PROMPT_TAIL:],
+            stop=sampling.stop,
+            stop_token_ids=sampling.stop_token_ids,
+            skip_special_tokens=skips_special_tokens(sampling),
+            include_stop_str_in_output=sampling.include_stop_str_in_output,
+            min_tokens=sampling.min_tokens,
+            parsing=first.parsing if first.HasField("parsing") else None,
+            traceparent=self._traceparent,
+        )
+        for name in _TEXT_FIELDS:
+            sampling.ClearField(name)
+        work = worker_pb2.WorkRequest(
+            prompt_ids=ids,
+            sampling=sampling,
+            vocab_size=model.vocab_size,
+            priority=self._settings.priority,
+            cache_salt=hash_salt(self._settings.cache_salt),
+            traceparent=self._traceparent,
+            constraints=first.constraints if first.HasField("constraints") else None,
+            image_places=encoded.image_places,
+        )
+        text = model.dispatcher.text
+        images = {image.hash: self._claim.keep(image.hash, image.SerializeToString) for image in encoded.images}
+        spellings = await text.spellings() if text and (is_scored or work.constraints.grammar) else None
+        rules = text.text_rules if text else ""
+        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, is_cut=len(ids) == kept)
+
+    def _kept_tokens(self) -> int:
+        """0 for all."""
+        if (kept := self._settings.truncate_prompt_tokens) != -1:
+            return kept
+        asked = self._settings.sampling
+        answer = asked.max_tokens if asked.HasField("max_tokens") else max(1, asked.min_tokens)
+        if not asked.HasField("max_tokens") and self._default_max_tokens < self._context:
+            answer = max(answer, self._default_max_tokens)
+        return max(1, self._context - answer)
+
+    async def _encode(self, request: GenerateRequest, kept: int) -> tokenizer_pb2.EncodeResponse:
+        asked = self._settings.sampling
+        asks_constraints = self._first is None and (is_structured(asked) or bool(asked.bad_words))
+        if request.token_ids and not asks_constraints:
+            return tokenizer_pb2.EncodeResponse()
+        asking = tokenizer_pb2.EncodeRequest(
+            max_tokens=self._context, is_context=True, truncate_to=kept, traceparent=self._traceparent
+        )
+        if asks_constraints:
+            asking.bad_words.extend(asked.bad_words)
+            if is_structured(asked):
+                asking.structured_output.CopyFrom(asked.structured_output)
+        if not request.token_ids:
+            asking.input.prompt = request.prompt
+            asking.input.messages.extend(request.messages)
+            if request.HasField("chat"):
+                asking.input.chat.CopyFrom(request.chat)
+            if self._settings.HasField("add_special_tokens"):
+                asking.input.add_special_tokens = self._settings.add_special_tokens
+        async with self._images.loaded(asking.input.messages, self._model.max_images, self._claim):
+            return await self._model.encode(asking)
+
+    def _settle(self, asked: common_pb2.Sampling, room: int, seed: int) -> common_pb2.Sampling:
+        sampling = common_pb2.Sampling(seed=seed)
+        sampling.MergeFrom(self._model.worker.default_sampling)
+        sampling.max_tokens = min(room, max(self._default_max_tokens or room, asked.min_tokens))
+        sampling.MergeFrom(asked)
+        if sampling.min_tokens > sampling.max_tokens:
+            raise RequestError("min_tokens", f"it is {sampling.min_tokens}, and the context has room for only {room}")
+        if not sampling.ignore_eos:
+            sampling.stop_token_ids.extend(self._model.eos_ids)
+        return sampling
+
+    def _count_prompt_logprobs(self, count: int) -> None:
+        self._prompt_logprobs += count
+        if self._prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
+            reason = f"over all tokens, alternatives and choices, they would pass {limits.MAX_PROMPT_LOGPROBS}"
+            raise RequestError("prompt_logprobs", reason)
