@@ -77,7 +77,7 @@ class Inference:
         model = self._find(request.model)
         check_input(request, ("prompt", "messages"))
         model.text("Tokenize")
-        asking = tokenizer_pb2.EncodeRequest(input=request, max_tokens=model.tokenize_limit)
+        asking = tokenizer_pb2.EncodeRequest(input=request, max_tokens=model.tokenize_limit, only_ids=True)
         async with self._images.loaded(asking.input.messages, model.max_images):
             return list((await model.encode(asking)).token_ids)
 

@@ -25,7 +25,7 @@ class Model:
         tokenizer = (text and text.info) or tokenizer_pb2.TokenizerInfo(vocab_size=worker.model.vocab_size)
         vocab_size = min(worker.model.vocab_size, tokenizer.vocab_size)
         eos_ids = [token for token in (*worker.eos_token_ids, *tokenizer.eos_token_ids) if token < vocab_size]
-        return cls(dispatcher, worker, vocab_size, eos_ids, limits.MAX_IMAGES)
+        return cls(dispatcher, worker, vocab_size, eos_ids, min(tokenizer.max_images, limits.MAX_IMAGES))
 
     @property
     def tokenize_limit(self) -> int:

@@ -49,9 +49,10 @@ POLICIES: dict[str, Callable[[Answer, Sequence[C]], C]] = {"cache": by_cache, "r
 def _cached_tokens(answer: Answer, tokens: list[int], worker: Candidate) -> int:
     """Blocks are hashed only as far as some worker has them."""
     hashes, size, blocks = answer.block_hashes, worker.block_size, 0
+    work = answer.prompt.work
     while blocks < (len(tokens) - 1) // size:
         if blocks == len(hashes):
-            extend_hashes(hashes, tokens, blocks + 1, size, answer.prompt.work.cache_salt)
+            extend_hashes(hashes, tokens, blocks + 1, size, work.cache_salt, work.image_places)
         if block_key(hashes[blocks]) not in worker.cached:
             break
         blocks += 1

@@ -17,6 +17,7 @@ from ..common.request_limits import MAX_REQUEST_BYTES
 from ..common.settings import PeerSettings, RouterSettings
 from ..common.tls import front_identity
 from ..common.tracing import Tracer
+from ..common.watchdog import watch_loop
 from .fleet import Fleet
 from .grpc_door import SERVICE, InferenceService, KeyCheck
 from .http.app import SECONDS_FOR_LAST_WRITES, make_runner
@@ -92,4 +93,4 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     loop, longest = asyncio.get_running_loop(), settings.shutdown_timeout + 3 * SECONDS_FOR_LAST_WRITES
     shutdown.before_exit(lambda: concurrent.futures.wait([asyncio.run_coroutine_threadsafe(drain(), loop)], longest))
     reporter.listening(grpc_port, runner.addresses[0][1])
-    await asyncio.gather(fleet.run(), follow_peers())
+    await asyncio.gather(fleet.run(), follow_peers(), watch_loop("router", settings.hang_timeout))

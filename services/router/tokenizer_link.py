@@ -17,6 +17,7 @@ from .logprobs import each_logprob, spell
 CRASHES_BEFORE_TRIAL = 2
 
 _CONVERSATIONS_WITH_IMAGES_AT_ONCE = 4
+_GRAMMARS_AT_ONCE = 8
 
 
 class TokenizerLost(Exception):
@@ -61,6 +62,7 @@ class TokenizerLink(Link):
         self._session = self._drained_session = object()
         # Long prompts wait here. In the tokenizer, each would hold one of the threads that short ones need.
         self._long_turn = asyncio.Lock()
+        self._grammar_turn = asyncio.Semaphore(_GRAMMARS_AT_ONCE)
         self._image_turn = asyncio.Semaphore(_CONVERSATIONS_WITH_IMAGES_AT_ONCE)
 
     @property
@@ -114,7 +116,10 @@ class TokenizerLink(Link):
     def _turn_to_encode(self, request: tokenizer_pb2.EncodeRequest) -> contextlib.AbstractAsyncContextManager[None]:
         if any(part.HasField("image") for message in request.input.messages for part in message.parts):
             return self._image_turn
-        return self._long_turn if request.ByteSize() > SHORT_PROMPT_BYTES else contextlib.nullcontext()
+        if request.ByteSize() > SHORT_PROMPT_BYTES:
+            return self._long_turn
+        has_grammar = request.HasField("structured_output") or request.input.chat.tools
+        return self._grammar_turn if has_grammar else contextlib.nullcontext()
 
     def _beat(self) -> None:
         if not self._calls:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from tests.faults import rig
 from tests.support import rigged
 from tests.support.servers import Processes, free_port, health, only_diagnosis, read_response, wait_for
 
@@ -63,14 +64,14 @@ def test_an_answer_outlives_a_killed_a_drained_and_a_frozen_worker(worker, route
     stream = front.stream(**REQUEST)
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP):
         stream.read(front.metric("vllm:generation_tokens_total") + 5)
-        (victim := holder(front, workers)).popen.send_signal(number)
+        rig.send_signal(victim := holder(front, workers), number)
         if number == signal.SIGTERM:
             assert victim.wait() == 0
         wait_for(lambda victim=victim: victim.address not in front.peers(), "the loss to be seen")
     brake.unlink()
     assert stream.whole() == plain
     assert [front.metric("tokenyard_requests_moved_total", cause=cause) for cause in ("crash", "drain")] == [2, 1]
-    victim.popen.send_signal(signal.SIGCONT)
+    rig.send_signal(victim, signal.SIGCONT)
     front.process.expect(f"(?s){victim.address}: it has made no progress for 2 s.*{victim.address} works now")
 
 
@@ -159,7 +160,7 @@ def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, route
     bystanders = [each.stream(**REQUEST).read(1) for each in (front, other)]
     poison = front.send("/v1/completions", {"prompt": rigged.CRASH})
     for _ in range(3):
-        assert victim.wait() == 70
+        assert victim.wait() == 1 and "it exited with status 70" in victim.output
         victim = victim.again()
     brake.unlink()
     response = poison.getresponse()

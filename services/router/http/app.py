@@ -30,6 +30,7 @@ from .access import Handler, allow_origins, require_key
 from .body import LARGE_BODY_BYTES, TooLarge, read_body
 from .declarations import Json
 from .openapi import Route, describe_api
+from .page import add_page
 from .requests import HttpRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize, respell
 from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
 
@@ -62,7 +63,7 @@ _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache
 def make_runner(inference: Inference, metrics: CollectorRegistry, settings: RouterSettings) -> web.AppRunner:
     routes = _Routes(inference, metrics, bool(settings.api_key)).table
     app = web.Application(middlewares=[_json_errors])
-    open_routes: set[web.AbstractResource | None] = set()
+    open_routes = add_page(app)
     for route in routes:
         added = (app.router.add_post if route.body else app.router.add_get)(route.path, route.handler)
         open_routes |= {added.resource} if route.is_open else set()
