@@ -190,6 +190,7 @@ def chain(length):
         ({"regex": "(?=a)"}, "look-around"),
         ({"regex": "(a"}, "unclosed group"),
         ({"choice": {}}, "at least one"),
+        ({"grammar": "start: a\na[lazy, temperature=0]: /a/"}, "the option temperature"),
         ({"grammar": "start: gone"}, "gone"),
         ({"grammar": "root ::= gone"}, "GBNF: Rule 'gone' not found"),
         ({"grammar": chain(20_000)}, "nested too deeply"),

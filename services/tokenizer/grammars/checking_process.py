@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import resource
 import signal
 import sys
@@ -11,6 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 _STACK_BYTES = 1 << 20  # Less than any thread of a worker has, so what passes here cannot crash one.
+# llguidance takes these options of a rule, and leaves their work to the sampler.
+_UNOBEYED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[(?:[^\]\n]*,)? *(temperature|stop) *=", re.MULTILINE)
 
 
 class _Tokens:
@@ -34,6 +37,8 @@ def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[s
         parts = [{"name": name, "lark_grammar": any_to_lark(text)} for name, text in others.items()]
     except Exception as error:  # It raises plain exceptions.
         return "", f'it has no "start:" rule, so it was read as GBNF: {error or type(error).__name__}'
+    if option := _UNOBEYED.search("\n".join(part["lark_grammar"] for part in parts)):
+        return "", f"a rule cannot have the option {option[1]}"
     grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
