@@ -97,7 +97,9 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     # A pipeline changes no bit, unless its stages run on different kernels.
     kernels = identities[0] if len(set(identities)) == 1 else (identities, place.partition)
     sums = (layout.parts, layout.parts <= 2 or settings.reproducible)
-    everything = (sorted(digests.items()), blueprint.identity(place, length), blueprint.dtype, kernels, sums)
+    encoder = weights.encoder() if isinstance(weights, NativeWeights) else None
+    code = (kernels, encoder and encoder.identity, sums)
+    everything = (sorted(digests.items()), blueprint.identity(place, length), blueprint.dtype, code)
     about = inference_pb2.GetModelInfoResponse(
         names=settings.served_model_name or [described.source.name],
         architecture=model.name,
@@ -122,7 +124,6 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     scheduler = Scheduler(
         blocks, settings.max_num_seqs, spread.step_tokens, settings.enable_prefix_caching, layout.stages
     )
-    encoder = weights.encoder() if isinstance(weights, NativeWeights) else None
     return LoadedModel(Engine(scheduler, group.lead(runner), encoder), runner, info, summary)
 
 

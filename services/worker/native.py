@@ -15,7 +15,6 @@ from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
 from .checkpoint.names import rename_tensors
 from .checkpoint.plan import Plan, make_plan, random_plan
 from .dtypes import BFLOAT16, DTYPES, DType
-from .engine.images import Encoder
 from .models import describe_model
 from .models.architecture import Architecture
 from .models.config import Config
@@ -23,6 +22,7 @@ from .models.decoder import Decoder
 from .models.layers import list_parameters, skip_rules
 from .parallel.layout import Share, check_layout, share_of
 from .vision import new_encoder
+from .vision.encoder import TowerEncoder
 
 if TYPE_CHECKING:
     from .parallel.team import Team
@@ -133,7 +133,7 @@ class NativeWeights:
     def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
         return read_weights(self._plan, self._weights, self._backend, read, progress)
 
-    def encoder(self) -> Encoder | None:
+    def encoder(self) -> TowerEncoder | None:
         """Once the weights are in."""
         return new_encoder(self._model, self._weights, self._backend)
 
