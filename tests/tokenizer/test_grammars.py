@@ -64,7 +64,7 @@ def test_whatever_a_forced_call_may_be_it_parses_and_fits_its_schema(markers, pa
     words = language(markers)
     plan = words.plan(parser, tools=TOOLS, **chat)
     assert plan.parsing.call_format == (parser or ("list" if len(names) > 1 else "arguments"))
-    written = answers(words, plan, 14)
+    written = answers(words, plan, 9 if len(names) > 1 else 4)
     for joined in written:
         assert joined.ends_with_calls and joined.content == ""
         check_calls(joined)

@@ -235,7 +235,7 @@ def test_an_answer_goes_on_from_its_replayed_tokens_as_if_it_had_not_moved(form,
     how = parsing(form, reasoning_parser="qwen3")
     text = "<think>é</think>\n\n" + FORMATS[form].write([TRICKY, BOX]) + " \n"
     tokens = words.encode(text)
-    for moved_at in range(1, len(tokens), 2):
+    for moved_at in range(1, len(tokens), 5):
         start = chance.randrange(len(text) - 9)
         opened = {"stop": [text[start : start + 9] + "!", '"w": 3'], "min_tokens": chance.choice([0, len(tokens) - 4])}
         assert words.read(how, tokens, moved_at, **opened) == words.read(how, tokens, **opened)

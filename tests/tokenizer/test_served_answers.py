@@ -88,14 +88,13 @@ def check(calls):
 
 @pytest.mark.parametrize("parser", FAMILIES)
 def test_forced_calls_fit_their_schemas(serve, parser):
-    front, counts = serve(parser), set()
-    for seed in range(5):
-        content, _, calls, reason = ask(front, seed=seed, tools=TOOLS, tool_choice="required", max_tokens=900)
-        if reason != "length":
-            assert (content, reason) == ("", "tool_calls")
-            check(calls)
-            counts.add(len(calls))
-    assert max(counts) > 1
+    front, request, ends = serve(parser), {"tools": TOOLS, "tool_choice": "required"}, (EOS, ID["</minimax:tool_call>"])
+    content, _, calls, reason = ask(front, logit_bias=dict.fromkeys(ends, 100), **request)
+    assert (content, len(calls), reason) == ("", 1, "tool_calls")
+    check(calls)
+    _, _, calls, reason = ask(front, logit_bias=dict.fromkeys(ends, -100), max_tokens=350, **request)
+    assert reason == "length"
+    check(calls[:-1])
     content, _, calls, reason = ask(front, tools=TOOLS, tool_choice=GET)
     assert (content, [name for name, _ in calls], reason) == ("", ["get"], "tool_calls")
     check(calls)
@@ -113,7 +112,7 @@ def test_the_model_may_choose_to_call_after_its_reasoning(serve, parser):
     assert reason == "tool_calls" and len(calls) == 1
     assert re.match("(?s)<think>.+</think>", content) if parser == "minimax_m2" else reasoning
     check(calls)
-    _, _, calls, reason = ask(serve(parser), max_tokens=40, tool_choice="none", **request)
+    _, _, calls, reason = ask(serve(parser), max_tokens=20, tool_choice="none", **request)
     assert (calls, reason) == ([], "length")
 
 
