@@ -40,7 +40,12 @@ class CpuBackend(Backend):
     def new_matrix(self, shape: tuple[int, ...], gated: bool) -> native.Matrix:
         outputs, inputs = shape
         address = self._arena.allocate(round_up(outputs, native.PANEL) * inputs * self.dtype.size)
-        return native.Matrix(address, outputs, inputs, native.TYPE_CODES[self.dtype], gated)
+        flags = np.zeros(round_up(outputs, native.PANEL) // native.PANEL, np.uint8)  # See kernels/compact.h.
+        matrix = native.Matrix(
+            address, outputs, inputs, native.TYPE_CODES[self.dtype], gated, compact=flags.ctypes.data
+        )
+        matrix.kept_alive = flags
+        return matrix
 
     def write_rows(self, matrix: native.Matrix, first_row: int, rows: RawArray) -> None:
         kernels, bits, code = self.kernels, rows.bits, native.TYPE_CODES[rows.dtype]

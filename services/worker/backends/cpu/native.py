@@ -48,7 +48,7 @@ class Matrix(ctypes.Structure):
         ("data", c_void_p),
         *_fields(c_int32, "outputs inputs type gated group experts"),
         ("place_bytes", c_int64),
-        *_fields(c_void_p, "places orders"),
+        *_fields(c_void_p, "places orders compact"),
     )
 
 
