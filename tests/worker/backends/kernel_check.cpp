@@ -55,9 +55,10 @@ struct OwnedBatch : Batch {
 
 void check_linear(Type type, bool gated, int rows, int width, int inputs) {
   const int outputs = gated ? 2 * width : width;
-  const std::vector<float> weights = randoms(outputs * inputs), bias = randoms(outputs);
+  std::vector<float> weights = randoms(outputs * inputs), bias = randoms(outputs);
+  for (float& weight : weights) weight = weight == 0 && generator() % 4 ? 0.5f : weight;  // Few are out of the window.
   std::vector<char> packed(round_up(outputs, kPanel) * inputs * (type == kFloat32 ? 4 : 2));
-  const Matrix matrix{packed.data(), outputs, inputs, type, gated};
+  Matrix matrix{packed.data(), outputs, inputs, type, gated};
   write_rows(pool, matrix, 0, outputs, weights.data(), kFloat32);
   if (type != kFloat32) {  // Rows that need no converting take a faster path, from wherever they start.
     std::vector<uint16_t> narrow(weights.size());
@@ -73,6 +74,10 @@ void check_linear(Type type, bool gated, int rows, int width, int inputs) {
     write_rows(pool, matrix, 0, cut, narrow.data(), type);
     require(packed == converted, "rows as they are stored");
   }
+  std::vector<uint8_t> compact(ceil_div(outputs, kPanel));
+  matrix.compact = compact.data();
+  for (int again = 0; again < 2; again++) write_rows(pool, matrix, 0, outputs, weights.data(), kFloat32);
+  require(type != kBFloat16 || inputs != 400 || compact[0], "a panel is made compact");
   OwnedRows x(rows, inputs), out(rows, width), alone(1, width);
   for (float& value : x.values) value *= 1.1f;  // So that the order of the sums shows.
   linear(pool, out, x, matrix, bias.data());
@@ -251,6 +256,7 @@ int main() {
       for (bool gated : {false, true}) check_linear(type, gated, rows, 1 + generator() % 90, 1 + generator() % 70);
     }
   }
+  for (int rows : {1, 2, 3, 4, 5, 9}) check_linear(kBFloat16, rows % 2, rows, 33, 400);
   for (Type type : {kInt4, kInt8, kFloat8}) {
     for (int tokens : {1, 2, 30}) check_packed_experts(type, tokens, 1 + generator() % 70, 288, tokens == 2 ? 32 : 96);
   }

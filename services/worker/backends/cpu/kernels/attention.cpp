@@ -28,6 +28,44 @@ struct Task {
   int64_t parked;  // Where its partial result waits for the other segments' tasks, or -1 if it has all of them.
 };
 
+// The positions that a tile sees, counted from its segment's first.
+struct Span {
+  const int* blocks;
+  int kv_head, begin, end;
+  int pace;  // How many bytes of the next segment to fetch for each step of depth.
+};
+
+// Draws one KV head's blocks into the cache, a little at a time. They lie too far apart for the processor to guess.
+class BlockFetcher {
+ public:
+  BlockFetcher(const void* block_zero, int64_t stride, int size, const int* blocks, int count)
+      : block_zero_(reinterpret_cast<uintptr_t>(block_zero)),
+        stride_(stride),
+        size_(size),
+        next_(blocks),
+        end_(blocks + count) {}
+
+  // For a tile that goes `depth` deep, at `pace` bytes each.
+  ALWAYS_INLINE Lookahead take(int depth, int pace) {
+    if (next_ == end_) return {reinterpret_cast<uintptr_t>(this), 0};
+    const Lookahead ahead{block_zero_ + *next_ * stride_ + done_, pace};
+    if ((done_ += depth * pace) >= size_) next_++, done_ = 0;
+    return ahead;
+  }
+
+  void fetch_rest() {
+    for (; next_ != end_; next_++, done_ = 0) {
+      for (int at = done_; at < size_; at += kLine) prefetch(block_zero_ + *next_ * stride_ + at);
+    }
+  }
+
+ private:
+  uintptr_t block_zero_;
+  int64_t stride_;
+  int size_, done_ = 0;
+  const int *next_, *end_;
+};
+
 template <class T>
 class Attender {
  public:
@@ -40,7 +78,9 @@ class Attender {
     std::vector<Task>& tasks = task_buffer;
     const int64_t parked_floats = plan(pool.size(), tasks);
     float* parking = at_least(parking_buffer, parked_floats);
-    pool.for_each(tasks.size(), [&](int index) { run_task(tasks[index], parking); });
+    pool.for_each(tasks.size(), [&](int index) {
+      run_task(tasks[index], index + 1 < static_cast<int>(tasks.size()) ? &tasks[index + 1] : nullptr, parking);
+    });
     if (parked_floats == 0) return;
     const int together = ceil_div(tasks.size(), ceil_div(parked_floats, 1 << 15));
     pool.for_each(tasks.size(), together, [&](int index) { merge_parked(tasks[index], parking); });
@@ -88,7 +128,21 @@ class Attender {
     return parked;
   }
 
-  void run_task(const Task& task, float* parking) const {
+  // For the blocks of a segment that a task sees, or for none.
+  BlockFetcher fetcher(const Task* task, int segment) const {
+    if (!task) return {nullptr, 0, 0, nullptr, 0};
+    const Group& group = task->group;
+    const int first = std::max(segment * kSegment, first_visible(position_of(group, 0))) / kBlockSize;
+    const int last = std::min((segment + 1) * kSegment - 1, position_of(group, group.rows() - 1)) / kBlockSize;
+    return {attention_.keys<T>(0, group.kv_head), attention_.block_stride * int64_t{sizeof(T)},
+            attention_.head_elements() * int{sizeof(T)}, batch_.table.blocks(batch_.slots[group.first_token]) + first,
+            last + 1 - first};
+  }
+
+  // While it computes a segment, it fetches the next: its own, or the first of the task that is `likely` to follow.
+  void run_task(const Task& task, const Task* likely, float* parking) const {
+    thread_local const Task* foreseen = nullptr;
+    if (std::exchange(foreseen, likely) != &task) fetcher(&task, task.first_segment).fetch_rest();
     thread_local std::vector<float> buffer;
     const Group& group = task.group;
     const int rows = group.rows(), stride = partial_stride(), size = attention_.head_size;
@@ -102,38 +156,30 @@ class Attender {
       totals[row * stride + value_size_ + 1] = 0;
     }
     for (int segment = task.first_segment; segment < task.end_segment; segment++) {
+      BlockFetcher next = segment + 1 < task.end_segment ? fetcher(&task, segment + 1)
+                                                         : fetcher(likely, likely ? likely->first_segment : 0);
       for_row_tiles(rows, [&](int first, int count) {
         float* target = task.parked < 0 ? part : parking + task.parked + first * stride;
-        if (!attend_segment(group, first, count, segment, queries + first * stride, scores, target)) return;
+        if (!attend_segment(group, first, count, segment, queries + first * stride, scores, target, next)) return;
         for (int row = 0; row < count && task.parked < 0; row++)
           merge(totals + (first + row) * stride, part + row * stride);
       });
+      next.fetch_rest();
     }
     for (int row = 0; row < rows && task.parked < 0; row++) finish(head_of(out_, group, row), totals + row * stride);
   }
 
   // Writes a partial result for each of `count` rows. False means that none of them sees this segment.
   bool attend_segment(const Group& group, int first_row, int count, int segment, const float* queries, float* scores,
-                      float* parts) const {
+                      float* parts, BlockFetcher& next) const {
     const int base = segment * kSegment, stride = partial_stride();
     const int* blocks = batch_.table.blocks(batch_.slots[group.first_token]) + base / kBlockSize;
     const int begin = std::max(0, first_visible(position_of(group, first_row)) - base);
     const int end = std::min(kSegment, position_of(group, first_row + count - 1) + 1 - base);
     if (begin >= end) return false;
-    const int last_block = (end - 1) / kBlockSize;
-    const auto keys = [&](int block) { return attention_.keys<T>(blocks[std::min(block, last_block)], group.kv_head); };
-
     const int padded_begin = begin / kPanel * kPanel, padded_end = round_up(end, kPanel);
-    across_panel(count, [&](auto& zeroed) INLINED {
-      for (int at = padded_begin; at < padded_end; at += kPanel) {
-        const int block = at / kBlockSize, size = attention_.head_size;
-        if (group.tokens == 1 && zeroed.column == 0) prefetch_blocks(keys(block + 2), keys(block + 3));
-        Lookahead none{reinterpret_cast<uintptr_t>(queries), 0};
-        auto tile = zeroed;
-        tile.add(queries, stride, Panel<T, kBlockSize>{keys(block), keys(block + 1)}, size, none);
-        tile.store_to(scores + at, kScoreStride);
-      }
-    });
+    const Span span{blocks, group.kv_head, begin, end, ceil_div(kPanel * sizeof(T), passes_for(group.rows()))};
+    score(scores, queries, count, span, next);
 
     for (int row = 0; row < count; row++) {
       const int position = position_of(group, first_row + row);
@@ -145,27 +191,39 @@ class Attender {
       weigh(own + padded_begin, padded_end - padded_begin, from < to, parts + row * stride + value_size_);
     }
 
-    for (int d = 0; d < value_size_; d += kPanel) {
-      across_panel(count, [&](auto& tile) INLINED {
-        Lookahead none{reinterpret_cast<uintptr_t>(queries), 0};
-        for (int at = begin; at < end;) {
-          const int offset = at % kBlockSize, depth = std::min(kBlockSize - offset, end - at);
-          const T* values =
-              attention_.values<T>(blocks[at / kBlockSize], group.kv_head) + d * kBlockSize + offset * kPanel;
-          tile.add(scores + at, kScoreStride, Panel<T, kPanel>{values, values + kHalfPanel}, depth, none);
-          at += depth;
-        }
-        tile.store_to(parts + d, stride);
-      });
-    }
+    add_values(parts, scores, count, span, next);
     return true;
   }
 
-  // A decoding token reads each block once, from main memory, and blocks lie far apart.
-  ALWAYS_INLINE void prefetch_blocks(const T* first, const T* second) const {
-    for (int at = 0; at < attention_.head_elements(); at += 64 / sizeof(T)) {
-      __builtin_prefetch(first + at, 0, 2);
-      __builtin_prefetch(second + at, 0, 2);
+  NEVER_INLINE void score(float* scores, const float* queries, int count, const Span& span, BlockFetcher& next) const {
+    const int last_block = (span.end - 1) / kBlockSize, size = attention_.head_size, stride = partial_stride();
+    const auto keys = [&](int block) {
+      return attention_.keys<T>(span.blocks[std::min(block, last_block)], span.kv_head);
+    };
+    across_panel(count, [&](auto& zeroed) INLINED {
+      for (int at = span.begin / kPanel * kPanel; at < span.end; at += kPanel) {
+        Lookahead ahead = next.take(size, span.pace);
+        auto tile = zeroed;
+        tile.add(queries, stride, Panel<T, kBlockSize>{keys(at / kBlockSize), keys(at / kBlockSize + 1)}, size, ahead);
+        tile.store_to(scores + at, kScoreStride);
+      }
+    });
+  }
+
+  NEVER_INLINE void add_values(float* parts, const float* weights, int count, const Span& span,
+                               BlockFetcher& next) const {
+    for (int d = 0; d < value_size_; d += kPanel) {
+      across_panel(count, [&](auto& tile) INLINED {
+        for (int at = span.begin; at < span.end;) {
+          const int offset = at % kBlockSize, depth = std::min(kBlockSize - offset, span.end - at);
+          const T* values =
+              attention_.values<T>(span.blocks[at / kBlockSize], span.kv_head) + d * kBlockSize + offset * kPanel;
+          Lookahead ahead = next.take(depth, span.pace);
+          tile.add(weights + at, kScoreStride, Panel<T, kPanel>{values, values + kHalfPanel}, depth, ahead);
+          at += depth;
+        }
+        tile.store_to(parts + d, partial_stride());
+      });
     }
   }
 

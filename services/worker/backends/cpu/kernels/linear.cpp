@@ -2,6 +2,7 @@
 //
 // Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h), and
 // adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert.
+#include "compact.h"
 #include "packed.h"
 #include "tile.h"
 
@@ -11,6 +12,7 @@ namespace {
 constexpr int kRowBlockBytes = 384 << 10;
 constexpr int kMostRows = 192;
 constexpr int kStreamingDistance = 4096;
+constexpr int kMostStreamingRows = kLanes == 16 ? 8 : 4;  // Expanding needs registers too.
 
 using Sums = float (*)[kPanel];
 
@@ -22,8 +24,7 @@ void multiply_plain(Sums sums, const float* x, int stride, int rows, const Matri
 
   // With one pass over the panel, memory sets the pace, so read just ahead. With more, spread the fetching of the
   // next panel over all of them.
-  const int tiles = ceil_div(rows, kTileRows), passes = tiles * kStripsPerPanel / strips_for(ceil_div(rows, tiles));
-  const int line = kPanel * sizeof(T);
+  const int passes = passes_for(rows), line = kPanel * sizeof(T);
   Lookahead ahead{reinterpret_cast<uintptr_t>(weights) + (passes == 1 ? kStreamingDistance : depth * line),
                   ceil_div(line, passes)};
 
@@ -35,17 +36,70 @@ void multiply_plain(Sums sums, const float* x, int stride, int rows, const Matri
   });
 }
 
-// Goes on with the sums, over weights that were unpacked.
-void add_unpacked(Sums sums, const float* x, int stride, int rows, const float* weights, int depth) {
-  Lookahead nowhere{reinterpret_cast<uintptr_t>(weights), 0};
+// Sums over a stretch of weights that were unpacked, on top of the earlier stretches' if it `goes_on`.
+template <class T>
+NEVER_INLINE void add_unpacked(Sums sums, const float* x, int stride, int rows, const T* weights, int depth,
+                               bool goes_on, Lookahead& kept) {
+  Lookahead ahead = kept;
   for_row_tiles(rows, [&](int first, int count) {
     across_panel(count, [&](auto& tile) INLINED {
-      tile.load_from(sums[first], kPanel);
-      tile.add(x + int64_t{first} * stride, stride, Panel<float, kPanel>{weights, weights + kHalfPanel}, depth,
-               nowhere);
+      if (goes_on) tile.load_from(sums[first], kPanel);
+      tile.add(x + int64_t{first} * stride, stride, Panel<T, kPanel>{weights, weights + kHalfPanel}, depth, ahead);
       tile.store_to(sums[first], kPanel);
     });
   });
+  kept = ahead;
+}
+
+// One tile's rows take each weight as it is expanded, with memory fetched as multiply_plain does it. A tile of half
+// the panel's width takes `kHalf`.
+template <int R, int kHalf>
+NEVER_INLINE void stream_compact(Sums sums, const float* x, int64_t stride, const BFloat* weights, int depth) {
+  constexpr int kStrips = Tile<R>::kStrips;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(weights), room = depth * kPanel * sizeof(BFloat);
+  const uintptr_t size = reinterpret_cast<const CompactHeader*>(weights)->size;
+  Tile<R> tile{kHalf * kStrips * kLanes};
+  const auto add = [&](int64_t k, int strip, Bits pairs) INLINED {
+    tile.add_strip(x + k, stride, strip % kStrips, low_weights(pairs), high_weights(pairs));
+  };
+  if constexpr (kStrips == kStripsPerPanel) {
+    CompactPanel(weights).expand(depth, add, [&](const char* step) INLINED {
+      uintptr_t ahead = reinterpret_cast<uintptr_t>(step) + kStreamingDistance;
+      ahead += ahead >= start + size ? room - size : 0;
+      UNROLL for (size_t at = 0; at < 3 * sizeof(Bytes); at += kLine) prefetch(ahead + at);
+    });
+  } else {
+    Lookahead ahead{start + room + kHalf * size / 2, ceil_div(size / 2, depth / kStepDepth)};
+    CompactPanel(weights).expand<kHalf, kHalf + 1>(depth, add, [&](const char*) INLINED { ahead.fetch(); });
+  }
+  tile.store_to(sums[0], kPanel);
+}
+
+template <int R = kMostStreamingRows>
+void stream_compact_rows(Sums sums, const float* x, int stride, int rows, const BFloat* weights, int depth) {
+  if (rows == R) {
+    stream_compact<R, 0>(sums, x, stride, weights, depth);
+    if constexpr (Tile<R>::kStrips < kStripsPerPanel) stream_compact<R, 1>(sums, x, stride, weights, depth);
+  } else if constexpr (R > 1) {
+    stream_compact_rows<R - 1>(sums, x, stride, rows, weights, depth);
+  }
+}
+
+// More rows share a stretch of expanded weights, in the L1 cache.
+void multiply_compact(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
+  const int inputs = matrix.inputs;
+  const BFloat* weights = static_cast<const BFloat*>(matrix.data) + int64_t{index} * inputs * kPanel;
+  if (rows <= kMostStreamingRows) return stream_compact_rows(sums, x, stride, rows, weights, inputs);
+  constexpr int kMostStretch = 768;
+  alignas(64) BFloat plain[kMostStretch * kPanel];
+  const int stretch = rows > 32 ? kMostStretch : 192, size = reinterpret_cast<const CompactHeader*>(weights)->size;
+  Lookahead ahead{reinterpret_cast<uintptr_t>(weights + inputs * kPanel), ceil_div(size, passes_for(rows) * inputs)};
+  CompactPanel panel(weights);
+  for (int start = 0; start < inputs; start += stretch) {
+    const int depth = std::min(stretch, inputs - start);
+    panel.expand_into(plain, depth);
+    add_unpacked(sums, x + start, stride, rows, plain, depth, start > 0, ahead);
+  }
 }
 
 // One row takes each weight as it is unpacked. More rows share a stretch of them, in the L1 cache.
@@ -61,11 +115,11 @@ void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matr
   }
   constexpr int kStretch = 128;
   alignas(64) float weights[kStretch * kPanel];
-  std::fill_n(sums[0], rows * kPanel, 0.f);
+  Lookahead nowhere{reinterpret_cast<uintptr_t>(weights), 0};
   for (int start = 0; start < matrix.inputs; start += kStretch) {
     const int depth = std::min(kStretch, matrix.inputs - start);
     panel.unpack(depth, [&](int k, int at, Vec w) INLINED { store(weights + k * kPanel + at * kLanes, w); });
-    add_unpacked(sums, x + start, stride, rows, weights, depth);
+    add_unpacked(sums, x + start, stride, rows, weights, depth, start > 0, nowhere);
   }
 }
 
@@ -112,7 +166,8 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
   pool.for_each(static_cast<int>(blocks.size()) * panels, [&](int task) {
     const auto [place, first_row, rows] = blocks[task / panels];
     alignas(64) float sums[kMostRows][kPanel];
-    multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), task % panels);
+    const auto own = matrix.is_compact(task % panels) ? multiply_compact : multiply;
+    own(sums, x.row(first_row), x.stride, rows, matrix.at(place), task % panels);
     for (int row = 0; row < rows; row++) {
       finish(out.row(first_row + row), sums[row], out.width, matrix.gated, bias, task % panels);
     }

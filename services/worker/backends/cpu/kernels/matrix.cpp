@@ -1,7 +1,7 @@
 // Whole rows into and out of a matrix's panels: loading weights, and looking up embeddings.
 #include <type_traits>
 
-#include "ops.h"
+#include "compact.h"
 
 namespace tokenyard {
 namespace {
@@ -35,6 +35,10 @@ To convert(From from) {
 template <class Body>
 void with_type(Type type, const Body& body) {
   type == kBFloat16 ? body(BFloat{}) : type == kFloat16 ? body(Half{}) : body(float{});
+}
+
+BFloat* bfloat_panel(const Matrix& matrix, int index) {
+  return static_cast<BFloat*>(matrix.data) + int64_t{index} * matrix.inputs * kPanel;
 }
 
 // A row's first weight. Its others follow kPanel apart.
@@ -95,6 +99,30 @@ void write_group(const Matrix& matrix, int first_row, int count, const From* row
   }
 }
 
+// A panel is plain while its rows are written, and is made compact once its last column is in.
+template <class To, class From>
+void write_and_compact(const Matrix& matrix, int first_row, int count, const From* rows) {
+  const int first_panel = matrix.locate(first_row).first;
+  const auto [last_panel, last_column] = matrix.locate(first_row + count - 1);
+  for (int index = first_panel; index <= last_panel; index++) {
+    if (matrix.is_compact(index)) make_plain(bfloat_panel(matrix, index), matrix.inputs), matrix.compact[index] = 0;
+  }
+  write_group<To>(matrix, first_row, count, rows);
+  if (!std::is_same_v<To, BFloat> || !matrix.compact || (matrix.gated && first_row < matrix.outputs / 2)) return;
+  for (int index = first_panel; index < last_panel + (last_column == kPanel - 1); index++) {
+    matrix.compact[index] = make_compact(bfloat_panel(matrix, index), matrix.inputs);
+  }
+}
+
+void read_compact_row(float* out, const Matrix& matrix, int row) {
+  const int column = matrix.locate(row).second, word = column % kHalfPanel;
+  const auto pick = [&](int k, int strip, Bits pairs) {
+    if (strip == word / kLanes)
+      out[k] = (column < kHalfPanel ? low_weights(pairs) : high_weights(pairs))[word % kLanes];
+  };
+  CompactPanel(bfloat_panel(matrix, matrix.locate(row).first)).expand(matrix.inputs, pick, [](const char*) {});
+}
+
 }  // namespace
 
 // Tasks that run together never share a panel, since writing half of one rewrites the other half's bits too.
@@ -109,7 +137,7 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
           const int own = std::max(first, aligned + group * kPanel),
                     own_end = std::min(end, aligned + (group + 1) * kPanel);
           const auto* source = static_cast<const decltype(from)*>(rows) + int64_t{own - first_row} * matrix.inputs;
-          write_group<decltype(to)>(matrix, own, own_end - own, source);
+          write_and_compact<decltype(to)>(matrix, own, own_end - own, source);
         });
       }
     });
@@ -137,6 +165,7 @@ void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& 
       }
       const int token = batch.table.tokens(batch.slots[row])[batch.positions[row]] - first_token;
       if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
+      if (table.is_compact(table.locate(token).first)) return read_compact_row(out.row(row), table, token);
       const auto* source = find_row<decltype(stored)>(table, token);
       for (int k = 0; k < table.inputs; k++) out.row(row)[k] = widen(source[k * kPanel]);
     });

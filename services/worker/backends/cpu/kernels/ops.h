@@ -42,7 +42,9 @@ struct Matrix {
   int64_t place_bytes = 0;
   const int32_t* places = nullptr;
   const int32_t* orders = nullptr;  // For each place, the column of x that goes with each input, or -1.
+  uint8_t* compact = nullptr;       // Null, or for each bfloat16 panel: whether it now has the form of compact.h.
 
+  bool is_compact(int panel) const { return compact && compact[panel]; }
   bool is_packed() const { return type >= kInt4; }
   int panel_words() const { return (inputs / (type == kInt4 ? 8 : 4) + inputs / group) * kPanel; }
   int place_of(int expert) const { return expert < experts ? places[expert] : -1; }

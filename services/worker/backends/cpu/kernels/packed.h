@@ -23,7 +23,7 @@ class PackedPanel {
     for (int k = 0; k < depth; k += kPerWord, left_ -= kPerWord) {
       if (left_ == 0) start_group();
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(next_) + kStreamingDistance;
-      UNROLL for (int line = 0; line < 2; line++) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 0, 2);
+      UNROLL for (int line = 0; line < 2; line++) prefetch(ahead + kLine * line);
       // Two vectors at a time. The barrier has their scales read afresh: kept in AVX2's sixteen registers, they
       // would push out the sums.
       UNROLL for (int pair = 0; pair < kVectorsPerPanel; pair += 2) {

@@ -14,6 +14,7 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))  // For loops that need every register.
 #define INLINED __attribute__((always_inline))  // For lambdas that take a tile, which must stay in registers.
 #define UNROLL _Pragma("GCC unroll 32")
 
@@ -140,6 +141,11 @@ ALWAYS_INLINE Vec exp(Vec x) {
 }
 
 ALWAYS_INLINE Vec silu_times(Vec gate, Vec up) { return gate / (1.f + exp(-gate)) * up; }
+
+constexpr int kLine = 64;  // Of the processor's caches, in bytes.
+
+// Into the L2 cache. The address may point anywhere.
+ALWAYS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
 ALWAYS_INLINE void spin_pause() {
 #if defined(__aarch64__)

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "simd.h"
+
 namespace tokenyard {
 
 // Each thread starts on its own run of consecutive tasks, so that it can prefetch the next, and then takes from the
@@ -73,7 +75,6 @@ class ThreadPool {
 // A buffer that its thread keeps from one task to the next. Its contents are whatever was left there.
 template <class T>
 T* at_least(std::vector<T>& buffer, size_t size) {
-  constexpr size_t kLine = 64;
   if (buffer.size() < size + kLine) buffer.resize(size + kLine);
   return buffer.data() + (-reinterpret_cast<uintptr_t>(buffer.data()) % kLine) / sizeof(T);
 }

@@ -14,12 +14,16 @@ constexpr int kHalfPanel = kPanel / 2;
 constexpr int kStripsPerPanel = kHalfPanel / kLanes;  // A strip is one vector from each half of the panel.
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
-// How many strips fit in the registers beside `rows` rows.
+// How many strips fit in the registers beside `rows` rows. With AVX2's sixteen, the rows' factors count too.
 constexpr int strips_for(int rows) {
   int strips = kStripsPerPanel;
-  while (2 * strips * rows > kAccumulators) strips /= 2;
+  while (strips > 1 && 2 * strips * rows + (kLanes == 8) * rows > kAccumulators) strips /= 2;
   return strips;
 }
+
+// The two bfloat16 weights in each word.
+ALWAYS_INLINE Vec low_weights(Bits pairs) { return bit_cast<Vec>(pairs << 16); }
+ALWAYS_INLINE Vec high_weights(Bits pairs) { return bit_cast<Vec>(pairs & 0xffff0000u); }
 
 // A panel's two halves, each [depth][kHalfPanel] with `Stride` elements from one depth to the next.
 template <class T, int Stride>
@@ -30,8 +34,7 @@ struct Panel {
     if constexpr (std::is_same_v<T, BFloat>) {
       Bits pairs;
       std::memcpy(&pairs, low + depth * Stride + 2 * column, sizeof pairs);
-      lows = bit_cast<Vec>(pairs << 16);
-      highs = bit_cast<Vec>(pairs & 0xffff0000u);
+      lows = low_weights(pairs), highs = high_weights(pairs);
     } else {
       lows = load(low + depth * Stride + column);
       highs = load(high + depth * Stride + column);
@@ -43,6 +46,8 @@ struct Panel {
 struct Lookahead {
   uintptr_t address;  // It may point anywhere.
   int step;
+
+  ALWAYS_INLINE void fetch() { prefetch(address), address += step; }
 };
 
 template <int R>
@@ -54,17 +59,20 @@ struct Tile {
   template <class P>
   ALWAYS_INLINE void add(const float* x, int64_t stride, const P& panel, int depth, Lookahead& ahead) {
     for (int k = 0; k < depth; k++) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-      ahead.address += ahead.step;
-      Vec low[kStrips], high[kStrips];
-      UNROLL for (int s = 0; s < kStrips; s++) panel.read(k, column + s * kLanes, low[s], high[s]);
-      UNROLL for (int r = 0; r < R; r++) {
-        const Vec factor = splat(x[r * stride + k]);
-        UNROLL for (int s = 0; s < kStrips; s++) {
-          lows[r][s] = fma(factor, low[s], lows[r][s]);
-          highs[r][s] = fma(factor, high[s], highs[r][s]);
-        }
+      ahead.fetch();
+      UNROLL for (int s = 0; s < kStrips; s++) {
+        Vec low, high;
+        panel.read(k, column + s * kLanes, low, high);
+        add_strip(x + k, stride, s, low, high);
       }
+    }
+  }
+
+  ALWAYS_INLINE void add_strip(const float* x, int64_t stride, int strip, Vec low, Vec high) {
+    UNROLL for (int r = 0; r < R; r++) {
+      const Vec factor = splat(x[r * stride]);
+      lows[r][strip] = fma(factor, low, lows[r][strip]);
+      highs[r][strip] = fma(factor, high, highs[r][strip]);
     }
   }
 
@@ -115,6 +123,12 @@ ALWAYS_INLINE void for_row_tiles(int rows, const Body& body) {
     body(first, count);
     first += count;
   }
+}
+
+// How often the tiles of `rows` rows go down a panel.
+constexpr int passes_for(int rows) {
+  const int tiles = ceil_div(rows, kTileRows);
+  return tiles * kStripsPerPanel / strips_for(ceil_div(rows, tiles));
 }
 
 }  // namespace tokenyard

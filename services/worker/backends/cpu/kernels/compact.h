@@ -1,0 +1,95 @@
+// A bfloat16 panel in three quarters of its bytes, with no bit lost. Decoding reads memory as fast as it can be read,
+// so fewer bytes are the only way to go faster.
+//
+// A weight's high byte is its sign and most of its exponent, and nearly all of a panel's exponents lie in a window of
+// eight such values. So four bits stand for that byte. A step is four vectors of the plain panel. It is stored as two
+// vectors of low bytes and one of codes, or as it was if any of its weights is outside the window.
+//
+// The panel keeps its room, and fills the front of it: a header, the lengths of the runs of coded steps, and then
+// the steps. One plain step follows each run but the last.
+#pragma once
+
+#include "bytes.h"
+#include "tile.h"
+
+namespace tokenyard {
+
+constexpr int kStepDepth = 4 / kStripsPerPanel;  // Inputs in a step.
+
+// The step's two vectors that share a vector of low bytes. A tile of half a panel's width needs only one such pair.
+constexpr int vector_of(int half, int which) { return kStripsPerPanel == 2 ? half + 2 * which : 2 * half + which; }
+
+struct CompactHeader {
+  int32_t first_step, size;  // In bytes, from the panel's start.
+  int32_t lowest;            // The window's first value.
+};
+
+// Reads a panel once, from its first input to its last.
+class CompactPanel {
+ public:
+  ALWAYS_INLINE explicit CompactPanel(const void* panel) {
+    const auto& header = *static_cast<const CompactHeader*>(panel);
+    runs_ = reinterpret_cast<const int32_t*>(&header + 1), left_ = *runs_++;
+    next_ = static_cast<const char*>(panel) + header.first_step;
+    Bits window;  // In every sixteen bytes: its eight values, and then those with the sign set.
+    UNROLL for (int i = 0; i < kLanes; i++) window[i] = 0x03020100u + i % 2 * 0x04040404u + i / 2 % 2 * 0x80808080u;
+    table_ = bit_cast<Bytes>(window) + static_cast<uint8_t>(header.lowest);
+  }
+
+  // Calls visit(k, strip, pairs) for the next `depth` inputs, a multiple of kStepDepth, in order for each strip.
+  // Before each step it calls fetch(the step's address).
+  template <int kFirstHalf = 0, int kEndHalf = 2, class Visit, class Fetch>
+  ALWAYS_INLINE void expand(int depth, const Visit& visit, const Fetch& fetch) {
+    const char* next = next_;
+    const Bytes* table = &table_;
+    const auto give = [&](int64_t k, int vector, Bytes pairs) INLINED {
+      visit(k + vector / kStripsPerPanel, vector % kStripsPerPanel, bit_cast<Bits>(pairs));
+    };
+    for (int64_t k = 0; k < depth;) {
+      const int steps = std::min<int>(left_, (depth - k) / kStepDepth);
+      left_ -= steps;
+      for (const int64_t end = k + steps * kStepDepth; k < end; k += kStepDepth, next += 3 * sizeof(Bytes)) {
+        if (kEndHalf - kFirstHalf == 1) asm volatile("" : "+r"(table));  // Read afresh, to leave a register free.
+        fetch(next);
+        const Bits codes = bit_cast<Bits>(vector_at(next, 2));
+        UNROLL for (int half = kFirstHalf; half < kEndHalf; half++) {
+          const Bytes lows = vector_at(next, half), highs = look_up(*table, bit_cast<Bytes>(codes >> 4 * half) & 15);
+          give(k, vector_of(half, 0), weave_low(lows, highs));
+          give(k, vector_of(half, 1), weave_high(lows, highs));
+        }
+      }
+      if (k == depth) break;
+      fetch(next);
+      UNROLL for (int i = 2 * kFirstHalf; i < 2 * kEndHalf; i++) {
+        give(k, vector_of(i / 2, i % 2), vector_at(next, vector_of(i / 2, i % 2)));
+      }
+      k += kStepDepth, next += 4 * sizeof(Bytes), left_ = *runs_++;
+    }
+    next_ = next;
+  }
+
+  // Writes the next `depth` inputs as a plain panel has them.
+  ALWAYS_INLINE void expand_into(BFloat* plain, int depth) {
+    const auto write = [=](int64_t k, int strip, Bits pairs)
+                           INLINED { std::memcpy(plain + k * kPanel + 2 * strip * kLanes, &pairs, sizeof pairs); };
+    expand(depth, write, [](const char*) {});
+  }
+
+ private:
+  static ALWAYS_INLINE Bytes vector_at(const char* step, int index) {
+    Bytes loaded;
+    std::memcpy(&loaded, step + index * sizeof loaded, sizeof loaded);
+    return loaded;
+  }
+
+  Bytes table_;
+  const char* next_;
+  const int32_t* runs_;
+  int left_;  // Of this run.
+};
+
+// Rewrites a plain panel in place. False, with nothing changed, if too little would be saved.
+bool make_compact(BFloat* panel, int inputs);
+void make_plain(BFloat* panel, int inputs);
+
+}  // namespace tokenyard
