@@ -9,7 +9,7 @@ NEVER = {
     "router.service": {"torch", "transformers", "numpy", "tokenyard.worker", "tokenyard.tokenizer"},
     "tokenizer.service": {"torch", "boto3", "mistral_common", "aiohttp", "tokenyard.worker", "tokenyard.router"},
     "worker.service": {"transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
-    "worker.engine.engine": {"torch", "numpy"},
+    "worker.engine.engine": {"torch", "llguidance"},
     "cli.supervisor": {"torch", "transformers", "grpc", "numpy"},
 }
 

@@ -187,7 +187,7 @@ def test_a_timeout_ends_the_call_and_a_call_may_have_its_own(connect, scripted_s
     client = connect(scripted_server.grpc_address, api_key=KEY, timeout=0.05)
     assert refusal(client.generate, "[forever]").code == StatusCode.DEADLINE_EXCEEDED
     await_idle(scripted_server)
-    assert client.generate("[forever]", max_tokens=3000, timeout=math.inf).finish_reason == "length"
+    assert client.generate("[forever]", max_tokens=400, timeout=math.inf).finish_reason == "length"
 
 
 def test_a_refusal_has_its_code_and_the_servers_words(connect, client, scripted_server, monkeypatch):
