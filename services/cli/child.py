@@ -42,13 +42,14 @@ class Streams(NamedTuple):
     lifeline: int  # Its stdin. It ends when that closes.
     output: int
     reports: int
+    unneeded: Sequence[int] = ()  # What a child that is forked would inherit, and must not keep open.
 
     def adopt(self) -> None:
         """In a process that was forked."""
         for source, target in ((self.lifeline, 0), (self.output, 1), (self.output, 2)):
             os.dup2(source, target)
-        os.close(self.lifeline)
-        os.close(self.output)
+        for fd in (self.lifeline, self.output, *self.unneeded):
+            os.close(fd)
 
 
 # Starts a command. Returns its process id, and a function that waits for its exit status.
@@ -93,13 +94,13 @@ class Child:
         self._events, self._vigil, self._ended = events, Vigil(), threading.Event()
         self._unshown: deque[tuple[float, str]] = deque(maxlen=_MOST_LINES)
         self._oom_kills, self._is_held = postmortem.count_oom_kills(), self.command == "worker"
-        self._is_condemned = False
+        self._is_condemned = self._awaits_peers = False
 
         self.lifeline, its_end = socket.socketpair()
         (output, its_output), (reports, its_reports) = os.pipe(), os.pipe()
-        streams = Streams(its_end.detach(), its_output, its_reports)
+        streams = Streams(its_end.detach(), its_output, its_reports, (self.lifeline.fileno(), output, reports))
         self.pid, reap = launch([self.command, *arguments], streams)
-        for fd in streams:
+        for fd in (streams.lifeline, its_output, its_reports):
             os.close(fd)
         readers = [_start(self._read_output, output), _start(self._read_reports, reports)]
         _start(self._await_status, reap, readers)
@@ -126,8 +127,7 @@ class Child:
             return None
         if self.ready:
             self._show_output(time.monotonic() - _SECONDS_TO_OUTLIVE_A_LINE)
-        may_wait = self._is_held or self.command == "router"  # For the others to load.
-        return self._vigil.look(self.pid, timeout, self.ready is not None, may_wait)
+        return self._vigil.look(self.pid, timeout, self.ready is not None, self._is_held or self._awaits_peers)
 
     def dismiss(self) -> None:
         """Tell it to end at once. Unlike SIGINT, this draws no traceback from a Python that is still starting."""
@@ -201,6 +201,7 @@ class Child:
                 if report.HasField("heartbeat"):
                     self._vigil.hear(report.heartbeat)
                 else:
+                    self._awaits_peers |= bool(report.listening.http_port)  # A router is ready only once they are.
                     self._events.put((self.name, report))
 
     def _await_status(self, reap: Callable[[], int], readers: Sequence[threading.Thread]) -> None:

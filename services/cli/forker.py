@@ -48,7 +48,7 @@ class Forker:
         request = json.dumps([name, dict(env), list(arguments)]).encode()
         news, its_end = os.pipe()  # The rank's process id, and later its status.
         self.wake()
-        socket.send_fds(self.child.lifeline, [_NUMBER.pack(len(request))], [*streams, its_end])
+        socket.send_fds(self.child.lifeline, [_NUMBER.pack(len(request))], [streams.output, streams.reports, its_end])
         os.close(its_end)
         self.child.lifeline.sendall(request)
         if not (pid := os.read(news, _NUMBER.size)):
@@ -81,6 +81,7 @@ def kill_rank(pid: int) -> None:
 def _serve(report_fd: int) -> NoReturn:
     on_parents_end(signal.SIGKILL)
     enable_stack_dumps()
+    gc.disable()
     for number in (signal.SIGINT, signal.SIGTERM):  # systemd sends one to every process, and the ranks need this one.
         signal.signal(number, signal.SIG_IGN)
     with os.fdopen(report_fd, "wb") as reports:
@@ -93,6 +94,7 @@ def _serve(report_fd: int) -> NoReturn:
             os._exit(1)
         reporter.send(report_pb2.Report(ready=report_pb2.Ready()))
     gc.freeze()  # A collection in a rank would copy every page that it visits.
+    gc.enable()
     on_parents_end(signal.SIGCONT)  # From here on it must be awake to clear up.
 
     parent, (lifeline, own_end) = socket.socket(fileno=os.dup(0)), os.pipe()
@@ -105,19 +107,18 @@ def _serve(report_fd: int) -> NoReturn:
                         pipe.write(_NUMBER.pack(os.waitstatus_to_exitcode(ended[1])))
             if not select.select([parent], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
                 continue
-            header, fds, _, _ = socket.recv_fds(parent, _NUMBER.size, len(Streams._fields) + 1)
+            header, fds, _, _ = socket.recv_fds(parent, _NUMBER.size, 3)
             if not header:
                 break
-            request = json.loads(parent.recv(_NUMBER.unpack(header)[0], socket.MSG_WAITALL))
-            unused, output, its_reports, news = fds
+            name, env, arguments = json.loads(parent.recv(_NUMBER.unpack(header)[0], socket.MSG_WAITALL))
+            output, its_reports, news = fds
             if not (pid := os.fork()):
-                for fd in (parent.detach(), own_end, unused, news, *ranks.values()):
-                    os.close(fd)
-                _become_rank(*request, streams=Streams(lifeline, output, its_reports))
+                unneeded = (parent.detach(), own_end, news, *ranks.values())
+                _become_rank(name, env, arguments, Streams(lifeline, output, its_reports, unneeded))
             ranks[pid] = news
             os.write(news, _NUMBER.pack(pid))
-            for fd in (unused, output, its_reports):
-                os.close(fd)
+            os.close(output)
+            os.close(its_reports)
     for pid in ranks:
         kill_rank(pid)
     for pid in ranks:

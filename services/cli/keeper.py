@@ -27,12 +27,12 @@ def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int]
         run(streams.reports)
 
     events: Events = queue.SimpleQueue()
-    child, was_stopped, diagnosis = Child(name, (), events, fork), False, None
+    child, diagnosis = Child(name, (), events, fork), None
+    passed_on: list[int] = []
 
     def stop(number: int, _: object) -> None:
-        nonlocal was_stopped
-        was_stopped = True
-        (child.terminate if number == signal.SIGTERM else child.dismiss)()
+        passed_on.append(signal.SIGTERM if number == signal.SIGTERM else signal.SIGKILL)  # Ctrl-C waits for nothing.
+        child.send_signal(passed_on[-1])
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
@@ -53,8 +53,7 @@ def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int]
         else:
             terminal.show(report)
 
-    # One that was only just forked has no handler for SIGTERM.
-    if not diagnosis and child.status and not (was_stopped and child.status == -signal.SIGTERM):
+    if not diagnosis and child.status and -child.status not in passed_on:
         diagnosis = child.explain_death().message
     with contextlib.suppress(BrokenPipeError):
         if diagnosis:

@@ -1,10 +1,12 @@
 """The parent of one machine's ranks. It speaks for them, and ends them all when the group ends."""
 
+import contextlib
 import dataclasses
 import queue
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable
 
 import xxhash
@@ -31,6 +33,7 @@ from .local_ranks import LocalRanks
 from .postmortem import explain_exception
 
 _SECONDS_BEFORE_A_NOTICE = 3
+_SECONDS_TO_TELL = 5
 _NCCL_WARNING = re.compile(r"NCCL WARN .{1,200}")
 # The settings that every machine must be given alike.
 _SHARED = (
@@ -51,8 +54,13 @@ class Machine:
     ) -> None:
         self._where, self._settings, self._reporter = where, settings, reporter
         self._download_reports = 0
-        self._described = check(Reporter(self._count_download))
         self._layout, self._number = Layout.of(parallel), parallel.node_rank or 0
+        try:
+            self._described = check(Reporter(self._count_download))
+        except Diagnosis as diagnosis:
+            if self._layout.machines > 1:
+                _tell_the_others(self._on_this_machine(diagnosis), self._layout, parallel)
+            raise
         self._events: Events = queue.SimpleQueue()
         self._fetcher, self._is_listening = threading.Thread(target=self._fetch, daemon=True), False
         self._loading: dict[str, report_pb2.Progress] = {}
@@ -141,15 +149,16 @@ class Machine:
         except queue.Empty:
             self._waited, self._unanswered = self._waited + PULSE_SECONDS, self._unanswered + PULSE_SECONDS
         else:
-            if child := next((each for each in self._ranks.everyone if each.name == name), None):
-                self._take(child, report) if report else self._mourn(child)
+            for child in self._ranks.everyone:
+                if child.name == name:
+                    self._take(child, report) if report else self._mourn(child)
 
     def _obey(self, ruling: group_pb2.Ruling) -> None:
         ranks = self._ranks
         if not self._fetcher.ident:  # Meanwhile torch is imported, and rank 0 opens its port.
             self._fetcher.start()
         for notice in ruling.notices:
-            self._notice(notice)
+            self._notice(notice, "warning")
         if ruling.stopping and self._coordinator:
             ranks.children[0].terminate() if ranks.children else self._coordinator.close()
         elif ranks.attempt != ruling.attempt and ranks.can_start:
@@ -207,7 +216,7 @@ class Machine:
                 report.diagnosis.where += f", on {child.title}"
                 self._fail(Diagnosis.from_proto(report.diagnosis), attempt=ranks.attempt)
             case "notice":
-                self._notice(report.notice)
+                self._notice(report.notice, report.level)
             case "transcript":
                 self._transcribe(child.name, report.transcript)
                 if warning := _NCCL_WARNING.search(report.transcript):
@@ -247,10 +256,22 @@ class Machine:
     def _transcribe(self, name: str, text: str) -> None:
         self._reporter.transcribe("\n".join(f"{name}: {line}" for line in text.splitlines()))
 
-    def _notice(self, text: str) -> None:
+    def _notice(self, text: str, level: str = "info") -> None:
         if text not in self._said:  # Ranks say the same things.
             self._said.add(text)
-            self._reporter.notice(text)
+            self._reporter.notice(text, level)
+
+
+def _tell_the_others(diagnosis: Diagnosis, layout: Layout, parallel: ParallelSettings) -> None:
+    """They would wait ten minutes for a machine that has failed its checks. Those that start much later still do."""
+    with contextlib.suppress(Diagnosis):  # The port may be what is wrong.
+        coordinator, own = _meet(layout, {}, parallel)
+        join, answered = group_pb2.Join(machine=parallel.node_rank or 0, failure=diagnosis.message), threading.Event()
+        Member(join_address(own.master_addr or "", own.master_port or 0), join, lambda _: answered.set())
+        answered.wait(_SECONDS_TO_TELL)
+        if coordinator:
+            coordinator.await_machines(_SECONDS_TO_TELL)
+            time.sleep(PULSE_SECONDS)  # For the last answer to leave.
 
 
 def _terms(described: Description, *settings: object) -> dict[str, str]:

@@ -80,6 +80,14 @@ class _Service:
         self.diagnosis: Diagnosis | None = None
         self.due_at = math.inf  # When to start the next.
 
+    def fail(self, diagnosis: Diagnosis) -> Diagnosis:
+        """The first cause stands. What the checks find is the same for every replica, and the rest is not."""
+        is_replica = self.name != self.child.command
+        if is_replica and self.child.phase != STARTING and self.name not in diagnosis.message.error:
+            diagnosis.message.where += f", in {self.name}"
+        self.diagnosis = self.diagnosis or diagnosis
+        return self.diagnosis
+
 
 class _Supervisor:
     def __init__(self, settings: RouterSettings, display: Display) -> None:
@@ -170,17 +178,15 @@ class _Supervisor:
             case "hung_peer":
                 self._kill_hung(report.hung_peer)
             case "diagnosis":
-                service.diagnosis = service.diagnosis or Diagnosis.from_proto(report.diagnosis)
+                service.fail(Diagnosis.from_proto(report.diagnosis))
 
     def _ended(self, service: _Service) -> None:
         if service.name == "router" and self._signals:
             return
         has_failed = service.diagnosis or service.child.status
-        diagnosis = service.diagnosis = service.diagnosis or service.child.explain_death()
+        diagnosis = service.diagnosis or service.fail(service.child.explain_death())
         if not self._serving:
             return
-        if service.name != service.child.command and service.name not in diagnosis.message.error:  # A replica.
-            diagnosis.message.where += f", in {service.name}"
         delay = service.backoff.next_delay(service.ready_at and time.monotonic() - service.ready_at)
         if delay is None:
             raise self._log.attach(diagnosis)
@@ -195,7 +201,7 @@ class _Supervisor:
                 self._kill(service, too_slow(self._settings.hang_timeout))
 
     def _kill(self, service: _Service, why: str) -> None:
-        service.diagnosis = service.diagnosis or service.child.explain_hang(why, "--hang-timeout")
+        service.fail(service.child.explain_hang(why, "--hang-timeout"))
         service.child.kill()
 
     def _of(self, command: str) -> list[_Service]:

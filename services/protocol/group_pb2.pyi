@@ -61,7 +61,7 @@ class Word(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., echo: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ..., crash: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., probing: _Optional[str] = ..., passed: bool = ..., warning: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("machine", "rank", "terms", "variables", "attempt")
+    __slots__ = ("machine", "rank", "terms", "variables", "attempt", "failure")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -74,12 +74,14 @@ class Join(_message.Message):
     TERMS_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     machine: int
     rank: int
     terms: _containers.ScalarMap[str, str]
     variables: _containers.RepeatedScalarFieldContainer[str]
     attempt: int
-    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Iterable[str]] = ..., attempt: _Optional[int] = ...) -> None: ...
+    failure: _report_pb2.Diagnosis
+    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Iterable[str]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ...) -> None: ...
 
 class Pulse(_message.Message):
     __slots__ = ("phase", "activity", "progress", "steps")

@@ -1,5 +1,6 @@
 """How a parent tells slow from dead, and what it keeps of its children's output."""
 
+import asyncio
 import os
 import tempfile
 from pathlib import Path
@@ -9,7 +10,9 @@ import pytest
 from tokenyard.cli import postmortem
 from tokenyard.cli.log_file import LogFile
 from tokenyard.cli.vigil import Usage, Vigil
+from tokenyard.common import shutdown
 from tokenyard.common.errors import Diagnosis
+from tokenyard.common.watchdog import watch_loop
 from tokenyard.protocol.report_pb2 import Heartbeat
 
 
@@ -52,13 +55,26 @@ def test_slow_is_told_from_dead(life, seconds):
     assert seconds_until_hung(**life) == seconds
 
 
+def test_an_event_loop_that_is_held_up_ends_its_service_and_says_where():
+    async def hold_up():
+        watching = asyncio.create_task(watch_loop("router", 0.5))
+        await asyncio.sleep(0)
+        diagnosis = shutdown.requests.get(timeout=120)
+        watching.cancel()
+        return str(diagnosis)
+
+    said = asyncio.run(hold_up())
+    assert "error: the router hangs" in said and "in hold_up" in said
+
+
 def fault():
     return Diagnosis("it broke", where="", because="", fix="")
 
 
 def test_the_log_keeps_the_end_of_a_flood_in_one_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    assert not (log := LogFile()).attach(fault()).message.log
+    log = LogFile()
+    assert not log.attach(fault()).message.log
     for turn in range(2):
         log.add("worker", ("x" * 4000 + "\n") * 300 + f"\x1b[2Jlast {turn}")
         path = Path(log.attach(fault()).message.log)

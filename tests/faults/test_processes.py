@@ -42,7 +42,7 @@ FAULTS = [
     (SERVE, "tokenizer", STARTING, rig.segfault, "the tokenizer ended unexpectedly", SEGFAULT),
     (SERVE, "tokenizer", STARTING, rig.hang, "the tokenizer hangs", "no progress for 8 s"),
     ([*SERVE, "--skip-tokenizer-init"], "router", STARTING, rig.segfault, "the router ended unexpectedly", SEGFAULT),
-    ([*SERVE, "--skip-tokenizer-init"], "router", STARTING, rig.throw, "the router failed", "KeyError"),
+    ([*SERVE, "--skip-tokenizer-init"], "router", STARTING, rig.hang, "the router hangs", "no progress for 8 s"),
 ]
 WITH_A_STACK = (rig.segfault, rig.hang, rig.deadlock, rig.freeze, rig.throw)
 

@@ -40,14 +40,21 @@ class Coordinator(group_pb2_grpc.GroupServicer):
             self._watch.end(None)
             self._changed.wait_for(lambda: not self._untold, _SECONDS_TO_TELL_ALL)
 
+    def await_machines(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._watch.ruling.missing_machines, seconds)
+
     def Attend(self, words: Iterator[group_pb2.Word], context: grpc.ServicerContext) -> Iterator[group_pb2.Ruling]:
         join = next(words).join
         kind = join.WhichOneof("member") or "rank"
         who = Who(kind, getattr(join, kind))
         with self._changed:
+            if join.HasField("failure") and who.number in self._watch.ruling.missing_machines:
+                self._watch.end(Diagnosis.from_proto(join.failure))
             refusal = self._watch.join(who, join.terms, join.variables, join.attempt)
             if kind == "machine" and not refusal:
                 self._untold.add(who)
+            self._changed.notify_all()
         if refusal:
             yield group_pb2.Ruling(ended=True, diagnosis=refusal.message)
             return

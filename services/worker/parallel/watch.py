@@ -50,13 +50,17 @@ class Watch:
         self._serving = False  # Once one rank is, all have loaded, even one that froze before it could say so.
         self._seen: dict[Who, _Seen] = {}
         self._echo: tuple[float, Diagnosis] | None = None
-        self.ruling = group_pb2.Ruling(missing_machines=range(layout.machines), switches=repair and repair.switches)
+        switches = repair.switches if repair else {}
+        self.ruling = group_pb2.Ruling(missing_machines=range(layout.machines), switches=switches)
 
     def join(
         self, who: Who, terms: Mapping[str, str], variables: Collection[str] = (), attempt: int = 0
     ) -> Diagnosis | None:
         """Return why the newcomer is turned away. A stray one never ends a group that is whole."""
         missing = self.ruling.missing_machines
+        if who.kind == "machine" and who.number in missing and self.ruling.HasField("diagnosis"):
+            missing.remove(who.number)
+            return Diagnosis.from_proto(self.ruling.diagnosis)
         if who.kind == "rank":
             if who not in self._seen or self._seen[who].attends or attempt != self.ruling.attempt:
                 return _cannot_join(f"rank {who.number} is not expected", "end what is left of an earlier start")

@@ -34,6 +34,7 @@ def test_serve_names_a_rank_that_crashes_and_starts_the_group_again(processes, t
     server = processes.serve(tiny, "-pp", "2", "--skip-tokenizer-init")
     expected = server.complete(**REQUEST)["choices"]
     ranks = ranks_of(server.process)
+    assert ranks[1].parent().num_threads() == 1, "a fork is safe only from a process with no other thread"
     ranks[1].send_signal(signal.SIGSEGV)
     server.process.expect(r"error: rank 1 ended unexpectedly\n  where: serving\n  because: it got signal 11 \(Segm")
     assert all(map(has_ended, ranks.values())) and server.complete(**REQUEST)["choices"] == expected
@@ -78,8 +79,17 @@ def test_a_fault_on_one_machine_is_printed_on_both(processes, tiny, tmp_path, fa
     if fault == "cut":
         os.truncate(copy / "model.safetensors", 50_000)
     first = processes.start("worker", tiny, *group)
+    first.expect("listens on|Waiting for")
     second = processes.start("worker", copy, *group, "--node-rank=1", *["--max-num-seqs=9"] * (fault == "flag"))
     assert said in only_diagnosis(first) and said in only_diagnosis(second) and "loading" not in first.output
+
+
+def test_a_machine_that_waits_hears_that_machine_0_has_failed_its_checks(processes, tiny, tmp_path):
+    group = ["-tp", "2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    second = processes.start("worker", tiny, *group, "--node-rank=1")
+    second.expect("Waiting for")
+    said = processes.diagnosis("worker", tmp_path, *group)
+    assert "no config.json" in said and "on machine 0" in said and only_diagnosis(second) == said
 
 
 def test_a_machine_that_never_comes_is_named(processes, tiny):
