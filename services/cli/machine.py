@@ -265,7 +265,7 @@ class Machine:
 def _tell_the_others(diagnosis: Diagnosis, layout: Layout, parallel: ParallelSettings) -> None:
     """They would wait ten minutes for a machine that has failed its checks. Those that start much later still do."""
     with contextlib.suppress(Diagnosis):  # The port may be what is wrong.
-        coordinator, own = _meet(layout, {}, parallel)
+        coordinator, own = _meet(layout, {}, parallel, diagnosis)
         join, answered = group_pb2.Join(machine=parallel.node_rank or 0, failure=diagnosis.message), threading.Event()
         Member(join_address(own.master_addr or "", own.master_port or 0), join, lambda _: answered.set())
         answered.wait(_SECONDS_TO_TELL)
@@ -283,7 +283,7 @@ def _terms(described: Description, *settings: object) -> dict[str, str]:
 
 
 def _meet(
-    layout: Layout, terms: dict[str, str], parallel: ParallelSettings
+    layout: Layout, terms: dict[str, str], parallel: ParallelSettings, failure: Diagnosis | None = None
 ) -> tuple[Coordinator | None, ParallelSettings]:
     """On machine 0, start the coordinator. Return it, and settings that say where this machine finds it."""
     host, port = parallel.master_addr or "", parallel.master_port or DEFAULT_MASTER_PORT
@@ -295,6 +295,8 @@ def _meet(
     repair = Repair(layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, host))
     patience = Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds)
     watch = Watch(layout, terms, patience, repair)
+    if failure:
+        watch.end(failure)
     coordinator = Coordinator(watch, layout.ranks + layout.machines, host if is_local else "0.0.0.0", port)
     own = dataclasses.replace(parallel, master_addr=host if is_local else "127.0.0.1", master_port=coordinator.port)
     return coordinator, own

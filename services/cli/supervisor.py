@@ -229,7 +229,7 @@ class _Supervisor:
             return
         self._deadline = min(self._deadline, time.monotonic() + _SECONDS_FOR_OTHER_CHECKS)
         worker = next((each.diagnosis for each in failed if each.child.command == "worker"), None)
-        has_no_model = worker is not None and worker.message.where == "finding the model"
+        has_no_model = worker is not None and worker.message.where.startswith("finding the model")
         is_checking = any(each.child.phase == STARTING and not each.diagnosis for each in services)
         if is_checking and not has_no_model and time.monotonic() < self._deadline:
             return
