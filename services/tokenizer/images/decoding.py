@@ -10,9 +10,9 @@ import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from ...common.errors import brief
+from ...common.request_limits import MAX_IMAGE_BYTES
 from .family import Size
 
-MOST_BYTES = 20 << 20
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 1000
 MOST_SCANS = 100  # Of a progressive JPEG. Each may cost a pass over all its pixels, and an ordinary one has ten.
@@ -75,8 +75,8 @@ def decode(file: bytes) -> Image.Image:
 
 @contextlib.contextmanager
 def _opened(file: bytes) -> Iterator[ImageFile.ImageFile]:
-    if len(file) > MOST_BYTES:
-        raise BadImage(f"it has {len(file):,} bytes, and the limit is {MOST_BYTES >> 20} MiB")
+    if len(file) > MAX_IMAGE_BYTES:
+        raise BadImage(f"it has {len(file):,} bytes, and the limit is {MAX_IMAGE_BYTES >> 20} MiB")
     reader = next((reader for start, reader in _FORMATS.items() if re.match(start, file, re.DOTALL)), None)
     if reader is None:
         raise BadImage("it is not a PNG, JPEG, WebP or GIF file" if file else "it is empty")

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support.pictures import noise, saved
-from tokenyard.tokenizer.images.decoding import MOST_BYTES, BadImage, decode, measure
+from tokenyard.common.request_limits import MAX_IMAGE_BYTES
+from tokenyard.tokenizer.images.decoding import BadImage, decode, measure
 
 WHITE, RED = [255, 255, 255], [255, 0, 0]
 KINDS = ["PNG", "JPEG", "WEBP", "GIF"]
@@ -140,7 +141,7 @@ def test_pieces_after_the_pixels_are_limited_too():
 
 def test_the_limits_are_exact():
     assert measure(png(8000, 8000, 8, 0)) == (8000, 8000) and measure(png(1000, 1, 8, 0)) == (1000, 1)
-    file = saved(noise(2, 2)).ljust(MOST_BYTES, b"\0")
+    file = saved(noise(2, 2)).ljust(MAX_IMAGE_BYTES, b"\0")
     assert measure(file) == (2, 2)
     with pytest.raises(BadImage, match="the limit is 20 MiB"):
         measure(file + b"\0")
