@@ -46,10 +46,10 @@ def lose_one_link_between_stages(rank):
     """The last rank stops receiving after its first step. It does not sample, so the rank that does sees no error."""
     double, follow = nccl.installed(), CudaRunner.launch
 
-    def launch(runner, step):
+    def launch(runner, step, *more):
         if rank == 3 and step.starts == [3]:
             double.fails_with, double.failing_link = 2, 1
-        return follow(runner, step)
+        return follow(runner, step, *more)
 
     CudaRunner.launch = launch
 
