@@ -1,8 +1,9 @@
 """llama.cpp's engine alone, on a Llama checkpoint. No HTTP, tokenizer or scheduler is in its figures."""
 
+import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
@@ -16,6 +17,8 @@ from tokenyard.worker.dtypes import RawArray
 TYPES = {"f16": gguf.GGMLQuantizationType.F16, "bf16": gguf.GGMLQuantizationType.BF16}
 _MICRO_BATCH = 128
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
+
+Step = Callable[[list[list[int]], int], list[int]]  # From each stream's new tokens and their position, to its next.
 
 
 def write_gguf(folder: Path, target: Path, kind: str) -> None:
@@ -34,9 +37,10 @@ def write_gguf(folder: Path, target: Path, kind: str) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # Prompts are token ids.
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for name, stored in read_header(LocalFile(folder / "model.safetensors")).items():
+    path = folder / "model.safetensors"
+    for name, stored in read_header(LocalFile(path)).items():
         dtype = DTYPE_OF_CODE[stored.code]
-        values = RawArray(np.memmap(stored.path, dtype.bits, "r", stored.offset, stored.shape), dtype).to_float32()
+        values = RawArray(np.memmap(path, dtype.bits, "r", stored.offset, stored.shape), dtype).to_float32()
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, where transformers rotates halves.
             values = values.reshape(-1, 2, head_size // 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         type_ = TYPES[kind] if values.ndim == 2 else gguf.GGMLQuantizationType.F32
@@ -57,7 +61,27 @@ class Peer:
 
     def generate(self, prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], float]:
         """Greedy answers to prompts of one length, and the seconds that they took once the context was made."""
-        streams, length = len(prompts), len(prompts[0])
+        with self._context(len(prompts), len(prompts[0]), tokens) as (_, step):
+            start = time.perf_counter()
+            columns = _go_on(step, step(prompts, 0), len(prompts[0]), tokens - 1)
+            return np.transpose(columns).tolist(), time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def after(self, prompt: list[int], tokens: int) -> Iterator[Callable[[], float]]:
+        """Read the prompt once. Each call then gives the seconds from an answer's first token to its last."""
+        with self._context(1, len(prompt), tokens) as (context, step):
+            first = step([prompt], 0)
+
+            def decode() -> float:
+                llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, len(prompt), -1)
+                start = time.perf_counter()
+                _go_on(step, first, len(prompt), tokens - 1)
+                return time.perf_counter() - start
+
+            yield decode
+
+    @contextlib.contextmanager
+    def _context(self, streams: int, length: int, tokens: int) -> Iterator[tuple[int, Step]]:
         options = llama_cpp.llama_context_default_params()
         options.n_seq_max, options.n_ctx = streams, streams * (length + tokens)
         options.n_batch, options.n_ubatch = streams * length, _MICRO_BATCH
@@ -66,17 +90,12 @@ class Peer:
         context = llama_cpp.llama_init_from_model(self._model, options)
         batch = llama_cpp.llama_batch_init(streams * length, 0, 1)
         try:
-            step = self._stepper(context, batch)
-            start = time.perf_counter()
-            columns = [step(prompts, 0)]
-            for position in range(length, length + tokens - 1):
-                columns.append(step([[token] for token in columns[-1]], position))
-            return np.transpose(columns).tolist(), time.perf_counter() - start
+            yield context, self._stepper(context, batch)
         finally:
             llama_cpp.llama_batch_free(batch)
             llama_cpp.llama_free(context)
 
-    def _stepper(self, context: int, batch: llama_cpp.llama_batch) -> Callable[[list[list[int]], int], list[int]]:
+    def _stepper(self, context: int, batch: llama_cpp.llama_batch) -> Step:
         def step(rows: list[list[int]], position: int) -> list[int]:
             width = len(rows[0])
             batch.n_tokens = len(rows) * width
@@ -90,3 +109,10 @@ class Peer:
             return [int(np.ctypeslib.as_array(row, (self._vocab_size,)).argmax()) for row in logits]
 
         return step
+
+
+def _go_on(step: Step, first: list[int], position: int, steps: int) -> list[list[int]]:
+    columns = [first]
+    for offset in range(steps):
+        columns.append(step([[token] for token in columns[-1]], position + offset))
+    return columns
