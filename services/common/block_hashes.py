@@ -26,7 +26,7 @@ def extend_hashes(
         start, end = index * block_size, (index + 1) * block_size
         own = array("i", tokens[start:end]).tobytes()
         hashes.append(hashlib.blake2b((hashes[-1] if hashes else salt) + own, digest_size=_DIGEST_BYTES).digest())
-        for run in _runs_between(images, start, end):
+        for run in _runs_between(images, start, end) if images else ():
             hashes[-1] = hashlib.blake2b(hashes[-1] + run, digest_size=_DIGEST_BYTES, person=b"image").digest()
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ..common.tracing import Span
 from ..protocol import inference_pb2, worker_pb2
 from .engine.engine import Output
-from .engine.grammar import Grammars
 from .engine.sequence import Sequence
 from .engine.step import Logprobs
+from .guidance.grammar import Grammars
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class RouterStream:
     received: int = 0
     told: object = None  # The credit and the load that it last heard.
     frame: worker_pb2.StepFrame | None = None  # Being filled.
-    entries: list[tuple[int, int, int, int]] = field(default_factory=list)  # Its id, attempt, position and count.
+    entries: list[int] = field(default_factory=list)  # An id, an attempt, a position and a count for each.
     tokens: list[int] = field(default_factory=list)
 
     def open_frame(self) -> worker_pb2.StepFrame:
@@ -41,7 +41,7 @@ class RouterStream:
 
     def send_detail(self, request_id: int, attempt: int, position: int, detail: worker_pb2.StepDetail) -> None:
         """At once, in an entry with no tokens."""
-        self.entries.append((request_id, attempt, position, 0))
+        self.entries += request_id, attempt, position, 0
         self.open_frame().details[request_id].CopyFrom(detail)
         self.flush()
 
@@ -49,8 +49,8 @@ class RouterStream:
         if self.entries:
             frame = self.open_frame()
             columns = (frame.ids, frame.attempts, frame.positions, frame.counts)
-            for column, values in zip(columns, zip(*self.entries, strict=True), strict=True):
-                column.extend(values)
+            for index, column in enumerate(columns):
+                column.extend(self.entries[index :: len(columns)])
             frame.token_ids.extend(self.tokens)
             self.entries, self.tokens = [], []
         if self.frame is not None:
@@ -69,19 +69,20 @@ class Origin(NamedTuple):
 
 
 def report(output: Output) -> None:
-    sequence, tokens, logprobs, finish_reason, scores, error = output
+    sequence, tokens, finish_reason = output.sequence, output.tokens, output.finish_reason
     stream, request_id, attempt, resumed_at, span = sequence.key
-    if scores:
+    if output.scores:
         entries = stream.scores.setdefault(request_id, worker_pb2.StepDetail()).prompt_logprobs
-        for score in scores:
+        for score in output.scores:
             _describe(entries.add(), sequence.tokens[len(entries)], score)
         if not (tokens or finish_reason):
             return
     position = len(sequence.tokens) - sequence.prompt_length - len(tokens)
-    stream.entries.append((request_id, attempt, position, len(tokens)))
+    stream.entries += request_id, attempt, position, len(tokens)
     stream.tokens += tokens
-    if not (logprobs or finish_reason or position == resumed_at):
+    if not (output.logprobs or finish_reason or position == resumed_at):
         return
+    logprobs, error = output.logprobs, output.error
     detail = stream.open_frame().details[request_id]
     if position == resumed_at:
         detail.cached_tokens = sequence.cached_tokens or 0

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from ..common.errors import RequestError, brief
 from ..protocol.grammar_pb2 import Constraints
 from ..protocol.image_pb2 import Image
-from .engine.grammar import Grammars
-from .engine.guide import Guide
 from .engine.images import Encoder, FeatureCache, lacking
 from .engine.sequence import Sequence
+from .guidance.grammar import Grammars
+from .guidance.guide import Guide
 
 T = TypeVar("T")
 

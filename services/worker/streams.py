@@ -13,10 +13,10 @@ from ..common.watchdog import Mark
 from ..protocol import image_pb2, worker_pb2
 from .engine.block_pool import BLOCK_SIZE
 from .engine.engine import Engine, Output
-from .engine.grammar import Grammars
 from .engine.scheduler import Scheduler
 from .engine.sequence import Sequence
 from .frames import Origin, RouterStream, forget, report
+from .guidance.grammar import Grammars
 from .intake import to_sequence
 from .preparation import Preparer
 

@@ -94,6 +94,10 @@ class Backend(ABC):
         """Whether it will use CUDA graphs. They pad a step's rows, so ranks must agree on it."""
         return False
 
+    def share_threads(self, other: "Backend") -> None:
+        """Before any weight is made: run on the threads of a back end of the same kind, with which it takes turns."""
+        return
+
     def memory(self) -> Memory:
         return Memory(available_memory(), total_memory())
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from ...common.request_limits import MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..engine.block_pool import BLOCK_SIZE
-from ..engine.guide import mask_of
 from ..engine.step import Admission, Step
+from ..guidance.guide import mask_of
 
 Words: TypeAlias = Sequence[int] | NDArray[np.int32]
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.request_limits import MAX_TOP_LOGPROBS
-from ..engine.step import Logprobs, Step, StepResult
+from ..engine.step import Logprobs, Masks, Step, StepResult
 
 # A sampled row's result, in int32 words: the token, its logprob, the likeliest ids, their logprobs, and its rank.
 TOKEN, LOGPROB, TOP_IDS = 0, 1, 2
@@ -34,6 +34,14 @@ def flatten_step(step: Step) -> StepArrays:
     return StepArrays(
         np.repeat(slots, counts), positions, bounds, rows[rows >= np.repeat(bounds[1:] - samples, counts)]
     )
+
+
+def stack_masks(masks: Masks) -> NDArray[np.int32]:
+    """A row for each: its slot, and then its words."""
+    rows = np.zeros((len(masks), 1 + max(map(len, masks.values()), default=0)), np.int32)
+    for row, (slot, mask) in zip(rows, masks.items(), strict=True):
+        row[0], row[1 : 1 + len(mask)] = slot, mask
+    return rows
 
 
 def read_results(results: NDArray[np.int32]) -> StepResult:

@@ -3,21 +3,23 @@
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...common.errors import RequestError
-from ...common.units import ceil_div
 from .images import Encoder
-from .scheduler import Rows, Scheduled, Scheduler
-from .sequence import Sequence
+from .scheduler import Scheduled, Scheduler
+from .sequence import Rows, Sequence
 from .step import Logprobs, Masks, Runner, StepResult
+
+if TYPE_CHECKING:
+    from ..speculation.speculator import Speculator
 
 _OVERFLOW = RequestError("", "the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     sequence: Sequence
     tokens: list[int]  # Already appended to the sequence's.
     logprobs: list[Logprobs] | None
@@ -35,8 +37,14 @@ class _Launched(NamedTuple):
 class Engine:
     """Belongs to one thread, but for `progress`."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, encoder: Encoder | None = None) -> None:
-        self.scheduler, self.encoder = scheduler, encoder
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        encoder: Encoder | None = None,
+        speculator: "Speculator | None" = None,
+    ) -> None:
+        self.scheduler, self.encoder, self.speculator = scheduler, encoder, speculator
         self._runner = runner
         self._steps = 0
         self._in_flight: deque[_Launched] = deque()
@@ -59,9 +67,13 @@ class Engine:
         """Launch as far ahead as the runner allows, and read the oldest step."""
         # A mask waits for its sequence's last token. With at most one step before its own, a turn still reads only one.
         depth = 0 if not launch else self._runner.depth if self.scheduler.piped else min(self._runner.depth, 2)
+        if launch and self.speculator and self.speculator.propose(self.scheduler, bool(self._in_flight)):
+            depth = 1
         while self._outputs is None and (room := depth - len(self._in_flight)) > 0:
             if not (plan := self.scheduler.schedule(room)):
                 break
+            if self.speculator:
+                self.speculator.fill(plan)
             dead_ends: dict[Sequence, RequestError | None] = {}
             if plan.guided:
                 wait = self._runner.launch(plan.step, functools.partial(self._make_masks, plan.guided, dead_ends))
@@ -77,8 +89,7 @@ class Engine:
         """For a step whose forward pass is under way. Whatever is sampled for a sequence that gets none is dropped."""
         if any(sequence.awaited > 1 for sequence in guided):
             self._read_oldest()
-        words = np.zeros((len(guided), ceil_div(max(sequence.vocab_size for sequence in guided), 32)), np.int32)
-        slots: list[int] = []
+        masks: Masks = {}
         for sequence in guided:
             if sequence.finished or not sequence.guide:
                 continue
@@ -90,19 +101,27 @@ class Engine:
             if mask is None:
                 dead_ends[sequence] = None
                 continue
-            words[len(slots), : len(mask)] = mask
-            slots.append(sequence.slot)
-            sequence.has_last_mask = sequence.guide.settled
-        return Masks(np.array(slots, np.int32), words[: len(slots)])
+            masks[sequence.slot], sequence.has_last_mask = mask, sequence.guide.settled
+        return masks
 
     def _read_oldest(self) -> None:
         plan, wait, dead_ends = self._in_flight.popleft()
-        result, end, self._outputs = wait(), 0, []
-        self._steps += 1
+        result, row, outputs, outcomes = wait(), 0, list[Output](), []
+        tokens, accept_if_ordinary = result.tokens, self.scheduler.accept_if_ordinary
         for rows in plan.rows:
-            first, end = end, end + rows.scores + rows.samples
-            if not rows.sequence.finished:  # Or else it was cancelled, or it ended in the step before this one.
-                self._outputs.append(self._take(rows, result, first, dead_ends))
+            sequence, scores, samples, draft = rows
+            if sequence.finished:  # It was cancelled, or it ended in the step before this one.
+                pass
+            elif rows is sequence.steady and not sequence.has_logprobs and accept_if_ordinary(sequence, tokens[row]):
+                outputs.append(Output(sequence, [tokens[row]], None, ""))
+            else:
+                outputs.append(self._take(rows, result, row, dead_ends))
+                if draft:
+                    outcomes.append((len(draft), sum(map(int.__eq__, draft, outputs[-1].tokens))))
+            row += scores + samples
+        self._steps, self._outputs = self._steps + 1, outputs
+        if self.speculator:
+            self.speculator.record(plan, outcomes)
 
     def _take(
         self, rows: Rows, result: StepResult, first: int, dead_ends: dict[Sequence, RequestError | None]
@@ -120,7 +139,7 @@ class Engine:
             self.scheduler.finish(sequence)
             return Output(sequence, [], None, "error" if dead_ends[sequence] else "stop", scores, dead_ends[sequence])
         tokens, reason = self.scheduler.accept(sequence, rows.draft, result.tokens[first : first + rows.samples])
-        if sequence.sampling.HasField("logprobs"):
+        if sequence.has_logprobs:
             top = min(sequence.sampling.logprobs, sequence.vocab_size)
             logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]
         return Output(sequence, tokens, logprobs, reason, scores, _OVERFLOW if reason == "error" else None)

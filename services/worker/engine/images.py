@@ -5,12 +5,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ...protocol.image_pb2 import Image, ImagePlace
 from .sequence import Sequence
-from .step import Features
+from .step import Features, Floats
 
 
 class Encoder(Protocol):
@@ -21,7 +18,7 @@ class Encoder(Protocol):
         """The language model's hidden size."""
         ...
 
-    def encode(self, image: Image) -> NDArray[np.float32]:
+    def encode(self, image: Image) -> Floats:
         """[rows, width], the same bits every time. One thread calls it, beside the step loop.
 
         An exception fails the requests that need this image, and no others.
@@ -34,14 +31,14 @@ class FeatureCache:
 
     def __init__(self, most_bytes: int) -> None:
         self._room = most_bytes
-        self._entries: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+        self._entries: OrderedDict[bytes, Floats] = OrderedDict()
 
-    def get(self, digest: bytes) -> NDArray[np.float32] | None:
+    def get(self, digest: bytes) -> "Floats | None":
         if digest in self._entries:
             self._entries.move_to_end(digest)
         return self._entries.get(digest)
 
-    def put(self, digest: bytes, features: NDArray[np.float32]) -> None:
+    def put(self, digest: bytes, features: Floats) -> None:
         """The cache must not have them yet."""
         self._entries[digest] = features
         self._room -= features.nbytes

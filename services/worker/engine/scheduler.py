@@ -8,34 +8,24 @@ Priority comes before age in all of this, and a waiting sequence preempts those 
 A pipeline has a step in flight for each stage. Its last stage samples and its first embeds, so a token goes round
 through the host: a sequence sits out until its token is back, and the sequences are spread evenly over the steps.
 
-A step has logits for no more rows than there are slots. Each running sequence is sure of one. Drafts, and prompts whose
-logprobs are wanted, share the rest.
+A step has logits for only so many rows, by default one for each slot. Each running sequence is sure of one. Drafts, and
+prompts whose logprobs are wanted, share the rest.
 """
 
 import bisect
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
 
 from ...common.block_hashes import extend_hashes
 from ...common.units import ceil_div
 from .block_pool import BLOCK_SIZE, BlockPool
 from .images import features_between, lacking
-from .sequence import Sequence
+from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, Run, Step
 
 _PRIORITY = attrgetter("priority")
 _BEFORE_ALL = -(1 << 63)
-
-
-class Rows(NamedTuple):
-    """One sequence's share of a step's results."""
-
-    sequence: Sequence
-    scores: int  # The first rows are for tokens of its prompt.
-    samples: int  # The others choose tokens. They are none, or one more than the draft has tokens.
-    draft: list[int]
 
 
 @dataclass(slots=True)
@@ -47,7 +37,13 @@ class Scheduled:
 
 class Scheduler:
     def __init__(
-        self, blocks: int, max_sequences: int, max_step_tokens: int, prefix_caching: bool = True, stages: int = 1
+        self,
+        blocks: int,
+        max_sequences: int,
+        max_step_tokens: int,
+        prefix_caching: bool = True,
+        stages: int = 1,
+        rows: int = 0,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.max_sequences = max_sequences
@@ -59,9 +55,17 @@ class Scheduler:
         self._own_priority = 0  # The isolated one's.
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
+        self._rows = rows or max_sequences
         self._prefix_caching = prefix_caching
         self.piped, self._stages = stages > 1, stages
         self._free_slots = list(reversed(range(max_sequences)))
+
+    @property
+    def has_room_for_drafts(self) -> bool:
+        """Sequences that wait come first."""
+        return 0 < len(self.running) < min(self._rows, self._max_step_tokens) and not (
+            self.waiting and self._free_slots
+        )
 
     def add(self, sequence: Sequence) -> None:
         if self.waiting and sequence.priority < self.waiting[-1].priority:
@@ -97,13 +101,27 @@ class Scheduler:
         piped, alone = self.piped, self.isolated
         share = self._share(launches) if piped else self.max_sequences
         plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
-        spare_rows = self.max_sequences - len(self.running)
+        spare_rows = self._rows - len(self.running)
+        step = plan.step
         # Preemption shortens the list from its end, which has not had its turn.
         for sequence in self.running if not alone else [alone] if alone.slot >= 0 else []:
+            if sequence.steady and not sequence.draft:  # Most of a step: all that follows comes down to this for them.
+                position = sequence.computed
+                if budget == 0 or position + 1 >= sequence.max_length:
+                    continue
+                if position % BLOCK_SIZE == 0:
+                    self._publish(sequence)
+                    if not self._grow(sequence, position + 1, step):
+                        continue
+                step.add(sequence.slot, position, 1, 1)
+                plan.rows.append(sequence.steady)
+                sequence.computed, budget = position + 1, budget - 1
+                sequence.awaited += 1
+                continue
             length = len(sequence.tokens) + sequence.awaited
             if budget == 0 or sequence.drafting or (sequence.awaited and length >= sequence.max_length):
                 continue
-            if piped and (sequence.awaited or len(plan.step.slots) == share):
+            if piped and (sequence.awaited or len(step.slots) == share):
                 continue
             count = min(length - sequence.computed, budget)
             if sequence.unscored:
@@ -111,23 +129,24 @@ class Scheduler:
                 spare_rows -= more_rows
             draft = sequence.draft
             if draft:
-                room = min(budget - count, sequence.max_length - length - 1, spare_rows)
-                unsure = sequence.awaited or sequence.unscored or (sequence.guide and not sequence.has_last_mask)
-                draft, sequence.draft = [] if unsure else draft[:room], []
+                # It takes no token that another needs to decode, and no block that another holds.
+                places = min(sequence.max_length - 1, (len(sequence.blocks) + self.pool.available) * BLOCK_SIZE)
+                room = max(min(budget - len(self.running) + len(step.slots), places - length, spare_rows), 0)
+                draft, sequence.draft = draft[:room] if sequence.takes_drafts and not sequence.awaited else [], []
                 spare_rows -= len(draft)
-            if self._grow(sequence, sequence.computed + count + len(draft), plan.step):
+            if self._grow(sequence, sequence.computed + count + len(draft), step):
                 self._feed(sequence, count, draft, plan)
                 budget -= count + len(draft)
-        while (
-            self.waiting and budget and spare_rows and len(plan.step.slots) < share and preemptions == self.preemptions
-        ):
+        while self.waiting and self._free_slots and budget and spare_rows and len(step.slots) < share:
             sequence = self.waiting[0]
+            if preemptions != self.preemptions:
+                break
             if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
                 break
             if sequence.images and lacking(sequence, self.cached_length(sequence)):
                 self.lacking.append(self.waiting.popleft())
                 continue
-            if (alone and sequence is not alone) or not self._admit(sequence, plan.step):
+            if (alone and sequence is not alone) or not self._admit(sequence, step):
                 break
             count, spare_rows = min(len(sequence.tokens) - sequence.computed, budget), spare_rows - 1
             if sequence.unscored:
@@ -135,11 +154,20 @@ class Scheduler:
                 spare_rows -= more_rows
             self._feed(sequence, count, [], plan)
             budget -= count
-        return plan if plan.step.slots else None
+        return plan if step.slots else None
 
     def cached_length(self, sequence: Sequence) -> int:
         """The position that a sequence would start from now."""
         return len(self._cached_blocks(sequence)) * BLOCK_SIZE
+
+    @staticmethod
+    def accept_if_ordinary(sequence: Sequence, token: int) -> bool:
+        """A short way for one sampled token, which is taken only if nothing else follows from it."""
+        if token < 0 or token in sequence.stop_ids or sequence.guide or len(sequence.tokens) + 1 >= sequence.max_length:
+            return False
+        sequence.tokens.append(token)
+        sequence.awaited -= 1
+        return True
 
     def accept(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> tuple[list[int], str]:
         """Take in what a step sampled for an unfinished sequence. Return its new tokens, and why it ended, if so."""
@@ -245,17 +273,17 @@ class Scheduler:
         if self.piped and sequence.sent < len(sequence.tokens):
             step.new_tokens.append(Run(sequence.slot, sequence.sent, sequence.tokens[sequence.sent :]))
             sequence.sent = len(sequence.tokens)
-        step.slots.append(sequence.slot)
-        step.starts.append(start)
-        step.counts.append(count + len(draft))
-        step.samples.append(scores + samples)
+        step.add(sequence.slot, start, count + len(draft), scores + samples)
         if scores or samples:
             plan.rows.append(Rows(sequence, scores, samples, draft))
+        sequence.steady = None
         if samples:
             sequence.awaited += 1
             if sequence.guide and not sequence.has_last_mask:
                 step.masked = True
                 plan.guided.append(sequence)
+            elif not (draft or self.piped):
+                sequence.steady = Rows(sequence, 0, 1, [])
         if draft:
             sequence.drafting = True
             step.new_tokens.append(Run(sequence.slot, start + count, draft))
@@ -277,7 +305,7 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.blocks, sequence.computed, sequence.published, sequence.draft = -1, [], 0, 0, []
-        sequence.has_last_mask = False
+        sequence.has_last_mask, sequence.steady = False, None
 
 
 def _hash_blocks(sequence: Sequence, blocks: int) -> None:

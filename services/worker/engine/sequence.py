@@ -1,15 +1,24 @@
 """A request, as the worker holds it."""
 
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...protocol.common_pb2 import Sampling
 from ...protocol.grammar_pb2 import Constraints
 from ...protocol.image_pb2 import ImagePlace
-from .guide import Guide
+from .step import Floats
+
+if TYPE_CHECKING:
+    from ..guidance.guide import Guide
+
+
+class Rows(NamedTuple):
+    """One sequence's share of a step's results."""
+
+    sequence: "Sequence"
+    scores: int  # The first rows are for tokens of its prompt.
+    samples: int  # The others choose tokens. They are none, or one more than the draft has tokens.
+    draft: list[int]
 
 
 @dataclass(slots=True, eq=False)
@@ -24,13 +33,12 @@ class Sequence:
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""
     constraints: Constraints | None = None  # Until they are made into `guide`.
-    guide: Guide | None = None
+    guide: "Guide | None" = None
     images: list[ImagePlace] = field(default_factory=list)
-    features: dict[bytes, NDArray[np.float32]] = field(default_factory=dict)  # By hash, until the prompt is fed.
+    features: dict[bytes, Floats] = field(default_factory=dict)  # By hash, until the prompt is fed.
     unscored: int = 0  # How many of the prompt's last tokens want logprobs that no launched step gives.
 
     # Guesses at the next tokens. The next step checks as many as it has room for, and rolls back the wrong ones.
-    # A slot has one mask, so guesses are dropped for as long as its mask changes from token to token.
     draft: list[int] = field(default_factory=list)
 
     # The scheduler's own state.
@@ -42,6 +50,16 @@ class Sequence:
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # A launched step is checking a draft, so the sequence's length is not known.
+    steady: Rows | None = None  # Its share of every step, while all it needs is to be fed its last token.
     has_last_mask: bool = False  # Its slot has a mask that will not change again.
     cached_tokens: int | None = None  # How much of the prompt the prefix cache held when it first ran.
     finished: bool = False
+    has_logprobs: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.has_logprobs = self.sampling.HasField("logprobs")
+
+    @property
+    def takes_drafts(self) -> bool:
+        """It must be decoding. And a slot has one mask, which must not change from token to token."""
+        return self.computed + 1 >= len(self.tokens) > self.prompt_length and (self.has_last_mask or not self.guide)

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from ...protocol.common_pb2 import Sampling
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+# The engine hands these on, and never looks inside.
+Floats: TypeAlias = "NDArray[np.float32]"
+Mask: TypeAlias = "NDArray[np.int32]"  # A bit for each token, set where it may be chosen.
+Masks: TypeAlias = dict[int, Mask]  # By slot. Each holds until its slot gets another.
 
 FAILED_TOKEN = -1  # Sampled from logits that were not finite.
 
@@ -33,14 +39,7 @@ class Features(NamedTuple):
     """What some of a step's rows start from, in place of their tokens' embeddings."""
 
     row: int  # The first of them.
-    values: NDArray[np.float32]
-
-
-class Masks(NamedTuple):
-    """The tokens that some slots may choose, from now until they get another mask."""
-
-    slots: NDArray[np.int32]
-    words: NDArray[np.int32]  # For each slot, a bit for each token.
+    values: Floats
 
 
 @dataclass(slots=True)
@@ -59,6 +58,12 @@ class Step:
 
     features: list[Features] = field(default_factory=list)
     masked: bool = False  # Its sampling waits for masks.
+
+    def add(self, slot: int, start: int, count: int, samples: int) -> None:
+        self.slots.append(slot)
+        self.starts.append(start)
+        self.counts.append(count)
+        self.samples.append(samples)
 
 
 class Logprobs(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...common.errors import brief
 from ...protocol.group_pb2 import RankStep
-from ..backends.step_arrays import RESULT_WIDTH, read_results
+from ..backends.step_arrays import RESULT_WIDTH, read_results, stack_masks
 from ..engine.step import Admission, Features, Masks, Run, Runner, Step, StepResult
 from .layout import Layout
 from .vitals import IDLE, WORKING, PeerLost, Vitals
@@ -88,14 +88,15 @@ def decode(body: bytes) -> Step:
 
 
 def _send_masks(wire: Wire, masks: Masks) -> None:
-    wire.send(_LENGTH.pack(masks.words.shape[1]) + np.column_stack(masks).tobytes())
+    rows = stack_masks(masks)
+    wire.send(_LENGTH.pack(rows.shape[1]) + rows.tobytes())
 
 
 def _receive_masks(wire: Wire, vitals: Vitals) -> Masks:
     with vitals:
         body = wire.receive()
-    rows = np.frombuffer(body, np.int32)[1:].reshape(-1, 1 + _LENGTH.unpack_from(body)[0])
-    return Masks(rows[:, 0].copy(), rows[:, 1:].copy())
+    rows = np.frombuffer(body, np.int32)[1:].reshape(-1, _LENGTH.unpack_from(body)[0])
+    return {int(row[0]): row[1:] for row in rows}
 
 
 class Leader(Runner):

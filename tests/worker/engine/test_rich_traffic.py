@@ -82,7 +82,7 @@ def random_request(rng, stem):
     return request
 
 
-def run_random_traffic(seed, monkeypatch):
+def run_random_traffic(seed, monkeypatch, drafts=True):
     rng = random.Random(seed)
     monkeypatch.setattr(preparation, "FEATURE_CACHE_BYTES", rng.choice([0, 100, 1000]))
     router = toy_router(
@@ -103,7 +103,7 @@ def run_random_traffic(seed, monkeypatch):
             cancelled.add(victim := rng.choice(list(router.live)))
             router.cancel(victim)
         for sequence in scheduler.running:
-            if rng.random() < 0.2:
+            if drafts and rng.random() < 0.2:
                 truth = expected[sequence.key.id].tokens[len(sequence.tokens) - sequence.prompt_length :][:4]
                 sequence.draft = [token if rng.random() < 0.7 else A for token in truth]
         router.turn()

@@ -26,6 +26,7 @@ class ToyRunner:
         self.depth, self.sequences, self.most_tokens, self.piped = depth, sequences, tokens, piped
         self.admissions, self.tokens, self.blocks, self.allowed, self.cache = {}, {}, {}, {}, {}
         self.events, self.progress = [], 0
+        self.spoil = lambda token: token
 
     def launch(self, step, masks=None):
         assert sum(step.counts) <= self.most_tokens and sum(step.samples) <= self.sequences
@@ -46,7 +47,7 @@ class ToyRunner:
                 self.cache[self._place(slot, position)] = state
                 sampled += [(slot, position + 1, state)] * (position >= start + count - samples)
         self.events.append("forward")
-        for slot, words in zip(*masks(), strict=True) if masks else ():
+        for slot, words in masks().items() if masks else ():
             self.allowed[slot] = np.unpackbits(words.view(np.uint8), bitorder="little").nonzero()[0].tolist()
         self.events.append("sample")
         tokens, logprobs = [], []
@@ -55,7 +56,7 @@ class ToyRunner:
             if scored := position < admission.prompt_length:
                 tokens.append(self.tokens[slot][position])
             else:
-                tokens.append(choose(state, self.allowed[slot], dict(admission.sampling.logit_bias)))
+                tokens.append(self.spoil(choose(state, self.allowed[slot], dict(admission.sampling.logit_bias))))
             logprobs.append(Logprobs(state % 1000, [], [], int(scored)))
         for (slot, position, _), token in zip(sampled, tokens, strict=True) if not self.piped else ():
             self.tokens[slot][position : position + 1] = [token]

@@ -33,6 +33,10 @@ class CpuBackend(Backend):
         self.kernels = Kernels(native.open_library(library), threads)
         self._arena, self._threads = Arena(), threads
 
+    def share_threads(self, other: Backend) -> None:
+        assert isinstance(other, CpuBackend)
+        self.kernels = other.kernels
+
     def new_kernels(self) -> Kernels:
         """The same library with threads of its own, for work beside the step loop."""
         return Kernels(self.kernels.library, self._threads)

@@ -131,9 +131,8 @@ class Recording(Runner):
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         self.feed(step)
-        if masks:
-            slots, words = masks()
-            self.table[slots, MASKED], self.table[slots, MASK : MASK + words.shape[1]] = 1, words
+        for slot, mask in masks().items() if masks else ():
+            self.table[slot, MASKED], self.table[slot, MASK : MASK + len(mask)] = 1, mask
         self._sampling.run()
         results = self._results[: self.batch.sampled]
         if self._role.share_tokens and len(results):

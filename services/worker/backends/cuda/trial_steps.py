@@ -58,5 +58,4 @@ def _add(
     step.admissions.append(Admission(slot, prompt_length, layout.vocab_size, sampling))
     step.new_tokens.append(Run(slot, 0, [(slot + 7919 * index) % layout.vocab_size for index in range(end)]))
     step.new_blocks.append(Run(slot, 0, blocks))
-    for column, value in ((step.slots, slot), (step.starts, end - count), (step.counts, count), (step.samples, 1)):
-        column.append(value)
+    step.add(slot, end - count, count, 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...engine.step import Features, Masks, Runner, Step, StepResult
 from ..interface import Role, StepLimits
 from ..slot_table import MASK, MASKED, SlotLayout, Words
-from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
+from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results, stack_masks
 from .device import Device
 
 
@@ -114,10 +114,11 @@ class TorchRunner(Runner):
 
     def _write_masks(self, masks: Masks) -> None:
         """As whole rows: `DeviceWords` would send a place with each word."""
-        if len(masks.slots):
-            slots, words = self._device.upload(masks.slots).long(), self._device.upload(masks.words.ravel())
+        if masks:
+            rows = self._device.upload(stack_masks(masks).ravel()).view(len(masks), -1)
+            slots, words = rows[:, 0].long(), rows[:, 1:]
             self._table[:, MASKED].index_fill_(0, slots, 1)
-            self._table[:, MASK : MASK + masks.words.shape[1]].index_copy_(0, slots, words.view(masks.words.shape))
+            self._table[:, MASK : MASK + words.shape[1]].index_copy_(0, slots, words)
 
     def _write(self, step: Step, *rows: NDArray[np.int32]) -> None:
         for slot, column, words in self._layout.writes(step):

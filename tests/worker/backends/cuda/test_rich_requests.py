@@ -8,7 +8,7 @@ from tests.worker.backends.cuda.test_models import load_on_gpu, never_waiting
 from tests.worker.test_rich_requests import TIGHT, WIDTH, check_against_transformers, check_masks
 
 SHAPE = {"hidden_size": WIDTH, "intermediate_size": 16, "head_dim": 64, "num_attention_heads": 2}
-SETTINGS = {"dtype": "float16", "max_model_len": 96} | TIGHT
+SETTINGS = {"dtype": "float16", "max_model_len": 96} | TIGHT | {"num_gpu_blocks_override": 6}
 
 
 @pytest.fixture(scope="module")

@@ -9,14 +9,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...common.errors import RequestError
 from ...common.units import ceil_div
 from ...protocol.common_pb2 import Sampling
+from ..engine.step import Mask
 from .grammar import Follower
-
-Mask = NDArray[np.int32]  # A bit for each token, set where it may be chosen.
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
@@ -59,7 +57,7 @@ class Guide:
         self._answer += tokens
         return bool(self._follower and self._follower.advance(tokens))
 
-    def next_mask(self) -> Mask | None:
+    def next_mask(self) -> "Mask | None":
         """None if the answer must end here. Raises RequestError if it can neither end nor go on."""
         follower, answer, rules = self._follower, self._answer, []
         accepts = bool(follower and follower.accepts)

@@ -12,8 +12,8 @@ import pytest
 from tests.support.bare_router import EOS, SPELLINGS, BareRouter, spell, token_of, work
 from tests.worker.engine.toy_model import toy_router
 from tokenyard.protocol.grammar_pb2 import Spellings
-from tokenyard.worker.engine.grammar import Grammars
-from tokenyard.worker.engine.matcher import Vocabulary
+from tokenyard.worker.guidance.grammar import Grammars
+from tokenyard.worker.guidance.matcher import Vocabulary
 
 A, B, C = b"abc"
 SCHEMAS = [

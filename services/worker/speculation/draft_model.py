@@ -1,0 +1,125 @@
+"""Guesses from a smaller model. It samples with the request's own settings and noise, so it agrees at any temperature.
+
+Its cache has a block for each of the main cache's, and a sequence has the same slot and block numbers in both. It is
+fed only when it is asked to guess, so while guessing does not pay it costs nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...protocol.common_pb2 import Sampling
+from ..engine.block_pool import BLOCK_SIZE
+from ..engine.sequence import Sequence
+from ..engine.step import Admission, Run, Runner, Step, StepResult
+from .speculator import Drafter, Mean
+
+_NEAR = 8  # So few tokens behind are fed with the first guess.
+
+
+@dataclass(slots=True)
+class _Twin:
+    """What the draft model has of a running sequence."""
+
+    blocks: list[int]  # The sequence's own list, which preemption replaces.
+    computed: int  # Positions in the cache, before any guesses.
+    guesses: list[int] = field(default_factory=list)  # Those that are in the cache after them.
+    sent_tokens: int = 0
+    sent_blocks: int = 0
+    named: int = 0  # How many of its blocks are in `_contents`.
+    catching_up: bool = False
+
+
+class DraftModel(Drafter):
+    def __init__(self, runner: Runner, guesses: int, step_tokens: int, max_length: int) -> None:
+        self._runner, self._guesses, self._step_tokens, self._max_length = runner, guesses, step_tokens, max_length
+        self._twins: dict[int, _Twin] = {}  # By slot.
+        self._contents: dict[int, bytes] = {}  # The hash of each block that holds a whole piece of a prefix here too.
+        self._hits = Mean(0.8, 8, 200)
+
+    def chances(self, sequence: Sequence, may_invest: bool) -> list[float]:
+        if len(sequence.tokens) + self._guesses >= self._max_length:
+            return []
+        twin = self._twin(sequence)
+        if not (may_invest or twin.catching_up or len(sequence.tokens) - twin.computed <= _NEAR):
+            return []
+        return [self._hits.value ** (1 + ahead) for ahead in range(self._guesses)]
+
+    def learn(self, drafted: int, accepted: int) -> None:
+        self._hits.add(accepted, min(accepted + 1, drafted))
+
+    def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        step, budget, ready = Step(), self._step_tokens, []
+        for sequence in sequences:
+            twin = self._twins[sequence.slot]
+            if (behind := len(sequence.tokens) - twin.computed) > _NEAR and budget:
+                self._feed(step, sequence, count := min(behind - 1, budget), 0)
+                behind, budget = behind - count, budget - count
+                twin.catching_up = behind > _NEAR
+            if behind <= _NEAR:
+                ready.append(sequence)
+        if step.slots:
+            self._runner.launch(step)()
+        return ready
+
+    def guess(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
+        """The runner feeds itself what it samples, so every step is launched before any is read."""
+        launched: list[tuple[Callable[[], StepResult], list[list[int]]]] = []
+        step, owners = Step(), list[list[int]]()
+
+        def launch() -> None:
+            nonlocal step, owners
+            launched.append((self._runner.launch(step), owners))
+            step, owners = Step(), []
+
+        for sequence, draft in drafts:
+            while behind := len(sequence.tokens) - self._twins[sequence.slot].computed:
+                if not (room := self._step_tokens - sum(step.counts)):
+                    launch()
+                    continue
+                self._feed(step, sequence, min(behind, room), int(behind <= room))
+            owners.append(draft)
+        launch()
+        for ahead in range(1, max(len(draft) for _, draft in drafts)):
+            for sequence, draft in drafts:
+                if ahead < len(draft):
+                    step.add(sequence.slot, len(sequence.tokens) + ahead - 1, 1, 1)
+                    owners.append(draft)
+            launch()
+        for _, draft in drafts:
+            draft.clear()
+        for wait, own in launched:
+            for draft, token in zip(own, wait().tokens, strict=True):
+                draft.append(max(token, 0))
+        for sequence, draft in drafts:
+            self._twins[sequence.slot].guesses = draft[:-1]
+
+    def _twin(self, sequence: Sequence) -> _Twin:
+        twin, tokens = self._twins.get(sequence.slot), sequence.tokens
+        if twin is None or twin.blocks is not sequence.blocks:
+            held, most = 0, min(sequence.published, (len(tokens) - 1) // BLOCK_SIZE)
+            while held < most and self._contents.get(sequence.blocks[held]) == sequence.block_hashes[held]:
+                held += 1
+            twin = self._twins[sequence.slot] = _Twin(sequence.blocks, held * BLOCK_SIZE, named=held)
+        for guess in twin.guesses:
+            if twin.computed + 1 >= len(tokens) or tokens[twin.computed] != guess:
+                break
+            twin.computed += 1
+        twin.guesses = []
+        return twin
+
+    def _feed(self, step: Step, sequence: Sequence, count: int, samples: int) -> None:
+        slot, twin = sequence.slot, self._twins[sequence.slot]
+        if not twin.sent_tokens:
+            (sampling := Sampling()).CopyFrom(sequence.sampling)
+            sampling.ClearField("logprobs")
+            step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sampling))
+        step.new_tokens.append(Run(slot, twin.sent_tokens, sequence.tokens[twin.sent_tokens :]))
+        step.new_blocks.append(Run(slot, twin.sent_blocks, twin.blocks[twin.sent_blocks :]))
+        for block in twin.blocks[max(twin.sent_blocks, twin.named) :]:
+            self._contents.pop(block, None)
+        step.add(slot, twin.computed, count, samples)
+        twin.sent_tokens, twin.sent_blocks = len(sequence.tokens), len(twin.blocks)
+        twin.computed += count
+        while twin.named < min(sequence.published, twin.computed // BLOCK_SIZE):
+            self._contents[twin.blocks[twin.named]] = sequence.block_hashes[twin.named]
+            twin.named += 1
