@@ -76,7 +76,7 @@ def read_command_line(
         problems.add(
             parser.fault("MODEL and --model differ" if models else "MODEL is missing: give a hub name or a folder")
         )
-    values = [flags.read(parsed, each, lambda because: problems.add(parser.fault(because))) for each in settings]
+    values: list[Any] = [flags.read(parsed, each, lambda why: problems.add(parser.fault(why))) for each in settings]
     notices = judge(parsed, problems) if like_vllm else []
     problems.raise_any()
     return CommandLine([*models, *values], getattr(parsed, "report_fd", None), notices)

@@ -39,6 +39,9 @@ def _examples(url: str, router: report_pb2.Ready, needs_key: bool) -> list[str]:
     if router.ids_below:
         route, body = "/completions", {"prompt": [1, 2, 3], "return_token_ids": True}
         command = f"bench --vocab-size {router.ids_below} --random-input-len 16 --random-output-len 16"
+    elif router.refuses_chats:
+        route, body = "/completions", {"prompt": "Once upon a time", "max_tokens": 50}
+        command = "complete -q 'Once upon a time'"
     else:
         route, body = "/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 50}
         command = "chat"

@@ -1,1 +1,1 @@
-"""What the services share. Nothing here imports a service, torch or transformers."""
+"""What the services share. Nothing here imports a service or torch, and only remote code needs transformers."""

@@ -81,7 +81,10 @@ class ParallelSettings:
         choices=("auto", "nccl", "gloo"),
     )
     rank_timeout_seconds: int = setting(
-        10, "End the group when a rank or a machine is silent for this long, or a step stands still.", parse_count
+        10,
+        "End the group when a rank or a machine is silent for this long, or a step stands still. The probe of the "
+        "collectives gets six times as long.",
+        parse_count,
     )
     distributed_timeout_seconds: int = setting(
         600, "At start: how long to wait for the other machines, or for a rank that makes no progress.", parse_count

@@ -51,9 +51,10 @@ class Reporter:
     def listening(self, grpc_port: int, http_port: int = 0) -> None:
         self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
 
-    def ready(self, summary: str, model: str = "", ids_below: int = 0) -> None:
+    def ready(self, summary: str, model: str = "", ids_below: int = 0, refuses_chats: bool = False) -> None:
         heart.enter(SERVING)
-        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, model=model, ids_below=ids_below)))
+        ready = report_pb2.Ready(summary=summary, model=model, ids_below=ids_below, refuses_chats=refuses_chats)
+        self.send(report_pb2.Report(ready=ready))
 
 
 def write_report(pipe: BinaryIO, report: report_pb2.Report) -> None:

@@ -116,7 +116,7 @@ class SharedSettings:
     mtls_ca_certs: str | None = setting(None, "The authorities that may sign the other services' certificates.")
     hang_timeout: float = setting(
         30,
-        "Seconds without progress after which a worker or a tokenizer counts as hung.",
+        "Seconds without progress after which a service counts as hung, while it starts or later.",
         lambda text: parse_seconds(text, least=1),
     )
     otlp_traces_endpoint: str | None = setting(

@@ -42,14 +42,16 @@ class Listening(_message.Message):
     def __init__(self, grpc_port: _Optional[int] = ..., http_port: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("summary", "model", "ids_below")
+    __slots__ = ("summary", "model", "ids_below", "refuses_chats")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDS_BELOW_FIELD_NUMBER: _ClassVar[int]
+    REFUSES_CHATS_FIELD_NUMBER: _ClassVar[int]
     summary: str
     model: str
     ids_below: int
-    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ...) -> None: ...
+    refuses_chats: bool
+    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ..., refuses_chats: bool = ...) -> None: ...
 
 class LogEntry(_message.Message):
     __slots__ = ("message", "fields")

@@ -64,7 +64,7 @@ class Parsing(_message.Message):
     def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
-    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images")
+    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -78,13 +78,15 @@ class TokenizerInfo(_message.Message):
     NAMES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    REFUSES_CHATS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     fingerprint: _containers.ScalarMap[str, str]
     names: _containers.RepeatedScalarFieldContainer[str]
     source: str
     max_images: int
-    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ...) -> None: ...
+    refuses_chats: bool
+    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
     __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens")

@@ -79,7 +79,9 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
             if inference.ready and not announced:
                 announced, info = True, inference.models()[0]
                 ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
-                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below)
+                text = next(each.text for each in fleet.served() if info.names[0] in each.info.model.names)
+                refuses_chats = bool(text and text.info and text.info.refuses_chats)
+                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below, refuses_chats)
 
     async def drain() -> None:
         deadline = loop.time() + settings.shutdown_timeout

@@ -69,6 +69,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
                 vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts, max_images=images.limit
             )
         )
+        self._info.refuses_chats = not (isinstance(tokenizer, MistralTokenizer) or tokenizer.chat_template)
         self._loaded.set()
         return self._info
 

@@ -52,9 +52,9 @@ def preflight(
             with contextlib.suppress(Diagnosis):
                 found.blueprint = described.model.plan(None, DTYPES.get(settings.dtype))
     before = len(problems.errors)
-    problems.attempt(capacity.check_settings, settings, described and described.model.max_length)
+    problems.attempt(capacity.check_settings, settings, described.model.max_length if described else None)
     if described:
-        problems.attempt(described.model.check_layout, parallel, hardware and hardware.gpus)
+        problems.attempt(described.model.check_layout, parallel, hardware.gpus if hardware else None)
     if hardware and hardware.is_here:
         _check_host(settings, parallel, hardware, problems)
     # Other machines' memory is known only once they have joined.

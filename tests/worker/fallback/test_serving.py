@@ -15,7 +15,9 @@ OWN_TOKENIZER = {"AutoTokenizer": [None, "tokenization_heron.HeronTokenizer"]}
 
 def test_serve_announces_the_fallback_and_answers_as_transformers_does(heron, processes):
     edit_json(heron / "tokenizer_config.json", auto_map=OWN_TOKENIZER, tokenizer_class="HeronTokenizer")
+    (heron / "chat_template.jinja").unlink()
     server = processes.serve(heron, "--trust-remote-code")
+    assert "/v1/completions" in server.process.expect(r"curl (\S+)")[1], "a model with no template is offered no chat"
     assert server.process.output.count("HeronForCausalLM runs on its own remote code") == 1
     answer = server.complete(prompt="A heron stands", max_tokens=6, ignore_eos=True)["choices"][0]["token_ids"]
     prompt = load_tokenizer(str(heron), SILENT, TokenizerSettings(trust_remote_code=True)).encode("A heron stands")
