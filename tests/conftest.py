@@ -71,8 +71,10 @@ def smol_server(smol):
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny):
+    # As in a pod, beside a Service of either name.
+    env = dict.fromkeys(("VLLM_PORT", "TOKENYARD_PORT"), "tcp://service.invalid:8000")
     with Processes() as processes:
-        yield processes.serve(tiny, "--served-model-name=tiny", "--max-model-len=64")
+        yield processes.serve(tiny, "--served-model-name=tiny", "--max-model-len=64", env=env)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import resource
 
 import grpc
 import uvloop
@@ -39,7 +41,15 @@ def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter
             because="a router needs a worker, and a tokenizer unless it has --skip-tokenizer-init",
             fix=f"give {flag} HOST:PORT, or use `tokenyard serve`, which starts all three",
         )
+    allow_many_connections()
     uvloop.run(_serve(settings, peers, reporter))
+
+
+def allow_many_connections() -> None:
+    """Each HTTP stream takes a file descriptor, and most systems start a process with room for only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:

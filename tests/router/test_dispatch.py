@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -85,6 +86,30 @@ def test_an_urgent_request_passes_a_full_queue_and_a_full_worker_and_changes_no_
     for stream in (in_worker, first, last, running.read(300)):
         stream.close()
     assert narrow.stream(**seeded | {"max_tokens": 300}).read().token_ids == running.token_ids[:300]
+
+
+def test_a_silent_call_outlives_more_pings_than_grpc_allows_by_default(narrow):
+    """A wait of minutes is hurried, by pinging often. By default a server hangs up at the third."""
+    await_idle(narrow)
+    running = narrow.stream(**ENDLESS).read(1)
+    pings = [("grpc.keepalive_time_ms", 50), ("grpc.http2.max_pings_without_data", 0)]
+    with grpc.insecure_channel(narrow.grpc_address, [*pings, ("grpc.use_local_subchannel_pool", 1)]) as channel:
+        silent = InferenceStub(channel).Generate(api.GenerateRequest(token_ids=[2], sampling={"max_tokens": 1}))
+        until = time.monotonic() + 1
+        while time.monotonic() < until:  # Unread, it would be paused, and give up its place.
+            running.read(len(running.token_ids) + 1)
+        assert not silent.done()
+        running.close()
+        assert next(silent).finish_reason == "length"
+
+
+def test_a_client_that_leaves_frees_the_blocks_of_all_its_choices_wherever_they_wait(narrow):
+    await_idle(narrow)
+    stream = narrow.stream(**ENDLESS, n=4).read(40)
+    assert narrow.metric("vllm:kv_cache_usage_perc") > 0 and narrow.metric("tokenyard_requests_queued") == 2
+    stream.close()
+    await_idle(narrow)
+    assert narrow.metric("vllm:kv_cache_usage_perc") == 0
 
 
 def test_the_queue_goes_by_priority_and_sheds_the_least_urgent(narrow):

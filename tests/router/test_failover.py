@@ -1,6 +1,8 @@
 """Workers and tokenizers that die, hang or leave, in the middle of answers."""
 
 import functools
+import json
+import math
 import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -8,6 +10,7 @@ import pytest
 
 from tests.faults import rig
 from tests.support import rigged
+from tests.support.parsed_answers import closed
 from tests.support.servers import Processes, free_port, health, only_diagnosis, read_response, wait_for
 
 # The penalties, the held-back text and characters that span tokens are all state that must be rebuilt.
@@ -98,6 +101,51 @@ def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes,
     unencoded = front.send("/v1/completions", {"prompt": "Oak"})
     last.again()
     assert stream.whole() == plain and read_response(unencoded)[0] == 200
+
+
+def test_a_tool_call_a_structured_output_and_n_choices_outlive_a_killed_worker(worker, router, brake):
+    victim = worker()
+    front, schema = router(victim), closed(text={"type": "string", "pattern": "^[a-z]{150}$"}, n={"enum": [1, 2]})
+    call = {"name": "note", "parameters": schema}
+    bodies = [
+        {"tools": [{"type": "function", "function": call}], "tool_choice": "required", "parallel_tool_calls": False},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "note", "schema": schema}}},
+        {"n": 3, "max_tokens": 150, "ignore_eos": True},
+    ]
+
+    def start(body):
+        usual = {"messages": [{"role": "user", "content": "Go"}], "seed": 5, "stream": True, "return_token_ids": True}
+        response = front.send("/v1/chat/completions", usual | body).getresponse()
+        assert response.status == 200, response.read()
+        return (
+            choice for line in response if line.startswith(b"data: {") for choice in json.loads(line[6:])["choices"]
+        )
+
+    def read(choices, joined, tokens=math.inf):
+        """By index: token ids, content or arguments, calls begun, and the reason."""
+        for choice in choices:
+            ids, text, begun, _ = joined.get(choice["index"], ([], "", 0, None))
+            calls = choice["delta"].get("tool_calls", [])
+            text += choice["delta"].get("content", "") + "".join(each["function"]["arguments"] for each in calls)
+            begun += sum("id" in each for each in calls)
+            joined[choice["index"]] = ids + choice["token_ids"], text, begun, choice["finish_reason"]
+            if min(len(each[0]) for each in joined.values()) >= tokens:
+                break
+        return joined
+
+    expected = [read(start(body), {}) for body in bodies]
+    assert [each[0][2:] for each in expected] == [(1, "tool_calls"), (0, "stop"), (0, "length")]
+    assert all(len(json.loads(each[0][1])["text"]) == 150 for each in expected[:2]) and len(expected[2]) == 3
+    brake.touch()
+    streams = [start(body) for body in bodies]
+    begun = [read(stream, {}, 45) for stream in streams]
+    victim.popen.kill()
+    assert begun[0][0][1]  # It died within the call's arguments.
+    brake.unlink()
+    victim.wait()
+    victim.again()
+    assert list(map(read, streams, begun)) == expected
+    assert front.metric("tokenyard_requests_moved_total", cause="crash") == 5
 
 
 def test_services_start_in_any_order_and_requests_wait_for_a_worker(processes, worker, tiny_tokenizer, plain, brake):

@@ -10,10 +10,13 @@ from openai import types
 from tests.support.checkpoints import EOS
 from tokenyard.common.errors import RequestError
 from tokenyard.common.request_limits import check_sampling
+from tokenyard.router.http.declarations import ChatRequest, CompletionRequest
 from tokenyard.router.http.requests import parse_chat, parse_completion
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = {"role": "user", "content": "hi"}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_ANYWHERE = {
     "temperature": [-1, "hot", True, 1e39],
     "top_p": [5, 0],
@@ -44,6 +47,7 @@ BAD_ANYWHERE = {
 }
 BAD = [
     *((COMPLETIONS, {"prompt": "hi", key: value}, key) for key, values in BAD_ANYWHERE.items() for value in values),
+    *((CHAT, {"messages": [HI], key: values[0]}, key) for key, values in BAD_ANYWHERE.items() if key != "tools"),
     *(
         (COMPLETIONS, {"prompt": p}, "prompt")
         for p in (None, "", [], [""], [[]], ["Oak", ""], [258], [-1], [1, "a"], 7)
@@ -63,6 +67,21 @@ BAD = [
     (CHAT, {"messages": [HI], "top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"messages": [HI], "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"messages": [HI], "max_completion_tokens": 0}, "max_completion_tokens"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
+    (CHAT, {"messages": [HI], "tools": [TOOL, TOOL]}, "tools[1].function.name"),
+    (CHAT, {"messages": [HI], "tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"messages": [HI], "tool_choice": TOOL}, "tool_choice"),
+    (CHAT, {"messages": [HI], "continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+    (CHAT, {"messages": [HI], "response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+    (CHAT, {"messages": [HI], "structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+    (CHAT, {"messages": [HI], "structured_outputs": {"regex": "a"}, "guided_choice": ["a"]}, "guided_choice"),
+    (COMPLETIONS, {"prompt": ["hi"] * 9, "n": 128}, "n"),
+    (COMPLETIONS, {"prompt": ["hi", "x" * 70]}, "prompt"),
+    (COMPLETIONS, {"prompt": "hi", "echo": True, "max_tokens": -1}, "max_tokens"),
+    ("/tokenize", b"{}", "prompt"),
+    ("/tokenize", b'{"prompt": "a", "messages": [{"role": "user", "content": "a"}]}', "messages"),
+    *(("/detokenize", b'{"tokens": [%d]}' % token, "tokens") for token in (-1, 258, 2**31)),
     *((CHAT, raw, "body") for raw in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b"[" * 100_000)),
 ]
 
@@ -78,10 +97,10 @@ def test_a_bad_request_gets_a_400_that_names_the_field_and_the_next_one_works(ti
 def test_the_context_can_be_filled_exactly(tiny_server):
     request = {"prompt": [1] * 10, "ignore_eos": True}
     assert tiny_server.complete(**request, max_tokens=54)["usage"]["total_tokens"] == 64
-    status, reply = tiny_server.call(COMPLETIONS, request | {"max_tokens": 55})
-    assert (
-        status == 400 and "is 64 tokens, and the request needs 65 (10 in the prompt and 55" in reply["error"]["message"]
-    )
+    for stream in (False, True):
+        status, reply = tiny_server.call(COMPLETIONS, request | {"max_tokens": 55, "stream": stream})
+        assert status == 400
+        assert "is 64 tokens, and the request needs 65 (10 in the prompt and 55" in reply["error"]["message"]
     assert tiny_server.complete(prompt=[1] * 63)["usage"]["total_tokens"] == 64
     assert tiny_server.call(CHAT, {"messages": [HI], "ignore_eos": True})[1]["usage"]["total_tokens"] == 64
 
@@ -98,6 +117,20 @@ def test_null_means_absent_and_harmless_values_are_accepted(tiny_server):
     assert tiny_server.complete(prompt=["hi"], **nulls)["choices"] == plain
     harmless = {"n": 1, "echo": False, "tools": [], "user": "someone", "stop": [], "logit_bias": {}, "top_k": -1}
     assert tiny_server.complete(prompt=[plain[0]["prompt_token_ids"]], **harmless)["choices"] == plain
+
+
+@pytest.mark.parametrize(("path", "declaration"), [(COMPLETIONS, CompletionRequest), (CHAT, ChatRequest)])
+def test_every_optional_field_may_be_null_and_a_field_that_we_lack_is_refused_by_name(tiny_server, path, declaration):
+    base = {"seed": 1, "max_tokens": 2} | ({"messages": [HI]} if path == CHAT else {"prompt": "hi"})
+    plain = tiny_server.call(path, base)[1]["choices"]
+    nulls = dict.fromkeys([*declaration.__struct_fields__, *declaration.lacking])
+    harmless = {name: values[0] for name, values in declaration.lacking.items() if values}
+    for fields in (nulls, harmless):
+        assert tiny_server.call(path, fields | base)[1]["choices"] == plain
+    for name in declaration.lacking:
+        assert tiny_server.call(path, base | {name: "x"})[1]["error"]["message"].startswith(
+            f"{name}: Tokenyard does not support this"
+        )
 
 
 def test_openais_defaults_are_accepted_when_spelled_out(tiny_server):
@@ -141,7 +174,8 @@ def test_text_parts_and_null_content_reach_the_template_as_text(tiny_server):
         ]
 
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert prompt({"role": "system", "content": parts}) == prompt({"role": "system", "content": "a\nb"})
+    for role in ("system", "developer", "user", "assistant", "tool"):
+        assert prompt({"role": role, "content": parts}) == prompt({"role": role, "content": "a\nb"})
     assert prompt({"role": "assistant", "content": None, "tool_calls": []}) == prompt(
         {"role": "assistant", "content": ""}
     )
@@ -186,3 +220,9 @@ def test_any_json_is_either_understood_or_refused_by_field(body):
             assert error.field
         else:
             assert request.prompt or request.token_ids or request.messages
+
+
+def test_the_ports_that_kubernetes_puts_in_the_environment_are_ignored(tiny_server):
+    variables = tiny_server.process.children()["router"].environ()
+    assert all(variables[name].startswith("tcp://") for name in ("VLLM_PORT", "TOKENYARD_PORT"))
+    assert tiny_server.complete(prompt="hi", max_tokens=1)["choices"]

@@ -1,6 +1,8 @@
 """Clients that get HTTP itself wrong. They are told, and the server prints nothing."""
 
+import contextlib
 import gzip
+import resource
 import socket
 import zlib
 
@@ -77,3 +79,12 @@ def test_a_bad_chunk_after_a_good_one_gets_a_400(server):
         assert b" 100 " in connection.recv(100)
         connection.sendall(b"zz\r\n")
         assert b" 400 " in connection.recv(100)
+
+
+def test_a_router_takes_more_connections_than_the_soft_limit_that_it_started_with(processes, tiny_tokenizer):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    no_worker = tiny_tokenizer  # A router is live without one.
+    front = processes.router(None, no_worker, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard)))
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(contextlib.closing(front.send("/health/live"))) for _ in range(100)]
+        assert [each.getresponse().status for each in connections] == [200] * 100

@@ -1,13 +1,17 @@
-"""SmolLM2 through all three services, with OpenAI's own client."""
+"""SmolLM2 and a scripted model through all three services, with OpenAI's own client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import torch
 import transformers
 
 from tests.support.checkpoints import load_oracle
+from tests.support.scripted import CALLS, KEY, MARKUP, THOUGHT
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "One, two, three, four,"
@@ -126,3 +130,65 @@ def test_a_huge_message_is_refused_while_another_answer_streams(client):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 2048"):
         client.chat.completions.create(model="smol", messages=[{"role": "user", "content": "word " * 600_000}])
     assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+
+
+class Trip(pydantic.BaseModel):
+    stops: list[Weather] = pydantic.Field(min_length=2, max_length=2)
+    by_air: bool | None
+
+
+@pytest.fixture
+def chats(scripted_server):
+    return scripted_server.openai.with_options(api_key=KEY).chat.completions
+
+
+def cue(text, *later):
+    return {"model": "scripted", "messages": [{"role": "user", "content": text}, *later], "seed": 1}
+
+
+def test_the_stream_helper_joins_the_reasoning_and_the_content_of_each_choice(chats):
+    with chats.stream(**cue("[think]"), n=2) as stream:
+        finished = [event.content for event in stream if event.type == "content.done"]
+        messages = [choice.message for choice in stream.get_final_completion().choices]
+    assert [(each.reasoning, each.content) for each in messages] == [(THOUGHT, MARKUP)] * 2 and finished == [MARKUP] * 2
+    assert not hasattr(
+        chats.create(**cue("[think]"), extra_body={"include_reasoning": False}).choices[0].message, "reasoning"
+    )
+
+
+def test_the_stream_helper_joins_parallel_calls_and_its_message_can_be_sent_back(chats):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": Weather.model_json_schema()}}]
+    with chats.stream(**cue("[call]"), tools=tools) as stream:
+        done = [(e.name, json.loads(e.arguments)) for e in stream if e.type == "tool_calls.function.arguments.done"]
+        (choice,) = stream.get_final_completion().choices
+    assert (done, choice.finish_reason) == (CALLS, "tool_calls")
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "[greet]"} for call in choice.message.tool_calls]
+    reply = chats.create(**cue("[call]", choice.message, *results), tools=tools)
+    assert reply.choices[0].message.content == "Hello there, friend." and results[0] != results[1]
+
+
+def test_a_turn_of_calls_with_null_content_puts_no_none_in_the_prompt(tiny_server):
+    calls = [{"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}]
+    turns = [{"role": "assistant", "content": None, "tool_calls": calls}, {"role": "tool", "content": "7"}]
+    ids = tiny_server.call("/tokenize", {"messages": [*QUESTION, *turns]})[1]["tokens"]
+    prompt = tiny_server.call("/detokenize", {"tokens": ids})[1]["prompt"]
+    assert '"f"' in prompt and "None" not in prompt and "null" not in prompt
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # The client's own, about its `parsed`.
+@pytest.mark.parametrize("as_tool", [False, True])
+def test_parse_gives_a_pydantic_model_streamed_or_not_and_its_message_can_be_sent_back(chats, as_tool):
+    tool = {"tools": [openai.pydantic_function_tool(Trip)], "tool_choice": "required"}
+    request = cue("Where?") | (tool if as_tool else {"response_format": Trip})
+    with chats.stream(**request) as stream:
+        messages = [each.choices[0].message for each in (chats.parse(**request), stream.get_final_completion())]
+    whole, streamed = (each.tool_calls[0].function.parsed_arguments if as_tool else each.parsed for each in messages)
+    assert isinstance(whole, Trip) and whole == streamed
+    later = cue("Where?", *messages, {"role": "user", "content": "[greet]"})
+    assert chats.create(**later).choices[0].message.content == "Hello there, friend."
+    with pytest.raises(openai.LengthFinishReasonError):
+        chats.parse(**request, max_tokens=3)

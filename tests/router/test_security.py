@@ -80,13 +80,22 @@ def test_the_openai_client_needs_one_of_the_keys(locked):
             locked.client(key).models.list()
 
 
-def test_every_route_but_health_and_metrics_needs_the_key(locked):
-    for path in ("/health", "/health/live", "/metrics"):
+def test_every_route_but_health_metrics_and_the_page_needs_the_key(locked):
+    for path in ("/health", "/health/live", "/metrics", "/"):
         assert locked.fetch(path).status == 200
-    for path in ("/v1/models", "/v1/models/a", "/status", "/", "/health/../status", "//health", "/metrics/x"):
+    for path in (
+        "/v1/models",
+        "/v1/models/a",
+        "/status",
+        "/version",
+        "/openapi.json",
+        "/health/../status",
+        "//health",
+        "/metrics/x",
+    ):
         response = locked.fetch(path)
         assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
-    for path in ("/v1/completions", "/v1/chat/completions"):
+    for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
         assert locked.fetch(path, "POST").status == 401
     headers = [KEY, f"Basic {KEY}", "Bearer", "Bearer caf\xe9", f"bearer  {KEY}"]
     assert [locked.fetch("/status", Authorization=each).status for each in headers] == [401] * 4 + [200]

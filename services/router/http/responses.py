@@ -188,6 +188,7 @@ class ChatResponder(Responder[ChatRequest]):
         chunk = self._streamed(answer, piece, self._choice(answer, piece, "delta", delta, logprobs))
         if self._scores_are_due:
             self._scores_are_due, chunk["prompt_logprobs"] = False, self._by_token_id(self._take_scores(answer))
+        answer.prompt_logprobs = ()  # The choices share a prompt, whose scores are sent once.
         return chunk
 
     def whole(self, pieces: Sequence[Piece]) -> Json:

@@ -9,6 +9,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from ...common.request_limits import MAX_IMAGE_BYTES
 
 _LONGEST_HEADER = 256
+_ESCAPES = {form % digit: bytes([digit]) for digit in b"+/=" for form in (b"%%%X", b"%%%x")}
 
 
 class BadImage(Exception):
@@ -27,7 +28,8 @@ def read_data_url(url: str) -> bytes:
     check_size(len(url) // 2)  # Before any work. Line breaks and escapes may pad a smaller one.
     digits = url[comma + 1 :].encode()
     if b"%" in digits:
-        digits = digits.replace(b"%2B", b"+").replace(b"%2F", b"/").replace(b"%3D", b"=")
+        for escape, digit in _ESCAPES.items():
+            digits = digits.replace(escape, digit)
     digits = digits.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)

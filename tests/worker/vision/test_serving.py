@@ -1,6 +1,9 @@
 """Images through real services. However it is served, an answer equals the plain one."""
 
+import functools
 import json
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import grpc
 import pytest
@@ -33,8 +36,8 @@ def tokenizer(shared, folder):
     return shared.service("tokenizer", folder, "--limit-mm-per-prompt", '{"image": 2}').address
 
 
-def route(processes, tokenizer, *workers):
-    front = processes.router(tokenizer, *(worker.address for worker in workers))
+def route(processes, tokenizer, *workers, flags=()):
+    front = processes.router(tokenizer, *(worker.address for worker in workers), flags=flags)
     front.await_peers(len(workers))
     front.await_health(200)
     return front
@@ -42,7 +45,8 @@ def route(processes, tokenizer, *workers):
 
 @pytest.fixture(scope="module")
 def plain(shared, folder, tokenizer):
-    return route(shared, tokenizer, shared.service("worker", folder, "--no-enable-prefix-caching"))
+    flags = ["--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={folder}"]
+    return route(shared, tokenizer, shared.service("worker", folder, "--no-enable-prefix-caching"), flags=flags)
 
 
 def send(front, parts=PARTS, **options):
@@ -66,6 +70,22 @@ def test_both_doors_give_what_the_engine_gives(folder, plain):
     assert tuple(token for each in plain.grpc.Generate(request) for token in each.token_ids) == tokens
     expected = answer(load(folder), open_tokenizer(folder)(turn(*PARTS)), max_tokens=1)
     assert logprobs[0] == pytest.approx(expected.logprobs[0].chosen, abs=1e-6)
+
+
+def test_an_image_by_url_gets_the_answer_of_its_bytes_through_both_doors(folder, plain):
+    (folder / "picture.png").write_bytes(saved(PARTS[1]))
+    expected = read(send(plain, PARTS[:2]))[0]
+    with HTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=folder)) as site:
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        for url in (f"http://127.0.0.1:{site.server_port}/picture.png", (folder / "picture.png").as_uri()):
+            content = [{"type": "text", "text": PARTS[0]}, {"type": "image_url", "image_url": {"url": url}}]
+            assert read(send(plain, messages=[{"role": "user", "content": content}]))[0] == expected
+            asked = [{"role": "user", "parts": [{"text": PARTS[0]}, {"image_url": url}]}]
+            (piece,) = plain.grpc.Generate(
+                GenerateRequest(messages=asked, sampling={"max_tokens": 1, "temperature": 0, "logprobs": 0})
+            )
+            assert (piece.token_ids[0], piece.logprobs[0].chosen.logprob) == expected[0]
+        site.shutdown()
 
 
 def test_chunks_and_the_prefix_cache_change_nothing_and_mix_no_images(processes, folder, tokenizer, plain):
@@ -118,9 +138,10 @@ HUGE = b"GIF89a\x28\x23\x28\x23\0\0\0,\0\0\0\0\1\0\1\0\0\2\0;"
         ([noise(8, 8), b"%PDF-1.7"], "image 2 cannot be used: it is not a PNG"),
         ([saved(noise(64, 64), "JPEG")[:1500]], "image 1 cannot be used: it is a damaged JPEG file"),
         ([HUGE], "image 1 cannot be used: it is 9,000 x 9,000 pixels"),
+        ([noise(8, 8), bytes(21 << 20)], "the image is over the limit of 20 MiB"),
         ([noise(8, 8)] * 3, "at most 2"),
     ],
-    ids=["not an image", "cut short", "huge", "too many"],
+    ids=["not an image", "cut short", "huge", "large file", "too many"],
 )
 def test_a_bad_image_is_refused_by_name(plain, files, words):
     status, reply = read_response(send(plain, ["Look", *files]))

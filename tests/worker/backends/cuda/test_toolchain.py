@@ -142,12 +142,16 @@ def test_the_driver_picks_the_extra(fake_driver, machine, extra):
     [
         ({"STATUS": "803"}, "Running on the CPU, because the GPU driver does not start: error 803", "error 803"),
         ({"STATUS": "100"}, "is ready", "the driver sees no GPU (CUDA_VISIBLE_DEVICES is '')"),
-        ({}, "To use the GPU, install Tokenyard with its cuda13 extra", "built without support for this GPU"),
+        (
+            {"CUDA_VISIBLE_DEVICES": "GPU-8932f937-d72c,GPU-1b5f0c6e-77aa"},
+            "To use the GPU, install Tokenyard with its cuda13 extra",
+            "built without support for this GPU",
+        ),
     ],
-    ids=["broken", "hidden", "cpu torch"],
+    ids=["broken", "hidden", "cpu torch, and GPUs named by UUID"],
 )
 def test_a_gpu_that_cannot_be_used_is_explained(processes, tiny, fake_driver, machine, notice, because):
-    if not machine and run(sys.executable, "-c", "import torch; print(torch.version.cuda)") != "None\n":
+    if "STATUS" not in machine and run(sys.executable, "-c", "import torch; print(torch.version.cuda)") != "None\n":
         pytest.skip("needs a torch without CUDA")
     env = fake_driver | machine | {"LD_PRELOAD": ""}
     worker = processes.start("worker", tiny, env=env)
