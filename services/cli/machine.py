@@ -40,6 +40,7 @@ _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
     *("enable_expert_parallel", "config_format"),
     *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
+    *("speculative_config", "spec_method", "spec_model", "spec_tokens"),
 )
 
 
@@ -186,6 +187,8 @@ class Machine:
         try:
             with vitals:
                 clearance.given.wait()
+            if draft := self._described.draft:
+                draft.source.fetch()
             self._member.put(folder_key(self._number), self._described.source.pin())
         except PeerLost:
             pass  # `_has_ended` says so.

@@ -22,13 +22,18 @@ WORKS = """
     limit-mm-per-prompt load-format master-addr master-port max-model-len max-num-batched-tokens max-num-seqs
     mm-processor-kwargs model model-impl model-loader-extra-config nnodes node-rank num-gpu-blocks-override
     otlp-traces-endpoint override-generation-config pipeline-parallel-size port quantization reasoning-parser revision
-    seed served-model-name shutdown-timeout skip-tokenizer-init ssl-certfile ssl-keyfile tensor-parallel-size tokenizer
-    tokenizer-mode tokenizer-revision tool-call-parser trust-remote-code
+    seed served-model-name shutdown-timeout skip-tokenizer-init spec-method spec-model spec-tokens speculative-config
+    ssl-certfile ssl-keyfile tensor-parallel-size tokenizer tokenizer-mode tokenizer-revision tool-call-parser
+    trust-remote-code
 """
 RENAMED = {
     "--disable-log-requests": "--no-enable-log-requests",
     "--no-disable-log-requests": "--enable-log-requests",
     "--max-num-queued-reqs": "--max-queued-requests",
+    "--speculative-model": "--spec-model",
+    "--num-speculative-tokens": "--spec-tokens",
+    "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
+    "--ngram-prompt-lookup-max": "--speculative-config.prompt_lookup_max",
 }
 
 CHANGES_NOTHING = (
@@ -61,8 +66,8 @@ CHANGES_NOTHING = (
     Group("scheduling-policy=", "requests go by their `priority`, and then by age"),
     Group("max-num-queued-tokens=", "the queue is bounded by --max-queued-requests"),
     Group(
-        "speculative-config=,-sc spec-method= spec-model= spec-tokens= speculative-model= num-speculative-tokens=",
-        "there is no speculative decoding, and answers are the same without it",
+        "speculative-disable-by-batch-size= speculative-max-model-len= spec-decoding-acceptance-method=",
+        "speculation stops by itself where it does not pay, and keeps a guess only if it is the token that is sampled",
     ),
     Group(
         "compilation-config=,-cc optimization-level=,-O cudagraph-capture-sizes=* max-cudagraph-capture-size= "

@@ -11,6 +11,7 @@ from typing import Any
 
 from .errors import Diagnosis
 from .loader_options import LoaderOptions, parse_loader_options
+from .speculation_options import SpeculationOptions, parse_speculation_options, resolve_speculation
 from .units import parse_count
 
 
@@ -306,6 +307,22 @@ class WorkerSettings(HubSettings):
     cpu_instructions: str = setting(
         "auto", "The instruction set of the CPU kernels.", choices=("auto", "avx2", "avx512", "neon")
     )
+    speculative_config: SpeculationOptions | None = setting(  # noqa: RUF009
+        None,
+        'Guess several tokens and check them in one step, which changes no answer. A JSON object: {"method": "ngram"} '
+        'looks them up in the text so far, and {"model": NAME} asks a smaller model. `num_speculative_tokens` is the '
+        "most at once: by default 8 and 4.",
+        parse_speculation_options,
+        short="-sc",
+    )
+    spec_method: str | None = setting(None, "The `method` of --speculative-config: `ngram` or `draft_model`.")
+    spec_model: str | None = setting(None, "Its `model`, given like MODEL.")
+    spec_tokens: int | None = setting(None, "Its `num_speculative_tokens`.", parse_count)
+
+    @property
+    def speculation(self) -> SpeculationOptions | None:
+        """The last four together. Raises a diagnosis if they make no sense."""
+        return resolve_speculation(self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ _COUNTERS = {
     "vllm:prefix_cache_queries": ("Prompt tokens looked up in the prefix cache.", "prompt_tokens"),
     "vllm:prefix_cache_hits": ("Prompt tokens found in the prefix cache.", "cached_tokens"),
     "vllm:num_preemptions": ("Times that a worker set a running request aside.", "preemptions"),
+    "vllm:spec_decode_num_drafts": ("Runs of guessed tokens that workers checked.", "drafts"),
+    "vllm:spec_decode_num_draft_tokens": ("Tokens that were guessed.", "draft_tokens"),
+    "vllm:spec_decode_num_accepted_tokens": ("Tokens that were guessed right.", "accepted_tokens"),
 }
 _LABELLED_COUNTERS = {
     "vllm:request_success": ("Requests that ended without an error.", "finished", "finished_reason"),

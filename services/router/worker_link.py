@@ -160,7 +160,7 @@ class WorkerLink(Link):
                 self._unseen.popleft()
             self._sequences, self._blocks = credit.sequences - len(self._unseen), credit.blocks - sum(self._unseen)
             self._yields_below = credit.yields_below if credit.HasField("yields_below") else None
-            listener.meters.preemptions += load.preemptions - self.load.preemptions
+            listener.meters.count_load(self.load, load)
             self.load = load
             listener.on_credit()
 

@@ -4,6 +4,7 @@ Every rank of a group runs this, and they agree wherever `gather` is called.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,10 @@ from .engine.scheduler import Scheduler
 from .engine.step import Runner
 from .native import NativeWeights
 from .parallel.group import Group
+from .speculation.checks import describe_draft, with_draft
+from .speculation.loading import DraftLoader
+from .speculation.lookup import Lookup
+from .speculation.speculator import Drafter, Speculator
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ def load_model(
 ) -> LoadedModel:
     described = describe(source or open_source(name, reporter, settings), settings)
     capacity.check_settings(settings, described.model.max_length)
-    return assemble(described, reporter, group or Group())
+    draft = None if group and group.rank else describe_draft(settings, reporter)
+    return assemble(with_draft(described, draft), reporter, group or Group())
 
 
 def assemble(described: Description, reporter: Reporter, group: Group) -> LoadedModel:
@@ -64,15 +70,18 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     sharers = 1 if backend.on_gpu else seat.replicas
     memories = [Memory(*each) for each in group.gather([size // sharers for size in backend.memory()])]
     given = Place(layout.parts, group.partition, whole_experts=group.whole_experts)
-    spread = capacity.spread(model, blueprint, settings, layout, given, memories, backend.on_gpu)
+    speculation, rows = settings.speculation, capacity.sampled_rows(settings)
+    draft = DraftLoader(described.draft, backend, seat) if described.draft else None
+    draft_bytes = group.gather(draft.weight_bytes if draft else 0)[0]
+    spread = capacity.spread(model, blueprint, settings, layout, given, memories, backend.on_gpu, draft_bytes)
     spread.check_weights()
     place, portion = spread.places[group.rank], spread.portions[group.rank]
 
     def limits(length: int) -> StepLimits:
-        return StepLimits(settings.max_num_seqs, spread.step_tokens, SlotLayout(model.vocab_size, length))
+        return StepLimits(rows, spread.step_tokens, SlotLayout(model.vocab_size, length))
 
     # On a GPU everything is tried on random weights, in the memory that the real ones then take.
-    dummy, weights, peaks = settings.load_format == "dummy", blueprint.allocate(place, backend, team), None
+    dummy, weights, peak = settings.load_format == "dummy", blueprint.allocate(place, backend, team), 0
     if dummy or backend.on_gpu:
         weights.randomize()
     if backend.on_gpu:
@@ -80,19 +89,27 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         length = settings.max_model_len or model.max_length
         with team.muted() if team else contextlib.nullcontext():
             peak = backend.rehearse(weights.forward(length), limits(length), portion.cache)
-        peaks = group.gather(peak + portion.image_bytes)
         backend.role = backend.role._replace(capturable=all(group.gather(backend.captures)))
-    blocks, length, notice = spread.size_cache(group.gather(backend.block_bytes(portion.cache)), peaks)
+    block_bytes = backend.block_bytes(portion.cache)
+    if draft:
+        peak, block_bytes = peak + draft.rehearse(spread.step_tokens), block_bytes + draft.block_bytes
+    peaks = group.gather(peak + portion.image_bytes) if backend.on_gpu else None
+    blocks, length, notice = spread.size_cache(group.gather(block_bytes), peaks)
     if notice:
         reporter.notice(notice)
     group.enter("preparing the step")
     runner = backend.new_runner(weights.forward(length), backend.new_cache(portion.cache, blocks), limits(length))
+    drafter: Drafter | None = None
+    if speculation and draft:
+        drafter = draft.new_drafter(speculation.guesses, blocks, spread.step_tokens, length)
+    elif speculation and not speculation.model:
+        drafter = Lookup(speculation.lookup_lengths, speculation.guesses)
 
     if dummy:
         digests = {"dummy": ""}
         reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.")
     else:
-        digests = _read(described, weights, group, reporter)
+        digests = _read(described, weights, draft, group, reporter)
     digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))
     # A pipeline changes no bit, unless its stages run on different kernels.
     kernels = identities[0] if len(set(identities)) == 1 else (identities, place.partition)
@@ -121,10 +138,13 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         f"{_describe_ranks(group, place.partition)}a context of {length:,} tokens; "
         f"a KV cache for {blocks * BLOCK_SIZE:,}"
     )
+    if speculation and drafter:
+        summary += f"; up to {speculation.guesses} guesses a step from {draft or 'n-gram lookup'}"
     scheduler = Scheduler(
-        blocks, settings.max_num_seqs, spread.step_tokens, settings.enable_prefix_caching, layout.stages
+        blocks, settings.max_num_seqs, spread.step_tokens, settings.enable_prefix_caching, layout.stages, rows
     )
-    return LoadedModel(Engine(scheduler, group.lead(runner), encoder), runner, info, summary)
+    engine = Engine(scheduler, group.lead(runner), encoder, Speculator(drafter) if drafter else None)
+    return LoadedModel(engine, runner, info, summary)
 
 
 def _check_alike(group: Group, backend: Backend) -> None:
@@ -139,15 +159,19 @@ def _check_alike(group: Group, backend: Backend) -> None:
             )
 
 
-def _read(described: Description, weights: Weights, group: Group, reporter: Reporter) -> dict[str, str]:
+def _read(
+    described: Description, weights: Weights, draft: DraftLoader | None, group: Group, reporter: Reporter
+) -> dict[str, str]:
     clearance.given.wait()
     described.source.fetch()
     group.gather(None)  # No rank reads a weight until every rank has passed its checks.
 
-    def progress(done: int, total: int) -> None:
+    def progress(done: int, total: int, task: str = "loading weights") -> None:
         group.enter("loading the weights")
-        reporter.progress("loading weights", done, total)
+        reporter.progress(task, done, total)
 
+    if draft:
+        draft.read(functools.partial(progress, task="loading the draft model"))
     return weights.read(described.read, progress)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..common import host
 from ..common.errors import Diagnosis, Problems
 from ..common.settings import WorkerSettings
+from ..common.speculation_options import refusal as speculation_refusal
 from ..common.units import ceil_div, format_bytes
 from .backends.interface import Memory
 from .blueprint import Blueprint, Model, Place, Portion
@@ -16,6 +17,7 @@ from .parallel.layout import Layout, split_layers
 _USUAL_CPU_CACHE = 4 << 30
 _USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
+_ROWS_WITH_GUESSES = 256  # In a step that samples more, there is no spare arithmetic for a guess to use.
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
 
 
@@ -52,7 +54,17 @@ def check_settings(settings: WorkerSettings, model_limit: int | None) -> None:
     if settings.kv_cache_memory_bytes and settings.num_gpu_blocks_override:
         error = "--kv-cache-memory-bytes and --num-gpu-blocks-override were both given"
         problems.add(_refusal(error, "each sets the size of the KV cache", "leave one out"))
+    if problems.attempt(lambda: settings.speculation) and settings.max_num_batched_tokens == 1:
+        problems.add(
+            speculation_refusal("a step of one token has no room for a guess", "raise --max-num-batched-tokens")
+        )
     problems.raise_any()
+
+
+def sampled_rows(settings: WorkerSettings) -> int:
+    """The most rows of logits in a step: one for each sequence, and room for guesses even if the sequences are few."""
+    sequences, guesses = settings.max_num_seqs, options.guesses if (options := settings.speculation) else 0
+    return max(sequences, min(sequences * (1 + guesses), _ROWS_WITH_GUESSES))
 
 
 @dataclass(frozen=True)
@@ -135,8 +147,9 @@ def spread(
     given: Place,
     memories: Sequence[Memory],
     on_gpu: bool,
+    draft_bytes: int = 0,
 ) -> Spread:
-    """`memories` is what each rank sees. `given` has the user's partition, or none."""
+    """`memories` is what each rank sees. `given` has the user's partition, or none. Rank 0 holds a draft model too."""
     if on_gpu:
         owners = {layout.name(rank): range(rank, rank + 1) for rank in range(layout.ranks)}
     else:
@@ -153,10 +166,12 @@ def spread(
     if layout.stages > 1 and not given.partition:
         budgets = [pool.budget // len(pool.ranks) for pool in pools for _ in pool.ranks]
         rooms = [budgets[each.rank] - blueprint.portion(each).end_bytes for each in places(partition)]
+        rooms[0] -= draft_bytes
         stages = [min(rooms[rank] for rank in layout.in_stage(stage)) for stage in range(layout.stages)]
         partition = split_layers(model.layers, stages)
     usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
     portions = [blueprint.portion(each) for each in places(partition)]
+    portions[0] = portions[0]._replace(weight_bytes=portions[0].weight_bytes + draft_bytes)
     tokens = settings.max_num_batched_tokens or usual
     return Spread(settings, model.max_length, on_gpu, pools, places(partition), portions, tokens)
 

@@ -27,6 +27,7 @@ class Description:
     config_name: str
     settings: WorkerSettings
     notice: str  # What the user should hear once, if anything.
+    draft: "Description | None" = None  # The model that guesses for it, known only where rank 0 is.
 
     @functools.cached_property
     def blueprint(self) -> Blueprint:

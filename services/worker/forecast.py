@@ -16,6 +16,7 @@ from .backends import block_sizer
 from .backends.interface import Memory
 from .backends.slot_table import SlotLayout
 from .blueprint import Blueprint, Model, Place, Portion
+from .description import Description
 from .engine.block_pool import BLOCK_SIZE
 from .hardware import Hardware
 from .native import NativeModel
@@ -50,6 +51,7 @@ class Forecaster:
     settings: WorkerSettings
     hardware: Hardware
     guesses: bool  # Without its guesses at a GPU's overheads, what it refuses is certain not to fit.
+    draft: Description | None = None
 
     def forecast(self, parallel: ParallelSettings) -> Forecast:
         """A misfit's fix names layouts that do fit, if there are any."""
@@ -66,12 +68,18 @@ class Forecaster:
         taken = self.guesses * process * (1 if on_gpu else len(layout.on_machine(0)))
         memories = [Memory(max(0, each.available - taken), each.total) for each in devices]
         given = Place(layout.parts, given_partition(parallel), whole_experts=parallel.enable_expert_parallel)
-        spread = capacity.spread(self.model, self.blueprint, settings, layout, given, memories, on_gpu)
+        draft_bytes = self.draft.blueprint.portion(Place()).weight_bytes if self.draft else 0
+        spread = capacity.spread(self.model, self.blueprint, settings, layout, given, memories, on_gpu, draft_bytes)
         spread.check_weights()
         portions, size_of = spread.portions, block_sizer(settings, self.blueprint.dtype, on_gpu)
-        steps = [self._step_bytes(each, spread.step_tokens, layout, rank) for rank, each in enumerate(portions)]
-        peaks = [each.weight_bytes + step for each, step in zip(portions, steps, strict=True)]
+        tokens = spread.step_tokens
+        steps = [self._step_bytes(self.model, each, tokens, layout, rank) for rank, each in enumerate(portions)]
         block_bytes = [size_of(each.cache) for each in portions]
+        if draft := self.draft:
+            whole = draft.blueprint.portion(Place())
+            steps[0] += self._step_bytes(draft.model, whole._replace(image_bytes=0), tokens, Layout(), 0)
+            block_bytes[0] += block_sizer(settings, draft.blueprint.dtype, on_gpu)(whole.cache)
+        peaks = [each.weight_bytes + step for each, step in zip(portions, steps, strict=True)]
         blocks, length, notice = spread.size_cache(block_bytes, peaks if on_gpu and self.guesses else None)
         ranks = [
             RankForecast(each.layers, each.weight_bytes, blocks * size, process + step, device)
@@ -92,12 +100,13 @@ class Forecaster:
     def _process_bytes(self, layout: Layout) -> int:
         if self.hardware.on_gpu:
             return _CUDA_CONTEXT + _NCCL * (layout.ranks > 1)
-        is_plain = layout.ranks == 1 and self.settings.backend != "reference" and isinstance(self.model, NativeModel)
+        is_native = all(isinstance(each.model, NativeModel) for each in (self, self.draft) if each)
+        is_plain = layout.ranks == 1 and self.settings.backend != "reference" and is_native
         return _PLAIN_PROCESS if is_plain else _TORCH_PROCESS
 
-    def _step_bytes(self, portion: Portion, tokens: int, layout: Layout, rank: int) -> int:
-        sequences, vocab = self.settings.max_num_seqs, self.model.vocab_size
-        length = self.settings.max_model_len or self.model.max_length
+    def _step_bytes(self, model: Model, portion: Portion, tokens: int, layout: Layout, rank: int) -> int:
+        sequences, vocab = capacity.sampled_rows(self.settings), model.vocab_size
+        length = min(self.settings.max_model_len or self.model.max_length, model.max_length)
         logits = (rank == layout.sampler) * vocab + (
             layout.parts > 1 and rank >= layout.sampler
         ) * vocab // layout.parts

@@ -1,7 +1,7 @@
 """Every check that needs no device and no weight. `check` prints what it finds, and a worker runs it first."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..common.errors import Diagnosis, Problems
 from ..common.packages import need
@@ -16,6 +16,7 @@ from .description import Description, describe
 from .dtypes import DTYPES
 from .forecast import Forecast, Forecaster
 from .hardware import Hardware, find_hardware
+from .speculation.checks import describe_draft, limits_of, with_draft
 
 
 @dataclass
@@ -44,23 +45,31 @@ def preflight(
     problems = found.problems
     hardware = found.hardware = elsewhere or problems.attempt(find_hardware, settings)
     source = found.source = problems.attempt(open_source, model, reporter, settings)
-    described = found.described = problems.attempt(describe, source, settings, problems) if source else None
+    described = problems.attempt(describe, source, settings, problems) if source else None
+    draft = None if parallel.node_rank else problems.attempt(describe_draft, settings, reporter)
     if described:
+        with problems.noting():
+            described = with_draft(described, draft)
+            notices = filter(None, (described.notice, *limits_of(described, parallel)))
+            described = replace(described, notice=" ".join(notices))
+        found.described = described
         with problems.noting():
             found.blueprint = described.blueprint
         if not found.blueprint:  # The config alone still shows whether it would fit.
             with contextlib.suppress(Diagnosis):
                 found.blueprint = described.model.plan(None, DTYPES.get(settings.dtype))
-    before = len(problems.errors)
-    problems.attempt(capacity.check_settings, settings, described.model.max_length if described else None)
+    flags = Problems()  # Apart, since one that has been noted already must still prevent a plan.
+    flags.attempt(capacity.check_settings, settings, described.model.max_length if described else None)
     if described:
-        problems.attempt(described.model.check_layout, parallel, hardware.gpus if hardware else None)
+        flags.attempt(described.model.check_layout, parallel, hardware.gpus if hardware else None)
     if hardware and hardware.is_here:
-        _check_host(settings, parallel, hardware, problems)
+        _check_host(settings, parallel, hardware, flags)
+    problems.warnings += flags.warnings
+    problems.attempt(flags.raise_any)
     # Other machines' memory is known only once they have joined.
-    can_plan = plans and len(problems.errors) == before and not (is_starting and parallel.nnodes != 1)
+    can_plan = plans and not flags.errors and not (is_starting and parallel.nnodes != 1)
     if can_plan and described and found.blueprint and hardware and hardware.memories:
-        forecaster = Forecaster(described.model, found.blueprint, settings, hardware, guesses=not is_starting)
+        forecaster = Forecaster(described.model, found.blueprint, settings, hardware, not is_starting, described.draft)
         found.forecast = problems.attempt(forecaster.forecast, parallel)
     if source and not elsewhere:
         problems.attempt(source.check_room)

@@ -76,7 +76,7 @@ class StreamHub:
         while scheduler.lacking:
             self._prepare(scheduler, scheduler.lacking.pop(0))
         self._tell_cache_events(scheduler)
-        self._grant_credit(scheduler)
+        self._grant_credit(engine)
         for stream in self._streams:
             stream.flush()
 
@@ -179,8 +179,9 @@ class StreamHub:
                     stream.flush()  # One frame's events have no order.
                 stream.open_frame().MergeFrom(events)
 
-    def _grant_credit(self, scheduler: Scheduler) -> None:
+    def _grant_credit(self, engine: Engine) -> None:
         """Share out what is spare now, plus a short waiting line. What one router leaves unused goes to the others."""
+        scheduler, guessed = engine.scheduler, engine.speculator.counts if engine.speculator else (0, 0, 0)
         pool, shares, line = scheduler.pool, max(1, len(self._streams)), ceil_div(scheduler.max_sequences, 4)
         unstarted = (*scheduler.waiting, *self._suspects, *self._preparer.waiting)
         running, waiting = len(scheduler.running), len(unstarted)
@@ -193,7 +194,7 @@ class StreamHub:
         yields_below = max(priorities, default=None) if waiting < scheduler.max_sequences + line else None
         used, preemptions = pool.size - pool.available, scheduler.preemptions
         for stream in self._streams:
-            news = (sequences, blocks, yields_below, stream.received, running, waiting, used, preemptions)
+            news = (sequences, blocks, yields_below, stream.received, running, waiting, used, preemptions, guessed)
             if news != stream.told:
                 stream.told, credit, load = news, stream.open_frame().credit, stream.open_frame().load
                 credit.sequences, credit.blocks, credit.received = sequences, blocks, stream.received
@@ -201,6 +202,7 @@ class StreamHub:
                     credit.yields_below = yields_below
                 load.running, load.waiting, load.preemptions = running, waiting, preemptions
                 load.used_blocks, load.total_blocks = used, pool.size
+                load.drafts, load.draft_tokens, load.accepted_tokens = guessed
 
 
 def _await_sent(stream: RouterStream) -> None:

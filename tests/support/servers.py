@@ -207,7 +207,8 @@ class Processes:
     def serve(self, model, *flags, **options):
         process = self.start("serve", model, "--port=0", "--grpc-port=0", *flags, **options)
         return Front(
-            process, *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|complete|bench)").groups()
+            process,
+            *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|complete|bench)").groups(),
         )
 
     def service(self, name, model, *flags, **options):

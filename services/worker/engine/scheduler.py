@@ -62,10 +62,9 @@ class Scheduler:
 
     @property
     def has_room_for_drafts(self) -> bool:
-        """Sequences that wait come first."""
-        return 0 < len(self.running) < min(self._rows, self._max_step_tokens) and not (
-            self.waiting and self._free_slots
-        )
+        """Sequences that wait come first. A draft empties a pipeline, which only a lone sequence does anyway."""
+        limit = min(self._rows, self._max_step_tokens, 2 if self.piped else self._rows)
+        return 0 < len(self.running) < limit and not (self.isolated or (self.waiting and self._free_slots))
 
     def add(self, sequence: Sequence) -> None:
         if self.waiting and sequence.priority < self.waiting[-1].priority:

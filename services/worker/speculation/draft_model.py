@@ -30,8 +30,9 @@ class _Twin:
 
 
 class DraftModel(Drafter):
-    def __init__(self, runner: Runner, guesses: int, step_tokens: int, max_length: int) -> None:
-        self._runner, self._guesses, self._step_tokens, self._max_length = runner, guesses, step_tokens, max_length
+    def __init__(self, runner: Runner, guesses: int, step_tokens: int, max_length: int, vocab_size: int) -> None:
+        self._runner, self._guesses, self._step_tokens = runner, guesses, step_tokens
+        self._max_length, self._vocab_size = max_length, vocab_size
         self._twins: dict[int, _Twin] = {}  # By slot.
         self._contents: dict[int, bytes] = {}  # The hash of each block that holds a whole piece of a prefix here too.
         self._hits = Mean(0.8, 8, 200)
@@ -107,13 +108,22 @@ class DraftModel(Drafter):
         twin.guesses = []
         return twin
 
+    def _admission(self, sequence: Sequence) -> Admission:
+        """The served model may have tokens that this one lacks, and the kernels index memory with them."""
+        sampling, size = Sampling(), min(sequence.vocab_size, self._vocab_size)
+        sampling.CopyFrom(sequence.sampling)
+        sampling.ClearField("logprobs")
+        sampling.allowed_token_ids[:] = [token for token in sampling.allowed_token_ids if token < size]
+        for token in [token for token in sampling.logit_bias if token >= size]:
+            del sampling.logit_bias[token]
+        return Admission(sequence.slot, sequence.prompt_length, size, sampling)
+
     def _feed(self, step: Step, sequence: Sequence, count: int, samples: int) -> None:
         slot, twin = sequence.slot, self._twins[sequence.slot]
         if not twin.sent_tokens:
-            (sampling := Sampling()).CopyFrom(sequence.sampling)
-            sampling.ClearField("logprobs")
-            step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sampling))
-        step.new_tokens.append(Run(slot, twin.sent_tokens, sequence.tokens[twin.sent_tokens :]))
+            step.admissions.append(self._admission(sequence))
+        known = [token if token < self._vocab_size else 0 for token in sequence.tokens[twin.sent_tokens :]]
+        step.new_tokens.append(Run(slot, twin.sent_tokens, known))
         step.new_blocks.append(Run(slot, twin.sent_blocks, twin.blocks[twin.sent_blocks :]))
         for block in twin.blocks[max(twin.sent_blocks, twin.named) :]:
             self._contents.pop(block, None)

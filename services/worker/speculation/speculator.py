@@ -53,13 +53,17 @@ class Drafter(Protocol):
 class Speculator:
     def __init__(self, drafter: Drafter, clock: Callable[[], float] = time.perf_counter) -> None:
         self.drafts = self.draft_tokens = self.accepted_tokens = 0
-        self._drafter, self._clock, self._last_read = drafter, clock, 0.0
+        self._drafter, self.clock, self._last_read = drafter, clock, 0.0
         # Of one more guess for every sequence, by the size of the batch. Until it is measured, it is taken as low.
         self._costs: defaultdict[int, Mean] = defaultdict(lambda: Mean(0.1, 1, 100))
         self._plain_seconds: deque[float] = deque(maxlen=3)
         self._plain_size = self._since_plain = self._since_guess = 0
         self._balance = 0.0  # What guessing has earned lately, and the share of time that it may risk.
         self._invested = 0.0  # Seconds of catching up since the last step was read.
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.drafts, self.draft_tokens, self.accepted_tokens
 
     def propose(self, scheduler: Scheduler, has_steps_in_flight: bool) -> bool:
         """Give sequences room for drafts. True: no step may be launched behind another, since they need its tokens."""
@@ -74,10 +78,10 @@ class Speculator:
         if not lengths and may_invest and self._since_guess >= _PROBE_EVERY:  # What was measured may have changed.
             lengths = {sequence: min(len(own), 2) for sequence, own in chances.items()}
         if lengths and not has_steps_in_flight:
-            start = self._clock()
+            start = self.clock()
             for sequence in self._drafter.catch_up(list(lengths)):
                 sequence.draft = [0] * lengths[sequence]
-            self._invested += self._clock() - start
+            self._invested += self.clock() - start
         return bool(lengths)
 
     def fill(self, plan: Scheduled) -> None:
@@ -87,7 +91,7 @@ class Speculator:
 
     def record(self, plan: Scheduled, outcomes: list[tuple[int, int]]) -> None:
         """A step has been read. Each outcome is how many tokens a draft had, and how many were right."""
-        now, step, invested = self._clock(), plan.step, self._invested
+        now, step, invested = self.clock(), plan.step, self._invested
         seconds, self._last_read, self._invested = now - self._last_read - invested, now, 0.0
         for drafted, accepted in outcomes:
             self._drafter.learn(drafted, accepted)

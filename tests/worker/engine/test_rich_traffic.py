@@ -82,7 +82,8 @@ def random_request(rng, stem):
     return request
 
 
-def run_random_traffic(seed, monkeypatch, drafts=True):
+def run_random_traffic(seed, monkeypatch, speculate=None):
+    """`speculate` gives a router's engine its speculator. Without one, the test makes up drafts itself."""
     rng = random.Random(seed)
     monkeypatch.setattr(preparation, "FEATURE_CACHE_BYTES", rng.choice([0, 100, 1000]))
     router = toy_router(
@@ -93,7 +94,10 @@ def run_random_traffic(seed, monkeypatch, drafts=True):
         caching=rng.random() < 0.8,
         stages=rng.choice([1, 1, 1, 3]),
         images=PICTURES,
+        rows=rng.choice([30, 33]) if speculate else 0,
     ).without_threads()
+    if speculate:
+        speculate(router)
     scheduler, stem, expected, cancelled = router.engine.scheduler, rng.choices(range(256), k=70), [], set()
     while len(expected) < 12 or router.live:
         if len(expected) < 12 and (not router.live or rng.random() < 0.3):
@@ -103,7 +107,7 @@ def run_random_traffic(seed, monkeypatch, drafts=True):
             cancelled.add(victim := rng.choice(list(router.live)))
             router.cancel(victim)
         for sequence in scheduler.running:
-            if drafts and rng.random() < 0.2:
+            if not speculate and rng.random() < 0.2:
                 truth = expected[sequence.key.id].tokens[len(sequence.tokens) - sequence.prompt_length :][:4]
                 sequence.draft = [token if rng.random() < 0.7 else A for token in truth]
         router.turn()

@@ -66,9 +66,11 @@ class ToyRunner:
         return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
-def toy_router(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, images=(), spellings=SPELLINGS):
-    runner = ToyRunner(max(depth, stages), sequences, tokens, stages > 1)
-    engine = Engine(Scheduler(blocks, sequences, tokens, caching, stages), runner, NoiseEncoder(1))
+def toy_router(
+    blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, images=(), spellings=SPELLINGS, rows=0
+):
+    runner = ToyRunner(max(depth, stages), rows or sequences, tokens, stages > 1)
+    engine = Engine(Scheduler(blocks, sequences, tokens, caching, stages, rows), runner, NoiseEncoder(1))
     info = WorkerInfo(model={"vocab_size": 1 << 16, "max_model_len": min(blocks * BLOCK_SIZE, 512)})
     router = BareRouter(engine, info, images, spellings)
     router.runner = runner

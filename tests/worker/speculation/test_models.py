@@ -1,0 +1,92 @@
+"""With real kernels, tokens and logprobs are those of plain decoding, bit for bit."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support import rich_scenarios
+from tests.support.checkpoints import RAGGED, edit_json, write_checkpoint
+from tests.support.engines import load, run
+from tests.support.ranks import run_group
+from tests.support.speculation import NGRAM, both_ways, every_way, every_way_guessing, looping, with_free_guesses
+
+TIGHT = {"num_gpu_blocks_override": 21, "max_num_batched_tokens": 23, "max_model_len": 304}
+
+
+@pytest.fixture(scope="module")
+def cousin(tiny, tmp_path_factory):
+    """`tiny` with noise on its weights, another type, less padding and a shorter context: it is often right."""
+    folder, generator = shutil.copytree(tiny, tmp_path_factory.mktemp("cousin") / "model"), torch.manual_seed(0)
+    weights = {
+        name: (each * (1 + 0.1 * torch.randn(each.shape, generator=generator)))[:260].half()
+        for name, each in safetensors.torch.load_file(folder / "model.safetensors").items()
+    }
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    edit_json(folder / "config.json", vocab_size=260, max_position_embeddings=280)
+    return folder
+
+
+@pytest.fixture(params=["ngram", "draft model"])
+def method(request, cousin):
+    return NGRAM if request.param == "ngram" else {"spec_model": str(cousin)}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return every_way(load(tiny, enable_prefix_caching=False))
+
+
+@pytest.mark.parametrize("settings", [{}, TIGHT, {"max_num_seqs": 1}], ids=["roomy", "tight", "one slot"])
+def test_any_sampling_gives_the_plain_answers(tiny, plain, method, settings):
+    model = load(tiny, **method, **settings)
+    answers, (_, guessed, right) = every_way_guessing(model)
+    assert answers == plain and 0 < right < guessed
+    assert bool(model.engine.scheduler.preemptions) == (settings is TIGHT)
+
+
+def test_grammars_scored_prompts_and_images_give_the_plain_replies(tiny, method):
+    model, width = with_free_guesses(load(tiny, **method)), RAGGED["hidden_size"]
+    plain = rich_scenarios.one_by_one(load(tiny), width)
+    assert rich_scenarios.one_by_one(model, width) == rich_scenarios.twice_together(model, width)[0] == plain
+    assert model.engine.speculator.drafts
+
+
+def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny):
+    _, (_, guessed, right) = every_way_guessing(load(tiny, spec_model=str(tiny), **TIGHT))
+    assert right == guessed > 100
+
+
+@pytest.mark.parametrize("settings", [{"backend": "reference"}, {"model_impl": "transformers"}], ids=str)
+def test_it_works_on_torch_too(tiny, method, settings):
+    """There a sum may depend on the batch, so the logprobs are only close."""
+    plain, model = (load(tiny, dtype="float32", **settings, **more) for more in ({}, method))
+    (expected,), (answer,) = (run(each, [looping(each)]) for each in (plain, with_free_guesses(model)))
+    assert answer.tokens == expected.tokens and model.engine.speculator.accepted_tokens
+    assert [each.chosen for each in answer.logprobs] == pytest.approx([e.chosen for e in expected.logprobs], abs=1e-4)
+
+
+def test_a_draft_model_may_run_on_transformers_code(tiny, plain, tmp_path):
+    gemma = write_checkpoint(tmp_path, "Gemma", head_dim=16)
+    model = with_free_guesses(load(tiny, spec_model=str(gemma)))
+    assert run(model, [looping(model)]) == plain[-1:] and model.engine.speculator.drafts
+
+
+def test_rank_0_drafts_for_tensor_ranks_in_a_pipeline(tiny, cousin):
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    plain, (answers, (_, guessed, right)) = run_group(both_ways, tiny, layout, device="cpu", spec_model=str(cousin))
+    assert answers == plain and 0 < right < guessed
+
+
+def test_a_server_guesses_right_changes_no_answer_and_counts_its_guesses(tiny, tiny_server, processes):
+    config = json.dumps({"method": "draft_model", "model": str(tiny), "num_speculative_tokens": 3})
+    server = processes.serve(tiny, "--max-model-len=64", "--speculative-config", config)
+    assert f"up to 3 guesses a step from {tiny}" in server.process.output
+    for seed in range(3):
+        body = {"prompt": "ab", "max_tokens": 50, "temperature": seed / 2, "seed": seed, "logprobs": 2, "stop": "zz"}
+        assert server.stream(**body).whole() == tiny_server.stream(**body).whole()
+    names = "drafts", "draft_tokens", "accepted_tokens"
+    drafts, guessed, right = (server.metric(f"vllm:spec_decode_num_{name}_total") for name in names)
+    assert 0 < drafts <= right <= guessed <= 3 * drafts
