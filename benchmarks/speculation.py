@@ -1,7 +1,7 @@
 """Speculative against plain decoding, on the worker's engine: `python -m benchmarks.speculation`.
 
-Two engines answer each request together, a few tokens in turn, so that the machine's noise hits both. They swap roles from
-one request to the next, since one's weights may lie better in memory. Times include the prompts. Tokens must be equal.
+Two engines answer each request together, a few tokens in turn, so that the machine's noise hits both. They swap roles
+for each request, since one's weights may lie better in memory. Times include the prompts. Tokens must be equal.
 """
 
 import argparse
@@ -61,7 +61,12 @@ class _Result(NamedTuple):
 
 class _Race:
     def __init__(self, model: str, show: bool, **speculation: str) -> None:
-        common = {"device": "cpu", "enable_prefix_caching": False, "max_model_len": 1024, "num_gpu_blocks_override": 256}
+        common = {
+            "device": "cpu",
+            "enable_prefix_caching": False,
+            "max_model_len": 1024,
+            "num_gpu_blocks_override": 256,
+        }
         loaded = [load_model(model, WorkerSettings(**common, **own), _SILENT) for own in (speculation, {})]
         self._engines, self._info, self._show = [each.engine for each in loaded], loaded[0].info, show
         self._speculator, self._watches = self._engines[0].speculator, (_Stopwatch(), _Stopwatch())
