@@ -54,7 +54,7 @@ format: .venv/.group-lint
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(INSTALLED) .venv/.group-bench
-	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 protos: $(PROTOC)
 	$(PROTOC) scripts/make_protos.py services/protocol

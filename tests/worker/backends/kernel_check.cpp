@@ -257,6 +257,7 @@ int main() {
     }
   }
   for (int rows : {1, 2, 3, 4, 5, 9}) check_linear(kBFloat16, rows % 2, rows, 33, 400);
+  for (Type type : {kFloat32, kFloat16, kBFloat16}) check_linear(type, false, 2, 430, type == kBFloat16 ? 400 : 21);
   for (Type type : {kInt4, kInt8, kFloat8}) {
     for (int tokens : {1, 2, 30}) check_packed_experts(type, tokens, 1 + generator() % 70, 288, tokens == 2 ? 32 : 96);
   }

@@ -49,7 +49,7 @@ def multiply(backend, matrix, x):
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     seed=st.integers(0, 1 << 30),
-    width=st.integers(1, 70),
+    width=st.integers(1, 70) | st.just(300),
     inputs=st.sampled_from([3, 8, 62, 64, 196, 800]),
     rows=st.sampled_from([1, 2, 3, 4, 5, 8, 9, 17, 40]),
     gated=st.booleans(),

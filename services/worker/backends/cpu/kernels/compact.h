@@ -27,6 +27,7 @@ struct CompactHeader {
 // Reads a panel once, from its first input to its last.
 class CompactPanel {
  public:
+  CompactPanel() = default;
   ALWAYS_INLINE explicit CompactPanel(const void* panel) {
     const auto& header = *static_cast<const CompactHeader*>(panel);
     runs_ = reinterpret_cast<const int32_t*>(&header + 1), left_ = *runs_++;
@@ -42,31 +43,31 @@ class CompactPanel {
   ALWAYS_INLINE void expand(int depth, const Visit& visit, const Fetch& fetch) {
     const char* next = next_;
     const Bytes* table = &table_;
-    const auto give = [&](int64_t k, int vector, Bytes pairs) INLINED {
-      visit(k + vector / kStripsPerPanel, vector % kStripsPerPanel, bit_cast<Bits>(pairs));
-    };
     for (int64_t k = 0; k < depth;) {
       const int steps = std::min<int>(left_, (depth - k) / kStepDepth);
       left_ -= steps;
-      for (const int64_t end = k + steps * kStepDepth; k < end; k += kStepDepth, next += 3 * sizeof(Bytes)) {
+      for (const int64_t end = k + steps * kStepDepth; k < end; k += kStepDepth) {
         if (kEndHalf - kFirstHalf == 1) asm volatile("" : "+r"(table));  // Read afresh, to leave a register free.
         fetch(next);
-        const Bits codes = bit_cast<Bits>(vector_at(next, 2));
-        UNROLL for (int half = kFirstHalf; half < kEndHalf; half++) {
-          const Bytes lows = vector_at(next, half), highs = look_up(*table, bit_cast<Bytes>(codes >> 4 * half) & 15);
-          give(k, vector_of(half, 0), weave_low(lows, highs));
-          give(k, vector_of(half, 1), weave_high(lows, highs));
-        }
+        coded_step<kFirstHalf, kEndHalf>(next, *table, k, visit);
       }
       if (k == depth) break;
       fetch(next);
-      UNROLL for (int i = 2 * kFirstHalf; i < 2 * kEndHalf; i++) {
-        give(k, vector_of(i / 2, i % 2), vector_at(next, vector_of(i / 2, i % 2)));
-      }
-      k += kStepDepth, next += 4 * sizeof(Bytes), left_ = *runs_++;
+      plain_step<kFirstHalf, kEndHalf>(next, k, visit);
+      k += kStepDepth, left_ = *runs_++;
     }
     next_ = next;
   }
+
+  // The same for one step, with k counted from its start.
+  template <class Visit>
+  ALWAYS_INLINE void expand_step(const Visit& visit) {
+    if (__builtin_expect(left_-- > 0, 1)) return coded_step<0, 2>(next_, table_, 0, visit);
+    plain_step<0, 2>(next_, 0, visit);
+    left_ = *runs_++;
+  }
+
+  const char* next() const { return next_; }
 
   // Writes the next `depth` inputs as a plain panel has them.
   ALWAYS_INLINE void expand_into(BFloat* plain, int depth) {
@@ -80,6 +81,30 @@ class CompactPanel {
     Bytes loaded;
     std::memcpy(&loaded, step + index * sizeof loaded, sizeof loaded);
     return loaded;
+  }
+
+  template <class Visit>
+  static ALWAYS_INLINE void give(const Visit& visit, int64_t k, int vector, Bytes pairs) {
+    visit(k + vector / kStripsPerPanel, vector % kStripsPerPanel, bit_cast<Bits>(pairs));
+  }
+
+  template <int kFirstHalf, int kEndHalf, class Visit>
+  static ALWAYS_INLINE void coded_step(const char*& step, Bytes table, int64_t k, const Visit& visit) {
+    const Bits codes = bit_cast<Bits>(vector_at(step, 2));
+    UNROLL for (int half = kFirstHalf; half < kEndHalf; half++) {
+      const Bytes lows = vector_at(step, half), highs = look_up(table, bit_cast<Bytes>(codes >> 4 * half) & 15);
+      give(visit, k, vector_of(half, 0), weave_low(lows, highs));
+      give(visit, k, vector_of(half, 1), weave_high(lows, highs));
+    }
+    step += 3 * sizeof(Bytes);
+  }
+
+  template <int kFirstHalf, int kEndHalf, class Visit>
+  static ALWAYS_INLINE void plain_step(const char*& step, int64_t k, const Visit& visit) {
+    UNROLL for (int i = 2 * kFirstHalf; i < 2 * kEndHalf; i++) {
+      give(visit, k, vector_of(i / 2, i % 2), vector_at(step, vector_of(i / 2, i % 2)));
+    }
+    step += 4 * sizeof(Bytes);
   }
 
   Bytes table_;

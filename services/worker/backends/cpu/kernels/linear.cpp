@@ -1,8 +1,10 @@
 // out[rows, outputs] = x[rows, inputs] * matrix^T + bias, or silu(gate) * up for a gated matrix.
 //
 // Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h), and
-// adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert.
+// adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert,
+// or a few panels times a single row.
 #include "compact.h"
+#include "one_row.h"
 #include "packed.h"
 #include "tile.h"
 
@@ -19,7 +21,7 @@ using Sums = float (*)[kPanel];
 template <class T>
 void multiply_plain(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
   const int depth = matrix.inputs;
-  const T* weights = static_cast<const T*>(matrix.data) + int64_t{index} * depth * kPanel;
+  const T* weights = matrix.panel<T>(index);
   const Panel<T, kPanel> panel{weights, weights + kHalfPanel};
 
   // With one pass over the panel, memory sets the pace, so read just ahead. With more, spread the fetching of the
@@ -88,7 +90,7 @@ void stream_compact_rows(Sums sums, const float* x, int stride, int rows, const 
 // More rows share a stretch of expanded weights, in the L1 cache.
 void multiply_compact(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
   const int inputs = matrix.inputs;
-  const BFloat* weights = static_cast<const BFloat*>(matrix.data) + int64_t{index} * inputs * kPanel;
+  const BFloat* weights = matrix.panel<BFloat>(index);
   if (rows <= kMostStreamingRows) return stream_compact_rows(sums, x, stride, rows, weights, inputs);
   constexpr int kMostStretch = 768;
   alignas(64) BFloat plain[kMostStretch * kPanel];
@@ -139,6 +141,17 @@ void finish(float* out, const float* sums, int width, bool gated, const float* b
   }
 }
 
+// Into `count` times `rows` rows of sums. Only a single row has several panels.
+void multiply(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int first, int count) {
+  if (count > 1 && multiply_side_by_side(sums, x, matrix, first, count)) return;
+  constexpr decltype(&multiply_compact) kByType[] = {multiply_plain<float>,  multiply_plain<Half>,
+                                                     multiply_plain<BFloat>, multiply_packed<kInt4>,
+                                                     multiply_packed<kInt8>, multiply_packed<kFloat8>};
+  for (int index = first; index < first + count; index++, sums += rows) {
+    (matrix.is_compact(index) ? multiply_compact : kByType[matrix.type])(sums, x, stride, rows, matrix, index);
+  }
+}
+
 struct Block {
   int place, first_row, rows;
 };
@@ -158,18 +171,20 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     const int step = round_up(ceil_div(end - first, ceil_div(end - first, fitting)), kTileRows);
     for (int row = first; row < end; row += step) blocks.push_back({place, row, std::min(step, end - row)});
   }
-  constexpr decltype(&multiply_plain<float>) kByType[] = {multiply_plain<float>,  multiply_plain<Half>,
-                                                          multiply_plain<BFloat>, multiply_packed<kInt4>,
-                                                          multiply_packed<kInt8>, multiply_packed<kFloat8>};
-  const auto multiply = kByType[matrix.type];
   const int panels = ceil_div(matrix.outputs, kPanel);
-  pool.for_each(static_cast<int>(blocks.size()) * panels, [&](int task) {
-    const auto [place, first_row, rows] = blocks[task / panels];
+  const bool lone_rows = std::all_of(blocks.begin(), blocks.end(), [](Block block) { return block.rows == 1; });
+  const int together = lone_rows && !matrix.is_packed() ? kMostSideBySide : 1;
+  const int parts = std::min(panels, round_up(ceil_div(panels, together), pool.size()));  // As many for each thread.
+  pool.for_each(static_cast<int>(blocks.size()) * parts, [&](int task) {
+    const auto [place, first_row, rows] = blocks[task / parts];
+    const int64_t part = task % parts;
+    const int first = part * panels / parts, count = (part + 1) * panels / parts - first;
     alignas(64) float sums[kMostRows][kPanel];
-    const auto own = matrix.is_compact(task % panels) ? multiply_compact : multiply;
-    own(sums, x.row(first_row), x.stride, rows, matrix.at(place), task % panels);
-    for (int row = 0; row < rows; row++) {
-      finish(out.row(first_row + row), sums[row], out.width, matrix.gated, bias, task % panels);
+    multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
+    for (int own = 0; own < count; own++) {
+      for (int row = 0; row < rows; row++) {
+        finish(out.row(first_row + row), sums[own * rows + row], out.width, matrix.gated, bias, first + own);
+      }
     }
   });
 }

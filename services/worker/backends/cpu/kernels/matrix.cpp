@@ -37,17 +37,13 @@ void with_type(Type type, const Body& body) {
   type == kBFloat16 ? body(BFloat{}) : type == kFloat16 ? body(Half{}) : body(float{});
 }
 
-BFloat* bfloat_panel(const Matrix& matrix, int index) {
-  return static_cast<BFloat*>(matrix.data) + int64_t{index} * matrix.inputs * kPanel;
-}
-
 // A row's first weight. Its others follow kPanel apart.
 template <class T>
 T* find_row(const Matrix& matrix, int row) {
   constexpr int kHalf = kPanel / 2;
   auto [panel, column] = matrix.locate(row);
   if (std::is_same_v<T, BFloat>) column = column % kHalf * 2 + column / kHalf;
-  return static_cast<T*>(matrix.data) + int64_t{panel} * matrix.inputs * kPanel + column;
+  return matrix.panel<T>(panel) + column;
 }
 
 // Eight rows that are neighbours in half a panel, from `start` to `end` in steps of eight. Most of loading is this.
@@ -105,12 +101,12 @@ void write_and_compact(const Matrix& matrix, int first_row, int count, const Fro
   const int first_panel = matrix.locate(first_row).first;
   const auto [last_panel, last_column] = matrix.locate(first_row + count - 1);
   for (int index = first_panel; index <= last_panel; index++) {
-    if (matrix.is_compact(index)) make_plain(bfloat_panel(matrix, index), matrix.inputs), matrix.compact[index] = 0;
+    if (matrix.is_compact(index)) make_plain(matrix.panel<BFloat>(index), matrix.inputs), matrix.compact[index] = 0;
   }
   write_group<To>(matrix, first_row, count, rows);
   if (!std::is_same_v<To, BFloat> || !matrix.compact || (matrix.gated && first_row < matrix.outputs / 2)) return;
   for (int index = first_panel; index < last_panel + (last_column == kPanel - 1); index++) {
-    matrix.compact[index] = make_compact(bfloat_panel(matrix, index), matrix.inputs);
+    matrix.compact[index] = make_compact(matrix.panel<BFloat>(index), matrix.inputs);
   }
 }
 
@@ -120,7 +116,7 @@ void read_compact_row(float* out, const Matrix& matrix, int row) {
     if (strip == word / kLanes)
       out[k] = (column < kHalfPanel ? low_weights(pairs) : high_weights(pairs))[word % kLanes];
   };
-  CompactPanel(bfloat_panel(matrix, matrix.locate(row).first)).expand(matrix.inputs, pick, [](const char*) {});
+  CompactPanel(matrix.panel<BFloat>(matrix.locate(row).first)).expand(matrix.inputs, pick, [](const char*) {});
 }
 
 }  // namespace

@@ -44,6 +44,10 @@ struct Matrix {
   const int32_t* orders = nullptr;  // For each place, the column of x that goes with each input, or -1.
   uint8_t* compact = nullptr;       // Null, or for each bfloat16 panel: whether it now has the form of compact.h.
 
+  template <class T>
+  T* panel(int index) const {
+    return static_cast<T*>(data) + int64_t{index} * inputs * kPanel;
+  }
   bool is_compact(int panel) const { return compact && compact[panel]; }
   bool is_packed() const { return type >= kInt4; }
   int panel_words() const { return (inputs / (type == kInt4 ? 8 : 4) + inputs / group) * kPanel; }

@@ -147,6 +147,9 @@ constexpr int kLine = 64;  // Of the processor's caches, in bytes.
 // Into the L2 cache. The address may point anywhere.
 ALWAYS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
+// Into the L1 cache, for what is about to be read.
+ALWAYS_INLINE void prefetch_near(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+
 ALWAYS_INLINE void spin_pause() {
 #if defined(__aarch64__)
   asm volatile("yield");
