@@ -233,10 +233,10 @@ class _Routes:
                     await response.write(b"".join(map(_event, opening)))
                 async for answer, piece in generation.pieces():
                     if len(answer.prompt_logprobs) > _MANY_LOGPROBS:
-                        chunk = await self._set_aside(functools.partial(responder.chunk, answer, piece))
+                        chunks = await self._set_aside(functools.partial(responder.chunks, answer, piece))
                     else:
-                        chunk = responder.chunk(answer, piece)
-                    await response.write(_event(chunk))
+                        chunks = responder.chunks(answer, piece)
+                    await response.write(b"".join(map(_event, chunks)))
                 last = _event(responder.usage_chunk()) if responder.include_usage else b""
             except RequestError as error:
                 last = _event(_describe(respell(error, spellings))[1])

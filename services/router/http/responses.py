@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Generic
 
 from ...protocol.common_pb2 import ToolCall
@@ -14,7 +15,7 @@ from .requests import G
 
 
 class Responder(ABC, Generic[G]):
-    """Formats one request's answers. Call either `whole`, or `opening` and then `chunk` for each piece in order."""
+    """Formats one request's answers. Call either `whole`, or `opening` and then `chunks` for each piece in order."""
 
     _whole_object: str
     _chunk_object: str
@@ -41,7 +42,7 @@ class Responder(ABC, Generic[G]):
         return []
 
     @abstractmethod
-    def chunk(self, answer: Answer, piece: Piece) -> Json: ...
+    def chunks(self, answer: Answer, piece: Piece) -> list[Json]: ...
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -104,8 +105,8 @@ class CompletionResponder(Responder[CompletionRequest]):
         self._echoes = echoes
         self._offsets: dict[int, int] = {}  # Where each begun choice's next token starts in its text.
 
-    def chunk(self, answer: Answer, piece: Piece) -> Json:
-        return self._streamed(answer, piece, self._next_choice(answer, piece))
+    def chunks(self, answer: Answer, piece: Piece) -> list[Json]:
+        return [self._streamed(answer, piece, self._next_choice(answer, piece))]
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         return self._closed(list(map(self._next_choice, self._generation.answers, pieces)))
@@ -180,22 +181,24 @@ class ChatResponder(Responder[ChatRequest]):
             chunks[0]["prompt_token_ids"] = list(answers[0].prompt.work.prompt_ids)
         return chunks
 
-    def chunk(self, answer: Answer, piece: Piece) -> Json:
-        delta: Json = {"content": piece.text}
-        if (piece.reasoning or piece.tool_calls) and (beside := self._beside_content(piece, streamed=True)):
-            delta = delta | beside if piece.text else beside
-        logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
-        chunk = self._streamed(answer, piece, self._choice(answer, piece, "delta", delta, logprobs))
-        if self._scores_are_due:
-            self._scores_are_due, chunk["prompt_logprobs"] = False, self._by_token_id(self._take_scores(answer))
-        answer.prompt_logprobs = ()  # The choices share a prompt, whose scores are sent once.
-        return chunk
+    def chunks(self, answer: Answer, piece: Piece) -> list[Json]:
+        """As in OpenAI's streams, a chunk has one thing to say, however many tokens the piece has joined.
+
+        Its client misses the end of a call that begins in the last chunk, and applications read one field of a delta.
+        """
+        deltas = self._deltas(piece)
+        if deltas and piece.finish_reason:
+            said, end = replace(piece, finish_reason=""), Piece(finish_reason=piece.finish_reason)
+            return self._chunks_of(answer, said, deltas) + self._chunks_of(answer, end, [])
+        return self._chunks_of(answer, piece, deltas)
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         answers, choices = self._generation.answers, []
         for answer, piece in zip(answers, pieces, strict=True):
             content = self._echo + piece.text or (None if piece.tool_calls else "")
-            message = {"role": self._role, "content": content, **self._beside_content(piece, streamed=False)}
+            message = {"role": self._role, "content": content, **self._reasoning(piece)}
+            if piece.tool_calls:
+                message["tool_calls"] = [_tool_call(call, call.arguments) for call in join_calls(piece.tool_calls)]
             logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
             choices.append(self._choice(answer, piece, "message", message, logprobs))
         response = self._closed(choices)
@@ -205,13 +208,32 @@ class ChatResponder(Responder[ChatRequest]):
             response["prompt_logprobs"] = self._by_token_id(self._take_scores(answers[0]))
         return response
 
-    def _beside_content(self, piece: Piece, streamed: bool) -> Json:
-        beside: Json = {}
-        if piece.reasoning and self._fields.include_reasoning is not False:
-            beside["reasoning"] = beside["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            beside["tool_calls"] = [_tool_call(call, streamed) for call in join_calls(piece.tool_calls)]
-        return beside
+    def _deltas(self, piece: Piece) -> list[Json]:
+        deltas = [reasoning] if (reasoning := self._reasoning(piece)) else []
+        if piece.text:
+            deltas.append({"content": piece.text})
+        for call in join_calls(piece.tool_calls) if piece.tool_calls else ():
+            if call.id:  # Clients join every string of a call's entries, so only its first has its id and its name.
+                deltas.append({"tool_calls": [{"index": call.index, **_tool_call(call, "")}]})
+            if call.arguments:
+                deltas.append({"tool_calls": [{"index": call.index, "function": {"arguments": call.arguments}}]})
+        return deltas
+
+    def _chunks_of(self, answer: Answer, piece: Piece, deltas: list[Json]) -> list[Json]:
+        """The first has the piece's tokens."""
+        chunks: list[Json] = []
+        for delta in deltas or [{"content": ""}]:
+            own = Piece() if chunks else piece
+            logprobs = self._logprobs(own.logprobs) if self._with_logprobs else None
+            chunks.append(self._streamed(answer, own, self._choice(answer, own, "delta", delta, logprobs)))
+        if self._scores_are_due:
+            self._scores_are_due, chunks[0]["prompt_logprobs"] = False, self._by_token_id(self._take_scores(answer))
+        answer.prompt_logprobs = ()  # The choices share a prompt, whose scores are sent once.
+        return chunks
+
+    def _reasoning(self, piece: Piece) -> Json:
+        is_given = piece.reasoning and self._fields.include_reasoning is not False
+        return dict.fromkeys(("reasoning", "reasoning_content"), piece.reasoning) if is_given else {}
 
     def _logprobs(self, entries: list[TokenLogprobs]) -> Json:
         def describe(each: Logprob) -> Json:
@@ -228,12 +250,8 @@ def distinct_name(utf8: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
-def _tool_call(call: ToolCall, streamed: bool) -> Json:
-    """Clients join every string of a stream's entries, so only a call's first has its id and its name."""
-    described: Json = {"index": call.index} if streamed else {}
-    if not call.id:
-        return described | {"function": {"arguments": call.arguments}}
-    return described | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+def _tool_call(call: ToolCall, arguments: str) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _usage(usage: Usage) -> Json:
