@@ -143,6 +143,7 @@ def test_a_schema_that_minimax_cannot_hold_is_forced_as_json():
         ({"choice": {"texts": ["yes", "yes sir", 'a"\\\n\0🦩', ""]}}, ["yes", "yes sir", 'a"\\\n\0🦩', ""], ["yes s"]),
         ({"grammar": 'start: "(" start ")" | N\nN: /[0-9]+/'}, ["((12))"], ["(1"]),
         ({"grammar": 'root ::= item ("," item)*\nitem ::= [a-z]+'}, ["a,bc"], ["a,"]),
+        ({"grammar": "\n  ?start: word\n  ?word: /[a-z]+/\n  "}, ["ab"], ["1"]),
         ({"grammar": 'start: "a" "b"\n%ignore " "'}, ["a b"], ["b"]),
     ],
 )
@@ -193,6 +194,7 @@ def chain(length):
         ({"grammar": "start: a\na[lazy, temperature=0]: /a/"}, "the option temperature"),
         ({"grammar": "start: gone"}, "gone"),
         ({"grammar": "root ::= gone"}, "GBNF: Rule 'gone' not found"),
+        ({"grammar": 'root ::= start\nstart ::= "a"'}, "GBNF: Rule 'start' already exists"),
         ({"grammar": chain(20_000)}, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:40],

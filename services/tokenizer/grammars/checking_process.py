@@ -9,11 +9,12 @@ import sys
 import threading
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 _STACK_BYTES = 1 << 20  # Less than any thread of a worker has, so what passes here cannot crash one.
 # llguidance takes these options of a rule, and leaves their work to the sampler.
 _UNOBEYED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[(?:[^\]\n]*,)? *(temperature|stop) *=", re.MULTILINE)
+_LARKS_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[[^\]\n]*\][ \t]*)?:(?!:=))", re.MULTILINE)
 
 
 class _Tokens:
@@ -31,10 +32,15 @@ class _Tokens:
         return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
 
 
+def _as_lark(grammar: str) -> str:
+    """llguidance's own test misses Lark's `?start:`, and takes GBNF's `start ::=` for Lark."""
+    return grammar if _LARKS_START.search(grammar) else gbnf_to_lark(grammar)
+
+
 def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[str, str]:
     """The grammar, or its fault."""
     try:
-        parts = [{"name": name, "lark_grammar": any_to_lark(text)} for name, text in others.items()]
+        parts = [{"name": name, "lark_grammar": _as_lark(text)} for name, text in others.items()]
     except Exception as error:  # It raises plain exceptions.
         return "", f'it has no "start:" rule, so it was read as GBNF: {error or type(error).__name__}'
     if option := _UNOBEYED.search("\n".join(part["lark_grammar"] for part in parts)):
