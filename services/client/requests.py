@@ -80,13 +80,16 @@ def _prompt_field(prompt: Any) -> Json:
         return {"prompt": prompt}
     if isinstance(prompt, bytes | bytearray | Mapping):
         raise TypeError(f"give a text, a list of token ids or a list of messages, not {type(prompt).__name__}")
-    items = list(prompt)
-    if all(isinstance(item, numbers.Integral) for item in items) and items:
+    if not (items := list(prompt)):
+        raise ValueError("it is empty")
+    if all(isinstance(item, numbers.Integral) for item in items):
         return {"token_ids": items}
     return {"messages": [_message(index, item) for index, item in enumerate(items)]}
 
 
 def _option_field(name: str, value: Any) -> Json:
+    if name in ("allowed_token_ids", "cache_salt") and len(value) == 0:
+        raise ValueError("it is empty, which the protocol would take for no restriction at all")
     if name in ("stop", "bad_words", "choice") and isinstance(value, str):
         value = [value]  # Or each of its characters would be one.
     elif name in ("json_schema", "chat_template_kwargs"):
@@ -111,6 +114,8 @@ def _message(index: int, given: Any) -> Message:
         if not isinstance(given, Mapping):
             raise TypeError(f"give a dictionary or an answer, not {type(given).__name__}")
         fields = {name: value for name, value in given.items() if value is not None}
+        if older := fields.pop("reasoning_content", None):  # The HTTP API's answers have both names.
+            fields.setdefault("reasoning", older)
         if isinstance(fields.get("content"), bytes):
             fields["content"] = [fields["content"]]
         if not isinstance(fields.get("content", ""), str):
@@ -125,6 +130,8 @@ def _part(part: str | bytes | Json) -> ContentPart:
             return ContentPart(text=text)
         case bytes():
             return ContentPart(image=part)
+        case {"type": "image_url", "image_url": {"detail": detail}} if detail not in (None, "auto", "high"):
+            raise ValueError(f"an image's detail must be auto or high, not {detail!r}")
         case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
             return ContentPart(image_url=url)
     raise TypeError("a part of its content must be a text, an image's bytes, or a part of type text or image_url")

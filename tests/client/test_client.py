@@ -224,6 +224,10 @@ def test_tls_trusts_only_the_authority_that_it_is_given(connect, processes, tmp_
         ([*say("a"), {"role": "user", "contents": "a"}], {}, "messages[1]: "),
         (say([{"type": "audio"}]), {}, "messages[0]: a part"),
         ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], {}, "messages[0]: it lacks 'arguments'"),
+        ([], {}, "prompt: it is empty"),
+        (say([{"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}]), {}, "messages[0]: an image's"),
+        ("a", {"allowed_token_ids": []}, "allowed_token_ids: it is empty"),
+        ("a", {"cache_salt": ""}, "cache_salt: it is empty"),
         ("a", {"max_tokens": "9"}, "max_tokens: "),
         ("a", {"json_schema": {"const": math.nan}}, "json_schema: "),
         ("a", {"regex": "a", "choice": ["a"]}, "choice: it cannot be given with regex"),
@@ -267,6 +271,12 @@ def test_zero_and_false_are_sent_and_images_keep_their_place():
         sampling={"temperature": 0},
         chat={"parallel_tool_calls": False},
     )
+
+
+@pytest.mark.parametrize("names", [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]])
+def test_a_turns_reasoning_may_have_either_name(names):
+    turn = {"role": "assistant", "content": "Yes."} | dict.fromkeys(names, "Hm")
+    assert make_request(GenerateRequest, "", [turn], {}).messages[0].reasoning == "Hm"
 
 
 def test_the_package_imports_nothing_until_a_client_is_named():
