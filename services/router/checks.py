@@ -33,6 +33,8 @@ def check_request(requests: Sequence[GenerateRequest], model: Model) -> int:
 
 def check_input(request: GenerateRequest | TokenizeRequest, fields: tuple[str, ...]) -> None:
     given = [field for field in fields if getattr(request, field)]
+    if not given and isinstance(request, TokenizeRequest):
+        given = ["prompt"]  # An empty text cannot be continued, but its tokens can be counted.
     if len(given) != 1:
         found = f"this request has {' and '.join(given)}" if given else "all are empty"
         raise RequestError(given[1] if given else fields[0], f"give exactly one of {', '.join(fields)}; {found}")

@@ -12,6 +12,7 @@ from .media.memory import Claim
 from .model import Model
 
 _TEXT_FIELDS = ("stop", "skip_special_tokens", "include_stop_str_in_output", "bad_words", "structured_output")
+_NO_SEED = -1  # As in vLLM and llama.cpp, whose clients send it to get a new answer each time.
 _PROMPT_TAIL = 16  # Tokens: more than a character's bytes and a template's run of special tokens.
 
 
@@ -114,6 +115,8 @@ class Preparation:
         sampling.MergeFrom(self._model.worker.default_sampling)
         sampling.max_tokens = min(room, max(self._default_max_tokens or room, asked.min_tokens))
         sampling.MergeFrom(asked)
+        if asked.seed == _NO_SEED:
+            sampling.seed = seed
         if sampling.min_tokens > sampling.max_tokens:
             raise RequestError("min_tokens", f"it is {sampling.min_tokens}, and the context has room for only {room}")
         if not sampling.ignore_eos:

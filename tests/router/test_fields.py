@@ -130,6 +130,13 @@ def test_each_of_several_prompts_gets_the_choices_that_it_would_get_alone(tiny_s
         assert len({tuple(choice.token_ids) for choice in reply.choices.values()}) == 6
 
 
+def test_a_seed_of_minus_one_is_drawn_and_other_negative_ones_are_kept(ask, tiny_server):
+    fields = {"prompt": "Oak", "seed": -1, "max_tokens": 16, "temperature": 9, "ignore_eos": True}
+    assert over_http(tiny_server, COMPLETIONS, fields) != over_http(tiny_server, COMPLETIONS, fields)
+    assert over_grpc(tiny_server, fields) != over_grpc(tiny_server, fields)
+    ask(seed=-2)
+
+
 @pytest.mark.parametrize("alternatives", [0, 3])
 def test_logprobs_have_the_chosen_token_and_as_many_alternatives_as_asked(ask, alternatives):
     (choice,) = ask(logprobs=alternatives, ignore_eos=True).choices.values()
@@ -282,6 +289,13 @@ def test_tokenize_names_each_token_and_detokenize_can_skip_special_ones(tiny_ser
     assert (
         tiny_server.call("/detokenize", {"tokens": reply["tokens"], "skip_special_tokens": True})[1]["prompt"] == "aé"
     )
+
+
+@pytest.mark.parametrize(("add", "ids"), [(True, [BOS]), (False, [])])
+def test_an_empty_text_can_be_tokenized(tiny_server, add, ids):
+    fields = {"prompt": "", "add_special_tokens": add}
+    assert tiny_server.call("/tokenize", fields)[1]["tokens"] == ids
+    assert tiny_server.grpc.Tokenize(api.TokenizeRequest(**fields)).token_ids == ids
 
 
 def test_an_answer_of_over_4_mib_reaches_a_grpc_client_with_the_default_limit(scripted_server):

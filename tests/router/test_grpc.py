@@ -73,7 +73,7 @@ def test_tokenize_detokenize_and_model_information(smol_server):
         ("Generate", {"prompt": "a", "model": "other"}, "NOT_FOUND", "model: "),
         ("Generate", {"messages": [{}] * 4097}, "INVALID_ARGUMENT", "messages: it has 4097 entries"),
         ("Generate", {"prompt": "a", "cache_salt": "s" * 1025}, "INVALID_ARGUMENT", "cache_salt: "),
-        ("Tokenize", {}, "INVALID_ARGUMENT", "prompt: "),
+        ("Tokenize", {"prompt": "a", "messages": [{}]}, "INVALID_ARGUMENT", "messages: give exactly one"),
         ("Tokenize", {"messages": [{}] * 4097}, "INVALID_ARGUMENT", "messages: it has 4097 entries"),
         ("Tokenize", {"prompt": "a" * 131_072}, "INVALID_ARGUMENT", "prompt: the limit of Tokenize is 131072"),
         ("Detokenize", {"token_ids": [1] * 131_073}, "INVALID_ARGUMENT", "token_ids: it has 131073 entries"),

@@ -80,6 +80,7 @@ BAD = [
     (COMPLETIONS, {"prompt": ["hi", "x" * 70]}, "prompt"),
     (COMPLETIONS, {"prompt": "hi", "echo": True, "max_tokens": -1}, "max_tokens"),
     ("/tokenize", b"{}", "prompt"),
+    ("/tokenize", b'{"messages": []}', "messages"),
     ("/tokenize", b'{"prompt": "a", "messages": [{"role": "user", "content": "a"}]}', "messages"),
     *(("/detokenize", b'{"tokens": [%d]}' % token, "tokens") for token in (-1, 258, 2**31)),
     *((CHAT, raw, "body") for raw in (b"", b"{", b"[]", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b"[" * 100_000)),
@@ -131,6 +132,14 @@ def test_every_optional_field_may_be_null_and_a_field_that_we_lack_is_refused_by
         assert tiny_server.call(path, base | {name: "x"})[1]["error"]["message"].startswith(
             f"{name}: Tokenyard does not support this"
         )
+
+
+@pytest.mark.parametrize("field", ["max_tokens", "min_tokens", "n", "top_k", "seed", "logprobs", "priority"])
+def test_an_integer_may_be_written_with_a_point(tiny_server, field):
+    whole, pointed = (tiny_server.complete(prompt="hi", **{field: value})["choices"] for value in (2, 2.0))
+    assert whole == pointed
+    for value in (2.5, 1e30):
+        assert tiny_server.call(COMPLETIONS, {"prompt": "hi", field: value})[1]["error"]["param"] == field
 
 
 def test_openais_defaults_are_accepted_when_spelled_out(tiny_server):

@@ -29,6 +29,7 @@ class _Field(NamedTuple):
     as_object: type[Declaration] | None  # What declares the value, if that is an object.
     as_entries: type[Declaration] | None  # And its entries, if it is a list.
     words: tuple[str, ...]  # If it is a string, and only some will do.
+    is_integer: bool
 
 
 def read(declaration: type[D], value: Any, path: str = "") -> D:
@@ -62,6 +63,8 @@ def _read_field(field: _Field, value: Any, path: str) -> Any:
         return [read(field.as_entries, entry, f"{path}[{index}]") for index, entry in enumerate(value)]
     if field.words and isinstance(value, str) and value not in field.words:
         raise RequestError(path, f"Tokenyard supports {', '.join(field.words)}, and not {quoted(value)}")
+    if field.is_integer and isinstance(value, float) and value.is_integer():  # To JSON Schema and to vLLM, 8.0 is one.
+        return int(value)
     try:
         return msgspec.convert(value, field.kind, str_keys=True)
     except (msgspec.ValidationError, OverflowError) as error:
@@ -76,7 +79,9 @@ def _fields(declaration: type[Declaration]) -> dict[str, _Field]:
         kinds = list(_alternatives(field.type))
         entries = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind) is list]
         words = tuple(word for kind in kinds if typing.get_origin(kind) is Literal for word in typing.get_args(kind))
-        fields[field.name] = _Field(field.type, field.required, _declared(kinds), _declared(entries), words)
+        fields[field.name] = _Field(
+            field.type, field.required, _declared(kinds), _declared(entries), words, int in kinds
+        )
     return fields
 
 

@@ -46,7 +46,9 @@ def describe_api(routes: Sequence[Route], has_key: bool) -> Json:
             _add_limits(schema["properties"], declaration)
     paths = {}
     for route in routes:
-        operation = _operation(route) | ({"security": [{"key": []}]} if has_key and not route.is_open else {})
+        operation = _operation(route)
+        if has_key and not route.is_open:
+            operation["security"] = [{"key": []}]
         paths[re.sub(r":[^}]*", "", route.path)] = {"post" if route.body else "get": operation}
     return {
         "openapi": "3.1.0",

@@ -86,16 +86,20 @@ def parse_chat(body: bytes) -> HttpRequest[declared.ChatRequest]:
 def parse_tokenize(body: bytes) -> tuple[inference_pb2.TokenizeRequest, bool]:
     """And whether the tokens' texts are wanted."""
     fields = read(declared.TokenizeRequest, decode_json(body))
-    request = inference_pb2.TokenizeRequest(
-        model=fields.model, prompt=fields.prompt, add_special_tokens=fields.add_special_tokens
-    )
+    if fields.prompt is None and fields.messages is None:
+        raise RequestError("prompt", "give either this or messages")
+    if fields.prompt is None and not fields.messages:
+        raise RequestError("messages", "it is empty")
+    request = inference_pb2.TokenizeRequest(model=fields.model, prompt=fields.prompt)
+    _set(request, "add_special_tokens", fields.add_special_tokens)
     _parse_conversation(fields, request)
     return request, bool(fields.return_token_strs)
 
 
 def parse_detokenize(body: bytes) -> inference_pb2.DetokenizeRequest:
     fields = read(declared.DetokenizeRequest, decode_json(body))
-    request = inference_pb2.DetokenizeRequest(model=fields.model, skip_special_tokens=fields.skip_special_tokens)
+    request = inference_pb2.DetokenizeRequest(model=fields.model)
+    _set(request, "skip_special_tokens", fields.skip_special_tokens)
     _set(request, "token_ids", fields.tokens, "tokens")
     return request
 
@@ -136,8 +140,10 @@ def _parse_generation(fields: declared.Generation, spellings: dict[str, str]) ->
         if others:
             raise RequestError(others[0][0], f"give either this or {spelling}")
         spellings["structured_output"] = spelling
-        value = {"texts": value} if kind == "choice" else _as_text(value) if kind == "json_schema" else value
-        request.sampling.structured_output.CopyFrom(common_pb2.StructuredOutput(**{kind: value}))
+        if kind == "choice":
+            request.sampling.structured_output.choice.CopyFrom(common_pb2.Choices(texts=value))
+        else:
+            _set(request.sampling.structured_output, kind, _as_text(value))
     return request
 
 
