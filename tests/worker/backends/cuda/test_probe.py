@@ -10,6 +10,7 @@ from tests.support.gpu_ranks import python_with_cupy
 from tests.support.servers import free_port
 
 SMALL = ["--device=cuda", "--max-model-len=32", "--max-num-seqs=1", "--max-num-batched-tokens=32"]
+LATER = r"(?:.*\n)+"  # The ranks' warnings about this odd model's kernels may come between the probe's lines.
 
 # The fault, the layout, how the probe fails, and the switches that the ranks are left with.
 REPAIRS = [
@@ -33,7 +34,7 @@ def start(emulator, processes, tiny, tmp_path):
 
 def stop(*workers):
     for worker in workers:
-        assert "loading" not in worker.output.partition("Warning: ")[0] and "error: " not in worker.output
+        assert not re.search("(?s)loading.*NCCL failed", worker.output) and "error: " not in worker.output
         worker.popen.kill()
     for worker in workers:
         screen.check_nothing_is_left(worker)
@@ -42,7 +43,9 @@ def stop(*workers):
 @pytest.mark.parametrize(("faults", "layout", "symptom", "switches"), REPAIRS, ids=[each[0] for each in REPAIRS])
 def test_the_smallest_change_that_passes_is_made_and_told(start, faults, layout, symptom, switches):
     worker = start(faults, layout, *["--rank-timeout-seconds=4"] * (faults == "hang"))
-    worker.expect(f"NCCL failed its probe: .*{symptom}.*\nWarning: .* only with {switches}, .* To fix that for good")
+    worker.expect("Warning: NCCL passes its probe .*\n")
+    repair = f"Warning: .* only with {switches}, .* To fix that for good"
+    assert re.search(f"NCCL failed its probe: .*{symptom}{LATER}{repair}", worker.output), worker.output
     port = int(re.search(r"listens on \S+:(\d+)", worker.output)[1])
     listening = [
         each.laddr.port for each in rig.ranks_of(worker)[0].net_connections() if each.status == psutil.CONN_LISTEN
@@ -53,7 +56,7 @@ def test_the_smallest_change_that_passes_is_made_and_told(start, faults, layout,
 
 def test_a_segfault_on_one_machine_is_repaired_on_both_and_the_next_start_remembers(start):
     group = ["-tp=2", "--nnodes=2", "--master-addr=127.0.0.1"]
-    for said in (r"rank 1 \(machine 1\) ended.*signal 11.*\n.* only with", "(?s)^(?!.*failed).*the ranks run with"):
+    for said in (rf"rank 1 \(machine 1\) ended.*signal 11{LATER}.* only with", "(?s)^(?!.*failed).*the ranks run with"):
         port = f"--master-port={free_port()}"
         workers = [start("segfault", *group, port, f"--node-rank={machine}") for machine in range(2)]
         for worker in workers:

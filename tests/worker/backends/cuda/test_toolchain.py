@@ -145,7 +145,7 @@ def test_the_driver_picks_the_extra(fake_driver, machine, extra):
         (
             {"CUDA_VISIBLE_DEVICES": "GPU-8932f937-d72c,GPU-1b5f0c6e-77aa"},
             "To use the GPU, install Tokenyard with its cuda13 extra",
-            "built without support for this GPU",
+            "was built without support for",
         ),
     ],
     ids=["broken", "hidden", "cpu torch, and GPUs named by UUID"],
