@@ -3,7 +3,8 @@
 import argparse
 import difflib
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ..common.errors import Diagnosis, Problems, encodable, quoted
@@ -17,29 +18,49 @@ _WHERE = "reading the command line"
 class Parser(argparse.ArgumentParser):
     """Its errors are diagnoses. It takes no abbreviations, which a new flag could make ambiguous."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, owners: Mapping[str, str] | None = None, **options: Any) -> None:
+        """`owners` has, for flags that a user may bring from another command, that command."""
         super().__init__(allow_abbrev=False, **options)
+        self._owners = owners or {}
 
     def error(self, message: str) -> NoReturn:
         raise self.fault(message)
 
-    def fault(self, because: str, guess: str = "") -> Diagnosis:
-        fix = f"did you mean {guess}? If not, " * bool(guess) + f"see {self.prog} --help"
+    def fault(self, because: str, hint: str = "") -> Diagnosis:
+        fix = f"{hint} see {self.prog} --help".lstrip()
         return Diagnosis("the command line is not valid", where=_WHERE, because=because, fix=fix)
 
     def parse_noting(self, arguments: Sequence[str], problems: Problems, origin: str = "") -> argparse.Namespace:
+        names = (sorted(action.option_strings, key=len) for action in self._actions if action.option_strings)
+        long_names = {short: each[0] for short, *each in names if not short.startswith("--")}
         try:
-            parsed, rest = self.parse_known_args(normalize(arguments))
+            parsed, rest = self.parse_known_args(normalize(arguments, long_names))
         except ValueError as error:
             self.error(f"{error}{origin}")
         unknown = [each.partition("=")[0] for each in rest if each.startswith("-")]
         for name in unknown:  # What follows one may be its value, which may be a secret.
-            long = f"--{name.lstrip('-').lower()}"
-            close = difflib.get_close_matches(long, self._option_string_actions, 1, 0.8)
-            problems.add(self.fault(f"there is no flag {name}{origin}", "".join(close)))
+            if owner := self._owners.get(name):
+                problems.add(self.fault(f"{name}{origin} is a flag of `tokenyard {owner}`", "give it there, and"))
+            else:
+                guess = " or ".join(self._guesses(name.lstrip("-").lower()))
+                hint = f"did you mean {guess}? If not," * bool(guess)
+                problems.add(self.fault(f"there is no flag {name}{origin}", hint))
         if rest and not unknown:
             problems.add(self.fault(f"{quoted(rest[0])} belongs to no flag"))
         return parsed
+
+    def _guesses(self, typed: str) -> list[str]:
+        """The flag that it misspells, or else those in --help that it is short for."""
+        known = self._option_string_actions
+        if f"-{typed}" in known:
+            return [f"-{typed}"]
+        words = re.compile("-" + ".*-".join(map(re.escape, typed.split("-"))))
+        shown = [name for name in known if known[name].help != argparse.SUPPRESS and not name.startswith("--no-")]
+        return (
+            difflib.get_close_matches(f"--{typed}", known, 1, 0.9)
+            or sorted((name for name in shown if len(typed) > 2 and words.search(name)), key=len)[:2]
+            or difflib.get_close_matches(f"--{typed}", known, 1, 0.8)
+        )
 
 
 class CommandLine(NamedTuple):
@@ -56,7 +77,8 @@ def read_command_line(
         parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=about)
         parser.add_argument("--model", help="The same as MODEL.")
     if like_vllm:
-        parser.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
+        about = "A YAML file of flags. The command line overrides it."
+        parser.add_argument("--config", action="append", metavar="FILE", help=about)
         add_foreign_flags(parser)
     flags.add_flags(parser, *settings)
     for argument in arguments:
@@ -68,18 +90,29 @@ def read_command_line(
         from .config_file import read_arguments  # YAML is slow to import.
 
         with problems.noting():
-            in_file = read_arguments(parsed.config, parser._option_string_actions)
+            path, *more = parsed.config
+            if more:
+                parser.error("--config is given twice, and only one file is read")
+            in_file = read_arguments(path, parser._option_string_actions)
             typed = {name: value for name, value in vars(parsed).items() if value is not None}
-            parsed = argparse.Namespace(**vars(parser.parse_noting(in_file, problems, f" in {parsed.config}")) | typed)
+            parsed = argparse.Namespace(**vars(parser.parse_noting(in_file, problems, f" in {path}")) | typed)
             models = models or {parsed.model} - {None}
     if takes_model and len(models) != 1 and not problems.errors:  # An unknown flag's value passes for MODEL.
-        problems.add(
-            parser.fault("MODEL and --model differ" if models else "MODEL is missing: give a hub name or a folder")
-        )
+        problems.add(parser.fault("MODEL and --model differ") if models else _no_model(parser, parsed))
+    if like_vllm:  # There, this is how a script leaves a flag out.
+        parsed = argparse.Namespace(**{name: None if each == "None" else each for name, each in vars(parsed).items()})
     values: list[Any] = [flags.read(parsed, each, lambda why: problems.add(parser.fault(why))) for each in settings]
     notices = judge(parsed, problems) if like_vllm else []
     problems.raise_any()
     return CommandLine([*models, *values], getattr(parsed, "report_fd", None), notices)
+
+
+def _no_model(parser: Parser, parsed: argparse.Namespace) -> Diagnosis:
+    for name, values in vars(parsed).items():
+        if isinstance(values, list) and len(values) > 1:
+            because = f"MODEL is missing, and --{name.replace('_', '-')} takes every word up to the next flag"
+            return parser.fault(because, "put MODEL first, and")
+    return parser.fault("MODEL is missing: give a hub name or a folder")
 
 
 def _check_utf8(argument: str) -> None:

@@ -1,7 +1,9 @@
 """--config FILE.yaml: flags, by their long names, as `vllm serve` takes them."""
 
 import argparse
+import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,27 @@ class _Loader(yaml.SafeLoader):
         if self.check_event(yaml.AliasEvent):  # A few lines of these can stand for gigabytes.
             raise yaml.MarkedYAMLError(problem="aliases are not read", problem_mark=self.peek_event().start_mark)
         return super().compose_node(parent, index)
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key or self._is_blank_from_here()):
+            self.forward()
+            super().scan_to_next_token()
+
+    def _is_blank_from_here(self) -> bool:
+        return next(char for char in map(self.peek, itertools.count()) if char not in " \t") in "#\r\n\0"
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if len(values := super().construct_mapping(node, deep)) < len(node.value):
+            raise ValueError(f"the object at line {node.start_mark.line + 1} repeats a key")
+        return values
+
+
+# A number in JSON and in today's YAML, and a text in the YAML that PyYAML reads: `rope_theta: 1e6`.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-0123456789"
+)
 
 
 def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:

@@ -115,7 +115,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def parse(name: str, arguments: Sequence[str]) -> CommandLine:
     command = COMMANDS[name]
     epilog = "vLLM's other flags get a notice or a refusal: see docs/vllm-flags.md." if command.like_vllm else None
-    parser = Parser(prog=f"tokenyard {name}", description=command.help, epilog=epilog)
+    others = ("check", "worker", "tokenizer", "router") if command.takes_model or command.is_service else ()
+    owners = {
+        spelling: other
+        for other in others
+        for kind in COMMANDS[other].settings
+        for long, _, flag in flags.declared(kind)
+        for spelling in (long, flag.short)
+    }
+    parser = Parser(owners, prog=f"tokenyard {name}", description=command.help, epilog=epilog)
     if command.is_service:
         parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
     return read_command_line(parser, arguments, command.settings, command.takes_model, command.like_vllm)

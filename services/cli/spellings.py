@@ -3,15 +3,15 @@
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .vllm_table import RENAMED
+from .vllm_table import ONCE_TOOK_A_VALUE, RENAMED
 
 _DOTTED = re.compile(r"(--?[a-z][\w-]*)\.([\w.-]+?)(\+?)(?:=(.*))?", re.DOTALL)
 
 
-def normalize(arguments: Sequence[str]) -> list[str]:
+def normalize(arguments: Sequence[str], long_names: Mapping[str, str]) -> list[str]:
     """`_` may stand for `-` in a flag's name, and `--flag.key value` for a key of the flag's JSON object."""
 
     def rename(match: re.Match[str]) -> str:
@@ -23,15 +23,26 @@ def normalize(arguments: Sequence[str]) -> list[str]:
     rest = [re.sub(r"^--[\w-]+(?=[=.]|$)", rename, argument) for argument in reversed(arguments)]
     while rest:
         if not (match := _DOTTED.fullmatch(argument := rest.pop())) or (match[4] is None and not rest):
-            plain.append(argument)
+            plain.append(_as_switch(argument, rest))
             continue
         flag, path, appends, text = match.groups()
-        _put(objects.setdefault(flag, {}), path.split("."), rest.pop() if text is None else text, bool(appends))
+        values = objects.setdefault(long_names.get(flag, flag), {})
+        _put(values, path.split("."), rest.pop() if text is None else text, bool(appends))
     for flag, values in objects.items():
-        if any(each == flag or each.startswith(f"{flag}=") for each in plain):
+        if any(long_names.get(name := each.partition("=")[0], name) == flag for each in plain):
             raise ValueError(f"{flag} is given both whole and by its keys")
         plain.append(f"{flag}={json.dumps(values)}")
     return plain
+
+
+def _as_switch(argument: str, rest: list[str]) -> str:
+    """Without a value that vLLM lets a switch have. That may be the last of `rest`, which then loses it."""
+    flag, _, value = argument.partition("=")
+    if flag in ONCE_TOOK_A_VALUE:
+        if not value and rest and rest[-1].lower() in ("true", "false"):
+            value = rest.pop()
+        return {"true": flag, "false": f"--no-{flag[2:]}"}.get(value.lower(), argument)
+    return flag if flag == "--help" else argument
 
 
 def _put(values: dict[str, Any], path: list[str], text: str, appends: bool) -> None:

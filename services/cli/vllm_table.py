@@ -35,6 +35,8 @@ RENAMED = {
     "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
     "--ngram-prompt-lookup-max": "--speculative-config.prompt_lookup_max",
 }
+# Switches that an older vLLM let `true` or `false` follow.
+ONCE_TOOK_A_VALUE = ("--enable-chunked-prefill", "--multi-step-stream-outputs")
 
 CHANGES_NOTHING = (
     Group(

@@ -30,6 +30,7 @@ SAVED_AS = {
     "with a mark": lambda text: text.encode("utf-8-sig"),
     "by Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "with stray spaces": lambda text: ("\n" + text.replace("\n", "  \r\n") + " \n\n").encode(),
+    "with stray tabs": lambda text: ("\t\n" + text.replace("\n", "\t\n").replace(": ", ":\t") + "\t").encode(),
 }
 
 
@@ -75,6 +76,20 @@ def test_keys_short_names_and_older_names_are_read_as_vllm_reads_them():
     assert serve("m", "--max-model-len", "-1", "--disable-log-requests") == serve("m")
 
 
+def test_keys_under_a_flags_short_and_long_names_make_one_object():
+    options = serve("m", "-sc.method", "ngram", "--speculative-config.prompt_lookup_max", "3").values[2].speculation
+    assert (options.method, options.prompt_lookup_max) == ("ngram", 3)
+    with pytest.raises(Diagnosis, match="not valid"):
+        serve("m", "-sc", '{"method": "ngram"}', "--speculative-config.prompt_lookup_max", "3")
+
+
+def test_values_that_vllm_takes_for_a_switch_or_for_nothing_are_taken():
+    typed = "--enable-chunked-prefill=False --multi-step-stream-outputs true --quantization None --rope-scaling None m"
+    read = serve(*typed.split())
+    assert read.values == serve("m").values == serve("--enable-chunked-prefill", "m").values
+    assert [each.split()[0] for each in read.notices] == ["--multi-step-stream-outputs", "--no-enable-chunked-prefill"]
+
+
 def test_a_misspelt_flags_value_is_not_shown():
     with pytest.raises(Diagnosis, match="not valid") as caught:
         serve("m", "--apikey", "swordfish", "--hf-tokn=swordfish")
@@ -117,6 +132,8 @@ def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, s
     ("text", "said"),
     [
         ("port: 1\nport: 2", "line 2 gives 'port' a second time"),
+        ("hf-overrides:\n  a: 1\n  a: 2", "the object at line 2 repeats a key"),
+        ("hf-overrides:\n\ta: 1", "indent with spaces"),
         ("enforce-eager: maybe", "true or false"),
         ("- port", "names with values"),
         ("max-model-length: 5", "flags.yaml\n  fix: did you mean --max-model-len?"),
@@ -130,6 +147,12 @@ def test_a_bad_config_file_is_diagnosed(tmp_path, text, said):
     with pytest.raises(Diagnosis) as caught:
         serve("m", "--config", path)
     assert said in str(caught.value)
+
+
+def test_a_number_with_an_exponent_is_a_number_in_a_config_files_object(tmp_path):
+    (path := tmp_path / "flags.yaml").write_text("revision: 1e6\nhf-overrides: {rope_theta: 1e6, name: '1e6'}")
+    worker = serve("m", "--config", path).values[2]
+    assert (worker.revision, json.loads(worker.hf_overrides)) == ("1e6", {"rope_theta": 1e6, "name": "1e6"})
 
 
 _NAMES = st.sampled_from(["port", "model", "api-key", "enforce-eager", "hf-overrides", "hf-overrides.a", "help", ""])
