@@ -7,16 +7,20 @@ from collections.abc import Iterator
 
 from ..common.errors import Diagnosis, Problems
 from ..common.parallel_settings import ParallelSettings, refusal
-from ..common.ports import choose_grpc_port
+from ..common.ports import check_port
 from ..common.reporter import Reporter
 from ..common.settings import RouterSettings, TokenizerSettings, WorkerSettings
-from ..common.tls import front_identity, peer_identity
+from ..common.tracing import Tracer
+from ..protocol import report_pb2
 from ..worker.hardware import Hardware, imagine_hardware
 from ..worker.preflight import preflight
 from .check_report import print_report
 from .check_settings import CheckSettings, gpu_sizes
 from .child import Child, Events
 from .flags import to_arguments
+from .front_checks import check_router, check_tokenizer_flags
+
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def check(
@@ -32,21 +36,24 @@ def check(
     parallel = problems.attempt(parallel.resolved) or ParallelSettings(nnodes=1, node_rank=0)
     layout_is_known = not problems.errors
     elsewhere = _imagined(own.plan_for, parallel, worker, problems) if own.plan_for else None
+    has_tokenizer = not (router.skip_tokenizer_init or parallel.node_rank)
     with contextlib.ExitStack() as stack:
-        if not router.skip_tokenizer_init:
-            verdict = stack.enter_context(_tokenizer(model, tokenizer))
+        if has_tokenizer:
+            verdict = stack.enter_context(_tokenizer(model, tokenizer, router.hang_timeout))
         found = preflight(model, worker, parallel, Reporter(lambda _: None), elsewhere, plans=layout_is_known)
         problems.errors += found.problems.errors
         problems.warnings += found.problems.warnings
         # Where the model itself cannot be opened, its tokenizer would only say that again.
-        if not router.skip_tokenizer_init and (found.source or tokenizer.tokenizer):
+        if has_tokenizer and (found.source or tokenizer.tokenizer):
             with problems.noting():
                 notices.extend(verdict)
-    problems.attempt(router.check_tokenizer_flag, "--tokenizer", tokenizer.tokenizer is not None)
+    notices += check_tokenizer_flags(router, tokenizer, problems)
+    if not own.plan_for:
+        problems.attempt(Tracer, "check", router.otlp_traces_endpoint)
     if not own.plan_for and not parallel.node_rank:
-        problems.attempt(choose_grpc_port, router.host, router.port, router.grpc_port)
-        problems.attempt(front_identity, router)
-        problems.attempt(peer_identity, router)
+        check_router(router, problems)
+        if parallel.ranks > 1:
+            problems.attempt(check_port, *parallel.meeting_place, "--master-port")
     print_report(model, found, parallel, problems, notices, own.json)
     sys.exit(1 if problems.errors else 0)
 
@@ -63,13 +70,21 @@ def _imagined(text: str, parallel: ParallelSettings, worker: WorkerSettings, pro
 
 
 @contextlib.contextmanager
-def _tokenizer(model: str, settings: TokenizerSettings) -> Iterator[Iterator[str]]:
+def _tokenizer(model: str, settings: TokenizerSettings, hang_timeout: float) -> Iterator[Iterator[str]]:
     """The real service, on a free loopback port, while the rest is checked. It yields its notices, or raises."""
     events: Events = queue.SimpleQueue()
     child = Child("tokenizer", [f"--model={model}", *to_arguments(settings)], events)
 
+    def next_report() -> report_pb2.Report | None:
+        while not (why := child.look(hang_timeout)):
+            with contextlib.suppress(queue.Empty):
+                return events.get(timeout=_SECONDS_BETWEEN_LOOKS)[1]
+        hang = child.explain_hang(why, "--hang-timeout")
+        child.kill()
+        raise hang
+
     def verdict() -> Iterator[str]:
-        while (report := events.get()[1]) is not None:
+        while (report := next_report()) is not None:
             match report.WhichOneof("event"):
                 case "notice":
                     yield report.notice

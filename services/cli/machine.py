@@ -15,7 +15,7 @@ from .. import __version__
 from ..common import clearance, shutdown
 from ..common.errors import Diagnosis
 from ..common.heartbeat import SERVING, STARTING, heart
-from ..common.parallel_settings import DEFAULT_MASTER_PORT, ParallelSettings, RankSettings
+from ..common.parallel_settings import ParallelSettings, RankSettings
 from ..common.ports import is_loopback, join_address
 from ..common.reporter import Reporter
 from ..common.settings import ServiceSettings, WorkerSettings
@@ -289,17 +289,18 @@ def _meet(
     layout: Layout, terms: dict[str, str], parallel: ParallelSettings, failure: Diagnosis | None = None
 ) -> tuple[Coordinator | None, ParallelSettings]:
     """On machine 0, start the coordinator. Return it, and settings that say where this machine finds it."""
-    host, port = parallel.master_addr or "", parallel.master_port or DEFAULT_MASTER_PORT
+    host, port = parallel.meeting_place
     if parallel.node_rank:
         return None, dataclasses.replace(parallel, master_port=port)
-    if layout.machines == 1:
-        host, port = "127.0.0.1", parallel.master_port or 0
-    is_local = is_loopback(host)
-    repair = Repair(layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, host))
+    repair = Repair(
+        layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, parallel.master_addr)
+    )
     patience = Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds)
     watch = Watch(layout, terms, patience, repair)
     if failure:
         watch.end(failure)
-    coordinator = Coordinator(watch, layout.ranks + layout.machines, host if is_local else "0.0.0.0", port)
-    own = dataclasses.replace(parallel, master_addr=host if is_local else "127.0.0.1", master_port=coordinator.port)
+    coordinator = Coordinator(watch, layout.ranks + layout.machines, host, port)
+    own = dataclasses.replace(
+        parallel, master_addr=host if is_loopback(host) else "127.0.0.1", master_port=coordinator.port
+    )
     return coordinator, own

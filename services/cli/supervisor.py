@@ -13,14 +13,13 @@ from collections.abc import Callable
 from ..common.errors import Diagnosis, Problems
 from ..common.heartbeat import STARTING
 from ..common.parallel_settings import ParallelSettings
-from ..common.ports import choose_grpc_port
 from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
-from ..common.tls import front_identity, peer_identity
 from ..protocol import report_pb2
 from .backoff import Backoff
 from .child import PROGRAM, SECONDS_TO_STOP, Child, Events
 from .display import Display, open_display
 from .flags import to_arguments
+from .front_checks import check_router, check_tokenizer_flags
 from .log_file import LogFile
 from .vigil import too_slow
 
@@ -40,11 +39,12 @@ def serve(
 
     if parallel.node_rank:  # Machine 0 has the router and the tokenizer.
         os.execv(sys.executable, [*PROGRAM, "worker", *command_line(worker, parallel)(report_pb2.Listening())])
-    router.check_tokenizer_flag("--tokenizer", tokenizer.tokenizer is not None)
-    choose_grpc_port(router.host, router.port, router.grpc_port)  # A taken port is found before any loading.
-    front_identity(router)
-    peer_identity(router)
-    with contextlib.closing(_Supervisor(router, open_display(router.log_format, "serve"))) as supervisor:
+    problems, display = Problems(), open_display(router.log_format, "serve")
+    for notice in check_tokenizer_flags(router, tokenizer, problems):
+        display.say(notice)
+    check_router(router, problems)  # The router itself starts while the weights are read.
+    problems.raise_any()
+    with contextlib.closing(_Supervisor(router, display)) as supervisor:
         for name, replica in _replicas(parallel).items():
             supervisor.add(name, command_line(worker, replica), held=not router.skip_tokenizer_init)
         if not router.skip_tokenizer_init:

@@ -51,6 +51,8 @@ def judge(parsed: argparse.Namespace, problems: Problems) -> list[str]:
             problems.add(Diagnosis(f"vLLM's {typed} is not supported", where=where, because=group.why, fix=group.fix))
         else:
             idle.setdefault(flag.group.why, []).append(f"--no-{flag.name[2:]}" if value is False else flag.name)
-    return [
-        f"{' and '.join(names)} change{'s' * (len(names) == 1)} nothing here: {why}." for why, names in idle.items()
-    ]
+    return [changes_nothing(names, why) for why, names in idle.items()]
+
+
+def changes_nothing(names: Sequence[str], why: str) -> str:
+    return f"{' and '.join(names)} change{'s' * (len(names) == 1)} nothing here: {why}."

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import socket
 import subprocess
 from pathlib import Path
 
@@ -91,6 +92,20 @@ def test_a_layout_that_does_not_fit_is_answered_with_those_that_do(check, qwen, 
 )
 def test_what_other_hardware_cannot_do_is_explained(check, qwen, flags, said):
     assert said in check(qwen, flags, as_json=False)
+
+
+def test_what_only_the_router_or_the_ranks_would_trip_over_is_found(check, tiny, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon")
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        flags = f"-tp 2 --master-port {other.getsockname()[1]} --allowed-local-media-path absent"
+        problems = check(tiny, f"{flags} --otlp-traces-endpoint http://127.0.0.1:1")["problems"]
+    starts = ["cannot send traces", "absent is not a folder", "cannot listen on 127.0.0.1"]
+    assert all(each["error"].startswith(start) for each, start in zip(problems, starts, strict=True))
+
+
+def test_flags_for_a_tokenizer_that_will_not_run_get_a_notice(check, tiny):
+    (notice,) = check(tiny, "--chat-template a.jinja --reasoning-parser qwen3 --trust-remote-code")["notices"]
+    assert notice.startswith("--chat-template and --reasoning-parser change nothing here")
 
 
 def test_a_cgroup_that_is_too_small_is_named_with_the_limit_needed(check, qwen, monkeypatch):

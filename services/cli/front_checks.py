@@ -1,0 +1,30 @@
+"""The checks of what `serve` has besides its worker. They need no model."""
+
+from ..common.errors import Problems
+from ..common.ports import choose_grpc_port
+from ..common.settings import HubSettings, RouterSettings, TokenizerSettings
+from ..common.tls import front_identity, peer_identity
+from .flags import declared
+from .vllm_flags import changes_nothing
+
+
+def check_router(router: RouterSettings, problems: Problems) -> None:
+    """Whether one could start on this machine."""
+    problems.attempt(choose_grpc_port, router.host, router.port, router.grpc_port)
+    problems.attempt(front_identity, router)
+    problems.attempt(peer_identity, router)
+    if router.allowed_media_domains or router.allowed_local_media_path:
+        from ..router.media.images import Images  # aiohttp is slow to import.
+        from ..router.media.memory import Memory
+
+        problems.attempt(Images, router, Memory(0))
+
+
+def check_tokenizer_flags(router: RouterSettings, tokenizer: TokenizerSettings, problems: Problems) -> list[str]:
+    """Return a notice, if some are for a tokenizer that will not run."""
+    problems.attempt(router.check_tokenizer_flag, "--tokenizer", tokenizer.tokenizer is not None)
+    others = {"--tokenizer", *(name for name, _, _ in declared(HubSettings))}
+    given = [name for name, field, _ in declared(tokenizer) if getattr(tokenizer, field.name) != field.default]
+    if router.skip_tokenizer_init and (idle := [name for name in given if name not in others]):
+        return [changes_nothing(idle, "--skip-tokenizer-init starts no tokenizer")]
+    return []
