@@ -53,6 +53,10 @@ class Handler(BaseHTTPRequestHandler):
         self.begin(200)
         self.wfile.write(bytes(int(size)) if size else FILE)
 
+    def get_echo(self, _):
+        self.begin(200)
+        self.wfile.write(self.path.encode())
+
     def get_declared(self, size):
         self.begin(200, Content_Length=size)
 
@@ -165,6 +169,12 @@ def test_allowed_domains_are_the_only_ones_also_after_a_redirect(site, inner, mo
     disguised = f"http://{FIRST}@{SECOND}:{inner.server_port}/image"
     for url in (f"{inner.url}/image", site.redirect(f"{inner.url}/image"), disguised):
         assert f"names '{SECOND}', which is not among --allowed-media-domains" in refusal(url, **ALLOWED)
+
+
+def test_a_signed_url_is_sent_as_it_was_written_also_after_a_redirect(site):
+    signed = "/echo/a%40b%2Cc%2fd.png?key=a%2Fb%3A%7E&as=inline%3B+name%2A%3D%27a%27"
+    urls = site.url + signed, site.redirect(signed), site.redirect(site.url + signed), f"{site.url}/echo/é b#part"
+    assert load(*urls, **ALLOWED) == [signed.encode()] * 3 + [b"/echo/%C3%A9%20b"]
 
 
 def test_a_proxy_in_the_environment_is_not_used(site, inner, monkeypatch):

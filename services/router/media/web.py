@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Collection
 from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -14,6 +15,7 @@ from .addresses import is_public
 from .files import BadImage, check_size
 
 _REDIRECTS = (301, 302, 303, 307, 308)
+_FIT_FOR_URLS = "%/:?@!$&'()*+,;=[]"
 _HEADERS = {"User-Agent": f"tokenyard/{__version__}", "Accept": "image/*, */*;q=0.1", "Accept-Encoding": "identity"}
 
 
@@ -47,14 +49,14 @@ async def fetch(url: str, allowed_hosts: Collection[str], on_bytes: Callable[[in
     ) as session:
         which, host = "its URL", ""
         try:
-            target = URL(url)
+            target = _as_written(url)
             for _ in range(MAX_REDIRECTS + 1):
                 host, refused = _check_target(target, allowed_hosts, which), False
                 async with session.get(target, allow_redirects=False) as response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:
                         return await _read(response, which, on_bytes)
                     which = "the URL that it redirects to"
-                    target = target.join(URL(response.headers["Location"]))
+                    target = _as_written(urljoin(str(target), response.headers["Location"]))
         except aiohttp.ClientSSLError:
             raise BadImage(
                 f"{quoted(host)} has no certificate that this server trusts, or does not speak TLS"
@@ -69,6 +71,13 @@ async def fetch(url: str, allowed_hosts: Collection[str], on_bytes: Callable[[in
         except (aiohttp.ClientError, OSError):
             raise BadImage(f"{quoted(host)} did not send a whole HTTP response") from None
     raise BadImage(f"its URL redirects more than {MAX_REDIRECTS} times")
+
+
+def _as_written(url: str) -> URL:
+    """yarl would undo the escapes that it thinks needless, and a signed URL holds only in its own spelling."""
+    tidy, parts = URL(url), urlsplit(url)
+    path, query = (quote(each, _FIT_FOR_URLS, errors="surrogateescape") for each in (parts.path, parts.query))
+    return URL.build(scheme=tidy.scheme, authority=tidy.raw_authority, path=path, query_string=query, encoded=True)
 
 
 def _check_target(target: URL, allowed_hosts: Collection[str], which: str) -> str:
