@@ -235,7 +235,7 @@ def test_a_requests_images_are_limited_together_and_so_are_all_requests(site):
     assert load(f"{site.url}/image/2000", memory=memory, **ALLOWED) == [bytes(2000)]
 
 
-@pytest.mark.parametrize(("most", "reason"), [(1, "at most 1 in a prompt"), (0, "takes no images")])
+@pytest.mark.parametrize(("most", "reason"), [(1, "at most 1 .*--limit-mm-per-prompt"), (0, "no images.*image=0")])
 def test_too_many_images_are_refused_before_any_is_fetched(inner, most, reason):
     with pytest.raises(RequestError, match=rf"messages\[0].content\[{most + 1}]: .*{reason}"):
         load(*[f"{inner.url}/image"] * 2, most=most, allowed_media_domains=(SECOND,))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from ...common.errors import Diagnosis, RequestError, quoted
-from ...common.request_limits import MAX_FETCH_SECONDS, MAX_REQUEST_BYTES
+from ...common.request_limits import MAX_FETCH_SECONDS, MAX_IMAGES, MAX_REQUEST_BYTES
 from ...common.settings import RouterSettings
 from ...protocol.common_pb2 import ContentPart, Message
 from .files import BadImage, check_size, read_data_url, read_file_url
@@ -37,8 +37,7 @@ class Images:
             if part.WhichOneof("part") in ("image", "image_url")
         }
         if len(parts) > most:
-            reason = f"this server takes at most {most} in a prompt, and there are {len(parts)} images"
-            raise RequestError(list(parts)[most], reason if most else "this server's model takes no images")
+            raise RequestError(list(parts)[most], _too_many(len(parts), most))
         claim = Claim(self._memory)
         try:
             if parts:
@@ -93,6 +92,13 @@ class Images:
                 image = await asyncio.to_thread(read_file_url, url, self._folder)
         count(len(image))
         return image
+
+
+def _too_many(count: int, most: int) -> str:
+    if not most:
+        return "this server takes no images: it reads only this model's text, or has --limit-mm-per-prompt image=0"
+    flag = " (--limit-mm-per-prompt)" * (most < MAX_IMAGES)
+    return f"this server takes at most {most} in a prompt{flag}, and there are {count} images"
 
 
 def _allowed_host(text: str) -> str:
