@@ -99,7 +99,9 @@ def test_minimax_in_gptq_on_seven_uneven_stages(run, tmp_path):
     assert worst_error(load_oracle(twin), PROMPT, generate(load(folder, dtype="float32"), PROMPT)) < 0.005
     reply = server.openai.chat.completions.create(
         model="MiniMax-M2-AWQ",
-        messages=[{"role": "user", "content": "Paint."}],
+        # A call comes only after the reasoning, which random weights would never end.
+        messages=[{"role": "user", "content": "Paint."}, {"role": "assistant", "content": "<think>Yes.</think>"}],
+        extra_body={"continue_final_message": True, "add_generation_prompt": False},
         tools=[{"type": "function", "function": TOOL}],
         tool_choice={"type": "function", "function": {"name": "paint"}},
         max_tokens=200,
