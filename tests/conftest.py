@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import huggingface_hub
@@ -13,10 +14,11 @@ from tests.support.programs import absent
 from tests.support.scripted import KEY, write_scripted
 from tests.support.servers import SMOL, Processes
 
-gc.set_threshold(
-    100_000
-)  # By default, a third of Python's time goes to walking over torch's and transformers' objects.
+# By default, a third of Python's time goes to walking over torch's and transformers' objects.
+gc.set_threshold(100_000)
 gc.freeze()
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 os.environ["no_proxy"] = "127.0.0.1,localhost"

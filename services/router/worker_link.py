@@ -40,13 +40,14 @@ class WorkerLink(Link):
     _sent: int
     _sequences: int  # What is left of the credit.
     _blocks: int
+    _spellings: grammar_pb2.Spellings | None  # Those that this stream has had.
 
     def __init__(self, address: str, name: str, context: LinkContext, admit: Admit) -> None:
         super().__init__(address, name, context)
         self.info = worker_pb2.WorkerInfo()
         self.fingerprint, self.block_size, self.last_chosen = "", 0, 0
         self._admit = admit
-        self._put_image = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized ones.
+        self._put_image: Any = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized ones.
         self._reset()
 
     @property
@@ -94,7 +95,7 @@ class WorkerLink(Link):
         self.load = inference_pb2.WorkerLoad()
         self.cached: set[int] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
-        self._spellings: grammar_pb2.Spellings | None = None  # Those that this stream has had.
+        self._spellings = None
         self._wanted: dict[bytes, None] = {}  # The hashes of the images to send, in order.
         self._wants = asyncio.Event()
         self._sent = self._sequences = self._blocks = 0
