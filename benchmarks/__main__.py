@@ -27,7 +27,7 @@ _RACES = {
     "first-token": ("First token, 1,024 in", FIRST_TOKEN, 1.6, 3, False),
     "long-context": ("Decoding at a context of 4,096", LONG_CONTEXT, 1.3, 3, False),
 }
-_PROGRAMS = ("relay", "step_python", "speculation")  # Each prints rows of: what, its figure, its target, a verdict.
+_PROGRAMS = ("relay", "step_python", "speculation")  # Each prints rows of the table.
 _PARTS = (*_RACES, "plot", "transformers", *_PROGRAMS)
 _CURVE = (Workload(1, 128, 128), Workload(4, 128, 128), Workload(8, 128, 128), SIXTEEN_STREAMS)
 
@@ -39,10 +39,10 @@ def _plot(race: Race, turns: int) -> None:
 
 
 def _program_rows(name: str) -> Iterator[Row]:
-    output = subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], stdout=subprocess.PIPE, text=True).stdout
-    lines = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("| ")]
-    for what, figure, *verdict in lines or [(f"`benchmarks.{name}`", "it failed", "", "missed")]:
-        yield Row(what, figure, "", "", "", *verdict)
+    done = subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], stdout=subprocess.PIPE, text=True)
+    yield from (Row(*line[2:-2].split(" | ")) for line in done.stdout.splitlines() if line.startswith("| "))
+    if done.returncode:
+        yield Row(f"`benchmarks.{name}`", "it failed", verdict="missed")
 
 
 def _rows(parts: list[str], limits: Limits, turns: int | None, serve_flags: list[str]) -> Iterator[Row]:

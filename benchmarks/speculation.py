@@ -16,6 +16,7 @@ from tokenyard.worker.assembly import load_model
 from tokenyard.worker.engine.sequence import Sequence
 
 from .speculation_prompts import COPIES, EDITS, OTHERS
+from .table import Row, at_least
 from .workloads import MODEL
 
 _LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -52,11 +53,10 @@ class _Result(NamedTuple):
     def speed(self) -> float:
         return self.plain_seconds / self.seconds
 
-    def row(self, what: str, target: float | None = None) -> str:
-        rates = f"{self.tokens / self.seconds:.0f} tokens/s against {self.tokens / self.plain_seconds:.0f}"
-        figure = f"{self.speed:.2f}×: {rates}; {self.right} of {self.guessed} guesses right, in {self.tokens} tokens"
-        verdict = f"{target}× or more | {'met' if self.speed >= target else 'missed'}" if target else "none | shown"
-        return f"| {what} | {figure} | {verdict} |"
+    def row(self, what: str, target: float | None = None) -> Row:
+        ours = f"{self.tokens / self.seconds:.0f} tokens/s, {self.right} of {self.guessed} guesses right"
+        verdict = at_least(self.speed, target) if target else (f"{self.speed:.2f}×", "none", "")
+        return Row(what, ours, f"plain: {self.tokens / self.plain_seconds:.0f} tokens/s", "", *verdict)
 
 
 class _Race:

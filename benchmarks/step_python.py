@@ -24,6 +24,8 @@ from tokenyard.worker.engine.step import Masks, Runner, Step, StepResult
 from tokenyard.worker.frames import RouterStream
 from tokenyard.worker.streams import StreamHub
 
+from .table import Row
+
 _VOCABULARY, _CONTEXT, _WARM_UP = 49152, 2048, 32
 
 
@@ -73,8 +75,8 @@ def main() -> None:
     if options.profile:
         profile.print_stats("tottime")
     mean = statistics.mean(times[_WARM_UP:])
-    verdict = "met" if mean < 1 else "missed"
-    print(f"| The worker's Python for a decode step of {count} sequences | {mean:.2f} ms | under 1 ms | {verdict} |")
+    what = f"The worker's Python for a decode step of {count} sequences"
+    print(Row(what, f"{mean:.2f} ms", target="under 1 ms", verdict="met" if mean < 1 else "missed"))
 
 
 if __name__ == "__main__":

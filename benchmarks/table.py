@@ -23,11 +23,11 @@ HEADER = f"{Row('What', 'Tokenyard', 'Baseline', 'Limit', 'Ratio', 'Target', '')
 
 
 def at_least(ratio: float, target: float) -> tuple[str, str, str]:
-    return f"{ratio:.2f}×", f"{target:.1f}× or more", "met" if ratio >= target else "missed"
+    return f"{ratio:.2f}×", f"{target}× or more", "met" if ratio >= target else "missed"
 
 
 def at_most(ratio: float, target: float) -> tuple[str, str, str]:
-    return f"{ratio:.2f}×", f"{target:.1f}× or less", "met" if ratio <= target else "missed"
+    return f"{ratio:.2f}×", f"{target}× or less", "met" if ratio <= target else "missed"
 
 
 def write_into(page: Path, text: str) -> None:
