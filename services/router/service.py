@@ -29,6 +29,8 @@ from .metrics import make_registry
 from .observation import Observer
 
 _BACKLOG = 4096
+# gRPC cancels calls once 1,000 wait for the event loop. Those of a burst should be served, or told why not.
+ROOM_FOR_BURSTS = [(f"grpc.server.max_pending_requests{limit}", 1 << 15) for limit in ("", "_hard_limit")]
 
 
 def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
@@ -61,7 +63,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
 
     server = grpc.aio.server(
         interceptors=[KeyCheck(ApiKeys(settings.api_key), inference.count_refusal)] if settings.api_key else [],
-        options=[*rpc.SERVER_OPTIONS, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
+        options=[*rpc.SERVER_OPTIONS, *ROOM_FOR_BURSTS, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
     )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)

@@ -94,3 +94,8 @@ def test_a_bad_call_gets_a_status_that_names_the_field(tiny_server, method, fiel
 def test_bytes_that_are_not_a_request_are_refused_as_such(tiny_server, wire):
     with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*not a valid tokenyard\.v1\.GenerateRequest"):
         list(tiny_server.channel.unary_stream("/tokenyard.v1.Inference/Generate")(wire))
+
+
+def test_no_call_of_a_burst_is_cancelled(tiny_server):
+    calls = [tiny_server.grpc.Tokenize.future(api.TokenizeRequest(prompt="a")) for _ in range(4000)]
+    assert {call.code() for call in calls} == {grpc.StatusCode.OK}
