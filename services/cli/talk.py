@@ -30,11 +30,14 @@ def complete(target: TargetSettings, settings: PromptSettings) -> None:
 
 
 def _converse(target: TargetSettings, settings: PromptSettings, respond: Callable[[str], object]) -> None:
+    if settings.quick is not None:
+        respond(settings.quick)
+        return
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # So that a bad byte fails its own line only.
-    if settings.quick is not None or not sys.stdin.isatty():
-        for line in filter(str.strip, [settings.quick] if settings.quick is not None else sys.stdin):
-            respond(line if settings.quick is not None else _checked(line.rstrip("\r\n")))
+    if not sys.stdin.isatty():
+        for line in filter(str.strip, sys.stdin):
+            respond(_checked(line.rstrip("\r\n")))
         return
     print(f"Talking to {asyncio.run(_model_of(target))!r}. Ctrl-C stops an answer, and Ctrl-D leaves.")
     for line in filter(str.strip, _typed_lines()):
