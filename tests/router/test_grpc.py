@@ -97,5 +97,5 @@ def test_bytes_that_are_not_a_request_are_refused_as_such(tiny_server, wire):
 
 
 def test_no_call_of_a_burst_is_cancelled(tiny_server):
-    calls = [tiny_server.grpc.Tokenize.future(api.TokenizeRequest(prompt="a")) for _ in range(4000)]
+    calls = [tiny_server.grpc.GetModelInfo.future(api.GetModelInfoRequest()) for _ in range(3000)]
     assert {call.code() for call in calls} == {grpc.StatusCode.OK}

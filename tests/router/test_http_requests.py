@@ -235,3 +235,18 @@ def test_the_ports_that_kubernetes_puts_in_the_environment_are_ignored(tiny_serv
     variables = tiny_server.process.children()["router"].environ()
     assert all(variables[name].startswith("tcp://") for name in ("VLLM_PORT", "TOKENYARD_PORT"))
     assert tiny_server.complete(prompt="hi", max_tokens=1)["choices"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_every_chunk_keeps_its_envelope_whatever_the_text(tiny_server, path):
+    is_chat = "chat" in path
+    prompt = {"messages": [{"role": "user", "content": "hi"}]} if is_chat else {"prompt": "hi"}
+    marks = tiny_server.call("/tokenize", {"prompt": '"?\\\n', "add_special_tokens": False})[1]["tokens"]
+    body = prompt | {"n": 2, "seed": 1, "max_tokens": 24, "allowed_token_ids": marks, "request_id": '"?"'}
+    whole, chunks = tiny_server.call(path, body)[1], tiny_server.call(path, body | {"stream": True})[1]
+    texts = ["", ""]
+    for chunk in chunks:
+        (choice,) = chunk["choices"]
+        assert (chunk["id"], chunk["model"], choice["logprobs"]) == (whole["id"], "tiny", None)
+        texts[choice["index"]] += choice["delta"]["content"] if is_chat else choice["text"]
+    assert texts == [each["message"]["content"] if is_chat else each["text"] for each in whole["choices"]]

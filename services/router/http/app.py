@@ -29,6 +29,7 @@ from . import declarations as declared
 from .access import Handler, allow_origins, require_key
 from .body import LARGE_BODY_BYTES, TooLarge, read_body
 from .declarations import Json
+from .events import PieceEvents, event
 from .openapi import Route, describe_api
 from .page import add_page
 from .requests import HttpRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize, respell
@@ -230,16 +231,16 @@ class _Routes:
             _bound_send_buffer(http)
             try:
                 if opening := responder.opening():
-                    await response.write(b"".join(map(_event, opening)))
+                    await response.write(b"".join(map(event, opening)))
+                events_of = PieceEvents(responder).of
                 async for answer, piece in generation.pieces():
                     if len(answer.prompt_logprobs) > _MANY_LOGPROBS:
-                        chunks = await self._set_aside(functools.partial(responder.chunks, answer, piece))
+                        await response.write(await self._set_aside(functools.partial(events_of, answer, piece)))
                     else:
-                        chunks = responder.chunks(answer, piece)
-                    await response.write(b"".join(map(_event, chunks)))
-                last = _event(responder.usage_chunk()) if responder.include_usage else b""
+                        await response.write(events_of(answer, piece))
+                last = event(responder.usage_chunk()) if responder.include_usage else b""
             except RequestError as error:
-                last = _event(_describe(respell(error, spellings))[1])
+                last = event(_describe(respell(error, spellings))[1])
             await response.write_eof(last + b"data: [DONE]\n\n")
         return response
 
@@ -282,7 +283,3 @@ def _describe(error: RequestError, status: int | None = None) -> tuple[int, Json
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
-
-
-def _event(body: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"

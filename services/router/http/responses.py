@@ -36,6 +36,7 @@ class Responder(ABC, Generic[G]):
             self._envelope["usage"] = None
         else:
             self._tokens_so_far = None
+        self.tells_of_tokens = bool(self._with_ids or self._with_logprobs or self._tokens_so_far)  # In every chunk.
 
     def opening(self) -> list[Json]:
         """Chunks that go out before any token."""
