@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import xxhash
@@ -14,7 +14,7 @@ from ..checkpoint.reading import Part
 from ..dtypes import DTYPES, RawArray
 from .forward import TransformersForward
 from .matching import TORCH_TYPES, Recipe, needed_tensors
-from .operand import new_operand, put
+from .operand import Holder, new_operand, put
 from .ops import Ops
 from .stand_ins import made_up
 from .trial import Findings
@@ -54,6 +54,18 @@ class HeldMatrix:
             self._ops.backend.write_random(matrix, self._shape, seed + place)
 
 
+class _LeftOut:
+    """Of a part that text never reaches."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def expose(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(f"the model uses {self._name}, which is not loaded, since its trial never reached it")
+
+    multiply = look_up = expose
+
+
 class TransformersWeights:
     def __init__(
         self,
@@ -66,6 +78,10 @@ class TransformersWeights:
         self._model, self._findings, self._recipes, self._stored, self._ops = model, findings, recipes, stored, ops
         self._places: dict[str, HeldMatrix | Tensor] = {}  # Tied names have the same.
         self._parameters = [name for name, _ in model.named_parameters() if not name.startswith(findings.idle)]
+        # A model tells its own device by its first parameter, which may be its vision tower's.
+        for name, tensor in list(model.named_parameters(remove_duplicate=False)):
+            if name.startswith(findings.idle):
+                put(model, name, self._without_values(tensor, _LeftOut(name)))
         in_float32 = model._get_dtype_plan(ops.dtype)
         buffers = dict(model.named_buffers(remove_duplicate=False))
         made: dict[Tensor, tuple[HeldMatrix | Tensor, Tensor]] = {}
@@ -74,8 +90,7 @@ class TransformersWeights:
                 pass
             elif name in findings.matrices:
                 held = HeldMatrix(name, tensor.shape, findings.matrices[name], ops)
-                like = torch.zeros((), dtype=tensor.dtype, device=ops.device).expand(tensor.shape)
-                made[tensor] = held, new_operand(like, held)
+                made[tensor] = held, self._without_values(tensor, held)
             else:
                 own = torch.zeros_like(tensor, device=ops.device) if tensor.is_meta else tensor.to(ops.device)
                 own = own.float() if own.is_floating_point() and any(part in name for part in in_float32) else own
@@ -128,6 +143,9 @@ class TransformersWeights:
                 fix = """add --hf-overrides '{"tie_word_embeddings": false}'"""
                 raise checkpoint_fault(f"{first} differs from {other}", "config.json says that they are tied", fix)
         return digests
+
+    def _without_values(self, tensor: Tensor, holder: Holder) -> Tensor:
+        return new_operand(torch.zeros((), dtype=tensor.dtype, device=self._ops.device).expand(tensor.shape), holder)
 
     def _write(self, name: str, values: Tensor) -> None:
         if isinstance(place := self._places[name], HeldMatrix):

@@ -10,8 +10,10 @@ import pytest
 import torch
 import transformers
 
+from tests.support import checkpoints
 from tests.support.checkpoints import RAGGED, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, make_sequence, random_tokens, run
+from tests.support.image_models import load_image_oracle, write_idefics3
 from tests.support.programs import absent
 from tokenyard.common.reporter import Reporter
 
@@ -38,7 +40,8 @@ def checkpoint(tmp_path_factory):
     def write(case):
         family, config = CASES[case]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(transformers, "Gemma3Config", transformers.Gemma3TextConfig)
+            # transformers replaces its own module while it is in use, so each importer may hold another.
+            patch.setattr(checkpoints.transformers, "Gemma3Config", transformers.Gemma3TextConfig)
             folder = write_checkpoint(tmp_path_factory.mktemp("fallback"), family, **config)
         return folder, load_oracle(folder)
 
@@ -120,6 +123,11 @@ def test_a_vision_tower_is_left_out(tmp_path):
     model = load(tmp_path, Reporter(lambda report: read.append(report.progress.total_bytes)))
     assert 0 < max(read) < 4 * sum(each.numel() for each in oracle.model.vision_tower.parameters())
     assert worst_error(oracle, PROMPT, generate(model, PROMPT, 3)) < 5e-4
+
+
+def test_a_model_that_asks_its_vision_tower_for_its_device_runs_without_the_tower(tmp_path):
+    model = load(write_idefics3(tmp_path), model_impl="transformers", dtype="float32")
+    assert worst_error(load_image_oracle(tmp_path), PROMPT, generate(model, PROMPT, 3)) < 5e-4
 
 
 def test_the_fingerprint_follows_the_weights_and_the_code(checkpoint, heron, tmp_path):
