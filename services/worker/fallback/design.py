@@ -22,6 +22,7 @@ from transformers.models.auto.modeling_auto import (
 from ...common.errors import Diagnosis, quoted
 from ...common.remote_code import remote_class
 from ...common.sources import ModelSource
+from ..models import FAMILIES
 from ..models.config import Config
 from .refusals import Unfit, failing_as
 
@@ -95,8 +96,16 @@ def find_model_class(source: ModelSource, config: Config, trusted: bool) -> Any:
         because, fix = "it is not a model that generates text", "serve a causal language model"
     elif reference := config.section("auto_map").get("AutoModelForCausalLM", str, ""):
         return remote_class(source, reference, trusted)
+    elif any(name in FAMILIES for name in names):
+        because, fix = (
+            f"Tokenyard has it, and transformers {transformers.__version__} does not",
+            "leave out --model-impl",
+        )
     else:
-        because = f"neither Tokenyard nor transformers {transformers.__version__} has it, and it brings no code"
+        because = (
+            f"neither Tokenyard nor transformers {transformers.__version__} has it, and `auto_map` names no "
+            "AutoModelForCausalLM of its own"
+        )
         fix = "check `architectures` in config.json; if the model is new, upgrade transformers"
     error = f"the architecture {quoted(names[0])} is not supported" if names else "config.json names no architecture"
     raise Diagnosis(error, where="reading config.json", because=because, fix=fix)

@@ -30,6 +30,6 @@ def describe_model(config: Config) -> Architecture:
             f"the architecture {quoted(names[0])} is not supported" if names else "config.json names no architecture",
             where="reading config.json",
             because=f"`architectures` must hold one of {', '.join(FAMILIES)}",
-            fix="serve a model of one of those families",
+            fix="leave out --model-impl, so that it runs on transformers' model code",
         )
     return family(config)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...common.errors import quoted
 from ..vision.tower import Tower
-from .config import Config
+from .config import TRY_TRANSFORMERS, Config
 from .rotary import Rotary, read_rotary
 
 MOST_EXPERTS = 4096
@@ -73,9 +73,7 @@ def read_decoder(
     if head_size % 2:
         raise config.wrong("head_dim", f"it is {head_size}, and rotary positions need an even size")
     if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise config.wrong(
-            "hidden_act", f"it is {quoted(activation)}, and only silu is supported", "serve another model"
-        )
+        raise config.wrong("hidden_act", f"it is {quoted(activation)}, and only silu is supported", TRY_TRANSFORMERS)
     if (layers := config.size("num_hidden_layers", 32)) > 10_000:
         raise config.wrong("num_hidden_layers", f"it is {layers}, and the limit is 10,000")
     return Architecture(

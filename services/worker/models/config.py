@@ -7,6 +7,9 @@ from ...common.errors import Diagnosis, quoted
 
 T = TypeVar("T")
 REQUIRED: Any = object()
+# Fixes, for a variant that a family's own code lacks.
+TRY_TRANSFORMERS = "try --model-impl transformers"
+TRY_TEXT_ALONE = f"{TRY_TRANSFORMERS}, which serves text and no images"
 _KINDS = {
     bool: "true or false",
     int: "a whole number",

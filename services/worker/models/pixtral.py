@@ -3,7 +3,7 @@ from dataclasses import replace
 from ...common.errors import quoted
 from ..vision.pixtral import PixtralTower
 from .architecture import Architecture
-from .config import Config
+from .config import TRY_TEXT_ALONE, Config
 from .text_part import describe_text
 from .towers import read_activation, read_tower, tower_defaults
 
@@ -21,7 +21,7 @@ def describe(config: Config) -> Architecture:
     vision = config.section("vision_config").with_defaults(tower_defaults(1024, 4096, 24, 16, 1024, 16))
     if (kind := vision.get("model_type", str, "clip_vision_model")) != "pixtral":
         because = f"it is {quoted(kind)}, and of Llava's towers only pixtral is supported"
-        raise vision.wrong("model_type", because, "serve another model")
+        raise vision.wrong("model_type", because, TRY_TEXT_ALONE)
     if config.get("vision_feature_select_strategy", str, "default") != "full":
         raise config.wrong("vision_feature_select_strategy", "it must be full: Pixtral has no class token to drop")
     text = describe_text(config.section("text_config"))

@@ -3,7 +3,7 @@
 from ...common.errors import quoted
 from . import llama, mistral, qwen
 from .architecture import Architecture
-from .config import Config
+from .config import TRY_TEXT_ALONE, Config
 
 _BY_TYPE = {
     "llama": llama.describe,
@@ -18,5 +18,5 @@ def describe_text(text: Config) -> Architecture:
     """As in transformers, `model_type` says which it is."""
     if (kind := text.get("model_type", str, "llama")) not in _BY_TYPE:
         because = f"it is {quoted(kind)}, and the supported ones are {', '.join(_BY_TYPE)}"
-        raise text.wrong("model_type", because, "serve another model")
+        raise text.wrong("model_type", because, TRY_TEXT_ALONE)
     return _BY_TYPE[kind](text)

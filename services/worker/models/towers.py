@@ -4,7 +4,7 @@ from typing import Any
 
 from ...common.errors import quoted
 from ..vision.ops import Activation
-from .config import Config
+from .config import TRY_TEXT_ALONE, Config
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -19,7 +19,7 @@ _MOST_LAYERS = 1000
 def read_activation(config: Config, key: str, default: str) -> Activation:
     if (name := config.get(key, str, default)) not in _ACTIVATIONS:
         because = f"it is {quoted(name)}, and the supported ones are {', '.join(_ACTIVATIONS)}"
-        raise config.wrong(key, because, "serve another model")
+        raise config.wrong(key, because, TRY_TEXT_ALONE)
     return _ACTIVATIONS[name]
 
 

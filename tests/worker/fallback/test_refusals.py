@@ -124,6 +124,16 @@ def test_the_flag_chooses_the_code_and_the_notice_says_what_is_lacking(tiny, tmp
     assert "is not supported" in refusal(described, only_config(tmp_path, "GemmaForCausalLM"), model_impl="tokenyard")
 
 
+def test_a_refusal_points_to_the_code_that_has_the_model(tmp_path):
+    for architecture, values, impl, fix in (
+        ("LlamaForCausalLM", {"hidden_act": "gelu"}, "auto", "try --model-impl transformers"),
+        ("LlavaForConditionalGeneration", {}, "auto", "try --model-impl transformers, which serves text"),
+        ("MiniCPMV", {}, "transformers", "leave out --model-impl"),
+        ("GemmaForCausalLM", {}, "tokenyard", "leave out --model-impl"),
+    ):
+        assert fix in refusal(described, only_config(tmp_path, architecture, **values), model_impl=impl)
+
+
 def test_ranks_are_refused(tiny):
     model, alone = described(tiny, model_impl="transformers").model, ParallelSettings(data_parallel_size=2)
     model.check_layout(alone, 2)
