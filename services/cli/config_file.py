@@ -3,17 +3,20 @@
 import argparse
 import itertools
 import json
+import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..common.errors import Diagnosis, brief, quoted
+from ..tokenizer.given_template import decode_text
 from .vllm_table import RENAMED
 
 _MOST_BYTES = 1 << 20
+_UP_TO_A_VALUE = re.compile(r"(?m)^[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -48,13 +51,14 @@ _Loader.add_implicit_resolver(
 def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:
     """The file as a command line. A value is the text that was typed: YAML itself would read the name 1.10 as 1.1."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(_MOST_BYTES + 1)
         if len(raw) > _MOST_BYTES:
             raise ValueError("it is over 1 MiB")
-        loader = _Loader(raw)  # From bytes, it honours a byte-order mark, and UTF-16.
-        arguments = list(_arguments(loader, actions))
-        if b"\0" in "".join(arguments).encode():  # An escape can also give half a character, which this refuses.
+        # What is copied from a web page has spaces that do not break, and that YAML takes for letters.
+        text = _UP_TO_A_VALUE.sub(lambda match: match[0].replace("\xa0", " "), decode_text(raw))
+        arguments = list(_arguments(_Loader(text), actions))
+        if b"\0" in "".join(arguments).encode(sys.getfilesystemencoding()):  # As child processes will be given them.
             raise ValueError("a value holds a NUL")
         return arguments
     except OSError as error:
@@ -63,7 +67,10 @@ def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[st
         mark = error.problem_mark
         because = f"it is not valid YAML: {error.problem}" + (f", at line {mark.line + 1}" if mark else "")
         fix = "correct it; indent with spaces, and put quotes around a value that holds a colon"
-    except yaml.YAMLError as error:
+    except UnicodeEncodeError as error:
+        because = f"a value holds {error.object[error.start]!a}, which this locale's {error.encoding} lacks"
+        fix = "take it out, or set PYTHONUTF8=1"
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
         because, fix = f"it is not UTF-8 text: {brief(error)}", "save it as UTF-8"
     except (ValueError, TypeError, RecursionError) as error:
         because, fix = brief(error), "write a line such as `max-model-len: 4096` for each flag"

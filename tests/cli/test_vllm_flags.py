@@ -139,6 +139,7 @@ def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, s
         ("max-model-length: 5", "flags.yaml\n  fix: did you mean --max-model-len?"),
         ("enable-lora: true", "--enable-lora is not supported"),
         ("a: &a [1]\nb: *a", "aliases are not read"),
+        ('host: "\\ud800"', "a value holds '\\ud800'"),
         ("port: many", "a port is a number"),
     ],
 )
@@ -147,6 +148,15 @@ def test_a_bad_config_file_is_diagnosed(tmp_path, text, said):
     with pytest.raises(Diagnosis) as caught:
         serve("m", "--config", path)
     assert said in str(caught.value)
+
+
+def test_a_config_file_may_be_copied_from_a_web_page(tmp_path):
+    (path := tmp_path / "flags.yaml").write_bytes(
+        CONFIG.replace("\n  ", "\n\xa0\xa0").replace("e: ", "e:\xa0").encode()
+    )
+    assert serve("--config", path).values[1:] == serve(*SAME.split()).values[1:]
+    with pytest.raises(Diagnosis, match="cannot read --config ~no-such-user"):
+        serve("--config", "~no-such-user/flags.yaml")
 
 
 def test_a_number_with_an_exponent_is_a_number_in_a_config_files_object(tmp_path):

@@ -20,7 +20,7 @@ def open_source(
 ) -> ModelSource:
     """A folder wins over a hub name. On the hub, one of `first_files` is fetched at once, which fixes the revision."""
     settings = settings or HubSettings()
-    path = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    path = Path(os.path.expanduser(model))
     try:
         is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
         has_parent = "/" in model and path.parent.is_dir()
