@@ -7,8 +7,9 @@ INTRODUCTION = """# vLLM's flags
 
 <!-- Written by `make settings`. Edit services/cli/vllm_table.py, not this page. -->
 
-`serve`, `check` and `worker` know each flag of `vllm serve` as of vLLM 0.30, and many older ones. Any other is refused,
-with a suggestion if it is close to one. See also [Coming from vLLM](vllm.md)."""
+`serve` and `check` know each flag of `vllm serve` as of vLLM 0.30, and many older ones. Any other is refused, with a
+suggestion if it is close to one. So does `worker`, which refuses the router's and the tokenizer's flags and says
+whose they are. See also [Coming from vLLM](vllm.md)."""
 
 
 def names(group: Group) -> str:

@@ -23,7 +23,7 @@ def print_report(
     _print(_plan(model, found, parallel), problems, [each for each in said if each], as_json)
 
 
-def refuse_command_line(diagnosis: Diagnosis, as_json: bool) -> NoReturn:
+def report_only(diagnosis: Diagnosis, as_json: bool) -> NoReturn:
     (problems := Problems()).add(diagnosis)
     _print(None, problems, [], as_json)
     sys.exit(1)

@@ -1,13 +1,14 @@
 """The commands. Each imports what it needs only when it runs: imports decide the start-up time."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,13 +141,35 @@ def _run(arguments: list[str]) -> None:
         parser.parse_args(arguments[:1] or ["--help"])  # Whatever it is, this prints and exits, or raises.
     name, command = arguments[0], COMMANDS[arguments[0]]
     try:
-        values, report_fd, notices = parse(name, arguments[1:])
+        with _explaining(name) if command.like_vllm else contextlib.nullcontext():
+            _start(name, command, arguments[1:])
     except Diagnosis as diagnosis:
         if name == "check":
-            from .check_report import refuse_command_line
+            from .check_report import report_only
 
-            refuse_command_line(diagnosis, as_json="--json" in arguments)
+            report_only(diagnosis, as_json="--json" in arguments)
         raise
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    """What nobody foresaw gets a diagnosis here too, as it does in a service, and its traceback goes to a file."""
+    try:
+        yield
+    except (Diagnosis, BrokenPipeError):
+        raise
+    except Exception as error:
+        from ..common.reporter import Reporter
+        from .log_file import LogFile
+        from .postmortem import explain_exception
+
+        log = LogFile()
+        reporter = Reporter(lambda report: log.add(name, report.transcript))
+        raise log.attach(explain_exception("the command", f"running tokenyard {name}", error, reporter)) from None
+
+
+def _start(name: str, command: Command, arguments: list[str]) -> None:
+    values, report_fd, notices = parse(name, arguments)
 
     def call(*more: Any) -> None:
         module, _, function = command.function.partition(":")

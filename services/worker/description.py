@@ -1,6 +1,7 @@
 """What a model's small files and headers say. Nothing here touches a device, or reads a weight."""
 
 import functools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from ..common.errors import Problems
 from ..common.loader_options import LoaderOptions
 from ..common.settings import WorkerSettings
 from ..common.sources import ModelSource
+from ..common.sources.overrides import likely_slips
 from . import fallback
 from .blueprint import Blueprint, Model
 from .checkpoint import quantized
@@ -53,6 +55,9 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
         notice = borrowed.notice
     else:
         model = describe_native(config)
+    if settings.hf_overrides:
+        slips = likely_slips(source.read_json(config_name) or {}, json.loads(settings.hf_overrides))
+        notice = " ".join(filter(None, (notice, *slips)))
     generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or Generation()
     if not problems:
         found.raise_any()

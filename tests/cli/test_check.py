@@ -108,6 +108,20 @@ def test_flags_for_a_tokenizer_that_will_not_run_get_a_notice(check, tiny):
     assert notice.startswith("--chat-template and --reasoning-parser change nothing here")
 
 
+def test_a_misspelt_override_gets_a_suggestion(check, tiny):
+    (notice,) = check(tiny, "--hf-overrides.max_position_embedings 64 --hf-overrides.rope_theta 99")["notices"]
+    assert notice.count("--hf-overrides") == 1 and notice.endswith("Did you mean `max_position_embeddings`?")
+
+
+def test_an_exception_that_nobody_foresaw_is_a_diagnosis_too(check, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tokenyard.worker.preflight.describe", lambda *_: 1 / 0)
+    said = check(tiny, as_json=False)
+    assert "because: ZeroDivisionError" in said and "Traceback" not in said
+    assert "Traceback" in Path(re.search("log: (.*)", said)[1]).read_text()
+    assert check(tiny)["problems"][0]["error"] == "the command failed"
+
+
 def test_a_cgroup_that_is_too_small_is_named_with_the_limit_needed(check, qwen, monkeypatch):
     monkeypatch.setattr(host, "_memory_limits", lambda _: [(GIB, 0)])
     said = check(qwen, as_json=False)

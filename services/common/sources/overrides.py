@@ -1,5 +1,7 @@
 """What --hf-overrides does to a config."""
 
+import difflib
+from collections.abc import Iterator
 from typing import Any
 
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")  # Two spellings of one thing. The newer also holds the next keys.
@@ -16,6 +18,16 @@ def override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
         if key.endswith("_config") and isinstance(value, dict) and isinstance(values.get(key), dict)
     }
     return values | overrides | nested
+
+
+def likely_slips(values: dict[str, Any], overrides: dict[str, Any]) -> Iterator[str]:
+    """Notices. A key that the file lacks may still be read, so only one that is close to another draws one."""
+    known = [*values, *_ROPE_SECTIONS, *_ROPE_KEYS]
+    for key, value in overrides.items():
+        if key not in known and (close := difflib.get_close_matches(key, known, 1, 0.9)):
+            yield f"--hf-overrides adds the key `{key}`, which the config lacks. Did you mean `{close[0]}`?"
+        elif isinstance(value, dict) and isinstance(values.get(key), dict):
+            yield from likely_slips(values[key], value)
 
 
 def _flatten_rope(values: dict[str, Any], keeps_scaling: bool) -> dict[str, Any]:
