@@ -1,9 +1,9 @@
 """What --chat-template names."""
 
 import codecs
+import json
 import os
 import re
-from pathlib import Path
 
 from ..common.errors import Diagnosis, brief
 
@@ -15,11 +15,11 @@ def read_template(given: str) -> str:
     if re.search(r"\{[{%]", given) and not os.path.isfile(given):
         return given
     try:
-        with Path(given).expanduser().open("rb") as file:
+        with open(os.path.expanduser(given), "rb") as file:
             raw = file.read(_MOST_BYTES + 1)
         if len(raw) > _MOST_BYTES:
             raise ValueError("it is over 1 MiB")
-        if not (text := _tidy(decode_text(raw))):
+        if not (text := _tidy(_unwrap(decode_text(raw)))):
             raise ValueError("it is empty")
         return text
     except (OSError, ValueError) as error:
@@ -30,6 +30,21 @@ def read_template(given: str) -> str:
 
 def decode_text(raw: bytes) -> str:
     return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def _unwrap(text: str) -> str:
+    """transformers also keeps templates in JSON files, which are valid Jinja as they stand."""
+    if not re.match(r'\s*\{\s*"', text):
+        return text
+    try:
+        template = json.loads(text).get("chat_template")
+    except json.JSONDecodeError:
+        if '"chat_template"' in text:
+            raise
+        return text
+    if not isinstance(template, str):
+        raise ValueError('it is JSON with no "chat_template" text')
+    return template
 
 
 def _tidy(text: str) -> str:

@@ -22,6 +22,7 @@ from tokenyard.cli.vllm_table import CHANGES_NOTHING, REFUSED, WORKS
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings import TokenizerSettings
 from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.tokenizer.given_template import read_template
 from tokenyard.tokenizer.loading import load_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -190,8 +191,17 @@ def test_a_template_file_gives_the_same_prompt_however_it_was_saved(tiny, tmp_pa
 
 def test_a_template_may_be_typed_and_a_mistyped_path_is_not_taken_for_one(tiny):
     assert load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template="x" + TEMPLATE)).chat_template[0] == "x"
-    with pytest.raises(Diagnosis, match="cannot read --chat-template absent"):
-        load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template="absent.jinja"))
+    with pytest.raises(Diagnosis, match="cannot read --chat-template ~nobody"):
+        load_tokenizer(str(tiny), SILENT, TokenizerSettings(chat_template="~nobody-here/absent.jinja"))
+
+
+def test_a_template_is_taken_out_of_a_json_file(tmp_path):
+    (path := tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert read_template(str(path)) == "{{ messages }}"
+    for text in ('{"template": "{{ messages }}"}', '{"chat_template": "{{ messages }}",}'):
+        path.write_text(text)
+        with pytest.raises(Diagnosis, match="cannot read --chat-template"):
+            read_template(str(path))
 
 
 @pytest.mark.parametrize(
