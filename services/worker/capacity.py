@@ -15,7 +15,7 @@ from .engine.block_pool import BLOCK_SIZE
 from .parallel.layout import Layout, split_layers
 
 _USUAL_CPU_CACHE = 4 << 30
-_USUAL_GPU_SHARE = 0.9
+USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
 _ROWS_WITH_GUESSES = 256  # In a step that samples more, there is no spare arithmetic for a guess to use.
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
@@ -179,7 +179,7 @@ def spread(
 def _budget(settings: WorkerSettings, memory: Memory, on_gpu: bool, name: str) -> int:
     if (share := settings.gpu_memory_utilization) is None:
         sized = settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override
-        return int(memory.available * _USUAL_GPU_SHARE) if on_gpu and not sized else memory.available
+        return int(memory.available * USUAL_GPU_SHARE) if on_gpu and not sized else memory.available
     asked = int(memory.total * share)
     if on_gpu and asked > memory.available:
         raise _refusal(

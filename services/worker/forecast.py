@@ -126,15 +126,11 @@ class Forecaster:
             unset = ", with no layer partition" * bool(parallel.pp_layer_partition)
             layouts = (f"{flags} (a KV cache for {each.cache_tokens:,} tokens)" for flags, each in chosen.items())
             return f"use {' or '.join(layouts)}{unset}"
-        total, weights = (
-            sum(each.total for each in self.hardware.memories),
-            self.blueprint.portion(Place()).weight_bytes,
-        )
-        if self.hardware.on_gpu and parallel.nnodes == 1 and weights > total:
-            return (
-                f"find more GPUs: the weights take {format_bytes(weights)}, and these have {format_bytes(total)} in all"
-            )
-        return ""
+        total = sum(each.total for each in self.hardware.memories)
+        weights = self.blueprint.portion(Place()).weight_bytes
+        if not (self.hardware.on_gpu and parallel.nnodes == 1 and weights > total * capacity.USUAL_GPU_SHARE):
+            return ""
+        return f"find more GPUs: the weights take {format_bytes(weights)}, and these have {format_bytes(total)} in all"
 
     def _fitting(self, parallel: ParallelSettings) -> Iterator[tuple[str, Forecast]]:
         """Fewer ranks first, then fewer stages. Past 8, tensor ranks spend their time on exchanges."""

@@ -82,6 +82,7 @@ def test_a_layout_that_does_not_fit_is_answered_with_those_that_do(check, qwen, 
     ("flags", "said"),
     [
         ("--plan-for 2x24GiB -tp 2", "the weights take 135.4 GiB, and these have 48.0 GiB in all"),
+        ("--plan-for 2x24GiB,1x96GiB", "the weights take 135.4 GiB, and these have 144.0 GiB in all"),
         ("--plan-for 2x80GiB -tp 4", "it needs 4 GPUs"),
         ("--plan-for 2x80GiB -tp 2 --max-model-len 100K", "cannot hold one sequence of 102400 tokens"),
         ("--plan-for 8x80GiB -tp 8 --gpu-memory-utilization 0.2", "raise --gpu-memory-utilization"),
