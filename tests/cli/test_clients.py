@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.servers import free_port
 from tokenyard.cli.bench import percentiles, token_gaps
+from tokenyard.cli.client_settings import PromptSettings, TargetSettings
+from tokenyard.cli.talk import complete
 
 
 @pytest.fixture(params=["http", "grpc"])
@@ -25,6 +27,11 @@ def test_complete_continues_a_text(processes, url):
         output(processes, "complete", url, "-q", "One, two, three,", "--temperature=0", "--max-tokens=3")
         == " four, five\n"
     )
+
+
+def test_a_quick_prompt_is_sent_even_if_it_is_only_white_space(smol_server, capsys):
+    complete(TargetSettings(url=smol_server.url), PromptSettings(quick=" ", max_tokens=1, temperature=0))
+    assert capsys.readouterr().out.endswith("\n")
 
 
 def test_chat_sends_the_whole_conversation(processes, smol_server, url, tmp_path):
