@@ -53,7 +53,7 @@ class DraftLoader:
             self._weights.read(self._described.read, progress)
 
     def __str__(self) -> str:
-        return f"{self._described.source.name} ({format_bytes(self.weight_bytes)} on {self._backend.label})"
+        return f"{self._described.source.name}, {format_bytes(self.weight_bytes)} on {self._backend.label}"
 
     def _limits(self, step_tokens: int, length: int) -> StepLimits:
         model = self._described.model
