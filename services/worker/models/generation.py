@@ -1,6 +1,7 @@
 """What a model says about generating: where answers end, and how it likes to be sampled."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def _field(key: str) -> str:
 
 
 def _read_from(choice: str) -> Config:
-    path = Path(choice).expanduser()
+    path = Path(os.path.expanduser(choice))
     folder, filename = (path.parent, path.name) if path.suffix == ".json" else (path, _FILE)
     if (values := FolderSource(choice, folder).read_json(filename)) is None:
         raise Diagnosis(
