@@ -75,8 +75,8 @@ def report(output: Output) -> None:
         entries = stream.scores.setdefault(request_id, worker_pb2.StepDetail()).prompt_logprobs
         for score in output.scores:
             _describe(entries.add(), sequence.tokens[len(entries)], score)
-        if not (tokens or finish_reason):
-            return
+    if not (tokens or finish_reason):
+        return
     position = len(sequence.tokens) - sequence.prompt_length - len(tokens)
     stream.entries += request_id, attempt, position, len(tokens)
     stream.tokens += tokens

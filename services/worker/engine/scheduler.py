@@ -176,6 +176,9 @@ class Scheduler:
             self.finish(sequence)
             return [], "length"
         for taken, token in enumerate(sampled, 1):
+            if token == FAILED_TOKEN and draft:  # A wrong guess can spoil the rows before it, so a plain step decides.
+                taken, sequence.failed_on_draft = taken - 1, True
+                break
             if token == FAILED_TOKEN:
                 self.finish(sequence)
                 return [], "error"

@@ -50,6 +50,7 @@ class Sequence:
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # A launched step is checking a draft, so the sequence's length is not known.
+    failed_on_draft: bool = False  # Its logits were not finite in such a step, so it takes no more drafts.
     steady: Rows | None = None  # Its share of every step, while all it needs is to be fed its last token.
     has_last_mask: bool = False  # Its slot has a mask that will not change again.
     cached_tokens: int | None = None  # How much of the prompt the prefix cache held when it first ran.
@@ -62,4 +63,5 @@ class Sequence:
     @property
     def takes_drafts(self) -> bool:
         """It must be decoding. And a slot has one mask, which must not change from token to token."""
-        return self.computed + 1 >= len(self.tokens) > self.prompt_length and (self.has_last_mask or not self.guide)
+        is_decoding = self.computed + 1 >= len(self.tokens) > self.prompt_length
+        return is_decoding and not self.failed_on_draft and (self.has_last_mask or not self.guide)

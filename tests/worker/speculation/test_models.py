@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from tests.support import rich_scenarios
+from tests.support.bare_router import BareRouter, work
 from tests.support.checkpoints import RAGGED, edit_json, write_checkpoint
 from tests.support.engines import load, run
 from tests.support.ranks import run_group
@@ -90,3 +91,21 @@ def test_a_server_guesses_right_changes_no_answer_and_counts_its_guesses(tiny, t
     names = "drafts", "draft_tokens", "accepted_tokens"
     drafts, guessed, right = (server.metric(f"vllm:spec_decode_num_{name}_total") for name in names)
     assert 0 < drafts <= right <= guessed <= 3 * drafts
+
+
+@pytest.mark.parametrize("drafter", ["tiny", "cousin"])
+def test_logits_that_are_not_finite_end_only_the_answers_that_they_would_without_guesses(
+    tiny, drafter, request, tmp_path
+):
+    """Token 7 has no finite embedding. Some answers choose it, and in others it is only a wrong guess."""
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][7] = torch.nan
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    requests = [work([5, 6], 12, allowed_token_ids=range(1, 12), seed=seed, logprobs=1) for seed in range(40)]
+    guessing = with_free_guesses(load(folder, dtype="float32", spec_model=str(request.getfixturevalue(drafter))))
+    plain, guessed = (
+        [BareRouter(model.engine, model.info).ask(each)[0] for each in requests]
+        for model in (load(folder, dtype="float32"), guessing)
+    )
+    assert guessed == plain and len({reply.ending for reply in plain}) == 2
