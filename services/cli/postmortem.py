@@ -8,12 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..common.errors import Diagnosis, brief
-from ..common.host import total_memory
+from ..common.host import CGROUPS, total_memory
 from ..common.packages import explain_import
 from ..common.reporter import Reporter
 from ..common.units import format_bytes
 
-CGROUPS = Path("/sys/fs/cgroup")
 _MOST_FRAMES, _MOST_LAST_WORDS, _MOST_COLUMNS = 5, 3, 200
 # What faulthandler prints.
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
 
 
-def available_memory(cgroups: Path = _CGROUPS) -> int:
+def available_memory(cgroups: Path = CGROUPS) -> int:
     left = (max(0, limit - used) for limit, used in _memory_limits(cgroups))
     return min([int(psutil.virtual_memory().available), *left])
 
 
-def total_memory(cgroups: Path = _CGROUPS) -> int:
+def total_memory(cgroups: Path = CGROUPS) -> int:
     return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _memory_limits(cgroups))])
 
 
-def memory_limit(cgroups: Path = _CGROUPS) -> int | None:
+def memory_limit(cgroups: Path = CGROUPS) -> int | None:
     """The cgroup's, if that is less than the machine has."""
     return limit if (limit := total_memory(cgroups)) < psutil.virtual_memory().total else None
 
@@ -37,7 +37,7 @@ def _memory_limits(cgroups: Path) -> Iterator[tuple[int, int]]:
                 yield int(limit[0]), int(stat[stat.index(key) + 1]) if key in stat else 0
 
 
-def usable_cores(cgroups: Path = _CGROUPS) -> int:
+def usable_cores(cgroups: Path = CGROUPS) -> int:
     """Physical cores, within the affinity mask and the CPU quota: threads that spin must not share one."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):

@@ -261,7 +261,7 @@ class WorkerSettings(HubSettings):
     model_loader_extra_config: LoaderOptions | None = setting(  # noqa: RUF009
         None,
         "A JSON object. `concurrency` is how many reads each rank has under way: by default 16 from S3, and 8 from "
-        "disk. `memory_limit` is the size of its buffer in bytes: by default 8 MiB a read from S3, and 2 MiB a read "
+        "disk. `memory_limit` is the size of its buffer in bytes: by default 8 MiB a read from S3, and 1 MiB a read "
         "from disk.",
         parse_loader_options,
     )

@@ -19,7 +19,7 @@ from .parameters import Kind, Parameter
 from .pieces import pieces_of
 from .quantized.scheme import FLOATS, Expected, Module, Scheme, unsupported
 
-_SAME_MODEL = "check that the config and the safetensors files come from the same model"
+SAME_MODEL = "check that the config and the safetensors files come from the same model"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def make_plan(
     skipped = re.compile("|".join(f"(?:{rule})" for rule in rules))
     if extra := [name for name in stored if name not in wanted and not skipped.fullmatch(name)]:
         because = "the model that the config describes has no place for it, so its answers would be wrong"
-        problems.add(checkpoint_fault(f"the checkpoint also holds {_some(extra)}", because, _SAME_MODEL))
+        problems.add(checkpoint_fault(f"the checkpoint also holds {some_tensors(extra)}", because, SAME_MODEL))
     problems.raise_any()
     return Plan(parameters, {name: stored[name] for name in wanted}, schemes)
 
@@ -109,7 +109,9 @@ def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTe
         elif tensor.shape != shape:
             misshapen.append(name)
     if missing:
-        problems.add(checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "the config calls for it", _SAME_MODEL))
+        problems.add(
+            checkpoint_fault(f"the checkpoint lacks {some_tensors(missing)}", "the config calls for it", SAME_MODEL)
+        )
     if mistyped:
         name, *others = mistyped
         because = f"it is {quoted(stored[name].code)}, and the supported ones are {', '.join(wanted[name].codes)}"
@@ -119,9 +121,9 @@ def _check_tensors(wanted: Mapping[str, Expected], stored: Mapping[str, StoredTe
         name, *others = misshapen
         tensor = stored[name]
         because = f"the config implies {list(wanted[name].shape)}, and {tensor.path.name} holds {list(tensor.shape)}"
-        problems.add(checkpoint_fault(f"{name} has the wrong shape", because + likewise(others), _SAME_MODEL))
+        problems.add(checkpoint_fault(f"{name} has the wrong shape", because + likewise(others), SAME_MODEL))
     return problems
 
 
-def _some(names: list[str]) -> str:
+def some_tensors(names: list[str]) -> str:
     return f"the tensor {quoted(names[0])}" + (f", and {len(names) - 1} more" if len(names) > 1 else "")

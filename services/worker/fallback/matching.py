@@ -13,13 +13,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ...common.errors import brief, quoted
 from ..checkpoint.headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
+from ..checkpoint.plan import SAME_MODEL, some_tensors
 
 TORCH_TYPES: dict[str, torch.dtype] = {
     **{code: getattr(torch, dtype.name) for code, dtype in DTYPE_OF_CODE.items()},
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_SAME_MODEL = "check that config.json and the safetensors files come from the same model"
 _COMPUTED = (r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"(^|\.)position_ids$", r"\.masked_bias$")
 
 
@@ -64,13 +64,13 @@ def match_tensors(model: Any, idle: tuple[str, ...], stored: Mapping[str, Stored
             made = recipe.convert(model, tensors.__getitem__)
         except Exception as error:
             because = f"{first} and those that go with it do not fit together: {brief(error)}"
-            raise checkpoint_fault(f"cannot make {recipe.target}", because, _SAME_MODEL) from None
+            raise checkpoint_fault(f"cannot make {recipe.target}", because, SAME_MODEL) from None
         for name, tensor in made.items():
             if name not in needed:
                 raise _no_place([first])
             if tensor.shape != needed[name].shape:
                 because = f"config.json implies {list(needed[name].shape)}, and the checkpoint has {list(tensor.shape)}"
-                raise checkpoint_fault(f"{name} has the wrong shape", because, _SAME_MODEL)
+                raise checkpoint_fault(f"{name} has the wrong shape", because, SAME_MODEL)
             if needed[name].is_floating_point() and not tensor.is_floating_point():
                 because = "it holds integers, as a quantized one does"
                 raise checkpoint_fault(f"{first} has an unsupported type", because, "serve an unquantized checkpoint")
@@ -80,7 +80,7 @@ def match_tensors(model: Any, idle: tuple[str, ...], stored: Mapping[str, Stored
         name for name, each in needed.items() if each not in filled and (each.is_meta or not _any(optional, name))
     ]
     if missing:
-        raise checkpoint_fault(f"the checkpoint lacks {_some(missing)}", "config.json calls for it", _SAME_MODEL)
+        raise checkpoint_fault(f"the checkpoint lacks {some_tensors(missing)}", "config.json calls for it", SAME_MODEL)
     return recipes
 
 
@@ -115,8 +115,4 @@ def _any(patterns: Sequence[str], name: str) -> bool:
 
 def _no_place(names: list[str]) -> Exception:
     because = "the model that config.json describes has no place for it, so its answers would be wrong"
-    return checkpoint_fault(f"the checkpoint also holds {_some(names)}", because, _SAME_MODEL)
-
-
-def _some(names: list[str]) -> str:
-    return f"the tensor {quoted(names[0])}" + (f", and {len(names) - 1} more" if len(names) > 1 else "")
+    return checkpoint_fault(f"the checkpoint also holds {some_tensors(names)}", because, SAME_MODEL)
