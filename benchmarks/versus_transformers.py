@@ -19,8 +19,8 @@ from typing import NamedTuple
 import psutil
 import uvloop
 
-from tokenyard.cli.bench import measure
-from tokenyard.cli.client_settings import BenchSettings, TargetSettings
+from tokenyard.cli.clients.bench import measure
+from tokenyard.cli.clients.client_settings import BenchSettings, TargetSettings
 from tokenyard.common.units import format_bytes
 
 from .table import Row, at_least, at_most

@@ -1,6 +1,6 @@
 """Print docs/settings.md, from the settings' declarations."""
 
-from tokenyard.cli import flags
+from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import COMMANDS
 
 INTRODUCTION = """# Settings

@@ -1,11 +1,11 @@
 """Print docs/vllm-flags.md, from the table that the command line is read with."""
 
-from tokenyard.cli.vllm_flags import flags_of
-from tokenyard.cli.vllm_table import CHANGES_NOTHING, REFUSED, RENAMED, WORKS, Group
+from tokenyard.cli.arguments.vllm_flags import flags_of
+from tokenyard.cli.arguments.vllm_table import CHANGES_NOTHING, REFUSED, RENAMED, WORKS, Group
 
 INTRODUCTION = """# vLLM's flags
 
-<!-- Written by `make settings`. Edit services/cli/vllm_table.py, not this page. -->
+<!-- Written by `make settings`. Edit services/cli/arguments/vllm_table.py, not this page. -->
 
 `serve` and `check` know each flag of `vllm serve` as of vLLM 0.30, and many older ones. Any other is refused, with a
 suggestion if it is close to one. So does `worker`, which refuses the router's and the tokenizer's flags and says

@@ -27,7 +27,7 @@ NEVER_LOADED = {
     "tokenizer.service": {"torch", "boto3", "mistral_common", "aiohttp", "tokenyard.worker", "tokenyard.router"},
     "worker.service": {"torch", "transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
     "worker.engine.engine": {"torch", "numpy", "llguidance"},
-    "cli.supervisor": {"torch", "transformers", "grpc", "numpy"},
+    "cli.processes.supervisor": {"torch", "transformers", "grpc", "numpy"},
 }
 
 

@@ -14,11 +14,11 @@ from ..common.tracing import Tracer
 from ..protocol import report_pb2
 from ..worker.hardware import Hardware, imagine_hardware
 from ..worker.preflight import preflight
+from .arguments.flags import to_arguments
 from .check_report import print_report
 from .check_settings import CheckSettings, gpu_sizes
-from .child import Child, Events
-from .flags import to_arguments
 from .front_checks import check_router, check_tokenizer_flags
+from .processes.child import Child, Events
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 

@@ -4,8 +4,8 @@ from ..common.errors import Problems
 from ..common.ports import choose_grpc_port
 from ..common.settings import HubSettings, RouterSettings, TokenizerSettings
 from ..common.tls import front_identity, peer_identity
-from .flags import declared
-from .vllm_flags import changes_nothing
+from .arguments.flags import declared
+from .arguments.vllm_flags import changes_nothing
 
 
 def check_router(router: RouterSettings, problems: Problems) -> None:

@@ -24,10 +24,17 @@ from ..common.settings import (
     TokenizerSettings,
     WorkerSettings,
 )
-from . import flags
+from .arguments import flags
+from .arguments.command_line import CommandLine, Parser, read_command_line
 from .check_settings import CheckSettings
-from .client_settings import BenchSettings, ChatSettings, PromptSettings, ServerSettings, StatusSettings, TargetSettings
-from .command_line import CommandLine, Parser, read_command_line
+from .clients.client_settings import (
+    BenchSettings,
+    ChatSettings,
+    PromptSettings,
+    ServerSettings,
+    StatusSettings,
+    TargetSettings,
+)
 from .display import open_display
 
 
@@ -44,7 +51,7 @@ class Command:
 COMMANDS = {
     "serve": Command(
         "Serve a model: start a router, a tokenizer and a worker.",
-        "cli.supervisor:serve",
+        "cli.processes.supervisor:serve",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings),
         takes_model=True,
         like_vllm=True,
@@ -68,7 +75,7 @@ COMMANDS = {
     ),
     "worker": Command(
         "Run a worker alone.",
-        "cli.node:run_worker",
+        "cli.processes.node:run_worker",
         (ServiceSettings, WorkerSettings, ParallelSettings),
         takes_model=True,
         is_service=True,
@@ -76,19 +83,23 @@ COMMANDS = {
     ),
     "rank": Command(
         "",
-        "cli.rank:run_rank",
+        "cli.processes.rank:run_rank",
         (ServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
         takes_model=True,
         is_service=True,
     ),
-    "chat": Command("Chat with a running server.", "cli.talk:chat", (TargetSettings, PromptSettings, ChatSettings)),
+    "chat": Command(
+        "Chat with a running server.", "cli.clients.talk:chat", (TargetSettings, PromptSettings, ChatSettings)
+    ),
     "complete": Command(
-        "Have a running server continue a text.", "cli.talk:complete", (TargetSettings, PromptSettings)
+        "Have a running server continue a text.", "cli.clients.talk:complete", (TargetSettings, PromptSettings)
     ),
     "status": Command(
-        "Show a router's workers, load and cache.", "cli.status:status", (ServerSettings, StatusSettings)
+        "Show a router's workers, load and cache.", "cli.clients.status:status", (ServerSettings, StatusSettings)
     ),
-    "bench": Command("Measure a server's throughput and latency.", "cli.bench:bench", (TargetSettings, BenchSettings)),
+    "bench": Command(
+        "Measure a server's throughput and latency.", "cli.clients.bench:bench", (TargetSettings, BenchSettings)
+    ),
     "env": Command("Print what a bug report needs, without secrets.", "cli.environment:print_environment", ()),
 }
 
@@ -160,8 +171,8 @@ def _explaining(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         from ..common.reporter import Reporter
-        from .log_file import LogFile
-        from .postmortem import explain_exception
+        from .processes.log_file import LogFile
+        from .processes.postmortem import explain_exception
 
         log = LogFile()
         reporter = Reporter(lambda report: log.add(name, report.transcript))
@@ -184,7 +195,7 @@ def _start(name: str, command: Command, arguments: list[str]) -> None:
     for notice in notices:
         open_display(where.log_format, name).say(notice)
     if command.is_service:
-        from .service_process import run_service
+        from .processes.service_process import run_service
 
         run_service(name, where, call, report_fd)
     try:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.cli import flags
+from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import COMMANDS, main, parse
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.loader_options import LoaderOptions

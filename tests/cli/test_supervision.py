@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tokenyard.cli import postmortem
-from tokenyard.cli.log_file import LogFile
-from tokenyard.cli.vigil import Usage, Vigil
+from tokenyard.cli.processes import postmortem
+from tokenyard.cli.processes.log_file import LogFile
+from tokenyard.cli.processes.vigil import Usage, Vigil
 from tokenyard.common import shutdown
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.watchdog import watch_loop

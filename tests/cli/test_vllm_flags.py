@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import TEMPLATE, edit_json, load_oracle, worst_error
 from tests.support.engines import SILENT, generate, load
-from tokenyard.cli import flags
+from tokenyard.cli.arguments import flags
+from tokenyard.cli.arguments.vllm_flags import flags_of
+from tokenyard.cli.arguments.vllm_table import CHANGES_NOTHING, REFUSED, WORKS
 from tokenyard.cli.main import COMMANDS, parse
-from tokenyard.cli.vllm_flags import flags_of
-from tokenyard.cli.vllm_table import CHANGES_NOTHING, REFUSED, WORKS
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings import TokenizerSettings
 from tokenyard.protocol.common_pb2 import Sampling

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-FORKER = "tokenyard.cli.forker"
+FORKER = "tokenyard.cli.processes.forker"
 # By whose it is and by phase, a function that is called then.
 POINTS = {
     ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
@@ -22,7 +22,7 @@ POINTS = {
     ("worker", "serving"): "worker.backends.cpu.recording:Recording.feed",
     ("tokenizer", "starting"): "common.reporter:Reporter.listening",
     ("router", "starting"): "common.reporter:Reporter.listening",
-    ("forker", "starting"): "cli.service_process:enable_stack_dumps",
+    ("forker", "starting"): "cli.processes.service_process:enable_stack_dumps",
 }
 
 
@@ -91,7 +91,7 @@ def send_signal(process, number):
 def install():
     if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
         return
-    from tokenyard.cli import postmortem, vigil
+    from tokenyard.cli.processes import postmortem, vigil
     from tokenyard.worker.parallel import watch
 
     vigil._PATIENCE_AT_START = watch._PATIENCE_AT_START = watch._PATIENCE_IN_THE_PROBE = 2

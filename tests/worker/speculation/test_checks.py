@@ -8,7 +8,7 @@ import pytest
 from tests.cli.test_check import check  # noqa: F401
 from tests.support.checkpoints import edit_json
 from tests.support.engines import load
-from tokenyard.cli import flags
+from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import parse
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.speculation_options import SpeculationOptions

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..common.errors import Diagnosis, Problems, quoted
+from ...common.errors import Diagnosis, Problems, quoted
 from .vllm_table import CHANGES_NOTHING, REFUSED, Group
 
 

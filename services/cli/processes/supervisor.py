@@ -10,16 +10,16 @@ import sys
 import time
 from collections.abc import Callable
 
-from ..common.errors import Diagnosis, Problems
-from ..common.heartbeat import STARTING
-from ..common.parallel_settings import ParallelSettings
-from ..common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
-from ..protocol import report_pb2
+from ...common.errors import Diagnosis, Problems
+from ...common.heartbeat import STARTING
+from ...common.parallel_settings import ParallelSettings
+from ...common.settings import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
+from ...protocol import report_pb2
+from ..arguments.flags import to_arguments
+from ..display import Display, open_display
+from ..front_checks import check_router, check_tokenizer_flags
 from .backoff import Backoff
 from .child import PROGRAM, SECONDS_TO_STOP, Child, Events
-from .display import Display, open_display
-from .flags import to_arguments
-from .front_checks import check_router, check_tokenizer_flags
 from .log_file import LogFile
 from .vigil import too_slow
 

@@ -1,14 +1,14 @@
 """`tokenyard worker`: one machine's part of a replica. One rank runs in this process, and several as its children."""
 
-from ..common.errors import as_notice
-from ..common.parallel_settings import ParallelSettings, refusal
-from ..common.reporter import Reporter
-from ..common.settings import ServiceSettings, WorkerSettings
-from ..worker.assembly import LoadedModel, assemble
-from ..worker.description import Description
-from ..worker.parallel.group import Group, Seat
-from ..worker.preflight import preflight
-from ..worker.service import serve_model
+from ...common.errors import as_notice
+from ...common.parallel_settings import ParallelSettings, refusal
+from ...common.reporter import Reporter
+from ...common.settings import ServiceSettings, WorkerSettings
+from ...worker.assembly import LoadedModel, assemble
+from ...worker.description import Description
+from ...worker.parallel.group import Group, Seat
+from ...worker.preflight import preflight
+from ...worker.service import serve_model
 from .machine import Machine
 
 

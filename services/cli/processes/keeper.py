@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ..protocol import report_pb2
+from ...protocol import report_pb2
 from .child import Child, Events, Streams
 from .terminal import Terminal
 

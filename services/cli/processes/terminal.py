@@ -1,10 +1,10 @@
 """Shows the reports of a service that runs alone."""
 
-from ..common.errors import Diagnosis
-from ..common.ports import join_address
-from ..common.settings import RouterSettings, ServiceSettings
-from ..protocol import report_pb2
-from .display import open_display
+from ...common.errors import Diagnosis
+from ...common.ports import join_address
+from ...common.settings import RouterSettings, ServiceSettings
+from ...protocol import report_pb2
+from ..display import open_display
 from .log_file import LogFile
 
 

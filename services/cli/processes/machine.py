@@ -11,24 +11,24 @@ from collections.abc import Callable
 
 import xxhash
 
-from .. import __version__
-from ..common import clearance, shutdown
-from ..common.errors import Diagnosis
-from ..common.heartbeat import SERVING, STARTING, heart
-from ..common.parallel_settings import ParallelSettings, RankSettings
-from ..common.ports import is_loopback, join_address
-from ..common.reporter import Reporter
-from ..common.settings import ServiceSettings, WorkerSettings
-from ..protocol import group_pb2, report_pb2
-from ..worker.description import Description
-from ..worker.parallel.coordinator import Coordinator
-from ..worker.parallel.layout import Layout
-from ..worker.parallel.member import Member, folder_key
-from ..worker.parallel.repair import Repair, notebook_for, variables_set_by_user
-from ..worker.parallel.vitals import IDLE, PULSE_SECONDS, PeerLost
-from ..worker.parallel.watch import Patience, Watch, lost
+from ... import __version__
+from ...common import clearance, shutdown
+from ...common.errors import Diagnosis
+from ...common.heartbeat import SERVING, STARTING, heart
+from ...common.parallel_settings import ParallelSettings, RankSettings
+from ...common.ports import is_loopback, join_address
+from ...common.reporter import Reporter
+from ...common.settings import ServiceSettings, WorkerSettings
+from ...protocol import group_pb2, report_pb2
+from ...worker.description import Description
+from ...worker.parallel.coordinator import Coordinator
+from ...worker.parallel.layout import Layout
+from ...worker.parallel.member import Member, folder_key
+from ...worker.parallel.repair import Repair, notebook_for, variables_set_by_user
+from ...worker.parallel.vitals import IDLE, PULSE_SECONDS, PeerLost
+from ...worker.parallel.watch import Patience, Watch, lost
+from ..arguments.flags import declared, to_arguments
 from .child import SECONDS_TO_STOP, Child, Events
-from .flags import declared, to_arguments
 from .local_ranks import LocalRanks
 from .postmortem import explain_exception
 

@@ -4,19 +4,19 @@ import os
 import threading
 import time
 
-from ..common import shutdown
-from ..common.heartbeat import heart
-from ..common.parallel_settings import ParallelSettings, RankSettings
-from ..common.reporter import Reporter
-from ..common.settings import ServiceSettings, WorkerSettings
-from ..common.sources import open_pinned
-from ..protocol import group_pb2
-from ..worker.assembly import LoadedModel, load_model
-from ..worker.parallel.member import folder_key
-from ..worker.parallel.rank_group import RankGroup
-from ..worker.parallel.repair import variables_set_by_user
-from ..worker.parallel.vitals import PeerLost
-from ..worker.service import serve_model
+from ...common import shutdown
+from ...common.heartbeat import heart
+from ...common.parallel_settings import ParallelSettings, RankSettings
+from ...common.reporter import Reporter
+from ...common.settings import ServiceSettings, WorkerSettings
+from ...common.sources import open_pinned
+from ...protocol import group_pb2
+from ...worker.assembly import LoadedModel, load_model
+from ...worker.parallel.member import folder_key
+from ...worker.parallel.rank_group import RankGroup
+from ...worker.parallel.repair import variables_set_by_user
+from ...worker.parallel.vitals import PeerLost
+from ...worker.service import serve_model
 from .child import SECONDS_TO_STOP
 from .local_ranks import ATTEMPT_VARIABLE
 

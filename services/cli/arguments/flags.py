@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ..common.errors import Diagnosis, quoted
-from ..common.settings import Flag
+from ...common.errors import Diagnosis, quoted
+from ...common.settings import Flag
 
 T = TypeVar("T")
 

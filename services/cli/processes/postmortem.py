@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..common.errors import Diagnosis, brief
-from ..common.host import CGROUPS, total_memory
-from ..common.packages import explain_import
-from ..common.reporter import Reporter
-from ..common.units import format_bytes
+from ...common.errors import Diagnosis, brief
+from ...common.host import CGROUPS, total_memory
+from ...common.packages import explain_import
+from ...common.reporter import Reporter
+from ...common.units import format_bytes
 
 _MOST_FRAMES, _MOST_LAST_WORDS, _MOST_COLUMNS = 5, 3, 200
 # What faulthandler prints.

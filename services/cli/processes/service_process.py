@@ -13,13 +13,13 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..common import clearance, shutdown
-from ..common.errors import Diagnosis
-from ..common.heartbeat import heart
-from ..common.reporter import Reporter, write_report
-from ..common.settings import RouterSettings, ServiceSettings
-from ..common.shutdown import Ending
-from ..protocol import report_pb2
+from ...common import clearance, shutdown
+from ...common.errors import Diagnosis
+from ...common.heartbeat import heart
+from ...common.reporter import Reporter, write_report
+from ...common.settings import RouterSettings, ServiceSettings
+from ...common.shutdown import Ending
+from ...protocol import report_pb2
 from .child import on_parents_end
 from .keeper import keep
 from .postmortem import explain_exception

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from ..common.errors import Diagnosis, Problems, encodable, quoted
+from ...common.errors import Diagnosis, Problems, encodable, quoted
 from . import flags
 from .spellings import normalize
 from .vllm_flags import add_foreign_flags, judge

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from ..protocol import report_pb2
-from ..worker.parallel.layout import Layout
+from ...protocol import report_pb2
+from ...worker.parallel.layout import Layout
 from . import forker
 from .child import Child, Events, Launch, spawn
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from ..common.errors import Diagnosis, brief, quoted
-from ..tokenizer.given_template import decode_text
+from ...common.errors import Diagnosis, brief, quoted
+from ...tokenizer.given_template import decode_text
 from .vllm_table import RENAMED
 
 _MOST_BYTES = 1 << 20

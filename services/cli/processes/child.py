@@ -15,10 +15,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..common.errors import Diagnosis
-from ..common.heartbeat import SERVING, STARTING
-from ..common.reporter import read_reports
-from ..protocol import report_pb2
+from ...common.errors import Diagnosis
+from ...common.heartbeat import SERVING, STARTING
+from ...common.reporter import read_reports
+from ...protocol import report_pb2
 from . import postmortem
 from .vigil import Vigil
 

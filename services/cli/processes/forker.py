@@ -19,10 +19,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ..common.reporter import Reporter, write_report
-from ..protocol import report_pb2
+from ...common.reporter import Reporter, write_report
+from ...protocol import report_pb2
+from ..main import main
 from .child import Child, Events, Streams, on_parents_end, spawn
-from .main import main
 from .postmortem import explain_exception
 from .service_process import enable_stack_dumps
 
