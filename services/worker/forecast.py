@@ -24,7 +24,7 @@ from .parallel.layout import Layout, given_partition, layout_flags
 
 _MIB = 1 << 20
 # What a process takes before any weight. Those for the CPU were measured, and those for a GPU are guesses.
-_PLAIN_PROCESS, _TORCH_PROCESS = 75 * _MIB, 250 * _MIB
+_PLAIN_PROCESS, _TORCH_PROCESS = 75 * _MIB, 210 * _MIB
 _CUDA_CONTEXT, _NCCL, _GRAPHS_AND_CODE = 600 * _MIB, 600 * _MIB, 300 * _MIB
 _USEFUL_CONTEXT = 32 << 10  # A suggested layout holds this much, unless --max-model-len or the model says otherwise.
 
