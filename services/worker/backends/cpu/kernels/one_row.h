@@ -10,7 +10,7 @@ namespace tokenyard {
 constexpr int kMostSideBySide = 5;
 
 // Each reader's step() calls visit(input within the step, strip, low, high), and draws a later step closer.
-constexpr int kNearDistance = 512;
+constexpr int kNearDistance = 1024;
 
 template <class T>
 struct PlainReader {
