@@ -27,6 +27,8 @@ from .table import Row, at_least, at_most
 from .workloads import FIRST_TOKEN, MODEL
 
 _THEIRS = ("transformers", "serve", MODEL, "--continuous-batching", "--dtype=float32", "--device=cpu")
+# Left alone, it fills most of the machine's memory with its cache, and takes half a minute over that.
+_SMALL_CACHE = ("--cb-block-size=256", "--cb-num-blocks=16", "--cb-max-batch-tokens=512")
 _SECONDS_TO_START, _SECONDS_BETWEEN_TRIES = 120, 0.02
 
 
@@ -39,7 +41,7 @@ class _Life(NamedTuple):
 def rows(turns: int, serve_flags: Sequence[str]) -> Iterator[Row]:
     commands = (
         [sys.executable, "-m", "tokenyard", "serve", MODEL, "--grpc-port=0", *serve_flags],
-        [str(Path(sys.executable).with_name(_THEIRS[0])), *_THEIRS[1:]],
+        [str(Path(sys.executable).with_name(_THEIRS[0])), *_THEIRS[1:], *_SMALL_CACHE],
     )
     lives = [[_live(command) for command in commands] for _ in range(turns)]
     ours, theirs = (_Life(*map(statistics.median, zip(*own, strict=True))) for own in zip(*lives, strict=True))

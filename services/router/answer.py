@@ -125,7 +125,7 @@ class Answer:
         """
         self.delivered += len(piece.token_ids)
         self.finish_reason = piece.finish_reason
-        self._inbox.changed.set()
+        self._inbox.wake()
         if (unread := self._inbox.unread.setdefault(self, piece)) is piece:
             return bool(piece.finish_reason)
         unread.extend(piece)
@@ -135,7 +135,7 @@ class Answer:
         """And its request with it."""
         if not self.finish_reason:
             self._inbox.error = self._inbox.error or error
-            self._inbox.changed.set()
+            self._inbox.wake()
 
 
 @dataclass(slots=True)
@@ -144,7 +144,11 @@ class _Inbox:
 
     unread: OrderedDict[Answer, Piece] = field(default_factory=OrderedDict)
     error: RequestError | None = None
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    news: asyncio.Future[None] | None = None  # What the reader waits for. An Event costs more for each token.
+
+    def wake(self) -> None:
+        if self.news and not self.news.done():
+            self.news.set_result(None)
 
 
 class Generation:
@@ -188,7 +192,7 @@ class Generation:
 
     async def pieces(self) -> AsyncIterator[tuple[Answer, Piece]]:
         """Each answer's last has a finish reason. A failure is raised after the pieces that came before it."""
-        inbox, left_after_failure = self.inbox, len(self.answers)
+        inbox, left_after_failure, loop = self.inbox, len(self.answers), asyncio.get_running_loop()
         while self._unfinished:
             if inbox.error is not None:
                 if not (inbox.unread and left_after_failure):  # The other answers may still be growing.
@@ -203,8 +207,8 @@ class Generation:
                     self._unfinished -= 1
                 yield both
             else:
-                inbox.changed.clear()
-                await inbox.changed.wait()
+                inbox.news = loop.create_future()
+                await inbox.news
 
     def end(self, failure: Failure | None) -> None:
         """Call it once no answer can get another piece."""

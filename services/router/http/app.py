@@ -213,7 +213,8 @@ class _Routes:
         self, http: web.Request, request: HttpRequest[Any], generation: Generation, responder: Responder[Any]
     ) -> web.StreamResponse:
         if request.fields.stream:
-            return await self._stream(http, generation, responder, request.spellings)
+            # In a task of its own, or each token would resume every handler and middleware above it.
+            return await asyncio.create_task(self._stream(http, generation, responder, request.spellings))
         wholes = [Piece() for _ in generation.answers]
         async for answer, piece in generation.pieces():
             wholes[answer.index].extend(piece)
