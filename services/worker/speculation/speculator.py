@@ -16,6 +16,7 @@ _PLAIN_STEP_EVERY = 64  # The measure that all others are held against must stay
 _PROBE_EVERY = 32
 _RISKED = 0.01  # Of the time, on probes and on a draft model's catching up, for as long as guessing earns nothing.
 _MOST_SAVED = 8
+_ON_TRIAL = 32  # The first guesses are made whatever they cost. A few slow or wrong ones prove nothing.
 _MARGIN = 0.05  # Chances are estimates. A guess that would barely pay gains nothing, and may lose.
 
 
@@ -70,12 +71,15 @@ class Speculator:
         size = len(scheduler.running)
         if not (scheduler.has_room_for_drafts and self._knows_plain(size)) or self._since_plain >= _PLAIN_STEP_EVERY:
             return False
+        if on_trial := self.draft_tokens < _ON_TRIAL:
+            self._balance = max(self._balance, 0)
         chances, may_invest = {}, self._balance >= 0
         for sequence in scheduler.running:
             if sequence.takes_drafts and (own := self._drafter.chances(sequence, may_invest)):
                 chances[sequence] = own
         lengths = _best_lengths(chances, size, self._costs[size.bit_length()].value)
-        if not lengths and may_invest and self._since_guess >= _PROBE_EVERY:  # What was measured may have changed.
+        is_probe_due = on_trial or self._since_guess >= _PROBE_EVERY  # What was measured may have changed.
+        if not lengths and may_invest and is_probe_due:
             lengths = {sequence: min(len(own), 2) for sequence, own in chances.items()}
         if lengths and not has_steps_in_flight:
             start = self.clock()

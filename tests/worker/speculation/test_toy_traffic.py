@@ -119,6 +119,13 @@ def test_it_gains_where_it_can_and_else_loses_little(make_drafter, costs, choice
     assert plain / guessing > least_speed
 
 
+def test_a_slow_first_guess_does_not_put_it_off():
+    watch = stopwatch(DRAFTERS["a good model"], per_row=100)
+    watch._router.ask(work([9, 1, 2] * 9, 4))
+    watch.per_row = 0.1
+    assert stopwatch().time(1) / watch.time(1) > 1.5
+
+
 def test_it_takes_guessing_up_again_once_that_pays():
     watch = stopwatch(DRAFTERS["lookup"], per_row=1.2)
     dear = watch.time(2, allowed_token_ids=[1])
