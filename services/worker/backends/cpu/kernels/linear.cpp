@@ -15,6 +15,7 @@ constexpr int kRowBlockBytes = 384 << 10;
 constexpr int kMostRows = 192;
 constexpr int kStreamingDistance = 4096;
 constexpr int kMostStreamingRows = kLanes == 16 ? 8 : 4;  // Expanding needs registers too.
+constexpr int kMostStreamingTiles = 3;                    // More do better to share one expansion.
 
 using Sums = float (*)[kPanel];
 
@@ -87,15 +88,43 @@ void stream_compact_rows(Sums sums, const float* x, int stride, int rows, const 
   }
 }
 
+// One of a few tiles that each expand the panel anew. The units that do it are idle while the tile multiplies.
+template <int R = kMostStreamingRows>
+NEVER_INLINE void stream_again(Sums sums, const float* x, int64_t stride, int rows, const BFloat* weights, int depth,
+                               Lookahead& kept) {
+  if constexpr (R > kMostStreamingRows / 2) {
+    if (rows < R) return stream_again<R - 1>(sums, x, stride, rows, weights, depth, kept);
+  }
+  Lookahead ahead = kept;
+  Tile<R> tile{0};
+  const auto add = [&](int64_t k, int strip, Bits pairs)
+                       INLINED { tile.add_strip(x + k, stride, strip, low_weights(pairs), high_weights(pairs)); };
+  CompactPanel(weights).expand(depth, add, [&](const char*) INLINED { ahead.fetch(), ahead.fetch(); });
+  tile.store_to(sums[0], kPanel);
+  kept = ahead;
+}
+
 // More rows share a stretch of expanded weights, in the L1 cache.
 void multiply_compact(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
   const int inputs = matrix.inputs;
   const BFloat* weights = matrix.panel<BFloat>(index);
   if (rows <= kMostStreamingRows) return stream_compact_rows(sums, x, stride, rows, weights, inputs);
+  const uintptr_t next_panel = reinterpret_cast<uintptr_t>(weights + inputs * kPanel);
+  const int size = reinterpret_cast<const CompactHeader*>(weights)->size;
+  if constexpr (kStripsPerPanel == 1) {
+    if (const int tiles = ceil_div(rows, kMostStreamingRows); tiles <= kMostStreamingTiles) {
+      Lookahead ahead{next_panel, ceil_div(size, 2 * tiles * inputs / kStepDepth)};
+      for (int tile = 0; tile < tiles; tile++) {
+        const int first = rows * tile / tiles, count = rows * (tile + 1) / tiles - first;
+        stream_again(sums + first, x + int64_t{first} * stride, stride, count, weights, inputs, ahead);
+      }
+      return;
+    }
+  }
   constexpr int kMostStretch = 768;
   alignas(64) BFloat plain[kMostStretch * kPanel];
-  const int stretch = rows > 32 ? kMostStretch : 192, size = reinterpret_cast<const CompactHeader*>(weights)->size;
-  Lookahead ahead{reinterpret_cast<uintptr_t>(weights + inputs * kPanel), ceil_div(size, passes_for(rows) * inputs)};
+  const int stretch = rows > 32 ? kMostStretch : 192;
+  Lookahead ahead{next_panel, ceil_div(size, passes_for(rows) * inputs)};
   CompactPanel panel(weights);
   for (int start = 0; start < inputs; start += stretch) {
     const int depth = std::min(stretch, inputs - start);
