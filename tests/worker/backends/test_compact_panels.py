@@ -51,7 +51,7 @@ def multiply(backend, matrix, x):
     seed=st.integers(0, 1 << 30),
     width=st.integers(1, 70) | st.just(300),
     inputs=st.sampled_from([3, 8, 62, 64, 196, 800]),
-    rows=st.sampled_from([1, 2, 3, 4, 5, 8, 9, 17, 40]),
+    rows=st.sampled_from([1, 2, 3, 4, 5, 8, 9, 13, 17, 23, 25, 40]),
     gated=st.booleans(),
     scale=st.sampled_from([0, 1e-37, 0.02, 1e4]),
     outliers=st.sampled_from([0, 0.002, 0.01, 1]),
