@@ -5,7 +5,6 @@ They take turns, one at a time, with the model in the hub's cache and the hub ou
 
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from typing import NamedTuple
 import psutil
 import uvloop
 
+from tests.support.servers import free_port
 from tokenyard.cli.clients.bench import measure
 from tokenyard.cli.clients.client_settings import BenchSettings, TargetSettings
 from tokenyard.common.units import format_bytes
@@ -56,8 +56,7 @@ def rows(turns: int, serve_flags: Sequence[str]) -> Iterator[Row]:
 
 
 def _live(command: list[str]) -> _Life:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     url, start = f"http://127.0.0.1:{port}/v1", time.perf_counter()
     command, env = [*command, "--host=127.0.0.1", f"--port={port}"], os.environ | {"HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log, env=env) as process:

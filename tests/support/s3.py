@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import os
-import socket
 import subprocess
 import tempfile
 import threading
@@ -16,7 +15,7 @@ import botocore.config
 import botocore.exceptions
 
 from tests.support.programs import need
-from tests.support.servers import wait_for
+from tests.support.servers import free_port, wait_for
 
 KEY, SECRET = "TESTKEY", "a-secret-that-is-never-shown"
 STRANGER = "NOACCESSKEY"  # Known to the server, with the same secret, and allowed nothing here.
@@ -71,8 +70,7 @@ class Store:
 def seaweedfs():
     """A `Store` with one bucket. Until the server is 15 s old, uploads wait."""
     weed, names = need("weed"), [f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
-    with contextlib.ExitStack() as probes:
-        ports = {name: probes.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in names}
+    ports = {name: free_port() for name in names}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}

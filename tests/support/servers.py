@@ -1,5 +1,6 @@
 """Real `tokenyard` processes, on free loopback ports."""
 
+import atexit
 import contextlib
 import functools
 import http.client
@@ -21,6 +22,7 @@ from tokenyard.protocol import inference_pb2_grpc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 120
+_SPARE_PORTS = range(20000, 29000)  # Below those that the kernel gives to connections, and to listeners on port 0.
 
 
 def wait_for(condition, what):
@@ -32,8 +34,16 @@ def wait_for(condition, what):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A TCP port that stays free: no other call gives it, in any process, for as long as this one lives."""
+    for port in _SPARE_PORTS:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+            # The UDP port of the same number is the claim on it.
+            attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            atexit.register(attempt.pop_all().close)
+            return port
+    raise OSError(f"no port is free in {_SPARE_PORTS}")
 
 
 def has_ended(process):
