@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tokenyard.common.host import usable_cores
+from tokenyard.worker.backends.cpu.native import supported_instruction_sets
 
 from . import latency_plot, versus_transformers
 from .limits import Limits, measure_machine
@@ -64,7 +65,8 @@ def _rows(parts: list[str], limits: Limits, turns: int | None, serve_flags: list
 
 def _processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), os.uname().machine)
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), os.uname().machine)
+    return ", ".join([name, *supported_instruction_sets()[:1]])
 
 
 def main() -> None:
