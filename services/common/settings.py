@@ -11,6 +11,7 @@ from typing import Any
 
 from .errors import Diagnosis
 from .loader_options import LoaderOptions, parse_loader_options
+from .request_limits import DEFAULT_MAX_LOGPROBS, MAX_LOGPROBS
 from .speculation_options import SpeculationOptions, parse_speculation_options, resolve_speculation
 from .units import parse_count
 
@@ -96,6 +97,12 @@ def parse_seed(text: str) -> int:
     if not re.fullmatch(r"\s*-?[0-9]{1,18}\s*", text):
         raise ValueError("it must be a whole number, of at most 18 digits")
     return int(text)
+
+
+def parse_max_logprobs(text: str) -> int:
+    if not re.fullmatch(r"\s*(-1|[0-9]{1,18})\s*", text):
+        raise ValueError("it must be a whole number from 0 up, or -1")
+    return MAX_LOGPROBS if int(text) == -1 else min(int(text), MAX_LOGPROBS)
 
 
 def _host() -> Any:
@@ -242,7 +249,15 @@ class WorkerSettings(HubSettings):
         "and anything else is a folder that holds such a file.",
     )
     override_generation_config: str | None = setting(
-        None, "A JSON object, whose keys replace those of generation_config.json.", parse_object
+        None,
+        "A JSON object, whose keys replace those of generation_config.json. `max_new_tokens` caps every answer.",
+        parse_object,
+    )
+    max_logprobs: int = setting(
+        DEFAULT_MAX_LOGPROBS,
+        f"The most alternatives that a request may ask for with each logprob. -1, or anything above {MAX_LOGPROBS:,}, "
+        "stands for that many.",
+        parse_max_logprobs,
     )
     config_format: str = setting(
         "auto",
@@ -252,10 +267,10 @@ class WorkerSettings(HubSettings):
     )
     load_format: str = setting(
         "auto",
-        "`safetensors` reads model*.safetensors, and `mistral` reads consolidated*.safetensors. `auto` and "
-        "`runai_streamer` take whichever there is; of both, those that go with the config. `dummy` reads no "
-        "checkpoint and makes the weights random, for benchmarks from a config alone.",
-        choices=("auto", "safetensors", "mistral", "runai_streamer", "dummy"),
+        "`safetensors` reads model*.safetensors, `mistral` reads consolidated*.safetensors, and `pt` reads "
+        "pytorch_model*.bin. `auto` and `runai_streamer` take whichever there is; of several, the safetensors that go "
+        "with the config. `dummy` reads no checkpoint and makes the weights random, for benchmarks from a config alone.",
+        choices=("auto", "safetensors", "mistral", "pt", "runai_streamer", "dummy"),
         aliases={"hf": "safetensors", "fastsafetensors": "safetensors"},
     )
     model_loader_extra_config: LoaderOptions | None = setting(  # noqa: RUF009
@@ -335,6 +350,11 @@ class RouterSettings(SharedSettings):
     max_queued_requests: int = setting(
         4096, "How many requests may wait for each model's workers. Any more are refused at once.", parse_count
     )
+    scheduling_policy: str = setting(
+        "priority",
+        "`priority` orders requests by their `priority`, and then by age. `fcfs` ignores that field.",
+        choices=("priority", "fcfs"),
+    )
     placement: str = setting(
         "cache",
         "How a worker is chosen: by cached prefix and load, or in turn.",
@@ -357,6 +377,9 @@ class RouterSettings(SharedSettings):
     )
     allowed_local_media_path: str | None = setting(None, "A folder whose images requests may name by file: URLs.")
     enable_log_requests: bool = setting(False, "Log a line for each request: its outcome, counts and times.")
+    enable_request_id_headers: bool = setting(
+        False, "Give every HTTP response an X-Request-Id header: the request's own, or else a new one."
+    )
     skip_tokenizer_init: bool = setting(
         False, "Serve without a tokenizer. Prompts must be token ids, and answers have token ids and no text."
     )

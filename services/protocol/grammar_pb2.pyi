@@ -6,14 +6,36 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Constraints(_message.Message):
-    __slots__ = ("grammar", "starts_after", "bad_words")
+    __slots__ = ("grammar", "starts_after", "bad_words", "thinking_budget")
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     STARTS_AFTER_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    THINKING_BUDGET_FIELD_NUMBER: _ClassVar[int]
     grammar: str
     starts_after: bytes
     bad_words: _containers.RepeatedCompositeFieldContainer[TokenRun]
-    def __init__(self, grammar: _Optional[str] = ..., starts_after: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[_Union[TokenRun, _Mapping]]] = ...) -> None: ...
+    thinking_budget: ThinkingBudget
+    def __init__(self, grammar: _Optional[str] = ..., starts_after: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[_Union[TokenRun, _Mapping]]] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ...) -> None: ...
+
+class ThinkingBudget(_message.Message):
+    __slots__ = ("tokens", "markers", "end_ids")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MARKERS_FIELD_NUMBER: _ClassVar[int]
+    END_IDS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    markers: ReasoningMarkers
+    end_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[int] = ..., markers: _Optional[_Union[ReasoningMarkers, _Mapping]] = ..., end_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReasoningMarkers(_message.Message):
+    __slots__ = ("is_open", "start", "ends")
+    IS_OPEN_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    is_open: bool
+    start: bytes
+    ends: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, is_open: bool = ..., start: _Optional[bytes] = ..., ends: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class TokenRun(_message.Message):
     __slots__ = ("token_ids",)

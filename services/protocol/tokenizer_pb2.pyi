@@ -89,7 +89,7 @@ class TokenizerInfo(_message.Message):
     def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
-    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens")
+    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens", "starts_text")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TAIL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class OpenAnswer(_message.Message):
     PARSING_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_SEED_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_TEXT_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     stop: _containers.RepeatedScalarFieldContainer[str]
@@ -112,7 +113,8 @@ class OpenAnswer(_message.Message):
     parsing: Parsing
     call_id_seed: int
     min_tokens: int
-    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ...) -> None: ...
+    starts_text: bool
+    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., starts_text: bool = ...) -> None: ...
 
 class TokenFrame(_message.Message):
     __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell", "cut_short")
@@ -135,7 +137,7 @@ class TokenFrame(_message.Message):
     def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TextFrame(_message.Message):
-    __slots__ = ("info", "texts", "stopped", "spellings", "leaving", "parsed")
+    __slots__ = ("info", "texts", "stopped", "spellings", "leaving", "parsed", "stop_strings", "reasoning_tokens")
     class StoppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,19 +152,37 @@ class TextFrame(_message.Message):
         key: int
         value: Parsed
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Parsed, _Mapping]] = ...) -> None: ...
+    class StopStringsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class ReasoningTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     SPELLINGS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     PARSED_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     info: TokenizerInfo
     texts: _containers.RepeatedScalarFieldContainer[str]
     stopped: _containers.ScalarMap[int, int]
     spellings: _containers.RepeatedScalarFieldContainer[bytes]
     leaving: bool
     parsed: _containers.MessageMap[int, Parsed]
-    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ..., parsed: _Optional[_Mapping[int, Parsed]] = ...) -> None: ...
+    stop_strings: _containers.ScalarMap[int, str]
+    reasoning_tokens: _containers.ScalarMap[int, int]
+    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ..., parsed: _Optional[_Mapping[int, Parsed]] = ..., stop_strings: _Optional[_Mapping[int, str]] = ..., reasoning_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Parsed(_message.Message):
     __slots__ = ("reasoning", "tool_calls", "ends_with_calls")

@@ -14,18 +14,22 @@ class PutImageResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source")
+    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: _inference_pb2.GetModelInfoResponse
     block_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     default_sampling: _common_pb2.Sampling
     source: str
-    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ...) -> None: ...
+    max_logprobs: int
+    max_new_tokens: int
+    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
     __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "trial_tokens", "traceparent", "constraints", "image_places")
