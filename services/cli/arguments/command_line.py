@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ...common.errors import Diagnosis, Problems, encodable, quoted
 from . import flags
 from .spellings import normalize
-from .vllm_flags import add_foreign_flags, judge
+from .vllm_flags import add_foreign_flags, foreign_flags, judge
 
 _WHERE = "reading the command line"
 
@@ -76,10 +76,11 @@ def read_command_line(
         about = "A hub name, a folder or s3://BUCKET/PREFIX."
         parser.add_argument("positional_model", nargs="?", metavar="MODEL", help=about)
         parser.add_argument("--model", help="The same as MODEL.")
+    foreign = foreign_flags({name for each in settings for name, _, _ in flags.declared(each)}) if like_vllm else []
     if like_vllm:
         about = "A YAML file of flags. The command line overrides it."
         parser.add_argument("--config", action="append", metavar="FILE", help=about)
-        add_foreign_flags(parser)
+        add_foreign_flags(parser, foreign)
     flags.add_flags(parser, *settings)
     for argument in arguments:
         _check_utf8(argument)
@@ -102,7 +103,7 @@ def read_command_line(
     if like_vllm:  # There, this is how a script leaves a flag out.
         parsed = argparse.Namespace(**{name: None if each == "None" else each for name, each in vars(parsed).items()})
     values: list[Any] = [flags.read(parsed, each, lambda why: problems.add(parser.fault(why))) for each in settings]
-    notices = judge(parsed, problems) if like_vllm else []
+    notices = judge(parsed, foreign, problems)
     problems.raise_any()
     return CommandLine([*models, *values], getattr(parsed, "report_fd", None), notices)
 

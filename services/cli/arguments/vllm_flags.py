@@ -1,11 +1,11 @@
 """The flags of `vllm serve` that are not settings here. Each gets a notice or a refusal."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ...common.errors import Diagnosis, Problems, quoted
-from .vllm_table import CHANGES_NOTHING, REFUSED, Group
+from .vllm_table import CHANGES_NOTHING, FOR_THE_ROUTER, REFUSED, Group
 
 
 class ForeignFlag(NamedTuple):
@@ -30,8 +30,13 @@ def flags_of(groups: Sequence[Group]) -> Iterator[ForeignFlag]:
             yield ForeignFlag(f"--{name}", short, takes + "*" * several, harmless, group)
 
 
-def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
-    for flag in flags_of((*CHANGES_NOTHING, *REFUSED)):
+def foreign_flags(settings: Container[str]) -> list[ForeignFlag]:
+    """Those of the table that are not among a command's settings."""
+    return [flag for flag in flags_of((*CHANGES_NOTHING, FOR_THE_ROUTER, *REFUSED)) if flag.name not in settings]
+
+
+def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Sequence[ForeignFlag]) -> None:
+    for flag in foreign:
         names = filter(None, (flag.name, flag.short))
         if flag.takes:
             parser.add_argument(*names, nargs="+" if flag.takes == "=*" else None, help=argparse.SUPPRESS)
@@ -39,10 +44,10 @@ def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(*names, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
 
 
-def judge(parsed: argparse.Namespace, problems: Problems) -> list[str]:
+def judge(parsed: argparse.Namespace, foreign: Sequence[ForeignFlag], problems: Problems) -> list[str]:
     """Return a notice for each group of flags that were given and change nothing."""
     idle: dict[str, list[str]] = {}
-    for flag in flags_of((*CHANGES_NOTHING, *REFUSED)):
+    for flag in foreign:
         if (value := getattr(parsed, flag.dest, None)) is None:
             continue
         if flag.group in REFUSED and value is not False and value not in flag.harmless:

@@ -17,14 +17,14 @@ class Group(NamedTuple):
 WORKS = """
     allowed-local-media-path allowed-media-domains allowed-origins api-key chat-template config config-format
     data-parallel-rank data-parallel-size default-chat-template-kwargs device distributed-timeout-seconds download-dir
-    dtype enable-auto-tool-choice enable-expert-parallel enable-log-requests enable-prefix-caching enforce-eager
-    generation-config gpu-memory-utilization grpc-port headless hf-overrides hf-token host kv-cache-memory-bytes
-    limit-mm-per-prompt load-format master-addr master-port max-model-len max-num-batched-tokens max-num-seqs
-    mm-processor-kwargs model model-impl model-loader-extra-config nnodes node-rank num-gpu-blocks-override
-    otlp-traces-endpoint override-generation-config pipeline-parallel-size port quantization reasoning-parser revision
-    seed served-model-name shutdown-timeout skip-tokenizer-init spec-method spec-model spec-tokens speculative-config
-    ssl-certfile ssl-keyfile tensor-parallel-size tokenizer tokenizer-mode tokenizer-revision tool-call-parser
-    trust-remote-code
+    dtype enable-auto-tool-choice enable-expert-parallel enable-log-requests enable-prefix-caching
+    enable-request-id-headers enforce-eager generation-config gpu-memory-utilization grpc-port headless hf-overrides
+    hf-token host kv-cache-memory-bytes limit-mm-per-prompt load-format master-addr master-port max-logprobs
+    max-model-len max-num-batched-tokens max-num-seqs mm-processor-kwargs model model-impl model-loader-extra-config
+    nnodes node-rank num-gpu-blocks-override otlp-traces-endpoint override-generation-config pipeline-parallel-size port
+    quantization reasoning-parser revision scheduling-policy seed served-model-name shutdown-timeout skip-tokenizer-init
+    spec-method spec-model spec-tokens speculative-config ssl-certfile ssl-keyfile tensor-parallel-size tokenizer
+    tokenizer-mode tokenizer-revision tool-call-parser trust-remote-code
 """
 RENAMED = {
     "--disable-log-requests": "--no-enable-log-requests",
@@ -65,7 +65,6 @@ CHANGES_NOTHING = (
         "max-long-partial-prefills=",
         "prompts are always fed in chunks, of up to --max-num-batched-tokens",
     ),
-    Group("scheduling-policy=", "requests go by their `priority`, and then by age"),
     Group("max-num-queued-tokens=", "the queue is bounded by --max-queued-requests"),
     Group(
         "speculative-disable-by-batch-size= speculative-max-model-len= spec-decoding-acceptance-method=",
@@ -120,10 +119,9 @@ CHANGES_NOTHING = (
         "/metrics and the traces have one set of contents",
     ),
     Group("enable-prompt-tokens-details", "usage always counts cached tokens"),
-    Group("max-logprobs=", "a request may ask for up to 20"),
     Group(
         "disable-fastapi-docs enable-offline-docs h11-max-incomplete-event-size= h11-max-header-count= "
-        "sse-keep-alive-interval= enable-request-id-headers fingerprint-mode= fingerprint-value=",
+        "sse-keep-alive-interval= fingerprint-mode= fingerprint-value=",
         "the HTTP server has its own headers, limits and /openapi.json",
     ),
     Group(
@@ -155,6 +153,9 @@ CHANGES_NOTHING = (
         "the routes that it is for are not served",
     ),
 )
+
+# Settings of the router that a worker alone takes with a notice, where it refuses the router's others.
+FOR_THE_ROUTER = Group("scheduling-policy= enable-request-id-headers", "the router does that, so give it there")
 
 REFUSED = (
     Group(
