@@ -34,7 +34,8 @@ class AnswerText:
         self._silent_ids = frozenset(() if opened.include_stop_str_in_output else opened.stop_token_ids)
         self._utf8 = _Utf8Decoder("replace")
         self._begun = self._stopped = False
-        for token in opened.prompt_tail:
+        # A new turn continues nothing, so the space that SentencePiece puts before a text's first word is dropped.
+        for token in () if opened.starts_text else opened.prompt_tail:
             self._decode(token)
         longest_stop = max(map(len, opened.stop), default=0)
         if not parser:

@@ -1,11 +1,14 @@
 """JSON that arrives as text, from a request or from a model."""
 
 import json
+import re
 from typing import Any, NoReturn
 
 from ..common.errors import RequestError, brief
 
 _MAX_DEPTH = 100  # Well within what llguidance reads, and what Python does from any depth of its stack.
+_STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)
+_CONTROL_OR_BACKSLASH = re.compile(r"\\\\|\\?[\x00-\x1f]")
 
 
 def dump(value: Any) -> str:
@@ -36,6 +39,16 @@ def load_object(field: str, text: str) -> dict[str, Any]:
         if not (level := [each for values in inner for each in values if isinstance(each, dict | list)]):
             return value
     raise RequestError(field, f"it is nested too deeply: the limit is {_MAX_DEPTH} levels")
+
+
+def escape_controls(text: str) -> str:
+    """JSON, with the raw tabs, newlines and other control characters in its strings escaped."""
+    return _STRING.sub(lambda string: escape_controls_in_string(string[0]), text)
+
+
+def escape_controls_in_string(part: str) -> str:
+    """`part` is not cut after a backslash. One before a raw newline, as in a shell script, stands for itself."""
+    return _CONTROL_OR_BACKSLASH.sub(lambda found: found[0] if found[0] == r"\\" else dump(found[0])[1:-1], part)
 
 
 def kind_of(text: str) -> str | None:

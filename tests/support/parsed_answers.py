@@ -108,7 +108,7 @@ class Language:
     def wander(self, matcher, random):
         """The tokens of a model that writes at random, with a taste for what could confuse a parser."""
         matcher, tokens = matcher.deep_copy(), []
-        tricks = [*MARKERS, "</parameter>", "</invoke>", "null", "12", "\\", "\n", "é🦩"]
+        tricks = [*MARKERS, "</parameter>", "</parameter>\n<", "</invoke>", "null", "12", "\\", "\n", "é🦩"]
         closers = self.encode('"]},<')
         while not (matcher.is_accepting() and (matcher.is_stopped() or random.random() < 0.2)):
             assert len(tokens) < 20_000 and not matcher.is_error(), matcher.get_error()

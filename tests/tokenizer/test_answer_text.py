@@ -1,4 +1,5 @@
 import cProfile
+import itertools
 import pstats
 import shutil
 from importlib import resources
@@ -8,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import SILENT
-from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
+from tokenyard.protocol.tokenizer_pb2 import OpenAnswer, Parsing
 from tokenyard.tokenizer.answer_text import AnswerText
 from tokenyard.tokenizer.loading import load_tokenizer
+from tokenyard.tokenizer.mistral import MistralTokenizer
+from tokenyard.tokenizer.parsing.answer_parser import AnswerParser
 from tokenyard.tokenizer.stop_strings import StopMatcher
 from tokenyard.tokenizer.vocabulary import Vocabulary
 
@@ -65,6 +68,25 @@ def test_with_sentencepiece_prompt_plus_answer_equals_the_ids_decoded_together(s
                 assert prompt + "".join(answer) == vocabulary.decode(tokens, skip)
 
     check()
+
+
+@pytest.mark.parametrize("kind", ["tokenizers", "mistral-common"])
+@pytest.mark.parametrize("stop", [[], [" Oak", "tree!"]])
+def test_with_sentencepiece_a_new_turn_starts_with_no_space_wherever_it_is_replayed(sentencepiece, kind, stop):
+    file = resources.files("mistral_common") / "data/tokenizer.model.v1"
+    vocabulary = Vocabulary(sentencepiece) if kind == "tokenizers" else MistralTokenizer(file)
+    words = [sentencepiece.token_to_id(piece) for piece in ("▁Oak", "▁tree", "▁tree")]
+    tokens, opened = [1, *words], {"prompt_tail": words, "skip_special_tokens": True}
+    assert "".join(stream(vocabulary, tokens, **opened)) == " Oak tree tree"
+    for cut, is_parsed in itertools.product(range(len(tokens)), [False, True]):
+        sent = AnswerText(vocabulary, OpenAnswer(**opened, stop=stop, starts_text=True)).push(tokens[:cut], False)[0]
+        replayed = OpenAnswer(**opened, stop=stop, starts_text=True, replayed_ids=tokens[:cut])
+        moved = AnswerText(vocabulary, replayed, AnswerParser(Parsing(), 0) if is_parsed else None)
+        assert sent + moved.push(tokens[cut:], True)[0] == "Oak tree tree"
+
+
+def test_a_space_that_a_byte_level_model_writes_first_is_kept(byte_level):
+    assert stream(byte_level, COLOURS[-1:], prompt_tail=COLOURS, starts_text=True) == [" gold"]
 
 
 @pytest.mark.parametrize(

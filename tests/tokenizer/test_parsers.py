@@ -3,7 +3,7 @@ import random
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.parsed_answers import MARKERS, closed, language, parse, tool
@@ -87,10 +87,10 @@ NOT_CALLS = [
     ("mistral", "[TOOL_CALLS][]"),
     ("minimax_m2", "<minimax:tool_call>\n<invoke>\n</minimax:tool_call>"),
 ]
-THOUGHTS = ["", "<think>\nHm <tool_call>.\n</think>\n\n", "Hm.</think>\n"]
+THOUGHTS = ["", "<think>\nHm <tool_call>.\n</think>\n\n", "Hm.</think>\n", "<think>Hm."]
 FRAGMENTS = [
     *MARKERS,
-    *'{}[]",:;\\< \n',
+    *'{}[]",:;\\< \n\t\0',
     "</parameter>",
     '<parameter name="days">',
     "</invoke>",
@@ -214,11 +214,111 @@ def test_a_continued_message_says_whether_the_reasoning_is_over(last, is_thinkin
     assert bool(plan.parsing and plan.parsing.is_thinking) == is_thinking
 
 
+def however_cut(how, text, ending=Ending.STOP_TOKEN):
+    whole = parse(how, [text], ending)
+    assert parse(how, list(text), ending) == whole
+    assert all(parse(how, [text[:cut], text[cut:]], ending) == whole for cut in range(0, len(text), 3))
+    return whole
+
+
+@pytest.mark.parametrize("form", PARSERS)
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content", "count"),
+    [
+        ("Hm.\nCALL", "Hm.\n", "", 1),
+        ("CALL\nCALL\n", "", "", 2),
+        ("Hm.CALL\n</think>\n\n", "Hm.", "", 1),
+        ("Hm.CALL</think>\n\nOn it.", "Hm.", "On it.", 1),
+        ("I write OPEN first, so:\nCALL", "I write OPEN first, so:\n", "", 1),
+        ("Not CALL, but CALL", "Not CALL, but ", "", 1),
+        ("Like CALL, but no.</think>No.", "Like CALL, but no.", "No.", 0),
+        ("It starts with OPEN</think>Yes.", "It starts with OPEN", "Yes.", 0),
+        ("A draft: CALL</think>\n\nCALL", "A draft: CALL", "", 1),
+        ("A draft: CALL\n</think>\n\nOn it.\nCALL", "A draft: CALL\n", "On it.", 1),
+        ("Such as OTHER</think>Yes.", "Such as OTHER", "Yes.", 0),
+        ("Such as HALF</think>Yes.", "Such as HALF", "Yes.", 0),
+        ("Such as HALF</think>CALL", "Such as HALF", "", 1),
+    ],
+)
+def test_calls_that_the_reasoning_ends_with_count_and_quoted_ones_do_not(form, text, reasoning, content, count):
+    opener, oslo = FORMATS[form].opener, ("f", {"city": "Oslo"})
+    call, other = (opener + FORMATS[form].write([each]).removeprefix(opener) for each in (oslo, ("other", {})))
+    words = {"CALL": call, "OTHER": other, "OPEN": opener, "HALF": call[: call.index("slo")]}
+    text, reasoning = (re.sub("|".join(words), lambda word: words[word[0]], each) for each in (text, reasoning))
+    joined = however_cut(parsing(form, reasoning_parser="qwen3"), "<think>" + text)
+    assert (joined.reasoning, joined.content, joined.values) == (reasoning, content, [oslo] * count)
+    assert joined.ends_with_calls == bool(count)
+
+
 @pytest.mark.parametrize("name", REASONING_PARSERS)
-def test_a_call_within_the_reasoning_is_only_a_thought(name):
-    call = block(invoke("g"))
-    joined = parse(parsing("minimax_m2", reasoning_parser=name, is_thinking=True), [f"{call}</think>\n\n\n{call}"])
-    assert joined.values == [NOTHING] and call in joined.reasoning + joined.content
+@pytest.mark.parametrize("end", ["", "</think>"])
+def test_every_reasoning_parser_lets_a_call_end_the_reasoning(name, end):
+    joined = however_cut(parsing("minimax_m2", reasoning_parser=name, is_thinking=True), f"Hm{block(invoke('g'))}{end}")
+    assert joined.values == [NOTHING]
+    assert (joined.reasoning, joined.content) == (("", f"<think>Hm{end}") if "append" in name else ("Hm", ""))
+
+
+def test_a_call_in_the_reasoning_that_is_cut_short_keeps_its_arguments():
+    how = parsing("hermes", reasoning_parser="qwen3", is_thinking=True)
+    joined = however_cut(how, f"Hm<tool_call>{F[:-5]}", Ending.LENGTH)
+    assert (joined.reasoning, joined.calls[0][1:], joined.ends_with_calls) == ("Hm", ["f", '{"box":{"w"'], False)
+
+
+def test_a_strict_tool_is_called_only_where_its_grammar_holds():
+    how = Parsing(tools=[tool("g", strict=True)], call_format="hermes", reasoning_parser="qwen3", is_thinking=True)
+    joined = parse(how, [f"<tool_call>{G}</tool_call></think>\n\n"])
+    assert (joined.reasoning, joined.calls) == (f"<tool_call>{G}</tool_call>", [])
+
+
+# Each has a call whose arguments are `ARGUMENTS`, or hold them as `box`.
+RAW_CALLS = [
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"box":\n\tARGUMENTS}}</tool_call>'),
+    ("hermes", '<tool_call>{"arguments": {"box": ARGUMENTS},\n"name": "f"}</tool_call>'),
+    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"box\\": QUOTED}"}</tool_call>'),
+    ("llama3_json", '{"name": "f", "parameters": {"box": ARGUMENTS}}'),
+    ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"box": ARGUMENTS}}]'),
+    ("mistral", '[TOOL_CALLS]f[ARGS]{"box": ARGUMENTS}'),
+    ("minimax_m2", block(invoke("f", box="ARGUMENTS"))),
+    ("list", '[{"name": "f", "arguments": {"box": ARGUMENTS}}]'),
+    ("arguments", '{"box": ARGUMENTS}'),
+]
+
+
+@pytest.mark.parametrize(("form", "text"), RAW_CALLS)
+@settings(max_examples=20)
+@given(st.text('\t\n\r\0\x1f\x7f\\"n {', max_size=8))
+def test_raw_control_characters_in_strings_come_out_escaped(form, text, value):
+    string = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    arguments = f"{{{string}:\n[{string}]}}"
+    text = text.replace("ARGUMENTS", arguments).replace("QUOTED", json.dumps(arguments)[1:-1])
+    joined = parse(parsing(form), [text])
+    assert (joined.values, joined.ends_with_calls) == ([("f", {"box": {value: [value]}})], True)
+    assert parse(parsing(form), list(text)) == joined
+
+
+def test_a_backslash_before_a_raw_newline_is_kept():
+    assert however_cut(parsing("arguments"), '{"city": "ls \\\n -l"}').values == [("f", {"city": "ls \\\n -l"})]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "Close it with </parameter>, always.",
+        "</parameter>",
+        "</parameter></parameter> \n x",
+        'grep <parameter name="zip">',
+        '<list>\n <parameter name="a">1</parameter>\n <parameter name="b">2</parameter>\n </list>',
+    ],
+)
+def test_a_minimax_value_may_hold_the_tag_that_ends_one(value, strict):
+    words, schema = language("text"), closed(city={"type": "string"}, box={"type": "array"}, zip={"type": "string"})
+    plan = words.plan("minimax_m2", tools=[tool("f", schema, strict)])
+    call = ("f", {"city": value, "box": [value.replace('"', "'")[:30]], "zip": value})
+    text = FORMATS["minimax_m2"].write([call])
+    joined = however_cut(plan.parsing, text)
+    assert (joined.values, joined.content, joined.ends_with_calls) == ([call], "", True)
+    assert not strict or words.accepts(plan, text)
 
 
 @pytest.mark.parametrize("form", PARSERS)

@@ -52,5 +52,7 @@ class Lark:
     def text_through(self, marker: str, least: int = 0, most: int | None = None) -> str:
         """Any text of that many characters, and then the marker's first appearance."""
         text = ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        both = f"{self.text_without(marker, text)} {self.marker(marker)}"
-        return both if self.is_token(marker) else self.terminal(both)
+        if self.is_token(marker):
+            return f"{self.terminal(text)} {self.marker(marker)}"
+        # A marker that ends as it starts could otherwise first appear across the end of the text.
+        return self.terminal(f"({text} {literal(marker)}) & ~({ANY_TEXT} {literal(marker)} /(?s:.+)/)")

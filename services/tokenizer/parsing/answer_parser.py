@@ -6,7 +6,8 @@ from ...protocol import tokenizer_pb2
 from .calls import Calls
 from .formats import FORMATS, CallFormat
 from .reader import Malformed, Reader, Reading
-from .reasoning import REASONING_PARSERS
+from .reasoning import REASONING_PARSERS, Reasoning
+from .reasoning_calls import ReasoningCalls
 
 
 class Ending(enum.Enum):
@@ -32,7 +33,7 @@ class AnswerParser:
         self._reader, self._seed = Reader(), call_id_seed
         self._calls = Calls(parsing, self._call_id, self._on_call)
         self._content, self._thought = list[str](), list[str]()
-        self._spaces = ""  # Held back, since whitespace beside a call is not content.
+        self._spaces = list[str]()  # Held back, since whitespace beside a call is not content.
         self._follows_call = self._ends_within_call = self._is_over = False
         self._ending: Ending | None = None
         self._steps = self._read(parsing.is_thinking)
@@ -55,17 +56,32 @@ class AnswerParser:
         return content, None
 
     def _read(self, is_thinking: bool) -> Reading[None]:
-        if self._reasoning:
-            yield from self._reasoning.read(self._reader, is_thinking, self._thought.append, self._content.append)
+        if self._reasoning and (yield from self._reasoning.read_start(self._reader, is_thinking, self._content.append)):
+            yield from self._read_reasoning(self._reasoning)
         if not self._format:
-            yield from self._reader.pour((), self._content.append)
+            yield from self._reader.find((), self._content.append)
             return
         if self._format.may_start_bare:
             yield from self._read_calls(self._format)
-        while (yield from self._reader.pour((self._format.opener,) if self._format.opener else (), self._say)):
+        while (yield from self._reader.find((self._format.opener,) if self._format.opener else (), self._say)):
             yield from self._read_calls(self._format)
         if not self._follows_call:
-            self._content.append(self._spaces)
+            self._content += self._spaces
+
+    def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
+        """Calls that it ends with are put back, to be read as the start of the answer."""
+        reader, think, calls = self._reader, (self._thought if reasoning.splits else self._content).append, ""
+        if self._format and self._format.opener:
+            watcher = ReasoningCalls(self._format, self._calls.tools, think)
+            is_closed = yield from reader.find((reasoning.end,), watcher.push)
+            calls = watcher.finish(bool(is_closed))
+            if calls and (yield from reader.look_ahead(reader.find((self._format.opener,)))):
+                think(calls)  # They were a draft of the calls that follow. To return both would run a tool twice.
+                calls = ""
+        else:
+            yield from reader.find((reasoning.end,), think)
+        yield from reasoning.read_end(reader, self._content.append)
+        reader.put_back(calls)
 
     def _read_calls(self, form: CallFormat) -> Reading[None]:
         try:
@@ -80,12 +96,12 @@ class AnswerParser:
 
     def _say(self, text: str) -> None:
         if words := text.rstrip():
-            self._content += (self._spaces, words)
-            self._spaces, self._follows_call = "", False
-        self._spaces += text[len(words) :]
+            self._content += (*self._spaces, words)
+            self._spaces, self._follows_call = [], False
+        self._spaces.append(text[len(words) :])
 
     def _on_call(self) -> None:
-        self._spaces, self._follows_call = "", True
+        self._spaces, self._follows_call = [], True
 
     def _call_id(self, index: int) -> str:
         assert self._format

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
+from ..json_text import escape_controls, escape_controls_in_string
+
 _T = TypeVar("_T")
 # It yields when it needs more text.
 Reading: TypeAlias = Generator[None, None, _T]
@@ -23,20 +25,49 @@ class Malformed(Exception):
 class Reader:
     """Each method waits exactly until the text decides its result, so no result depends on where pieces were cut.
 
-    Text that is read is kept until it is committed or goes to a sink. Nothing is ever read twice.
+    Text that is read is kept until it is committed or goes to a sink. A new piece neither copies nor scans it, so the
+    cost is linear however long a method waits.
     """
 
-    def __init__(self) -> None:
-        self.ended = False
-        self._text, self._kept, self._at = "", 0, 0
+    def __init__(self, on_commit: Sink | None = None) -> None:
+        self.ended, self._on_commit = False, on_commit
+        self._text, self._from, self._at = "", 0, 0
+        self._kept: list[str] = []  # What has been read and not committed is these, and then `_text[_from:_at]`.
 
     def feed(self, text: str) -> None:
-        self._text, self._kept, self._at = self._text[self._kept :] + text, 0, self._at - self._kept
+        self._mark()
+        self._text, self._from, self._at = self._text[self._at :] + text, 0, 0
+
+    def put_back(self, text: str) -> None:
+        """Make it the next to be read."""
+        self._mark()
+        self._text, self._from, self._at = text + self._text[self._at :], 0, 0
 
     def commit(self) -> str:
         """Let go of what has been read, and return it."""
-        text, self._kept = self._text[self._kept : self._at], self._at
+        text = self._since(0)
+        self._kept.clear()
+        if self._on_commit:
+            self._on_commit(text)
         return text
+
+    def text_of(self, reading: Reading[object]) -> Reading[str]:
+        """The text that `reading` reads. It must commit none."""
+        start = self._mark()
+        yield from reading
+        return self._since(start)
+
+    def look_ahead(self, reading: Reading[_T]) -> Reading[_T]:
+        """The result of `reading`, whose text stays unread. It must commit none."""
+        start = self._mark()
+        result = yield from reading
+        text = self._since(start)
+        del self._kept[start:]
+        if len(text) <= self._at:  # Putting it back would copy all that follows, which in a replay is the whole answer.
+            self._from = self._at = self._at - len(text)
+        else:
+            self.put_back(text)
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character, or none at the end."""
@@ -44,11 +75,17 @@ class Reader:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, literal: str) -> Reading[bool]:
-        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
-            if self.ended or not literal.startswith(ahead):
-                return False
+    def faces(self, literal: str) -> Reading[bool]:
+        """Whether it comes next, as far as the text goes: an answer that ends early may have only its start."""
+        while literal.startswith(ahead := self._text[self._at : self._at + len(literal)]):
+            if self.ended or ahead == literal:
+                return True
             yield
+        return False
+
+    def take(self, literal: str) -> Reading[bool]:
+        if not ((yield from self.faces(literal)) and self._text.startswith(literal, self._at)):
+            return False
         self._at += len(literal)
         return True
 
@@ -68,45 +105,50 @@ class Reader:
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """The longest run of a class of characters."""
-        start = self._at - self._kept
-        yield from self._pass(characters, None)
-        return self._since(start)
+        return (yield from self.text_of(self._pass(characters, None)))
 
-    def pour(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Give `sink` all up to the first marker. Return that, unread, or nothing at the end."""
-        return (yield from self._find(markers, sink))
-
-    def until(self, marker: str) -> Reading[str]:
-        """The text before a marker that must come. The marker stays unread."""
-        start = self._at - self._kept
-        if not (yield from self._find((marker,), None)):
-            raise Malformed
-        return self._since(start)
+    def find(self, markers: tuple[str, ...], sink: Sink | None = None) -> Reading[str]:
+        """Read up to the first marker, for `sink` if there is one. Return the marker, unread, or nothing at the end."""
+        pattern = _markers_or_their_starts(markers)
+        while True:
+            match = pattern.search(self._text, self._at)
+            found = match[0] if match and match[0] in markers else ""
+            self._at = match.start() if match and (found or not self.ended) else len(self._text)
+            self._drain(sink)
+            if found or self.ended:
+                return found
+            yield
 
     def json_value(self, sink: Sink | None = None) -> Reading[str]:
         """As much as would be one JSON value, going by its quotes and brackets. It may not be valid.
 
-        A "<" outside a string is taken for the model's next tag, so a missing bracket swallows no later call.
+        Raw control characters in its strings come out escaped. A "<" outside a string is taken for the model's next
+        tag, so a missing bracket swallows no later call.
         """
         if (yield from self.spaces()) not in ('"', "{", "["):
             return (yield from self.run(_SCALAR))
-        start, depth, poured = self._at - self._kept, 0, list[str]()
+        if not sink:
+            return escape_controls((yield from self.text_of(self._nested(None, None))))
+        parts = list[str]()
 
-        def note(text: str) -> None:
-            poured.append(text)
-            if sink:
-                sink(text)
+        def send(text: str) -> None:
+            parts.append(text)
+            sink(text)
 
-        outlet = note if sink else None
+        yield from self._nested(send, lambda text: send(escape_controls_in_string(text)))
+        return "".join(parts)
+
+    def _nested(self, sink: Sink | None, string_sink: Sink | None) -> Reading[None]:
+        depth = 0
         while (char := (yield from self.peek())) not in ("", "<"):
             self._at += 1
             if char == '"':
-                yield from self._string(outlet)
+                yield from self._string(string_sink)
             depth += (char in "{[") - (char in "}]")
             if depth == 0:
-                self._drain(outlet)
-                return "".join(poured) if sink else self._since(start)
-            yield from self._pass(_IN_STRUCTURE, outlet)
+                self._drain(sink)
+                return
+            yield from self._pass(_IN_STRUCTURE, sink)
         raise Malformed
 
     def _string(self, sink: Sink | None) -> Reading[None]:
@@ -131,23 +173,20 @@ class Reader:
         self._drain(sink)
         return self._at
 
-    def _find(self, markers: tuple[str, ...], sink: Sink | None) -> Reading[str]:
-        pattern = _markers_or_their_starts(markers)
-        while True:
-            match = pattern.search(self._text, self._at)
-            found = match[0] if match and match[0] in markers else ""
-            self._at = match.start() if match and (found or not self.ended) else len(self._text)
-            self._drain(sink)
-            if found or self.ended:
-                return found
-            yield
-
     def _drain(self, sink: Sink | None) -> None:
-        if sink and self._at > self._kept:
-            sink(self.commit())
+        if sink and (text := self.commit()):
+            sink(text)
+
+    def _mark(self) -> int:
+        """The place that has been reached, for `_since`. It holds until the next commit."""
+        if self._at > self._from:
+            self._kept.append(self._text[self._from : self._at])
+            self._from = self._at
+        return len(self._kept)
 
     def _since(self, start: int) -> str:
-        return self._text[self._kept + start : self._at]
+        self._mark()
+        return "".join(self._kept[start:])
 
 
 @functools.cache

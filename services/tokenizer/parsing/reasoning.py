@@ -28,14 +28,17 @@ class Reasoning:
     def is_opened_by(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.start)
 
-    def read(self, reader: Reader, is_thinking: bool, think: Sink, say: Sink) -> Reading[None]:
+    def read_start(self, reader: Reader, is_thinking: bool, say: Sink) -> Reading[bool]:
+        """Whether reasoning follows."""
         if (yield from reader.take_word(self.start)):
             reader.commit()
         elif not is_thinking:
-            return
+            return False
         if not self.splits:
             say(self.start)
-        yield from reader.pour((self.end,), think if self.splits else say)
+        return True
+
+    def read_end(self, reader: Reader, say: Sink) -> Reading[None]:
         yield from reader.take(self.end)
         if self.splits:
             for newline in GAP:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...grammars.lark import Lark, literal
-from ...json_text import dump, kind_of, load
+from ...json_text import dump, escape_controls, kind_of, load
 from ..calls import Calls
 from ..reader import Malformed, Reader, Reading
 from .base import Function
@@ -98,7 +98,7 @@ def _unquote(text: str) -> str:
 def _as_object(text: str) -> str:
     """Some models write the arguments as a string that holds them, as OpenAI's API does."""
     if text.startswith('"'):
-        text = _unquote(text)
+        text = escape_controls(_unquote(text))
     if kind_of(text) != "object":
         raise Malformed
     return text

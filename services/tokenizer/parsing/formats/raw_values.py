@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...grammars.lark import Lark, literal
-from ...json_text import dump, kind_of, kind_of_value
+from ...json_text import dump, escape_controls, kind_of, kind_of_value
 
 _DEFINITIONS = {"$defs", "definitions"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -16,7 +16,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 def as_json(text: str, kinds: set[str]) -> str:
     """A value that is none of the kinds stays a string, so that nothing is lost."""
-    value = text.strip()
+    value = escape_controls(text.strip())
     if "string" not in kinds:
         value = _PYTHON_WORDS.get(value, value)
     kind = kind_of(value)
@@ -85,7 +85,7 @@ class Parameters:
     def _is_raw(self, schema: dict[str, Any]) -> bool:
         keywords = schema.keys() - _NOTES
         if values := _values(schema):
-            is_text = all(isinstance(value, str) and self._end not in value for value in values)
+            is_text = all(isinstance(value, str) and self._end not in value + self._end[:-1] for value in values)
             return is_text and len(keywords - {"type"}) == 1 and schema.get("type", "string") == "string"
         if schema.get("type") == "null":
             return keywords == {"type"}
