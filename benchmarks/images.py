@@ -9,10 +9,8 @@ import io
 import json
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import openai
 import torch
 import transformers
@@ -22,6 +20,7 @@ from tests.support.image_models import SMOLVLM, load_smolvlm_processor
 from tests.support.pictures import noise, openai_turn, saved
 from tokenyard.common.host import usable_cores
 
+from .downloads import download
 from .local_server import local_server
 
 _FIRST, _SECOND = "What is in this picture?", "Which colour is there most of?"
@@ -50,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-dtype", default="float32", help="bfloat16 is faster only with AMX or AVX512-BF16")
     arguments = parser.parse_args()
-    folder = Path(huggingface_hub.snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors"]))
+    folder = download(SMOLVLM)
     kwargs = {"size": {"longest_edge": arguments.edge}}
     torch.set_num_threads(usable_cores())
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=arguments.peer_dtype)

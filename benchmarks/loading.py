@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import huggingface_hub
 import numpy as np
 
 from tests.support.engines import load
 from tests.support.s3 import BUCKET, Store, aws_environment, seaweedfs
 from tests.support.servers import SMOL, free_port
 from tokenyard.worker import native
+
+from .downloads import download
 
 _TARGET = 0.8
 _THREADS, _RANGE_BYTES, _PIECE_BYTES = 16, 8 << 20, 1 << 20
@@ -107,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, rounds = Path(arguments.model), arguments.rounds
     if not folder.is_dir():
-        folder = Path(huggingface_hub.snapshot_download(arguments.model, allow_patterns=["*.json", "*.safetensors"]))
+        folder = download(arguments.model)
     files = sorted(folder.glob("*.safetensors"))
     _compare("disk", str(folder), files, _from_disk, rounds, cold=True)
     _compare("disk, in the page cache", str(folder), files, _from_disk, rounds)

@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import huggingface_hub
-
 from tests.support.engines import generate, load
 from tests.support.quantized import quantize
 from tests.support.servers import SMOL, Processes
+
+from .downloads import download
 
 _FORMATS = {
     "GPTQ, 4 bits in groups of 64": ("gptq", {"group_size": 64}),
@@ -40,7 +40,7 @@ def _without_weights(folder: Path, scratch: Path) -> int:
 
 
 def main() -> None:
-    plain = Path(huggingface_hub.snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"]))
+    plain = download(SMOL)
     with tempfile.TemporaryDirectory() as scratch:
         folders = {"bfloat16": plain}
         for index, (name, (kind, options)) in enumerate(_FORMATS.items()):

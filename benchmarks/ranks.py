@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-
 from tests.support.engines import load, make_sequence, run
 from tests.support.ranks import run_group
 from tokenyard.worker import native
 from tokenyard.worker.backends.cpu.recording import Program
+
+from .downloads import download
 
 _SETTINGS = {"device": "cpu", "cpu_threads": 1, "max_model_len": 2048, "enable_prefix_caching": False}
 _LAYOUTS = {
@@ -84,7 +84,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name, with 30 layers")
-    folder = huggingface_hub.snapshot_download(parser.parse_args().model, allow_patterns=["*.json", "*.safetensors"])
+    folder = str(download(parser.parse_args().model))
     alone = [tokens / (end - start) for start, end, tokens in _generate(load(folder, **_SETTINGS))]
     print(f"One rank: {alone[0]:.0f} tokens/s on one stream, and {alone[1]:.0f} on {_STREAMS}\n")
     print(f"| Layout | Worst peak against a rank's share | One stream | {_STREAMS} streams | Both stages at work |")

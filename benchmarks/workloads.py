@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub.utils
 
+from .downloads import download
 from .limits import Limits
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
@@ -15,7 +16,7 @@ MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 @functools.cache
 def model_folder() -> Path:
     huggingface_hub.utils.disable_progress_bars()
-    return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+    return download(MODEL, ["*.json", "model.safetensors", "merges.txt"])
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,13 @@
-import functools
 import gc
 import os
 import shutil
 import signal
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import edit_json, write_checkpoint
-from tests.support.programs import absent
+from tests.support.published import published
 from tests.support.scripted import KEY, write_scripted
 from tests.support.servers import SMOL, Processes
 
@@ -30,16 +27,7 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def smol():
-    """The folder of SmolLM2-135M-Instruct, downloaded if it is not in the hub's cache."""
-    download = functools.partial(huggingface_hub.snapshot_download, SMOL, allow_patterns=["*.json", "*.safetensors"])
-    for local_files_only in (True, False):
-        try:
-            folder = Path(download(local_files_only=local_files_only))
-        except OSError:
-            continue
-        if all((folder / name).exists() for name in ("model.safetensors", "tokenizer.json")):
-            return folder
-    absent(SMOL)
+    return published(SMOL)
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,13 @@
 """The real SmolVLM-256M-Instruct, through `tokenyard serve`. Each picture is one slice, which takes seconds."""
 
-import functools
 import re
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 
 from tests.support.image_models import SMOLVLM, load_image_oracle, load_smolvlm_processor
 from tests.support.pictures import openai_turn, shape
-from tests.support.programs import absent
+from tests.support.published import published
 from tests.support.servers import Processes
 
 QUESTION = "What colour and what shape is this?"
@@ -18,16 +15,7 @@ QUESTION = "What colour and what shape is this?"
 
 @pytest.fixture(scope="module")
 def folder():
-    patterns = ["*.json", "*.safetensors"]
-    download = functools.partial(huggingface_hub.snapshot_download, SMOLVLM, allow_patterns=patterns)
-    for local_files_only in (True, False):
-        try:
-            folder = Path(download(local_files_only=local_files_only))
-        except OSError:
-            continue
-        if all((folder / name).exists() for name in ("model.safetensors", "tokenizer.json", "chat_template.json")):
-            return folder
-    absent(SMOLVLM)
+    return published(SMOLVLM, ("model.safetensors", "tokenizer.json", "chat_template.json"))
 
 
 @pytest.fixture(scope="module")
