@@ -1,7 +1,8 @@
-"""Opens a model's tokenizer: through transformers, which knows each family's quirks, or through mistral-common."""
+"""Opens a model's tokenizer: through transformers, or through mistral-common."""
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import Diagnosis, brief
+from ..common.errors import Diagnosis, as_notice, brief
 from ..common.remote_code import remote_class
 from ..common.reporter import Reporter
 from ..common.settings import TokenizerSettings
@@ -19,8 +20,11 @@ from . import mistral
 from .given_template import decode_text, read_template
 
 _SENTENCEPIECE = "tokenizer.model"
-_VOCABULARIES = ("tokenizer.json", _SENTENCEPIECE, "vocab.json")
+_WHOLE = "tokenizer.json"
+_VOCABULARIES = (_WHOLE, _SENTENCEPIECE, "vocab.json")
 _JSON_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_NAMES_THE_CLASS = ("model_type", "tokenizer_class")  # All that a tokenizer needs of config.json.
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _TEMPLATE = "chat_template.jinja"
 
 
@@ -44,7 +48,13 @@ def load_tokenizer(
     """One of transformers' tokenizers, or a `MistralTokenizer`."""
     settings = settings or TokenizerSettings()
     template = settings.chat_template and read_template(settings.chat_template)
-    tokenizer = _load(source or open_tokenizer_source(model, reporter, settings), settings)
+    source = source or open_tokenizer_source(model, reporter, settings)
+    tokenizer = _load(source, settings)
+    if not isinstance(tokenizer, mistral.MistralTokenizer):
+        try:
+            _take_tekkens_pattern(tokenizer.backend_tokenizer, source)
+        except Diagnosis as unread:
+            reporter.notice(as_notice(unread.message), "warning")
     if template and isinstance(tokenizer, mistral.MistralTokenizer):
         raise Diagnosis(
             "cannot use --chat-template with Mistral's tokenizer",
@@ -91,12 +101,16 @@ def _load_mistral(source: ModelSource) -> mistral.MistralTokenizer:
 
 
 def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile], trusted: bool) -> Any:
-    from transformers import AutoTokenizer
+    """A family's class in transformers would replace the rules in tokenizer.json with its own, so none is used."""
+    import transformers
 
     with _view(source, files) as folder:
         try:
-            kind = _own_class(source, trusted) or AutoTokenizer
-            tokenizer = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            own = _own_class(source, trusted)
+            kind = own or (transformers.TokenizersBackend if _WHOLE in files else transformers.AutoTokenizer)
+            tokenizer = kind.from_pretrained(folder, local_files_only=True, trust_remote_code=bool(own and trusted))
+            if _WHOLE in files:
+                _name_usual_special_tokens(tokenizer, source)
         except Diagnosis:
             raise
         except Exception as error:
@@ -109,6 +123,43 @@ def _load_transformers(source: ModelSource, files: Mapping[str, StoredFile], tru
     return tokenizer
 
 
+def _name_usual_special_tokens(tokenizer: Any, source: ModelSource) -> None:
+    """GPT-2's files, for one, do not say which token ends a text. The family's class has that as a default."""
+    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+
+    values, config = source.read_json("tokenizer_config.json") or {}, _class_hints(source)
+    name = values.get("tokenizer_class") or config.get("tokenizer_class")
+    name = name or TOKENIZER_MAPPING_NAMES.get(config.get("model_type", ""))
+    unnamed = [role for role in _SPECIAL_TOKENS if role not in values and getattr(tokenizer, role) is None]
+    if not ({"bos_token", "eos_token"} & {*unnamed} and (kind := tokenizer_class_from_name(str(name)))):
+        return
+    for role, parameter in inspect.signature(kind.__init__).parameters.items():
+        if (
+            role in unnamed
+            and parameter.default
+            and tokenizer.backend_tokenizer.token_to_id(str(parameter.default)) is not None
+        ):
+            setattr(tokenizer, role, str(parameter.default))
+
+
+def _take_tekkens_pattern(backend: Any, source: ModelSource) -> None:
+    """Mistral says that some of its tokenizer.json files split text wrongly. The tekken.json beside them is right."""
+    from tokenizers import Regex, decoders, pre_tokenizers
+
+    is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
+    config = (source.read_json("tekken.json") or {}).get("config") if is_byte_level else None
+    if isinstance(config, dict) and (pattern := config.get("pattern")):
+        split = pre_tokenizers.Split(Regex(pattern), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+
+
+def _class_hints(source: ModelSource) -> dict[str, str]:
+    """The rest of config.json is the worker's to judge."""
+    config = source.read_json("config.json") or {}
+    return {key: config[key] for key in _NAMES_THE_CLASS if isinstance(config.get(key), str)}
+
+
 def _own_class(source: ModelSource, trusted: bool) -> Any:
     """From the model's own code, if transformers has no tokenizer for it. Of a slow and a fast one, the fast."""
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
@@ -116,11 +167,11 @@ def _own_class(source: ModelSource, trusted: bool) -> Any:
     values = source.read_json("tokenizer_config.json") or {}
     classes = values.get("auto_map") or {}
     references = list(filter(None, classes.get("AutoTokenizer") or () if isinstance(classes, dict) else classes))
-    model_type = (source.read_json("config.json") or {}).get("model_type")
+    model_type = _class_hints(source).get("model_type")
     if not references or model_type in TOKENIZER_MAPPING_NAMES:
         return None
     if model_type == "minicpmv":  # Tokenyard has this model's code, and tokenizer.json says all the rest.
-        return tokenizer_class_from_name("TokenizersBackend")
+        return None
     if tokenizer_class_from_name(str(values.get("tokenizer_class")).removesuffix("Fast")):
         return None
     return remote_class(source, references[-1], trusted)
@@ -137,9 +188,10 @@ def _view(source: ModelSource, files: Mapping[str, StoredFile]) -> Iterator[Path
         view = Path(scratch)
         for name, file in files.items():
             if name in _JSON_SETTINGS:
-                (view / name).write_text(json.dumps(source.read_json(name)))
+                values = _class_hints(source) if name == "config.json" else source.read_json(name)
+                (view / name).write_text(json.dumps(values))
             else:
-                (view / name).write_bytes(_plain_utf8(file) if name == _TEMPLATE else file.read())
+                (view / name).write_bytes(_plain_utf8(file) if name in (_TEMPLATE, _WHOLE) else file.read())
         for path in source.folder.absolute().iterdir() if isinstance(source, FolderSource) else ():
             if path.name not in files and path.name not in mistral.FILENAMES:
                 (view / path.name).symlink_to(path)
