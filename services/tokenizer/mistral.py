@@ -1,19 +1,26 @@
 """Mistral's own tokenizers, tekken and SentencePiece. mistral-common turns a chat into ids, with no template."""
 
+import functools
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 from ..common.errors import RequestError, brief
-from ..protocol import inference_pb2
+from ..protocol import common_pb2, inference_pb2
 from .images import PromptImages
-from .json_text import dump
-from .prompts import PromptEncoder, use_mistral_ids
+from .prompts import PromptEncoder
+from .templates.adapter import render_whole
+from .templates.content import as_parts
+from .templates.probing import find_style
+from .templates.rewriting import Conversation
+from .templates.style import Style
 from .turns import Turn, read_tools, read_turns, text_of
 
 # In order of preference. A SentencePiece file's name says which form of chat the model knows.
 FILENAMES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1", "v7", "v3m1", "v3", "v2", "v1")))
+_FIRST_WITH_REASONING_EFFORT = 15
 
 
 class MistralTokenizer:
@@ -62,46 +69,53 @@ class MistralPromptEncoder(PromptEncoder):
         calls = (call.arguments for message in request.messages for call in message.tool_calls)
         return "".join([*map(text_of, request.messages), *calls, *(tool.description for tool in request.chat.tools)])
 
-    def _takes_variable(self, name: str) -> bool:
-        return name == "reasoning_effort"
+    @functools.cached_property
+    def _reserved_names(self) -> set[str]:
+        return set()
 
     def _encode_request(
         self, request: inference_pb2.TokenizeRequest, text: str, special: bool, images: PromptImages
     ) -> Any:
-        from mistral_common.protocol.instruct.request import ChatCompletionRequest
-
         if not request.messages:
             return self._encode(text, special)
-        turns: Any = read_turns(request.messages, knows_developer=False)
-        images.adapt(turns, "")
-        use_mistral_ids(turns)
-        for turn in turns:
-            self._adapt(turn)
-        if request.chat.continue_final_message:
-            if turns[-1]["role"] != "assistant":
-                raise RequestError(
-                    "continue_final_message", "Mistral's tokenizer can only continue an assistant's turn"
-                )
-            turns[-1]["prefix"] = True
-        tools: Any = read_tools(request.chat.tools) or None
-        variables = self.template_variables(request.chat.chat_template_kwargs)
-        try:
-            chat: Any = ChatCompletionRequest(messages=turns, tools=tools, **variables)
-            ids = self._tokenizer.chat.encode_chat_completion(chat).tokens
-        except Exception as error:  # Its checks raise several kinds, assertions among them.
-            raise RequestError("messages", f"Mistral's tokenizer refused them: {brief(error)}") from None
+        chat, conversation = request.chat, Conversation(read_turns(request.messages), read_tools(request.chat.tools))
+        if chat.continue_final_message and conversation.turns[-1]["role"] != "assistant":
+            raise RequestError("continue_final_message", "Mistral's tokenizer can only continue an assistant's turn")
+        images.adapt(conversation.turns, "")
+        encode, decode = self._chat_encoder(chat), self._tokenizer.decode
+        ids = render_whole(conversation, self._style_of(""), self._tool_text(chat), encode, decode)
         return self._encode("", special) + images.expand_ids(ids)
 
-    def _adapt(self, turn: Turn) -> None:
-        if turn["role"] != "tool":
-            turn.pop("name", None)  # Mistral's chats have no place for a speaker's name.
-        for call in turn.get("tool_calls", ()):
-            call["function"]["arguments"] = dump(call["function"]["arguments"])
-        turn.pop("reasoning_content", None)
-        if (reasoning := turn.pop("reasoning", None)) and self._tokenizer.find("[THINK]") is not None:
-            content = turn["content"]
-            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            turn["content"] = [{"type": "thinking", "thinking": reasoning}, *parts]
+    def _find_style(self, template: str) -> Style:
+        encode = self._chat_encoder(common_pb2.ChatOptions())
+        return find_style(lambda conversation: self._tokenizer.decode(encode(conversation)))
+
+    def _chat_encoder(self, chat: common_pb2.ChatOptions) -> Callable[[Conversation], list[int]]:
+        """Its chats have one variable, and only from version 15 on. Like a template, it ignores any other."""
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        effort = self.template_variables(chat).get("reasoning_effort")
+        takes_effort = int(self._tokenizer.text.version.value.removeprefix("v")) >= _FIRST_WITH_REASONING_EFFORT
+
+        def encode(conversation: Conversation) -> list[int]:
+            turns: Any = [self._adapt(turn) for turn in conversation.turns]
+            tools: Any = conversation.tools or None
+            if chat.continue_final_message:
+                turns[-1]["prefix"] = True
+            whole: Any = ChatCompletionRequest(
+                messages=turns, tools=tools, reasoning_effort=effort if takes_effort else None
+            )
+            return list(self._tokenizer.chat.encode_chat_completion(whole).tokens)
+
+        return encode
+
+    def _adapt(self, turn: Turn) -> Turn:
+        """Mistral's chats have no place for a speaker's name, and hold reasoning as a part of the content."""
+        kept = ("role", "content", "tool_calls", "tool_call_id", *["name"] * (turn["role"] == "tool"))
+        adapted = {key: turn[key] for key in kept if key in turn}
+        if (reasoning := turn.get("reasoning")) and self._tokenizer.find("[THINK]") is not None:
+            adapted["content"] = [{"type": "thinking", "thinking": reasoning}, *as_parts(turn["content"] or [])]
+        return adapted
 
     def _encode(self, text: str, special: bool) -> Any:
         try:

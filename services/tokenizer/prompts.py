@@ -1,26 +1,27 @@
 """From a text or a conversation to token ids."""
 
+import functools
 import inspect
 import itertools
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
-from ..common.errors import RequestError, brief, quoted
+from ..common.chats import starts_a_turn
+from ..common.errors import RequestError, quoted
 from ..common.request_limits import MAX_TOKENIZE_TOKENS
 from ..common.settings import TokenizerSettings
 from ..protocol import common_pb2, inference_pb2
 from .images import NO_IMAGES, PromptImages
 from .json_text import load_object
-from .parsing.formats import FORMATS
-from .parsing.formats.mistral import mistral_id
-from .tool_notes import describe_tools, write_calls
-from .turns import Turn, read_tools, read_turns
+from .templates.adapter import render_whole
+from .templates.probing import find_style
+from .templates.rewriting import Conversation
+from .templates.style import Style
+from .templates.tool_text import ToolText
+from .turns import read_tools, read_turns, tool_choice
 
 _SLICE_CHARACTERS = 32 * 1024
 _KWARGS = "chat_template_kwargs"
-_READS_TOOLS = re.compile(r"\{[{%][^}]*?\btools\b")  # Within a tag: the word alone may be in a system prompt.
-_WANTS_MISTRAL_IDS = re.compile(r"\| *length *!= *9")
 
 
 class PromptEncoder:
@@ -29,6 +30,7 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, longest_token: int, settings: TokenizerSettings | None = None) -> None:
         self._tokenizer, self._longest_token = tokenizer, longest_token
         self._settings = settings or TokenizerSettings()
+        self._style_of = functools.cache(self._find_style)  # By template, of which a model has few.
 
     def encode(
         self,
@@ -55,33 +57,36 @@ class PromptEncoder:
         return self._ids(encoding)
 
     def encode_bad_words(self, words: Sequence[str]) -> list[tuple[int, ...]]:
-        """Each word's tokens, with and without a space before it.
-
-        SentencePiece adds that space at the start of a text, so each is also encoded after a line's end.
-        """
-        newline, runs = self._ids(self._encode("\n", special=False)), []
+        """Each word's tokens, with and without a space before it."""
+        runs = []
         for word in words:
             if not word:
                 raise RequestError("bad_words", "a word cannot be empty")
             for form in {word.lstrip(" ") or word, " " + word.lstrip(" ") if word.strip(" ") else word}:
-                ids = self._ids(self._encode("\n" + form, special=False))
-                is_apart = ids[: len(newline)] == newline
-                runs.append(ids[len(newline) :] if is_apart else self._ids(self._encode(form, special=False)))
+                runs.append(self.encode_fragment(form))
         return sorted({tuple(run) for run in runs if run})
 
-    def template_variables(self, text: str) -> dict[str, Any]:
+    def template_variables(self, chat: common_pb2.ChatOptions) -> dict[str, Any]:
         """A request's, over the server's. Null means absent."""
         variables = load_object(_KWARGS, self._settings.default_chat_template_kwargs or "")
-        variables |= {name: value for name, value in load_object(_KWARGS, text).items() if value is not None}
-        for name in variables:
-            if not self._takes_variable(name):
-                raise RequestError(_KWARGS, f"{quoted(name)} is not a variable that this model's chats can be given")
+        if effort := chat.reasoning_effort:
+            variables["enable_thinking"] = effort != "none"
+        given = load_object(_KWARGS, chat.chat_template_kwargs) | ({"reasoning_effort": effort} if effort else {})
+        variables |= {name: value for name, value in given.items() if value is not None}
+        if taken := variables.keys() & self._reserved_names:
+            raise RequestError(_KWARGS, f"{quoted(min(taken))} is not a variable that this model's chats can be given")
         return {name: value for name, value in variables.items() if value is not None}
 
-    def _takes_variable(self, name: str) -> bool:
+    def encode_fragment(self, text: str) -> list[int]:
+        """Its tokens in the middle of a text. SentencePiece adds a space at the start of one."""
+        newline, ids = (self._ids(self._encode(each, special=False)) for each in ("\n", "\n" + text))
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self._ids(self._encode(text, special=False))
+
+    @functools.cached_property
+    def _reserved_names(self) -> set[str]:
         """transformers' own arguments are not for clients: one of them replaces the template."""
         own = {"self", "messages", "conversations", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-        return name == "documents" or name not in own
+        return own - {"documents"}
 
     def _is_far_over(self, text: str, most: int) -> bool:
         """Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
@@ -110,31 +115,35 @@ class PromptEncoder:
 
     def _prepare(self, request: inference_pb2.TokenizeRequest, images: PromptImages) -> str:
         """A conversation's text."""
-        chat, tools = request.chat, read_tools(request.chat.tools)
-        template = self._choose_template(has_tools=bool(tools))
-        turns = read_turns(request.messages, knows_developer="developer" in template)
-        template = images.adapt(turns, template)
-        if "tool_calls" not in template:
-            write_calls(turns, FORMATS[self._settings.tool_call_parser or "list"])
-        if tools and not _READS_TOOLS.search(template):
-            describe_tools(turns, tools, chat, self._settings.tool_call_parser)
-        images.wrap_texts(turns)
-        if _WANTS_MISTRAL_IDS.search(template):
-            use_mistral_ids(turns)
-        variables = self.template_variables(chat.chat_template_kwargs)
-        try:
-            text = self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools or None,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=_starts_a_turn(chat),
-                continue_final_message=chat.continue_final_message,
-                **variables,
+        chat, conversation = request.chat, Conversation(read_turns(request.messages), read_tools(request.chat.tools))
+        template = self._choose_template(has_tools=bool(conversation.tools))
+        render = self._renderer(images.adapt(conversation.turns, template), chat)
+        return images.expand_text(render_whole(conversation, self._style_of(template), self._tool_text(chat), render))
+
+    def _find_style(self, template: str) -> Style:
+        return find_style(self._renderer(template, common_pb2.ChatOptions()))
+
+    def _tool_text(self, chat: common_pb2.ChatOptions) -> ToolText:
+        return ToolText(self._settings.tool_call_parser, tool_choice(chat), chat.tool_name)
+
+    def _renderer(self, template: str, chat: common_pb2.ChatOptions) -> Callable[[Conversation], str]:
+        """apply_chat_template would drop a content of None, by which DeepSeek's templates know a turn with calls."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        variables = self._tokenizer.special_tokens_map | self.template_variables(chat)
+        variables |= {
+            "add_generation_prompt": starts_a_turn(chat),
+            "continue_final_message": chat.continue_final_message,
+        }
+
+        def render(conversation: Conversation) -> str:
+            turns, tools = conversation
+            prompts, _ = cast(
+                Any, render_jinja_template([turns], [*tools] or None, chat_template=template, **variables)
             )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError("messages", f"the model's chat template refused them: {brief(error)}") from None
-        return images.expand_text(str(text))
+            return str(prompts[0])
+
+        return render
 
     def _choose_template(self, has_tools: bool) -> str:
         template = self._tokenizer.chat_template
@@ -143,15 +152,3 @@ class PromptEncoder:
         if not template:
             raise RequestError("messages", "this model has no chat template; send a plain prompt instead")
         return str(template)
-
-
-def use_mistral_ids(turns: list[Turn]) -> None:
-    for turn in turns:
-        for call in turn.get("tool_calls", ()):
-            call["id"] = mistral_id(call["id"])
-        if turn["role"] == "tool":
-            turn["tool_call_id"] = mistral_id(turn.get("tool_call_id", ""))
-
-
-def _starts_a_turn(chat: common_pb2.ChatOptions) -> bool:
-    return chat.add_generation_prompt if chat.HasField("add_generation_prompt") else not chat.continue_final_message

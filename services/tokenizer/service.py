@@ -19,7 +19,7 @@ from ..common.settings import PairingSettings, ServiceSettings, TokenizerSetting
 from ..common.sources import open_source
 from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
-from ..protocol import grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
+from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
 from .answer_text import AnswerText
 from .checks import check_tokenizer
@@ -224,7 +224,7 @@ def _parse(
 
 def _check_template_variables(encoder: PromptEncoder) -> None:
     try:
-        encoder.template_variables("")
+        encoder.template_variables(common_pb2.ChatOptions())
     except RequestError as error:
         raise Diagnosis(
             "--default-chat-template-kwargs would make every chat fail",

@@ -1,17 +1,18 @@
 """A conversation and its tools, as the plain data that chat templates take."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from ..common.errors import RequestError, quoted
 from ..protocol import common_pb2
-from .json_text import load_object
+from .json_text import load, load_object
 
 Turn = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_ROLE_OF_FIELD = {"tool_calls": "assistant", "reasoning": "assistant", "tool_call_id": "tool"}
+_ROLE = re.compile(r"\w[\w .-]{0,63}")
+_UNPARSED = "unparsed_arguments"
 # Wider than OpenAI's rule, since MCP's names have dots and slashes. Every format can write these.
 _TOOL_NAME = re.compile(r"[\w.:/@#+-]+( [\w.:/@#+-]+)*")
 
@@ -20,25 +21,21 @@ def text_of(message: common_pb2.Message) -> str:
     return "\n".join(part.text for part in message.parts if part.HasField("text")) if message.parts else message.content
 
 
-def read_turns(messages: Sequence[common_pb2.Message], knows_developer: bool) -> list[Turn]:
+def read_turns(messages: Sequence[common_pb2.Message]) -> list[Turn]:
     """What a message lacks is left out, or is empty: a template would write None as a word."""
     turns = []
     for index, message in enumerate(messages):
-        path = f"messages[{index}]"
-        _check(message, path)
-        # OpenAI's newer name for the system role, which few templates know.
-        role = "system" if message.role == "developer" and not knows_developer else message.role
+        _check(message, f"messages[{index}]")
+        role = "tool" if message.role == "function" else message.role  # OpenAI's older name for it.
         turn: Turn = {"role": role, "content": text_of(message)}
         if message.HasField("name"):
             turn["name"] = message.name
-        if message.tool_call_id:
+        if message.tool_call_id and role == "tool":
             turn["tool_call_id"] = message.tool_call_id
         if message.reasoning:
             turn["reasoning_content"] = turn["reasoning"] = message.reasoning
         if message.tool_calls:
-            turn["tool_calls"] = [
-                _read_call(call, f"{path}.tool_calls[{n}]") for n, call in enumerate(message.tool_calls)
-            ]
+            turn["tool_calls"] = [_read_call(call, f"call_{index}_{n}") for n, call in enumerate(message.tool_calls)]
         turns.append(turn)
     return turns
 
@@ -72,15 +69,25 @@ def allows_several_calls(chat: common_pb2.ChatOptions) -> bool:
 
 
 def _check(message: common_pb2.Message, path: str) -> None:
-    if message.role not in _ROLES:
-        raise RequestError(f"{path}.role", f"it must be one of {', '.join(_ROLES)}, not {quoted(message.role)}")
+    """As in vLLM, a role may be any that the template writes."""
+    if not _ROLE.fullmatch(message.role):
+        reason = f"it must be a word such as system, developer, user, assistant or tool, not {quoted(message.role)}"
+        raise RequestError(f"{path}.role", reason)
     if message.parts and message.content:
         raise RequestError(f"{path}.content", "give it or parts, not both")
-    for field, role in _ROLE_OF_FIELD.items():
-        if getattr(message, field) and message.role != role:
-            raise RequestError(f"{path}.{field}", f"only a message whose role is {role} can have it")
+    for field in ("tool_calls", "reasoning"):
+        if getattr(message, field) and message.role != "assistant":
+            raise RequestError(f"{path}.{field}", "only a message whose role is assistant can have it")
 
 
-def _read_call(call: common_pb2.ToolCall, path: str) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": load_object(f"{path}.arguments", call.arguments)}
-    return {"id": call.id, "type": "function", "function": function}
+def _read_call(call: common_pb2.ToolCall, default_id: str) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": _read_arguments(call.arguments)}
+    return {"id": call.id or default_id, "type": "function", "function": function}
+
+
+def _read_arguments(text: str) -> dict[str, Any]:
+    """Templates need an object. A call that was cut short has none, and must not end its conversation."""
+    with contextlib.suppress(ValueError, RequestError):
+        value = load(text.strip() or "null")
+        return {} if value is None else load_object("arguments", value if isinstance(value, str) else text)
+    return {_UNPARSED: text}

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import TOKENS, write_checkpoint
-from tests.support.programs import absent
+from tests.support.programs import clients
 from tests.support.scripted import CALLS, KEY
 
-CLIENTS = Path(__file__).parents[2] / ".cache/clients"
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -24,9 +23,7 @@ OFFLINE = {
 
 
 def run(program, *arguments):
-    if not (CLIENTS / ".ready").exists():
-        absent("other people's clients: make .cache/clients/.ready")
-    command = [CLIENTS / "bin/python", "-I", Path(__file__).with_name("programs") / program, *arguments]
+    command = [clients() / "bin/python", "-I", Path(__file__).with_name("programs") / program, *arguments]
     done = subprocess.run(command, env=os.environ | OFFLINE, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])

@@ -80,8 +80,8 @@ def test_tools_and_calls_reach_a_template_as_transformers_takes_them(plain, rend
     )
     assert 'get city="Tromsø"' in expected and "None" not in expected
     assert render(conversation(), tools=TOOLS) == render(conversation(), tools=TOOLS, tool_choice="none") == expected
-    named = {"default": "no", "tool_use": TEMPLATE}
-    assert render(conversation(), named, tools=TOOLS) == expected and render([ASK], named) == "no"
+    named = {"default": "no {{ messages[0].content }}", "tool_use": TEMPLATE}
+    assert render(conversation(), named, tools=TOOLS) == expected and render([ASK], named) == "no Cold?"
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
@@ -110,7 +110,7 @@ def test_a_requests_variables_lie_over_the_servers(render):
         ([ASK], {"chat_template_kwargs": '{"mood": "\\udc00"}'}, "chat_template_kwargs: it is not valid JSON"),
         ([ASK], {"tools": [{"name": 'a"b'}]}, "tools[0].name: "),
         ([ASK], {"tools": [{"name": "a", "parameters": "{"}]}, "tools[0].parameters: it is not valid JSON"),
-        (conversation(arguments='{"city'), {}, "messages[1].tool_calls[0].arguments: it is not valid JSON"),
+        ([ASK | {"role": "<b>"}], {}, "messages[0].role: it must be a word"),
         ([ASK | {"tool_calls": [{"name": "get"}]}], {}, "messages[0].tool_calls: only"),
         ([ASK | {"parts": [{"text": "a"}]}], {}, "messages[0].content: "),
     ],
@@ -131,10 +131,11 @@ def test_a_template_that_ignores_tools_gets_them_as_text(plain, render):
 
 
 def test_a_template_that_insists_on_mistrals_ids_gets_them(render):
-    check = "{% if messages[2].tool_call_id|length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
-    template = check + "{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"
-    asked, answered = render(conversation(), template).split()
-    assert asked == answered and render(conversation("abcDEF123"), template) == "abcDEF123 abcDEF123"
+    check = "{% for m in messages if m.role == 'tool' and m.tool_call_id|length != 9 %}{{ raise_exception('bad id') }}"
+    template = check + "{% endfor %}" + TEMPLATE
+    assert render(conversation("abcDEF123"), template) == render(conversation("abcDEF123"))
+    answered = render(conversation(), template).partition("<tool ")[2][:9]
+    assert render(conversation(), template) == render(conversation(answered))
 
 
 def test_mistral_common_gets_tools_calls_and_ids_that_it_accepts(mistral):
@@ -149,8 +150,7 @@ def test_mistral_common_gets_tools_calls_and_ids_that_it_accepts(mistral):
     assert text.count(text.partition('"id": "')[2][:9]) == 2
     begun = [ASK, {"role": "assistant", "content": "It is"}]
     assert mistral.decode(encode(begun, continue_final_message=True)).endswith("[/INST] It is")
-    with pytest.raises(RequestError, match="chat_template_kwargs: 'mood'"):
-        encode([ASK], chat_template_kwargs='{"mood": 1}')
+    assert encode([ASK], chat_template_kwargs='{"mood": 1}', reasoning_effort="low") == encode([ASK])
 
 
 def test_calls_as_mistral_common_writes_them_are_read_back(mistral):

@@ -83,7 +83,6 @@ class PromptImages:
     def __init__(self, support: ImageSupport, messages: Sequence[Message], uploads: list[_Upload]) -> None:
         self._support, self._family, self._messages, self._uploads = support, support.family, messages, uploads
         self._typed = [0] * (len(uploads) + 1)  # The placeholders in the text before each image, and after the last.
-        self._writes_images = False  # The template has its own word for one.
 
     def __bool__(self) -> bool:
         return bool(self._uploads)
@@ -95,7 +94,7 @@ class PromptImages:
         """
         if (family := self._family) is None:
             return template
-        writes_images = self._writes_images = family.in_template in template or "image_token" in template
+        writes_images = family.in_template in template or "image_token" in template
         image = {"type": "image"} if template else {"type": "image_url", "image_url": _MARK}
         for turn, message in zip(turns, self._messages, strict=True):
             texts = [None if part.HasField("image") else part.text for part in message.parts]
@@ -103,17 +102,10 @@ class PromptImages:
                 turn["content"] = "\n".join(_MARK if text is None else text for text in texts)
             elif None in texts or (texts and writes_images and family.only_parts):
                 turn["content"] = [image if text is None else {"type": "text", "text": text} for text in texts]
-        self.wrap_texts(turns)
         if not (self and writes_images):
             return template
         variable = f"{{% set image_token = '{_MARK}' %}}\n" * ("image_token" in template)
         return variable + template.replace(family.in_template, _MARK)
-
-    def wrap_texts(self, turns: Sequence[dict[str, Any]]) -> None:
-        """For a template that reads only lists of parts. `adapt` does this, so it is for turns added since."""
-        for turn in turns if self._family and self._family.only_parts and self._writes_images else ():
-            if isinstance(turn.get("content"), str):
-                turn["content"] = [{"type": "text", "text": turn["content"]}]
 
     def expand_text(self, text: str) -> str:
         if not (self and self._family):

@@ -75,7 +75,7 @@ def test_another_template_places_images_too(folder, content):
 
 def test_an_image_that_the_template_drops_is_refused(folder):
     encode = open_tokenizer(folder, chat_template="{{ messages[-1].content }}")
-    assert "wrote 0 of their 1 images" in refusal(encode, turn(FIRST, role="system"), turn("<image>"))
+    assert "leave this message" in refusal(encode, turn(FIRST), turn("Yes", role="assistant"), turn("<image>"))
 
 
 def test_a_hash_names_the_pixels_and_how_they_are_normalized(folder, encode):

@@ -1,0 +1,104 @@
+"""Finds a template's style by rendering small conversations, each with one feature more than those before it."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..turns import Turn
+from .rewriting import Conversation, rewrite
+from .style import Style
+from .tool_text import ToolText
+from .tracing import Twin
+
+_SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "Hi."} for role in ("system", "user", "assistant"))
+_TOOL = {"type": "function", "function": {"name": "look_up", "description": "Look it up."}}
+_BARE_TOOL = {"type": "function", "function": {"name": "look_up"}}
+
+
+def _asking(*numbers: int, content: str = "") -> Turn:
+    function = {"name": "look_up", "arguments": {}}
+    calls = [{"id": f"call_number_{number}", "type": "function", "function": function} for number in numbers]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def _result(number: int) -> Turn:
+    return {"role": "tool", "content": "Found.", "tool_call_id": f"call_number_{number}"}
+
+
+def find_style(render: Callable[[Conversation], str]) -> Style:
+    prober = _Prober(render)
+    prober.probe_roles()
+    prober.probe_order()
+    prober.probe_tools()
+    prober.probe_calls()
+    prober.probe_odd_rounds()
+    return prober.style
+
+
+class _Prober:
+    def __init__(self, render: Callable[[Conversation], str]) -> None:
+        self.style, self._render = Style(), render
+
+    def probe_roles(self) -> None:
+        self._settle([_USER], self._parts("user"))
+        self._settle([_USER, _ASSISTANT, _USER], self._parts("assistant"))
+        self._settle([_SYSTEM, _USER], self._parts("system"), "system_in_user_turn")
+        if self._writes_any_role_alike("developer"):
+            self.style = replace(self.style, developer_as_system=True)
+        self._settle([_SYSTEM | {"role": "developer"}, _USER], "developer_as_system")
+
+    def probe_order(self) -> None:
+        self._settle([_USER, _USER, _ASSISTANT, _ASSISTANT, _USER], "roles_alternate")
+        self._settle([_SYSTEM, _SYSTEM, _USER], "one_system_turn")
+        self._settle([_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER], "late_system_as_user")
+        self._settle([_SYSTEM], "needs_user_turn")
+        self._settle([_SYSTEM, _ASSISTANT, _USER], "starts_with_user")
+        self._settle([_USER, _ASSISTANT | {"content": ""}, _USER], "no_empty_turns")
+
+    def probe_tools(self) -> None:
+        self._settle([_USER], "tools_in_system_turn", "tools_as_text", tools=[_TOOL])
+        self._settle([_USER], "tools_need_description", tools=[_BARE_TOOL])
+
+    def probe_calls(self) -> None:
+        needs = ["arguments_as_text", "mistral_ids", "results_need_name", "null_content_with_calls"]
+        mixes = [" ".join(need for bit, need in enumerate(needs) if mix >> bit & 1) for mix in range(1 << len(needs))]
+        natives: list[str | dict[str, Any]] = [*sorted(mixes[1:], key=lambda mix: mix.count(" ")), self._parts("tool")]
+        texts = ("results_as_user", "calls_as_text", "calls_as_text results_as_user")
+        self._settle_round([_asking(1), _result(1)], *natives, *texts)
+        self._settle_round([_asking(1, 2), _result(1), _result(2)], "one_call_a_turn")
+        self._settle_round([_asking(1, content="Wait."), _result(1)], "text_before_calls", "plain_if_text_beside_calls")
+
+    def probe_odd_rounds(self) -> None:
+        self._settle_round([_ASSISTANT, _result(1)], "plain_if_no_call")
+        self._settle_round([_asking(1, 2), _result(1)], "plain_if_unanswered")
+        self._settle([_USER, _asking(1), _result(1), _USER], "plain_if_user_follows", tools=[_TOOL])
+
+    def _parts(self, role: str) -> dict[str, Any]:
+        return {"roles_with_parts": self.style.roles_with_parts | {role}}
+
+    def _settle_round(self, turns: list[Turn], *remedies: str | dict[str, Any]) -> None:
+        """A template may treat the last round apart from earlier ones, so there is one of each."""
+        self._settle([_USER, *turns, _ASSISTANT, _USER, *turns], *remedies, tools=[_TOOL])
+
+    def _settle(
+        self, turns: list[Turn], *remedies: str | dict[str, Any], tools: list[dict[str, Any]] | None = None
+    ) -> None:
+        """Adopt the first remedy that gets this conversation written, if it needs one. A string names switches."""
+        twin = Twin(Conversation(turns, tools or []), ToolText())
+        for remedy in ("", *remedies):
+            changes: dict[str, Any] = dict.fromkeys(remedy.split(), True) if isinstance(remedy, str) else remedy
+            if twin.fault(style := replace(self.style, **changes), self._render) is None:
+                self.style = style
+                return
+
+    def _writes_any_role_alike(self, role: str) -> bool:
+        """Such a template writes this one too, though its model may never have seen it."""
+
+        def render(name: str) -> str:
+            conversation = Conversation([_SYSTEM | {"role": name}, _USER], [])
+            return self._render(rewrite(conversation, self.style, ToolText())).lower()
+
+        with contextlib.suppress(Exception):  # A template is a program, and may raise anything.
+            return render("stranger").replace("stranger", role) == render(role)
+        return False
