@@ -6,7 +6,7 @@ Every rank of a group runs this, and they agree wherever `gather` is called.
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
@@ -61,6 +61,7 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     model, settings, layout, seat = described.model, described.settings, group.layout, group.seat
     group.enter("opening the device")
     make_backend = choose_backend(settings, reporter, seat.gpu, seat.replicas * seat.ranks)
+    described = _confirm_ties(described, group, reporter)
     blueprint = described.blueprint
     backend = make_backend(blueprint.dtype)
     _check_alike(group, backend)
@@ -71,7 +72,7 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     memories = [Memory(*each) for each in group.gather([size // sharers for size in backend.memory()])]
     given = Place(layout.parts, group.partition, whole_experts=group.whole_experts)
     speculation, rows = settings.speculation, capacity.sampled_rows(settings)
-    draft = DraftLoader(described.draft, backend, seat) if described.draft else None
+    draft = DraftLoader(_confirm_ties(described.draft, Group(), reporter), backend, seat) if described.draft else None
     draft_bytes = group.gather(draft.weight_bytes if draft else 0)[0]
     spread = capacity.spread(model, blueprint, settings, layout, given, memories, backend.on_gpu, draft_bytes)
     spread.check_weights()
@@ -145,6 +146,21 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     )
     engine = Engine(scheduler, group.lead(runner), encoder, Speculator(drafter) if drafter else None)
     return LoadedModel(engine, runner, info, summary)
+
+
+def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> Description:
+    """The plan compared tied tensors by a few rows. If any other row differs, plan again with them apart."""
+    described.blueprint  # noqa: B018
+    if described.ties.unconfirmed:
+        clearance.given.wait()
+        described.source.fetch()
+    progress = functools.partial(group.enter, "comparing the tied weights")
+    if all(group.gather(described.ties.confirm(group.rank, group.layout.ranks, progress))):
+        return described
+    described = replace(described, trusts_samples=False)
+    if group.rank == 0:
+        reporter.notice(described.blueprint.notice)
+    return described
 
 
 def _check_alike(group: Group, backend: Backend) -> None:

@@ -3,19 +3,18 @@
 A `Model` comes from the config, a `Blueprint` from that and the headers, and `Weights` from that and a device.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..common.parallel_settings import ParallelSettings
 from .backends.interface import Backend, CacheShape, Forward
 from .checkpoint.headers import StoredTensor
-from .checkpoint.reading import Chunks, Part
+from .checkpoint.reading import Read
+from .checkpoint.ties import CanTie, are_one_tensor
 from .dtypes import DType
 
 if TYPE_CHECKING:
     from .parallel.team import Team
-
-Read = Callable[[Sequence[Part]], Iterator[Chunks]]
 
 
 class Place(NamedTuple):
@@ -64,6 +63,11 @@ class Blueprint(Protocol):
         """For people, such as "int4 and float16"."""
         ...
 
+    @property
+    def notice(self) -> str:
+        """What the user should hear of how the checkpoint is read, if anything."""
+        ...
+
     def portion(self, place: Place) -> Portion: ...
 
     def allocate(self, place: Place, backend: Backend, team: "Team | None") -> Weights: ...
@@ -92,6 +96,11 @@ class Model(Protocol):
         """`gpus` is this machine's number, if they will be used and it is known."""
         ...
 
-    def plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None) -> Blueprint:
-        """With no tensors, the weights will be random. With no type, they keep the checkpoint's."""
+    def plan(
+        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
+    ) -> Blueprint:
+        """With no tensors, the weights will be random. With no type, they keep the checkpoint's.
+
+        `can_tie` decides for tensors that the config ties, if the checkpoint holds both.
+        """
         ...

@@ -52,6 +52,7 @@ class Forecaster:
     hardware: Hardware
     guesses: bool  # Without its guesses at a GPU's overheads, what it refuses is certain not to fit.
     draft: Description | None = None
+    reads_pickles: bool = False  # That takes torch.
 
     def forecast(self, parallel: ParallelSettings) -> Forecast:
         """A misfit's fix names layouts that do fit, if there are any."""
@@ -102,7 +103,8 @@ class Forecaster:
             return _CUDA_CONTEXT + _NCCL * (layout.ranks > 1)
         is_native = all(isinstance(each.model, NativeModel) for each in (self, self.draft) if each)
         is_plain = layout.ranks == 1 and self.settings.backend != "reference" and is_native
-        return _PLAIN_PROCESS if is_plain else _TORCH_PROCESS
+        reads_pickles = self.reads_pickles or (self.draft and self.draft.reads_pickles)
+        return _PLAIN_PROCESS if is_plain and not reads_pickles else _TORCH_PROCESS
 
     def _step_bytes(self, model: Model, portion: Portion, tokens: int, layout: Layout, rank: int) -> int:
         sequences, vocab = capacity.sampled_rows(self.settings), model.vocab_size

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING
 
 from ..common.parallel_settings import ParallelSettings
 from .backends.interface import Backend, CacheShape, Forward
-from .blueprint import Place, Portion, Read
+from .blueprint import Place, Portion
 from .checkpoint import quantized
 from .checkpoint.headers import StoredTensor
+from .checkpoint.leftovers import training_heads_notice
 from .checkpoint.loader import allocate_weights, randomize_weights, read_weights
 from .checkpoint.names import rename_tensors
+from .checkpoint.output_head import settle_tied_head
 from .checkpoint.plan import Plan, make_plan, random_plan
+from .checkpoint.reading import Read
+from .checkpoint.ties import CanTie, are_one_tensor
 from .dtypes import BFLOAT16, DTYPES, DType
 from .models import describe_model
 from .models.architecture import Architecture
@@ -52,14 +56,24 @@ class NativeModel:
     def check_layout(self, parallel: ParallelSettings, gpus: int | None) -> None:
         check_layout(self.architecture, parallel, gpus)
 
-    def plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None) -> "NativeBlueprint":
+    def plan(
+        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
+    ) -> "NativeBlueprint":
         model, config = self.architecture, self.config
-        parameters, quantization = list_parameters(model, share_of(model)), config.section("quantization_config")
+        parameters, quantization = tuple(list_parameters(model, share_of(model))), config.section("quantization_config")
         if stored is None:
             declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
             return NativeBlueprint(model, random_plan(parameters, quantization), dtype or declared)
-        whole = make_plan(parameters, rename_tensors(stored, model), skip_rules(model), quantization)
-        return NativeBlueprint(model, whole, dtype or whole.stored_dtype)
+        tensors = rename_tensors(stored, model, (source.tensor for each in parameters for source in each.sources))
+        notices = [training_heads_notice(tensors)]
+        if model.tied_embeddings:
+            is_tied, tensors, notice = settle_tied_head(tensors, can_tie)
+            notices.append(notice)
+            if not is_tied:
+                model = dataclasses.replace(model, tied_embeddings=False)
+                parameters = tuple(list_parameters(model, share_of(model)))
+        whole = make_plan(parameters, tensors, skip_rules(model), quantization)
+        return NativeBlueprint(model, whole, dtype or whole.stored_dtype, " ".join(filter(None, notices)))
 
 
 def describe_native(config: Config) -> NativeModel:
@@ -71,8 +85,8 @@ def describe_native(config: Config) -> NativeModel:
 
 
 class NativeBlueprint:
-    def __init__(self, model: Architecture, whole: Plan, dtype: DType) -> None:
-        self._model, self._whole, self.dtype = model, whole, dtype
+    def __init__(self, model: Architecture, whole: Plan, dtype: DType, notice: str = "") -> None:
+        self._model, self._whole, self.dtype, self.notice = model, whole, dtype, notice
         self.types = whole.describe_types(dtype)
         self._bytes = functools.cache(lambda share: self._plan_of(share).bytes_in_memory(dtype))
 

@@ -1,7 +1,7 @@
 """Every check that needs no device and no weight. `check` prints what it finds, and a worker runs it first."""
 
 import contextlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..common.errors import Diagnosis, Problems
 from ..common.packages import need
@@ -47,14 +47,17 @@ def preflight(
     source = found.source = problems.attempt(open_source, model, reporter, settings)
     described = problems.attempt(describe, source, settings, problems) if source else None
     draft = None if parallel.node_rank else problems.attempt(describe_draft, settings, reporter)
+    reads_pickles = False
     if described:
+        notices = [described.notice]
         with problems.noting():
             described = with_draft(described, draft)
-            notices = filter(None, (described.notice, *limits_of(described, parallel)))
-            described = replace(described, notice=" ".join(notices))
-        found.described = described
+            notices += limits_of(described, parallel)
         with problems.noting():
-            found.blueprint = described.blueprint
+            found.blueprint, reads_pickles = described.blueprint, described.reads_pickles
+            notices += described.checkpoint_notices()
+        described.notice = " ".join(filter(None, notices))
+        found.described = described
         if not found.blueprint:  # The config alone still shows whether it would fit.
             with contextlib.suppress(Diagnosis):
                 found.blueprint = described.model.plan(None, DTYPES.get(settings.dtype))
@@ -69,7 +72,9 @@ def preflight(
     # Other machines' memory is known only once they have joined.
     can_plan = plans and not flags.errors and not (is_starting and parallel.nnodes != 1)
     if can_plan and described and found.blueprint and hardware and hardware.memories:
-        forecaster = Forecaster(described.model, found.blueprint, settings, hardware, not is_starting, described.draft)
+        forecaster = Forecaster(
+            described.model, found.blueprint, settings, hardware, not is_starting, described.draft, reads_pickles
+        )
         found.forecast = problems.attempt(forecaster.forecast, parallel)
     if source and not elsewhere:
         problems.attempt(source.check_room)

@@ -9,6 +9,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SILENT, generate, load
 from tests.support.mistral_layout import TOKENIZERS, write_mistral
 from tests.support.s3 import BUCKET, SECRET, STRANGER, Proxy, aws_environment, seaweedfs, use_endpoint
+from tests.support.saving import pickled_copy
 from tests.support.servers import free_port
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.loader_options import LoaderOptions
@@ -68,6 +69,16 @@ def test_two_ranks_stream_smollm2_directly_and_through_a_proxy_that_cuts(store, 
     assert proxy.faults.count("cut") > 10 and "drop" in proxy.faults
     assert size < proxy.bytes_sent < 1.7 * size, "each rank reads its own rows, and the matrices split by column"
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1 << 20
+
+
+def test_pickled_shards_are_read_by_ranges_too(store, tiny, tmp_path):
+    assert fingerprint(store.upload(pickled_copy(tiny, tmp_path), "models-pickled")) == fingerprint(tiny)
+
+
+def test_gguf_is_named_as_an_object_and_under_a_prefix(store, tmp_path):
+    (tmp_path / "tiny.gguf").write_bytes(b"GGUF")
+    prefix = store.upload(tmp_path, "models-gguf")
+    assert all("is in GGUF format" in diagnosis(model) for model in (prefix, f"{prefix}/tiny.gguf"))
 
 
 def test_a_reported_command_line_serves_a_bare_bucket_on_four_ranks(store, tiny, tiny_server, processes):

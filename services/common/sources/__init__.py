@@ -1,6 +1,7 @@
 """Where a model's files come from: a folder, the Hugging Face hub or S3."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,10 +9,12 @@ from ..reporter import Reporter
 from ..settings import HubSettings
 from .base import ModelSource, Pace, StoredFile, not_opened
 from .folder import FolderSource, LocalFile
+from .foreign import GGUF_MAGIC, gguf_refusal, is_gguf_name
 
 __all__ = ["CONFIGS", "FolderSource", "LocalFile", "ModelSource", "Pace", "StoredFile", "open_pinned", "open_source"]
 
 CONFIGS = ("config.json", "params.json")
+_GGUF_VARIANT = re.compile(r"gguf:\w+$", re.IGNORECASE)  # llama.cpp and vLLM name one as OWNER/MODEL-GGUF:Q4_K_M.
 _A_HUB_NAME = "a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -35,8 +38,12 @@ def open_source(
         return S3Source(model)
     if is_folder:
         return FolderSource(model, path)
+    if is_file and LocalFile(path).read(0, len(GGUF_MAGIC)) == GGUF_MAGIC:
+        raise gguf_refusal(model, "it is a GGUF file")
+    if _GGUF_VARIANT.search(model) or (is_gguf_name(model) and (is_file or model.count("/") != 1)):
+        raise gguf_refusal(model, "that is the name of a GGUF file")
     if is_file:
-        raise not_opened(model, "it is a file", "give the folder that holds config.json and the safetensors files")
+        raise not_opened(model, "it is a file", "give the folder that holds config.json and the weights")
     if "://" in model:
         raise not_opened(model, "it is a URL, and only s3:// is read", f"give a folder, or {_A_HUB_NAME}")
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:

@@ -49,6 +49,14 @@ class ModelSource(ABC):
     def pin(self) -> bytes:
         """What lets `open_pinned`, in another process, see the files opened so far just as this one saw them."""
 
+    @abstractmethod
+    def list_files(self) -> list[str]:
+        """Those at the top, at least. If the hub cannot be asked, only those in its cache."""
+
+    def is_known_to_have(self, filename: str) -> bool:
+        """Unlike `open`, this never makes a start depend on a network that it could do without."""
+        return self.open(filename) is not None
+
     def check_room(self) -> None:
         """Refuse if `fetch` could not succeed for want of disk space."""
         return

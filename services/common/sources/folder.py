@@ -1,5 +1,6 @@
 """A model's files in a local folder."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -40,6 +41,11 @@ class FolderSource(ModelSource):
     def open(self, filename: str) -> StoredFile | None:
         path = self.folder / filename
         return LocalFile(path) if path.is_file() else None
+
+    def list_files(self) -> list[str]:
+        with contextlib.suppress(OSError):  # A folder may let its files be read, and not listed.
+            return [path.name for path in self.folder.iterdir() if path.is_file()]
+        return []
 
     def pin(self) -> bytes:
         return os.fsencode(self.folder)

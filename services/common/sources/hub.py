@@ -5,6 +5,7 @@ Weights arrive only after their headers, which are read by ranges, have passed e
 
 import contextlib
 import io
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -24,11 +25,14 @@ from ..settings import HubSettings
 from ..units import format_bytes
 from .base import StoredFile, not_opened
 from .folder import FolderSource, LocalFile
+from .foreign import refuse_foreign
+from .hub_cache import abandoned_files, partial_files
 from .hub_errors import cause_of, explain_download, explain_opening, is_absence
 
 T = TypeVar("T")
 
 _PARALLEL_DOWNLOADS, _PARALLEL_HEADERS = 8, 32
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt")
 _HEAD_BYTES = 64 << 10
 _SMALLEST_FILE_WITH_A_BAR = 4 << 20
 
@@ -47,11 +51,31 @@ class _RemoteFile(StoredFile):
         target[:] = self._head[offset:end] if end <= len(self._head) else self._read_range(offset, len(target))
 
 
+class _RateLimitNotice(logging.Handler):
+    """The hub's client sleeps for as long as a 429 asks, which may be minutes, and tells only its log."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__()
+        self._reporter, self._has_told = reporter, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not self._has_told and record.getMessage().startswith("HTTP Error 429"):
+            self._has_told = True
+            notice = "The hub is limiting the rate of requests (status 429), so this waits as long as it asks."
+            self._reporter.notice(notice, "warning")
+
+    def listen(self) -> None:
+        log = logging.getLogger(hf_raise_for_status.__module__)
+        log.handlers, log.propagate = [self], False
+        log.setLevel(logging.WARNING)
+
+
 class HubSource(FolderSource):
     def __init__(
         self, name: str, first_files: Sequence[str], settings: HubSettings, reporter: Reporter, might_be_folder: bool
     ) -> None:
         huggingface_hub.logging.set_verbosity_error()
+        _RateLimitNotice(reporter).listen()
         self.name, self._reporter = name, reporter
         self._remote: dict[str, _RemoteFile] = {}
         self._cache = settings.download_dir and os.path.expanduser(settings.download_dir)
@@ -59,6 +83,8 @@ class HubSource(FolderSource):
             # The cache keeps a revision's files in one folder, named by its commit.
             super().__init__(name, self._download_any(first_files, settings.revision).parent)
         except Exception as error:
+            if is_absence(cause_of(error)):
+                refuse_foreign(name, self._list_on_hub(settings.revision))
             because, fix = explain_opening(name, first_files, settings.revision, cause_of(error))
             not_here = f"there is no folder {Path(name).absolute()}, and " if might_be_folder else ""
             raise not_opened(name, not_here + because, fix) from None
@@ -70,7 +96,7 @@ class HubSource(FolderSource):
         if huggingface_hub.constants.HF_HUB_OFFLINE or self._is_unlisted(filename):
             return None
         try:
-            return self._open_remote(filename) if filename.endswith(".safetensors") else self._open_local(filename)
+            return self._open_remote(filename) if filename.endswith(_WEIGHTS_SUFFIXES) else self._open_local(filename)
         except Exception as error:
             if not is_absence(cause_of(error)):
                 raise self._not_downloaded(filename, error) from None
@@ -81,11 +107,21 @@ class HubSource(FolderSource):
         with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
             return list(pool.map(self.open, filenames))
 
+    def list_files(self) -> list[str]:
+        return self._list_on_hub(self.folder.name) or super().list_files()
+
+    def is_known_to_have(self, filename: str) -> bool:
+        return bool(self.open(filename) if self._remote else super().open(filename))
+
     def check_room(self) -> None:
-        model = self.folder.parent.parent
-        needed = sum(file.size for file in self._remote.values() if not file.local)
-        needed -= sum(path.stat().st_size for path in model.glob("blobs/*.incomplete"))
-        if needed > (free := shutil.disk_usage(model).free):
+        model, wanted = self.folder.parent.parent, [file for file in self._remote.values() if not file.local]
+        if sum(file.size for file in wanted) <= shutil.disk_usage(model).free:
+            return  # The exact figures take a request for each file.
+        with heart.waiting(), ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
+            abandoned = {each.path: each.disk_bytes for each in abandoned_files(model)}  # `fetch` removes them.
+            under_way = {each.etag: each.disk_bytes for each in partial_files(model) if each.path not in abandoned}
+            needed = sum(pool.map(lambda file: self._bytes_to_come(file, under_way), wanted))
+        if needed > (free := shutil.disk_usage(model).free + sum(abandoned.values())):
             raise Diagnosis(
                 "the disk has no room for the model",
                 where=f"downloading {self.name}",
@@ -97,12 +133,41 @@ class HubSource(FolderSource):
         def download(file: _RemoteFile) -> None:
             file.local = file.local or self._diagnosed(file.name, lambda: self._open_local(file.name))
 
+        with heart.waiting():
+            for partial in abandoned_files(self.folder.parent.parent):
+                with contextlib.suppress(OSError):  # Another start has removed it, or it is another user's.
+                    partial.path.unlink()
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(download, self._remote.values()))
 
     def pin(self) -> bytes:
         self.fetch()
         return super().pin()
+
+    def _bytes_to_come(self, file: _RemoteFile, under_way: dict[str, int]) -> int:
+        """The cache holds files by ETag, so one that a new commit left unchanged is not downloaded again."""
+
+        def ask() -> int:
+            name, commit = self.name, self.folder.name
+            found = huggingface_hub.hf_hub_download(
+                name, file.name, revision=commit, cache_dir=self._cache, dry_run=True
+            )
+            if found.is_cached or not under_way:
+                return 0 if found.is_cached else file.size
+            metadata = huggingface_hub.get_hf_file_metadata(
+                huggingface_hub.hf_hub_url(name, file.name, revision=commit)
+            )
+            return file.size - under_way.get(metadata.etag or "", 0)
+
+        return self._diagnosed(file.name, ask)
+
+    def _list_on_hub(self, revision: str | None) -> list[str]:
+        """Empty if the hub does not say. A mirror may serve files and have no API."""
+        with heart.waiting(), contextlib.suppress(Exception):
+            timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+            files = huggingface_hub.model_info(self.name, revision=revision, timeout=timeout).siblings
+            return [file.rfilename for file in files or ()]
+        return []
 
     def _open_local(self, filename: str) -> LocalFile:
         return LocalFile(self._download(filename, self.folder.name))
@@ -120,7 +185,8 @@ class HubSource(FolderSource):
         url = huggingface_hub.hf_hub_url(self.name, filename, revision=self.folder.name)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
         timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with http_stream_backoff("GET", url, headers=headers, max_retries=2, timeout=timeout) as response:
+        request = http_stream_backoff("GET", url, headers=headers, max_retries=2, timeout=timeout)
+        with heart.waiting(), request as response:  # A rate limit's pause is not a hang.
             if response.status_code == 416:  # An empty file has no first byte.
                 return 0, b""
             hf_raise_for_status(response)

@@ -8,6 +8,8 @@ from huggingface_hub import errors
 
 from ..errors import brief
 
+_RATE_LIMITED = "the hub is limiting the rate of requests (status 429), and still did after several tries"
+
 
 def cause_of(error: Exception) -> BaseException:
     """The library reports most failures as a file that is not in the cache."""
@@ -21,6 +23,15 @@ def is_absence(cause: BaseException) -> bool:
 
 def _status(error: errors.HfHubHTTPError) -> str:
     return f"the hub answered with status {error.response.status_code}"
+
+
+def _is_rate_limit(cause: BaseException) -> bool:
+    return isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 429
+
+
+def _explain_rate_limit() -> tuple[str, str]:
+    sign_in = "set HF_TOKEN, which has higher limits, or " * (huggingface_hub.get_token() is None)
+    return _RATE_LIMITED, f"{sign_in}start again in a few minutes; if the cache holds the model, set HF_HUB_OFFLINE=1"
 
 
 def _explain_gate(name: str, error: errors.GatedRepoError) -> tuple[str, str]:
@@ -39,6 +50,8 @@ def explain_opening(
     check_name = "check the name; for a private or gated model, set HF_TOKEN"
     if isinstance(cause, errors.GatedRepoError):
         return _explain_gate(name, cause)
+    if _is_rate_limit(cause):
+        return _explain_rate_limit()
     if isinstance(cause, errors.RepositoryNotFoundError):
         return "the hub has no such model, or it is private", check_name
     if isinstance(cause, errors.RevisionNotFoundError):
@@ -64,6 +77,8 @@ def explain_opening(
 def explain_download(name: str, folder: Path, cause: BaseException) -> tuple[str, str]:
     if isinstance(cause, errors.GatedRepoError):
         return _explain_gate(name, cause)
+    if _is_rate_limit(cause):
+        return _explain_rate_limit()
     fix = (
         f"check the network, HF_TOKEN and the free space under {folder}, then start again; if the cache holds the "
         "whole model, set HF_HUB_OFFLINE=1"

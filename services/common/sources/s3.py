@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..errors import Diagnosis, quoted
 from .base import ModelSource, Pace, StoredFile, not_opened
+from .foreign import gguf_refusal, is_gguf_name
 from .s3_client import Bucket, Version
 
 _NAMES_SHOWN = 5
@@ -44,14 +45,20 @@ class S3Source(ModelSource):
         key = self._prefix + posixpath.normpath(filename)
         folder, slash, name = key.rpartition("/")
         if key not in self._opened:
-            if folder + slash not in self._listings:
-                self._listings[folder + slash], _ = self._bucket.list_folder(folder + slash)
-            self._opened[key] = self._listings[folder + slash].get(key)
+            self._opened[key] = self._listing(folder + slash).get(key)
         version = self._opened[key]
         return S3File(name, version.size, self._bucket, key, version.etag) if version else None
 
+    def list_files(self) -> list[str]:
+        return [key.removeprefix(self._prefix) for key in self._listing(self._prefix)]
+
     def pin(self) -> bytes:
         return json.dumps(self._opened).encode()
+
+    def _listing(self, folder: str) -> dict[str, Version]:
+        if folder not in self._listings:
+            self._listings[folder], _ = self._bucket.list_folder(folder)
+        return self._listings[folder]
 
     def _nothing_there(self, folders: list[str]) -> Diagnosis:
         bucket, prefix = self._bucket, self._prefix
@@ -60,6 +67,8 @@ class S3Source(ModelSource):
                 objects, folders = bucket.list_folder("".join(prefix[:-1].rpartition("/")[:2]))
             except Diagnosis:  # A policy may allow only the one prefix.
                 objects = {}
+            if prefix[:-1] in objects and is_gguf_name(prefix[:-1]):
+                return gguf_refusal(self.name, "it is a .gguf object")
             if prefix[:-1] in objects:
                 return not_opened(self.name, "it is one object", "give the prefix that holds all the model's files")
         where = f"under the prefix {quoted(prefix)}" if prefix else "at its top"

@@ -2,15 +2,27 @@
 
 from typing import Any, NamedTuple
 
-from ...common.errors import Diagnosis
+from ...common.errors import Diagnosis, quoted
 from ...common.settings import WorkerSettings
 from ...common.sources import ModelSource
+from ...common.sources.foreign import refuse_foreign
+from ..models import standard_class_name
 from ..models.config import Config
-from .headers import StoredTensor, checkpoint_fault, read_headers
+from .headers import StoredTensor, checkpoint_fault, likewise
 from .mistral_format import PARAMS, translate_params, translate_tensors
+from .shards import INDEX_SUFFIX, is_inside, read_checkpoint, read_shards
 
 _CONFIG = "config.json"
-_WEIGHTS = {_CONFIG: "model.safetensors", PARAMS: "consolidated.safetensors"}
+_SAFETENSORS, _MISTRALS, _PICKLE = "model.safetensors", "consolidated.safetensors", "pytorch_model.bin"
+_WEIGHTS_BY_FORMAT = {
+    "safetensors": [_SAFETENSORS],
+    "mistral": [_MISTRALS],
+    "pt": [_PICKLE],
+    "hf": [_SAFETENSORS, _PICKLE],
+}
+_WEIGHTS_BY_CONFIG = {_CONFIG: [_SAFETENSORS, _MISTRALS, _PICKLE], PARAMS: [_MISTRALS, _SAFETENSORS, _PICKLE]}
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".onnx")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")  # How those files' names start.
 _QUANTIZERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
@@ -27,12 +39,14 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
         if (values := source.read_config(filename, settings.hf_overrides)) is None:
             continue
         if filename == _CONFIG:
-            return FoundConfig(filename, Config(values | _quantizers_config(source, values)))
+            return FoundConfig(filename, Config(values | _quantizers_config(source, values) | _class_names(values)))
         notice = "Only text is served: the model's vision encoder is not loaded."
         config = translate_params(values)
         is_left_out = values.get("vision_encoder") and not config.section("vision_config")
         return FoundConfig(filename, config, notice if is_left_out else "")
-    fix = f"give the folder that holds {filenames[0]} and the safetensors files"
+    if not any(map(source.open, {_CONFIG, PARAMS}.difference(filenames))):
+        refuse_foreign(source.name, source.list_files())
+    fix = f"give the folder that holds {filenames[0]} and the weights"
     raise Diagnosis(
         f"{source.name} is not a model",
         where="finding the model",
@@ -41,19 +55,55 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
     )
 
 
-def read_tensors(source: ModelSource, load_format: str, config_name: str, head_size: int) -> dict[str, StoredTensor]:
-    """By transformers' names. Unless `load_format` says which, the weights that go with the config come first."""
-    either = sorted(_WEIGHTS.values(), key=lambda filename: filename != _WEIGHTS[config_name])
-    filenames = {"safetensors": [_WEIGHTS[_CONFIG]], "mistral": [_WEIGHTS[PARAMS]]}.get(load_format, either)
+def read_tensors(source: ModelSource, load_format: str, found: FoundConfig, head_size: int) -> dict[str, StoredTensor]:
+    """By transformers' names. Unless `load_format` says which, the safetensors that go with the config come first."""
+    if load_format == "pt" and (shards := [each for each in _weights_files(source) if each.endswith(".pt")]):
+        return read_shards(source, shards, {}, f"{source.place} lists it")  # vLLM's: every .pt file, with no index.
+    filenames = _WEIGHTS_BY_FORMAT.get(load_format, _WEIGHTS_BY_CONFIG[found.filename])
+    if _SAFETENSORS in filenames:
+        filenames = [*_named_by_config(found.config), *filenames]
     for filename in filenames:
-        if (tensors := read_headers(source, filename)) is not None:
-            return translate_tensors(tensors, head_size) if filename == _WEIGHTS[PARAMS] else tensors
-    fix = "download them, or convert the checkpoint to safetensors; .bin, .pth and .gguf files are not read"
-    raise checkpoint_fault(
-        f"found no weights for {source.name}",
-        f"there is no {' or '.join(filenames)} in {source.place}, and no index of shards",
-        "leave out --load-format, or " * (len(filenames) == 1) + fix,
+        if (tensors := read_checkpoint(source, filename)) is not None:
+            return translate_tensors(tensors, head_size) if filename == _MISTRALS else tensors
+    raise _no_weights(source, filenames, is_chosen=load_format in _WEIGHTS_BY_FORMAT)
+
+
+def _named_by_config(config: Config) -> list[str]:
+    name = config.values.get("transformers_weights")
+    if (
+        isinstance(name, str)
+        and is_inside(name)
+        and (single := name.removesuffix(INDEX_SUFFIX)).endswith(".safetensors")
+    ):
+        return [single]
+    return []
+
+
+def _weights_files(source: ModelSource) -> list[str]:
+    """Those that look like weights, in any format."""
+    names = (name for name in source.list_files() if name.endswith(_WEIGHTS_SUFFIXES) and "/" not in name)
+    return sorted(name for name in names if not name.startswith((*_TRAINING_STATE, "adapter_model", ".")))
+
+
+def _no_weights(source: ModelSource, filenames: list[str], is_chosen: bool) -> Diagnosis:
+    because = f"there is no {' or '.join(filenames)} in {source.place}, and no index of shards"
+    fix = "download them"
+    if others := _weights_files(source):
+        because += f"; it has {quoted(others[0])}{likewise(others[1:])}"
+        fix = "save the model with save_pretrained, or give its weights one of those names"
+        fix += ", or add --load-format pt" * any(name.endswith(".pt") for name in others)
+    else:
+        refuse_foreign(source.name, source.list_files())
+    return checkpoint_fault(
+        f"found no weights for {source.name}", because, "leave out --load-format, or " * is_chosen + fix
     )
+
+
+def _class_names(values: dict[str, Any]) -> dict[str, Any]:
+    """A model that brings its own code may mean something else by a name."""
+    if values.get("auto_map") or not (names := Config(values).get("architectures", list[str], [])):
+        return {}
+    return {"architectures": [standard_class_name(name) for name in names]}
 
 
 def _quantizers_config(source: ModelSource, values: dict[str, Any]) -> dict[str, Any]:

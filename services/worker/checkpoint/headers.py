@@ -3,15 +3,12 @@
 import contextlib
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ...common.errors import Diagnosis, Problems, brief, quoted
-from ...common.sources import ModelSource, StoredFile
+from ...common.errors import Diagnosis, brief, quoted
+from ...common.sources import StoredFile
 from ..dtypes import DTYPES
-from ..models.config import Config
 
 _FIRST_READ_BYTES = 64 << 10  # Most headers need no second.
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -23,10 +20,11 @@ ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"
 @dataclass(slots=True)
 class StoredTensor:
     path: StoredFile
-    code: str  # The format's name for its type, such as BF16.
+    code: str  # safetensors' name for its type, such as BF16.
     shape: tuple[int, ...]
     offset: int  # From the start of the file.
     interleaved_head: int = 0  # A head's rows, if its rotary pairs are stored as neighbours and not as two halves.
+    strides: tuple[int, ...] = ()  # In elements, if it is not contiguous.
 
 
 class _Entry(NamedTuple):
@@ -52,49 +50,10 @@ def checkpoint_fault(error: str, because: str, fix: str = "download that file ag
     return Diagnosis(error, where="checking the checkpoint", because=because, fix=fix)
 
 
-def read_headers(source: ModelSource, single: str) -> dict[str, StoredTensor] | None:
-    """The tensors in `single`, or else in the shards that its index lists. None if there is neither."""
-    index_name = f"{single}.index.json"
-    index = Config(source.read_json(index_name) or {}, index_name)
-    file_of = index.get("weight_map", dict[str, str]) if index else {}
-    if file_of and single not in file_of.values() and source.open(single):
-        file_of = {}  # Left from an earlier save. transformers passes it over too.
-    filenames = sorted(set(file_of.values())) or [single]
-    for filename in filenames:
-        if PurePosixPath(filename).is_absolute() or ".." in PurePosixPath(filename).parts:
-            raise index.wrong("weight_map", f"it names {quoted(filename)}, which is outside the model's folder")
-    files = source.open_all(filenames)
-    if None in files and not file_of:
-        return None
-
-    def read(filename: str, file: StoredFile | None) -> dict[str, StoredTensor] | Diagnosis:
-        try:
-            return read_header(file) if file else checkpoint_fault(f"{filename} is missing", f"{index_name} lists it")
-        except Diagnosis as fault:
-            return fault
-
-    tensors: dict[str, StoredTensor] = {}
-    faults: dict[str, Diagnosis] = {}
-    with ThreadPoolExecutor(source.pace.concurrency) as pool:
-        for filename, header in zip(filenames, pool.map(read, filenames, files), strict=True):
-            if isinstance(header, Diagnosis):
-                faults[filename] = header
-            else:  # If two files hold a tensor, the index says which counts.
-                tensors |= {name: each for name, each in header.items() if file_of.get(name, filename) == filename}
-    _raise_by_kind(faults)
-    return tensors
-
-
-def _raise_by_kind(faults: dict[str, Diagnosis]) -> None:
-    """A clone without Git LFS has a hundred files with one fault."""
-    kinds: dict[str, list[str]] = {}
-    for filename, fault in faults.items():
-        kinds.setdefault(fault.message.error.replace(PurePosixPath(filename).name, ""), []).append(filename)
-    problems = Problems()
-    for first, *others in kinds.values():
-        faults[first].message.because += likewise(others)
-        problems.add(faults[first])
-    problems.raise_any()
+def refuse_pointer(file: StoredFile, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        because = "the repository was cloned without Git LFS"
+        raise checkpoint_fault(f"{file.name} is only a pointer", because, "run git lfs pull in the clone")
 
 
 def likewise(names: list[str]) -> str:
@@ -113,9 +72,7 @@ def read_header(path: StoredFile) -> dict[str, StoredTensor]:
             raise checkpoint_fault(f"{path.name} is cut short", because)
 
     size, head = path.size, path.read(0, _FIRST_READ_BYTES)
-    if head.startswith(b"version https://git-lfs"):
-        because = "the repository was cloned without Git LFS"
-        raise checkpoint_fault(f"{path.name} is only a pointer", because, "run git lfs pull in the clone")
+    refuse_pointer(path, head)
     if (length := int.from_bytes(head[:8], "little")) > _MAX_HEADER_BYTES:
         raise damaged(f"it claims a header of {length:,} bytes")
     check_size(8 + length)

@@ -19,7 +19,7 @@ from .parameters import Kind, Parameter
 from .pieces import pieces_of
 from .quantized.scheme import FLOATS, Expected, Module, Scheme, unsupported
 
-SAME_MODEL = "check that the config and the safetensors files come from the same model"
+SAME_MODEL = "check that the config and the weights come from the same model"
 
 
 @dataclass(frozen=True)

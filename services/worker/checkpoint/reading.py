@@ -1,7 +1,7 @@
 """Tensors' rows, from where they are stored."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,9 @@ Chunks = Iterator[NDArray[Any]]
 class Part(NamedTuple):
     tensor: StoredTensor
     rows: range  # A tensor with no dimension has one row. Interleaved heads are taken whole.
+
+
+Read = Callable[[Sequence[Part]], Iterator[Chunks]]
 
 
 def read_in_order(parts: Sequence[Part], pace: Pace, options: LoaderOptions) -> Iterator[Chunks]:
@@ -43,18 +46,28 @@ def _row_bytes(tensor: StoredTensor) -> int:
 
 
 def _cut(part: Part) -> list[range]:
+    if part.tensor.strides:  # Its rows may be spread over all its bytes, which are best read once.
+        return [part.rows] if part.rows else []
     multiple = math.lcm(_ROW_MULTIPLE, part.tensor.interleaved_head or 1)
     step = max(1, _CHUNK_BYTES // (_row_bytes(part.tensor) * multiple or 1)) * multiple
     return [part.rows[first : first + step] for first in range(0, len(part.rows), step)]
 
 
 def _span(tensor: StoredTensor, rows: range) -> Span:
+    if strides := tensor.strides:
+        width, shape = ELEMENT_BYTES[tensor.code], (len(rows), *tensor.shape[1:])
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return Span(tensor.path, tensor.offset + rows.start * strides[0] * width, (last + 1) * width)
     row_bytes = _row_bytes(tensor)
     return Span(tensor.path, tensor.offset + rows.start * row_bytes, len(rows) * row_bytes)
 
 
 def _as_rows(raw: NDArray[np.uint8], tensor: StoredTensor, rows: int) -> NDArray[Any]:
-    chunk = raw.view(f"<i{ELEMENT_BYTES[tensor.code]}").reshape(rows, *tensor.shape[1:])
+    elements, shape = raw.view(f"<i{ELEMENT_BYTES[tensor.code]}"), (rows, *tensor.shape[1:])
+    if tensor.strides:
+        strides = [stride * elements.itemsize for stride in tensor.strides]
+        return np.lib.stride_tricks.as_strided(elements, shape, strides).copy()
+    chunk = elements.reshape(shape)
     if head := tensor.interleaved_head:
         return chunk.reshape(rows // head, head // 2, 2, -1).swapaxes(1, 2).copy().reshape(chunk.shape)
     return chunk if chunk.flags.aligned else chunk.copy()

@@ -10,9 +10,11 @@ import torch
 from ..backends.interface import Backend, CacheShape
 from ..blueprint import Place, Portion
 from ..checkpoint.headers import DTYPE_OF_CODE, StoredTensor
+from ..checkpoint.leftovers import training_heads_notice
+from ..checkpoint.ties import CanTie, untied_notice
 from ..dtypes import BFLOAT16, DTYPES, DType
 from .design import Design
-from .matching import match_tensors, needed_tensors
+from .matching import differing_twins, match_tensors, needed_tensors, untie
 from .ops import ops_for
 from .trial import Findings
 from .weights import TransformersWeights
@@ -25,11 +27,21 @@ _COPIES = 4  # torch keeps the widest rows this many times over, between one op 
 
 class TransformersBlueprint:
     def __init__(
-        self, design: Design, findings: Findings, stored: Mapping[str, StoredTensor] | None, dtype: DType | None
+        self,
+        design: Design,
+        findings: Findings,
+        stored: Mapping[str, StoredTensor] | None,
+        dtype: DType | None,
+        can_tie: CanTie,
     ) -> None:
         self._design, self._findings, self._stored = design, findings, stored or {}
         model = design.build(torch.float32)
         self._recipes = [] if stored is None else match_tensors(model, findings.idle, stored)
+        self._untied = differing_twins(model, self._recipes, self._stored, can_tie)
+        untie(model, self._untied)
+        unread = sorted(self._stored.keys() - {name for recipe in self._recipes for name in recipe.sources})
+        notices = (training_heads_notice(unread), *(untied_notice(*pair) for pair in self._untied.items()))
+        self.notice = " ".join(filter(None, notices))
         self.dtype = dtype or self._stored_dtype()
         self.types = self.dtype.name
         is_matrix = {each: name in findings.matrices for name, each in needed_tensors(model, findings.idle).items()}
@@ -48,7 +60,8 @@ class TransformersBlueprint:
     def allocate(self, place: Place, backend: Backend, team: "Team | None") -> TransformersWeights:
         backend.role = backend.role._replace(capturable=False)  # The model's code may read a tensor on the host.
         ops = ops_for(backend)
-        return TransformersWeights(self._design.build(ops.dtype), self._findings, self._recipes, self._stored, ops)
+        untie(model := self._design.build(ops.dtype), self._untied)
+        return TransformersWeights(model, self._findings, self._recipes, self._stored, ops)
 
     def identity(self, place: Place, length: int) -> object:
         return self._design

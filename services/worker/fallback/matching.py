@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,14 +13,17 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ...common.errors import brief, quoted
 from ..checkpoint.headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
+from ..checkpoint.leftovers import BUFFERS, TRAINING_HEADS
 from ..checkpoint.plan import SAME_MODEL, some_tensors
+from ..checkpoint.ties import CanTie
+from .operand import put
 
 TORCH_TYPES: dict[str, torch.dtype] = {
     **{code: getattr(torch, dtype.name) for code, dtype in DTYPE_OF_CODE.items()},
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_COMPUTED = (r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"(^|\.)position_ids$", r"\.masked_bias$")
+_SPARE = (rf"^({BUFFERS}|{TRAINING_HEADS})$", r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"\.masked_bias$")
 
 
 @dataclass
@@ -84,13 +87,33 @@ def match_tensors(model: Any, idle: tuple[str, ...], stored: Mapping[str, Stored
     return recipes
 
 
+def differing_twins(
+    model: Any, recipes: Sequence[Recipe], stored: Mapping[str, StoredTensor], can_tie: CanTie
+) -> dict[str, str]:
+    """The names that cannot stay tied, each with the earlier name that the model ties it to."""
+    state, firsts, differing = model.state_dict(keep_vars=True), dict[Tensor, Recipe](), {}
+    for recipe in recipes:
+        if (first := firsts.setdefault(state[recipe.target], recipe)) is recipe:
+            continue
+        is_converted = first.converter or recipe.converter
+        if is_converted or not can_tie(*(stored[name] for name in (*first.sources, *recipe.sources))):
+            differing[recipe.target] = first.target
+    return differing
+
+
+def untie(model: Any, names: Iterable[str]) -> None:
+    for name in names:
+        tied = model.get_parameter_or_buffer(name)
+        put(model, name, torch.nn.Parameter(torch.empty_like(tied), requires_grad=False))
+
+
 def _recipes(model: Any, idle: tuple[str, ...], stored: Mapping[str, StoredTensor]) -> list[Recipe]:
     """In the model's order, which is how a step reads its matrices."""
     transforms, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    spare, buffers = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())], dict(model.named_buffers())
+    spare, buffers = [*_SPARE, *(model._keys_to_ignore_on_load_unexpected or ())], dict(model.named_buffers())
     recipes: dict[str, Recipe] = {}
     extra = []
     for name in sorted(stored, key=dot_natural_key):

@@ -9,6 +9,7 @@ from ...common.parallel_settings import ParallelSettings
 from ...common.settings import WorkerSettings
 from ...common.sources import ModelSource
 from ..checkpoint.headers import StoredTensor
+from ..checkpoint.ties import CanTie, are_one_tensor
 from ..dtypes import DType
 from ..models.config import Config
 from ..parallel.layout import given_partition
@@ -48,8 +49,10 @@ class TransformersModel:
             if gpus is not None and (replicas := parallel.data_parallel_size) > gpus:
                 raise Unfit(f"-dp {replicas} needs as many GPUs, and there are {gpus}", "lower -dp")
 
-    def plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None) -> TransformersBlueprint:
-        return TransformersBlueprint(self._design, self._findings, stored, dtype)
+    def plan(
+        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
+    ) -> TransformersBlueprint:
+        return TransformersBlueprint(self._design, self._findings, stored, dtype, can_tie)
 
     def __repr__(self) -> str:
         return repr(self._design)

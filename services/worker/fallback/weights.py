@@ -8,9 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..blueprint import Read
 from ..checkpoint.headers import ELEMENT_BYTES, StoredTensor, checkpoint_fault
-from ..checkpoint.reading import Part
+from ..checkpoint.reading import Part, Read
 from ..dtypes import DTYPES, RawArray
 from .forward import TransformersForward
 from .matching import TORCH_TYPES, Recipe, needed_tensors
@@ -115,7 +114,7 @@ class TransformersWeights:
         tensors = [self._stored[name] for recipe in self._recipes for name in recipe.sources]
         total = sum(math.prod(tensor.shape) * ELEMENT_BYTES[tensor.code] for tensor in tensors)
         arriving = read([Part(tensor, range(tensor.shape[0] if tensor.shape else 1)) for tensor in tensors])
-        digests, written, done = dict[str, str](), dict[int, str](), 0
+        digests, done = dict[str, str](), 0
 
         def pour(name: str, write: Callable[[Tensor, int], object]) -> None:
             nonlocal done
@@ -139,9 +138,6 @@ class TransformersWeights:
             else:
                 for name, values in recipe.convert(self._model, whole).items():
                     self._write(name, values)
-            if digests[other := written.setdefault(id(place), first)] != digests[first]:
-                fix = """add --hf-overrides '{"tie_word_embeddings": false}'"""
-                raise checkpoint_fault(f"{first} differs from {other}", "config.json says that they are tied", fix)
         return digests
 
     def _without_values(self, tensor: Tensor, holder: Holder) -> Tensor:

@@ -21,6 +21,13 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 }
 
 
+def standard_class_name(name: str) -> str:
+    """save_pretrained records the class that it was called on, which may be FSDP's subclass, or a base model."""
+    name = name.removeprefix("FSDP").replace("LLaMA", "Llama")
+    with_head = name.removesuffix("Model") + "ForCausalLM"
+    return with_head if name.endswith("Model") and with_head in FAMILIES else name
+
+
 def describe_model(config: Config) -> Architecture:
     """Dispatch on `architectures`: converted checkpoints often carry another family's `model_type`."""
     names = config.get("architectures", list[str], [])

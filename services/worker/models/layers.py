@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..checkpoint.leftovers import BUFFERS, TRAINING_HEADS
 from ..checkpoint.parameters import Kind, Parameter, Source
 from ..parallel.layout import Share
 from .architecture import Architecture, Experts
@@ -32,9 +33,7 @@ def list_parameters(model: Architecture, share: Share) -> Iterator[Parameter]:
 
 def skip_rules(model: Architecture) -> dict[str, str]:
     """Patterns of tensors that a checkpoint may hold and the decoder does not read, each with its reason."""
-    rules = {r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)": "computed from the config"}
-    if model.tied_embeddings:
-        rules[r"lm_head\.weight"] = "tied to the embedding"
+    rules = {BUFFERS: "not weights", TRAINING_HEADS: "only training uses them"}
     if model.spare_layers:
         numbers = "|".join(str(model.layers + index) for index in range(model.spare_layers))
         rules[rf"model\.layers\.({numbers})\..*"] = "for predicting several tokens at once"

@@ -78,7 +78,6 @@ def test_the_diagnosis_names_the_cause(folder, said):
 def test_tensors_that_a_named_rule_skips_change_nothing(tmp_path):
     folder = write_checkpoint(tmp_path, "Llama", tie_word_embeddings=True)
     expected = generate(load(folder), [1, 2])
-    set_tensor("lm_head.weight", torch.zeros(301, 60))(folder)
     set_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", torch.zeros(5))(folder)
     assert generate(load(folder), [1, 2]) == expected
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.support.checkpoints import RAGGED, edit_json, write_checkpoint
-from tests.support.engines import SILENT, load
+from tests.support.engines import SILENT
 from tests.worker.fallback.remote_model import AUTO_MAP
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.parallel_settings import ParallelSettings
@@ -160,9 +160,3 @@ def test_the_headers_are_checked_against_the_model(tmp_path, changes, reason):
     tensors = safetensors.torch.load(file.read_bytes()) | changes
     safetensors.torch.save_file({name: each for name, each in tensors.items() if each is not None}, file)
     assert reason in refusal(lambda: described(tmp_path, model_impl="transformers").blueprint)
-
-
-def test_tied_tensors_that_differ_are_refused(tmp_path):
-    write_checkpoint(tmp_path, "Gemma", head_dim=16, tie_word_embeddings=False)
-    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
-    assert "lm_head.weight differs from model.embed_tokens.weight" in refusal(load, tmp_path)
