@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..common.errors import Diagnosis, RequestError
 from ..common.settings import TokenizerSettings
 from ..protocol import common_pb2, tokenizer_pb2
 from .grammars.checker import Draft
+from .grammars.keywords import types_of
 from .grammars.lark import Lark, literal
+from .grammars.loosening import Leniency
+from .grammars.simplifier import simplify
 from .grammars.structured import FIELD, structured_grammar
-from .json_text import load_object
+from .json_text import dump, load_object
 from .mistral import MistralTokenizer
 from .parsing.answer_parser import markers_of
 from .parsing.formats import FORMATS, CallFormat
@@ -72,7 +76,7 @@ class AnswerRules:
             thought = f"{lark.marker(self._reasoning.start)} {lark.text_through(self._reasoning.end)} {literal(GAP)}"
             start = f"({thought})? ({start})"
         users_grammar = request.structured_output.grammar if field == FIELD else ""
-        return Plan(wanted, Draft(lark.text(start), users_grammar, field, lark.fields), starts_after)
+        return Plan(wanted, Draft(lark.text(start), users_grammar, field, lark.fields, lark.leniencies), starts_after)
 
     def _thinking(self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int]) -> bool | None:
         if not self._reasoning:
@@ -83,7 +87,7 @@ class AnswerRules:
         return self._reasoning.state(end, text_of(messages[-1]) if request.input.chat.continue_final_message else "")
 
     def _forced_calls(self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing) -> str:
-        functions = self._offer(chat, parsing, all_strict=True)
+        functions = self._offer(chat, parsing, is_forced=True)
         plain = "arguments" if chat.tool_name else "list"
         parsing.call_format = self._settings.tool_call_parser or plain
         try:
@@ -103,7 +107,7 @@ class AnswerRules:
                 '--tool-call-parser; "required", "none" and a named tool work without them',
             )
         parsing.call_format = self._settings.tool_call_parser
-        form, functions = FORMATS[parsing.call_format], self._offer(chat, parsing, all_strict=False)
+        form, functions = FORMATS[parsing.call_format], self._offer(chat, parsing, is_forced=False)
         if not content and not any(tool.strict for tool in chat.tools):
             return ""
         try:
@@ -111,7 +115,7 @@ class AnswerRules:
         except Inexpressible as error:
             reason = (
                 f"{parsing.call_format} writes arguments one by one, so a strict tool's schema must list them in "
-                "properties, with no rule that ties them together and no $ref outside $defs"
+                "properties, with no rule that ties them together"
             )
             raise RequestError(error.field, reason) from None
         if content:
@@ -122,19 +126,28 @@ class AnswerRules:
         return f"{lark.text_without(form.opener)} | {lark.text_through(form.opener)} {calls}"
 
     def _offer(
-        self, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, all_strict: bool
+        self, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, is_forced: bool
     ) -> Sequence[Function]:
         """The tools that may be called. They go into `parsing` too."""
         parsing.one_call, functions = not allows_several_calls(chat), []
         for index, tool in enumerate(chat.tools):
             if chat.tool_name in ("", tool.name):
-                field, is_strict = f"tools[{index}].parameters", all_strict or tool.strict
-                schema = (load_object(field, tool.parameters) or _NO_ARGUMENTS) if is_strict else None
-                if schema and schema.get("type", "object") != "object":
-                    raise RequestError(field, 'its type must be "object"')
-                functions.append(Function(tool.name, schema, field))
-                parsing.tools.add(name=tool.name, parameters=tool.parameters, strict=is_strict)
+                field, is_held = f"tools[{index}].parameters", is_forced or tool.strict
+                schema = _arguments_schema(tool, field) if is_held else None
+                functions.append(Function(tool.name, schema, field, Leniency.STRICT if tool.strict else Leniency.ALL))
+                # A parser must see the schema that the grammar was written from.
+                parameters = tool.parameters if schema is None else dump(schema)
+                parsing.tools.add(name=tool.name, parameters=parameters, strict=is_held)
         return functions
+
+
+def _arguments_schema(tool: common_pb2.Tool, field: str) -> dict[str, Any]:
+    schema = simplify(load_object(field, tool.parameters) or _NO_ARGUMENTS)
+    if "object" in types_of(schema):
+        return schema
+    if tool.strict:
+        raise RequestError(field, 'its type must be "object"')
+    return {}
 
 
 def _opener(lark: Lark, form: CallFormat) -> str:

@@ -79,6 +79,7 @@ class Language:
         self._backend, self.vocabulary = backend, Vocabulary(backend)
         tokens = [self.vocabulary.spell(token) for token in range(self.vocabulary.size)]
         self.spellings = Spellings(tokens=tokens, special_ids=range(EOS, len(tokens)))
+        self._ids = {spelling: token for token, spelling in enumerate(tokens)}
         self.checker = GrammarChecker(lambda: self.spellings, EOS)
         wrapped = types.new_class("Tokens", exec_body=lambda body: body.update(__call__=self._encode_bytes))()
         vars(wrapped).update(
@@ -87,7 +88,7 @@ class Language:
         self._for_grammars = llguidance.LLTokenizer(llguidance.TokenizerWrapper(wrapped))
 
     def _encode_bytes(self, text):
-        return [list(self.spellings.tokens).index(bytes([byte])) for byte in text]
+        return [self._ids[bytes([byte])] for byte in text]
 
     def encode(self, text):
         return self._backend.encode(text).ids

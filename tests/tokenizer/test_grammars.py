@@ -178,9 +178,9 @@ def chain(length):
     ("output", "said"),
     [
         ({"json_schema": '{"$ref": "#/$defs/Gone"}'}, "/$defs/Gone"),
-        ({"json_schema": '{"uniqueItems": true, "x-guidance": {"lenient": true}}'}, "uniqueItems"),
-        ({"json_schema": '{"properties": {"a": {"not": {}}}}'}, '"not"'),
-        ({"json_schema": '{"type": "string", "format": "colour"}'}, "colour"),
+        ({"json_schema": '{"uniqueItems": true, "x-guidance": {"lenient": true}}', "strict": True}, "uniqueItems"),
+        ({"json_schema": '{"properties": {"a": {"not": {"const": 1}}}}', "strict": True}, '"not"'),
+        ({"json_schema": '{"type": "string", "format": "iri"}', "strict": True}, "iri"),
         ({"json_schema": '{"type": "integer", "minimum": 2, "maximum": 1}'}, "minimum"),
         ({"json_schema": '{"$ref": "#"}'}, "no text fits"),
         ({"json_schema": '{"const": NaN}'}, "not valid JSON"),
@@ -219,7 +219,7 @@ def test_a_grammar_holds_no_nul_which_a_worker_cannot_take():
 def test_a_refusal_names_the_tool_whose_schema_is_at_fault(parser, schema):
     words = language("text")
     with pytest.raises(RequestError, match=r"^tools\[1\].parameters: "):
-        words.matcher(words.plan(parser, tools=[TOOLS[1], tool("f", schema), TOOLS[0]], tool_choice="required"))
+        words.matcher(words.plan(parser, tools=[TOOLS[1], tool("f", schema, True), TOOLS[0]], tool_choice="required"))
 
 
 def test_auto_needs_the_flags_and_none_looks_for_no_calls():

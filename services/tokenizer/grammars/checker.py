@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from ...common.errors import Failure, RequestError, brief
 from ...protocol.grammar_pb2 import Spellings
 from .lark import USERS_GRAMMAR
+from .loosening import Leniency
 
 MAX_CPU_SECONDS = 5.0
 MAX_MEBIBYTES = 512
@@ -24,6 +25,7 @@ _PROCESSES = 3
 _CACHED_GRAMMARS = 128
 _PLACE = re.compile(r"(?:at )?(\d+)\(\d+\): ")
 _QUOTED_LINES = re.compile(r"\n *\d+ \|.*", re.DOTALL)
+_OPTION_ADVICE = re.compile(r"\. Enable 'coerce_one_of'.*")  # A client cannot set llguidance's options.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Draft:
     users_grammar: str  # In Lark or GBNF, if `lark` refers to one.
     field: str  # The one to blame, unless the fault is in one of these lines:
     line_fields: Mapping[int, str]
+    leniencies: Mapping[str, Leniency]  # Of the rules that are JSON schemas.
 
 
 class GrammarChecker:
@@ -46,20 +49,21 @@ class GrammarChecker:
 
     def check(self, draft: Draft) -> str:
         """Return the grammar as a worker takes it."""
-        grammar, fault = self._verdict(draft.lark, draft.users_grammar)
+        grammar, fault = self._verdict(draft.lark, draft.users_grammar, tuple(draft.leniencies.items()))
         if not fault:
             return grammar
-        field, fault = draft.field, _QUOTED_LINES.sub("", fault)
+        field, fault = draft.field, _OPTION_ADVICE.sub(" if their branches may overlap", _QUOTED_LINES.sub("", fault))
         if not draft.users_grammar and (place := _PLACE.match(fault)):  # A line of ours means nothing to the client.
             field, fault = draft.line_fields.get(int(place[1]), field), fault[place.end() :]
         raise RequestError(field, f"it cannot be enforced: {brief(ValueError(fault))}")
 
-    def _ask(self, lark: str, users_grammar: str) -> tuple[str, str]:
+    def _ask(self, lark: str, users_grammar: str, leniencies: tuple[tuple[str, Leniency], ...]) -> tuple[str, str]:
+        others = {USERS_GRAMMAR: users_grammar} if users_grammar else {}
         process = self._idle.get()
         try:
             if process is None or process.poll() is not None:
                 process = self._start()
-            if reply := _exchange(process, [lark, {USERS_GRAMMAR: users_grammar} if users_grammar else {}]):
+            if reply := _exchange(process, [lark, others, dict(leniencies)]):
                 grammar, fault = json.loads(reply)
                 return grammar, fault
             match -process.wait():

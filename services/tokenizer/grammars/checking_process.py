@@ -11,6 +11,10 @@ import threading
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from .keywords import Schema
+from .loosening import Leniency, loosened
+
+_JSON_RULE = ": %json "
 _STACK_BYTES = 1 << 20  # Less than any thread of a worker has, so what passes here cannot crash one.
 # llguidance takes these options of a rule, and leaves their work to the sampler.
 _UNOBEYED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[(?:[^\]\n]*,)? *(temperature|stop) *=", re.MULTILINE)
@@ -53,6 +57,36 @@ def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[s
     return grammar, "no text fits it" if fault.startswith("NoExtension") else fault
 
 
+def _check_leniently(
+    tokenizer: LLTokenizer, lark: str, others: dict[str, str], leniencies: dict[str, int]
+) -> tuple[str, str]:
+    """Most grammars pass as they are. In the rest, only the schemas that fail on their own are loosened."""
+    grammar, fault = _check(tokenizer, lark, others)
+    if not fault or not any(leniencies.values()):
+        return grammar, fault
+    lines = []
+    for line in lark.split("\n"):
+        name, _, schema = line.partition(_JSON_RULE)
+        if leniency := leniencies.get(name):
+            line = name + _JSON_RULE + _tightest_that_works(tokenizer, schema, Leniency(leniency))
+        lines.append(line)
+    return _check(tokenizer, "\n".join(lines), others)
+
+
+def _tightest_that_works(tokenizer: LLTokenizer, text: str, leniency: Leniency) -> str:
+    """If none does, it is the loosest, whose fault is not one that would have been let pass."""
+    schema = json.loads(text)
+    options = {"x-guidance": schema.pop("x-guidance")}
+    looser = (json.dumps(each | options, ensure_ascii=False) for each in loosened(schema, leniency, _compiles))
+    while _check(tokenizer, f"start{_JSON_RULE}{text}", {})[1] and (following := next(looser, None)):
+        text = following
+    return text
+
+
+def _compiles(schema: Schema) -> bool:
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start{_JSON_RULE}{json.dumps(schema)}"))
+
+
 def _serve() -> None:
     tokens, special_ids, eos, seconds, mebibytes = json.loads(sys.stdin.readline())
     tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(list(map(bytes.fromhex, tokens)), special_ids, eos)))
@@ -62,7 +96,7 @@ def _serve() -> None:
     print(flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # It counts processor time, and its signal ends the process.
-        print(json.dumps(_check(tokenizer, *json.loads(line))), flush=True)
+        print(json.dumps(_check_leniently(tokenizer, *json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..json_text import dump
+from .loosening import Leniency
 
 # Enough for JSON on one line or indented. Without a bound, a small model may write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
@@ -24,6 +25,7 @@ class Lark:
         self._marker_ids = marker_ids
         self._names: dict[str, str] = {}  # By their bodies.
         self.fields: dict[int, str] = {}  # The request's field that a line comes from.
+        self.leniencies: dict[str, Leniency] = {}  # Of each rule that is a JSON schema.
 
     def text(self, start: str) -> str:
         return "".join(f"{name}: {body}\n" for body, name in self._names.items()) + f"start: {start}\n"
@@ -34,10 +36,12 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._names.setdefault(body, f"T{len(self._names)}")
 
-    def json(self, schema: dict[str, Any], field: str) -> str:
-        """A schema's own options for llguidance are replaced, since they could have it ignore keywords."""
-        self.fields[len(self._names) + 1] = field
-        return self.rule("%json " + dump(schema | {"x-guidance": _JSON_OPTIONS}))
+    def json(self, schema: dict[str, Any], field: str, leniency: Leniency = Leniency.STRICT) -> str:
+        """Two fields with one schema share its rule, and the stricter of them decides."""
+        name = self.rule("%json " + dump(schema | {"x-guidance": _JSON_OPTIONS}))
+        if name not in self.leniencies or leniency < self.leniencies[name]:
+            self.leniencies[name], self.fields[int(name[1:]) + 1] = leniency, field
+        return name
 
     def is_token(self, marker: str) -> bool:
         return marker in self._marker_ids

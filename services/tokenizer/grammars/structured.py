@@ -4,6 +4,8 @@ from ...common.errors import RequestError
 from ...protocol.common_pb2 import StructuredOutput
 from ..json_text import load_object
 from .lark import USERS_GRAMMAR, Lark, literal
+from .loosening import Leniency
+from .simplifier import simplify
 
 FIELD = "structured_output"
 
@@ -14,7 +16,8 @@ def structured_grammar(lark: Lark, output: StructuredOutput) -> str:
         case "json_object" if output.json_object:
             return lark.json({"type": "object"}, FIELD)
         case "json_schema":
-            return lark.json({} if output.json_schema == "true" else load_object(FIELD, output.json_schema), FIELD)
+            schema = {} if output.json_schema == "true" else load_object(FIELD, output.json_schema)
+            return lark.json(simplify(schema), FIELD, Leniency.STRICT if output.strict else Leniency.KEYWORDS)
         case "regex":
             from llguidance import regex_to_lark
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...grammars.lark import Lark
+from ...grammars.loosening import Leniency
 from ..calls import Calls, make_id
 from ..reader import Reader, Reading
 
@@ -17,6 +18,7 @@ class Function:
     name: str
     schema: dict[str, Any] | None  # None: any arguments will do.
     field: str  # The one to blame for the schema.
+    leniency: Leniency
 
 
 class Inexpressible(Exception):

@@ -71,7 +71,7 @@ def list_grammar(call: str, several: bool) -> str:
 
 
 def arguments_grammar(lark: Lark, function: Function) -> str:
-    return lark.json((function.schema or {}) | {"type": "object"}, function.field)
+    return lark.json((function.schema or {}) | {"type": "object"}, function.field, function.leniency)
 
 
 def write_call(name: str, arguments: dict[str, Any], key: str = "arguments") -> str:

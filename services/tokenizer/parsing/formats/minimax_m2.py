@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from ...grammars.lark import Lark, literal
-from ...json_text import dump, kind_of, load_object
+from ...json_text import dump, kind_of, load, load_object
 from ..calls import Calls
 from ..reader import Malformed, Reader, Reading, Sink
 from .base import CallFormat, Function, Inexpressible
@@ -65,8 +65,9 @@ def _read_name(reader: Reader) -> Reading[str]:
 def _read_call(reader: Reader, calls: Calls) -> Reading[None]:
     name = yield from _read_tag(reader, "invoke")
     tool = calls.tools.get(name)
-    parameters = Parameters(load_object("tools", tool.parameters) if tool else {}, _VALUE_END + _NEXT_TAG)
-    is_forced = tool is not None and tool.strict
+    is_forced, text = (tool.strict, tool.parameters) if tool else (False, "")
+    # A forced call's schema is simplified, and may then be nested more deeply than a request's can.
+    parameters = Parameters(load(text or "{}") if is_forced else load_object("tools", text), _VALUE_END + _NEXT_TAG)
     keys = None if is_forced else parameters.schemas
     reader.commit()
     calls.open(name)
@@ -129,7 +130,7 @@ def _call_grammar(lark: Lark, function: Function) -> str:
         if not parameters.are_independent():
             raise Inexpressible(function)
         members = [
-            f"({literal(_tag('parameter', key)[1:])} ({parameters.grammar(lark, key, function.field)}))"
+            f"({literal(_tag('parameter', key)[1:])} ({parameters.grammar(lark, key, function)}))"
             + "?" * (key not in function.schema.get("required", ()))
             for key in parameters.schemas
         ]

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ...grammars.keywords import typed, values_of
 from ...grammars.lark import Lark, literal
+from ...grammars.simplifier import DEFINED
 from ...json_text import dump, escape_controls, kind_of, kind_of_value
+from .base import Function
 
 _DEFINITIONS = {"$defs", "definitions"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -24,11 +27,11 @@ def as_json(text: str, kinds: set[str]) -> str:
 
 
 class Parameters:
-    """A function's schema, which may be any JSON object: nothing has checked it."""
+    """A function's schema, which may be any JSON object: nothing has checked it. For a grammar, it is simplified."""
 
     def __init__(self, schema: dict[str, Any], end: str) -> None:
         self._root, self._end = schema, end
-        self.schemas: dict[str, Any] = _typed(self._resolve(schema).get("properties"), dict)
+        self.schemas: dict[str, Any] = typed(self._resolve(schema).get("properties"), dict)
 
     def kinds(self, key: str) -> set[str]:
         """The JSON types that the schema mentions for a value."""
@@ -37,12 +40,13 @@ class Parameters:
             if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
                 continue
             seen.add(id(schema))
-            types = _typed(schema.get("type"), list) or [schema.get("type")]
+            types = typed(schema.get("type"), list) or [schema.get("type")]
             kinds |= {"number" if each == "integer" else each for each in types if isinstance(each, str)}
-            kinds |= set(map(kind_of_value, _values(schema)))
+            kinds |= set(map(kind_of_value, values_of(schema)))
+            kinds |= {"null"} if schema.get("nullable") is True and kinds else set()
             waiting.append(self._target(schema))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += _typed(schema.get(keyword), list)
+                waiting += typed(schema.get(keyword), list)
         return kinds
 
     def are_independent(self) -> bool:
@@ -54,8 +58,7 @@ class Parameters:
             and isinstance(required, list)
             and all(isinstance(key, str) and key in self.schemas for key in required)
             and all(re.fullmatch(r"[^\s<>\"']([^<>\n]*[^\s<>\"'])?", key) for key in self.schemas)
-            and all(isinstance(each, dict) and not each.keys() & _DEFINITIONS for each in self.schemas.values())
-            and all(_REFERENCE.match(reference) for reference in _references(root))
+            and all(isinstance(each, dict) for each in self.schemas.values())
         )
 
     def raw_forms(self, key: str) -> list[dict[str, Any]] | None:
@@ -63,28 +66,36 @@ class Parameters:
         schema = self._resolve(self.schemas.get(key))
         forms = [schema]
         if schema.keys() - _NOTES == {"anyOf"}:
-            forms = [self._resolve(each) for each in _typed(schema["anyOf"], list)]
-        elif schema.get("type") in (["string", "null"], ["null", "string"]) and not _values(schema):
+            forms = [self._resolve(each) for each in typed(schema["anyOf"], list)]
+        elif schema.get("type") in (["string", "null"], ["null", "string"]) and not values_of(schema):
             forms = [schema | {"type": "string"}, {"type": "null"}]
         return forms if forms and all(map(self._is_raw, forms)) else None
 
-    def grammar(self, lark: Lark, key: str, field: str) -> str:
+    def grammar(self, lark: Lark, key: str, function: Function) -> str:
         """For a value, with the marker after it."""
         if (forms := self.raw_forms(key)) is None:
-            definitions = {name: self._root[name] for name in self._root if name in _DEFINITIONS}
-            needed = definitions if any(_references(self.schemas[key])) else {}
-            return f"{lark.json(self.schemas[key] | needed, field)} {literal(self._end)}"
+            schema = self.schemas[key] | self._definitions_for(self.schemas[key])
+            return f"{lark.json(schema, function.field, function.leniency)} {literal(self._end)}"
         alternatives = []
         for form in forms:
-            if values := ["null"] if form.get("type") == "null" else _values(form):
+            if values := ["null"] if form.get("type") == "null" else values_of(form):
                 alternatives += [literal(value + self._end) for value in values]
             else:
                 alternatives.append(lark.text_through(self._end, form.get("minLength", 0), form.get("maxLength")))
         return " | ".join(alternatives)
 
+    def _definitions_for(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Only those that it leads to, since each value is compiled on its own."""
+        defined, needed, waiting = self._root.get("$defs", {}), {}, list(_references(schema))
+        while waiting:
+            if (name := waiting.pop().removeprefix(DEFINED)) in defined and name not in needed:
+                needed[name] = defined[name]
+                waiting += _references(defined[name])
+        return {"$defs": needed} if needed else {}
+
     def _is_raw(self, schema: dict[str, Any]) -> bool:
         keywords = schema.keys() - _NOTES
-        if values := _values(schema):
+        if values := values_of(schema):
             is_text = all(isinstance(value, str) and self._end not in value + self._end[:-1] for value in values)
             return is_text and len(keywords - {"type"}) == 1 and schema.get("type", "string") == "string"
         if schema.get("type") == "null":
@@ -95,21 +106,13 @@ class Parameters:
 
     def _resolve(self, schema: Any) -> dict[str, Any]:
         """What a schema refers to, if that is all that it does."""
-        own: dict[str, Any] = _typed(schema, dict)
+        own: dict[str, Any] = typed(schema, dict)
         return (self._target(own) or own) if own.keys() - _NOTES - _DEFINITIONS == {"$ref"} else own
 
     def _target(self, schema: dict[str, Any]) -> dict[str, Any] | None:
-        match = _REFERENCE.fullmatch(_typed(schema.get("$ref"), str))
-        target = _typed(self._root.get(match[1]), dict).get(match[2]) if match else None
+        match = _REFERENCE.fullmatch(typed(schema.get("$ref"), str))
+        target = typed(self._root.get(match[1]), dict).get(match[2]) if match else None
         return target if isinstance(target, dict) else None
-
-
-def _typed(value: Any, kind: type) -> Any:
-    return value if isinstance(value, kind) else kind()
-
-
-def _values(schema: dict[str, Any]) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(_typed(schema.get("enum"), list))
 
 
 def _references(schema: Any) -> Iterator[str]:
