@@ -10,7 +10,7 @@ from ...common.parallel_settings import ParallelSettings
 from ...common.reporter import Reporter
 from ...common.settings import WorkerSettings
 from ...common.sources import ModelSource, open_source
-from ...common.speculation_options import refusal
+from ...common.speculation_options import refusal, unused_options
 from ..description import Description, describe
 from ..native import NativeModel
 
@@ -68,6 +68,9 @@ def with_draft(served: Description, draft: Description | None) -> Description:
 def limits_of(served: Description, parallel: ParallelSettings) -> Iterator[str]:
     """A sentence for each thing about this worker that holds speculation back."""
     settings, model, draft = served.settings, served.model, served.draft
+    yield from unused_options(
+        settings.speculative_config, settings.spec_method, settings.spec_model, settings.spec_tokens
+    )
     if not settings.speculation:
         return
     if parallel.pipeline_parallel_size > 1:

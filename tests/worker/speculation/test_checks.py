@@ -45,12 +45,12 @@ def test_each_of_vllms_spellings_means_the_same(arguments, tmp_path):
     [
         ("-sc ngram", "it must be a JSON object"),
         ("-sc {}", "it names no method and no model"),
-        ("-sc.method eagle3 -sc.model d", "there is no method 'eagle3'"),
-        ("-sc.method ngram -sc.parallel_drafting true", "no option 'parallel_drafting'"),
+        ("-sc.method n-gram", "there is no method 'n-gram'"),
+        ("-sc.method ngram -sc.num_speculative_token 3", "no option 'num_speculative_token'"),
         ("-sc.method ngram -sc.num_speculative_tokens 0", "a whole number from 1 to 64"),
         ("-sc.method ngram -sc.prompt_lookup_min 5 -sc.prompt_lookup_max 4", "prompt_lookup_min is above"),
         ("-sc.model d -sc.prompt_lookup_max 4", "draft_model takes no prompt_lookup_max"),
-        ("-sc.model d -sc.draft_tensor_parallel_size 2", "runs whole on the first rank"),
+        ("-sc.method ngram -sc.prompt_lookup_max 65", "too many"),
         ("-sc.model d --spec-model e", "--spec-model differs"),
         ("--spec-method draft_model", "needs a model"),
         ("--spec-method ngram --spec-model d", "ngram takes no model"),
@@ -61,6 +61,42 @@ def test_each_of_vllms_spellings_means_the_same(arguments, tmp_path):
 def test_flags_that_cannot_work_are_refused_once(check, tiny, arguments, said):
     (problem,) = check(tiny, arguments)["problems"]
     assert said in problem["because"] and problem["fix"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "method"),
+    [
+        ('-sc {"method":"mtp","num_speculative_tokens":1}', "mtp"),
+        ('-sc {"method":"eagle","model":"./absent","num_speculative_tokens":"3","max_model_len":"65536"}', "eagle"),
+        ("-sc.method qwen3_next_mtp -sc.moe_backend triton -sc.draft_tensor_parallel_size 4", "qwen3_next_mtp"),
+        ("--spec-method suffix -sc.num_speculative_tokens 128 -sc.suffix_decoding_max_tree_depth 24", "suffix"),
+        ("--spec-method ngram_gpu --spec-tokens 3", "ngram_gpu"),
+        ("--spec-model ./EAGLE3-LLaMA3.1-Instruct-8B --spec-tokens 3", "eagle3"),
+    ],
+)
+def test_a_method_that_we_lack_gets_a_notice_and_no_speculation(check, tiny, arguments, method):
+    assert speculation(*arguments.split()) is None
+    report = check(tiny, arguments)
+    (notice,) = report["notices"]
+    assert report["ok"] and f"no speculation method '{method}'" in notice and "runs without speculation" in notice
+
+
+def test_a_server_says_once_that_it_lacks_the_method_and_answers(processes, tiny):
+    server = processes.serve(tiny, "--skip-tokenizer-init", "-sc", '{"method": "eagle3", "model": "./absent"}')
+    assert len(server.complete(prompt=[5, 6] * 4, max_tokens=9, ignore_eos=True)["choices"][0]["token_ids"]) == 9
+    assert server.process.output.count("runs without speculation") == 1
+
+
+def test_a_draft_model_is_not_taken_for_a_head_by_its_folder_or_against_the_method():
+    assert speculation("--spec-model", "/home/eagle/small").method == "draft_model"
+    assert speculation("--spec-model", "eagle-1b", "--spec-method", "draft_model").model == "eagle-1b"
+
+
+def test_keys_that_only_tune_vllms_speculation_get_a_notice(check, tiny):
+    arguments = f"-sc.model {tiny} -sc.enforce_eager true -sc.max_model_len 99 -sc.draft_tensor_parallel_size 2"
+    assert speculation(*arguments.split()).model == str(tiny)
+    (notice,) = check(tiny, arguments)["notices"]
+    assert "no use for 'enforce_eager', 'max_model_len'" in notice and "runs whole on the first rank" in notice
 
 
 def renumber_tokens(folder):
