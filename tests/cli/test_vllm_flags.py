@@ -17,7 +17,7 @@ from tests.support.checkpoints import TEMPLATE, edit_json, load_oracle, worst_er
 from tests.support.engines import SILENT, generate, load
 from tokenyard.cli.arguments import flags
 from tokenyard.cli.arguments.vllm_flags import flags_of
-from tokenyard.cli.arguments.vllm_table import CHANGES_NOTHING, REFUSED, WORKS
+from tokenyard.cli.arguments.vllm_table import CHANGES_NOTHING, FOR_THE_ROUTER, FOREIGN, NOT_APPLIED, REFUSED, WORKS
 from tokenyard.cli.main import COMMANDS, parse
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings import TokenizerSettings
@@ -40,7 +40,7 @@ def serve(*arguments):
 
 
 def test_each_flag_is_in_one_class_and_those_that_work_are_settings():
-    foreign = [flag.name for flag in flags_of((*CHANGES_NOTHING, *REFUSED))]
+    foreign = [flag.name for flag in flags_of(FOREIGN) if flag.group is not FOR_THE_ROUTER]
     works = [f"--{name}" for name in WORKS.split()]
     assert max(collections.Counter(foreign + works).values()) == 1
     declared = {name for settings in COMMANDS["serve"].settings for name, _, _ in flags.declared(settings)}
@@ -66,7 +66,29 @@ def test_every_flag_that_we_lack_is_refused_by_name():
 
 
 def test_a_refused_flag_that_asks_for_what_we_do_anyway_gets_a_notice():
-    assert len(serve("m", "--kv-cache-dtype", "auto", "--no-enable-lora", "--task=generate").notices) == 3
+    assert len(serve("m", "--kv-cache-dtype", "auto", "--no-tokens-only", "--task=generate").notices) == 3
+
+
+def test_a_flag_that_may_change_vllms_answers_is_never_said_to_change_nothing():
+    read = serve("m", *typed(flags_of(NOT_APPLIED)))
+    assert [each.split()[0] for each in read.notices] == [flag.name for flag in flags_of(NOT_APPLIED)]
+    assert all("answers may differ from vLLM's" in each for each in read.notices)
+    (notice,) = serve("m", "--chat-template-content-format=auto").notices
+    assert "changes nothing" in notice
+
+
+def test_language_model_only_allows_no_image():
+    read = serve("m", "--language-model-only", "--limit-mm-per-prompt", "image=4")
+    assert read.values == serve("m", "--limit-mm-per-prompt", "image=0").values and len(read.notices) == 1
+    assert serve("m", "--no-language-model-only").values == serve("m").values
+
+
+def test_the_routers_flags_of_vllms_work_under_serve_and_get_a_notice_from_a_worker():
+    arguments = ["m", "--scheduling-policy=fcfs", "--enable-request-id-headers"]
+    (_, router, *_), _, notices = parse("serve", arguments)
+    assert (router.scheduling_policy, router.enable_request_id_headers, notices) == ("fcfs", True, [])
+    (notice,) = parse("worker", arguments).notices
+    assert "the router does that" in notice
 
 
 def test_keys_short_names_and_older_names_are_read_as_vllm_reads_them():
@@ -74,6 +96,7 @@ def test_keys_short_names_and_older_names_are_read_as_vllm_reads_them():
     _, router, worker, parallel, _ = serve("m", *dotted.split(), "-ep", "--no-disable-log-requests", "-O3").values
     assert json.loads(worker.hf_overrides) == {"rope_scaling": {"factor": 2.5, "rope_type": "yarn"}, "a": ["x", 1]}
     assert parallel.enable_expert_parallel and router.enable_log_requests
+    assert serve("m", "--device-memory-utilization=0.5") == serve("m", "--gpu-memory-utilization=0.5")
     assert serve("m", "--max-model-len", "-1", "--disable-log-requests") == serve("m")
 
 
@@ -138,7 +161,7 @@ def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, s
         ("enforce-eager: maybe", "true or false"),
         ("- port", "names with values"),
         ("max-model-length: 5", "flags.yaml\n  fix: did you mean --max-model-len?"),
-        ("enable-lora: true", "--enable-lora is not supported"),
+        ("tokens-only: true", "--tokens-only is not supported"),
         ("a: &a [1]\nb: *a", "aliases are not read"),
         ('host: "\\ud800"', "a value holds '\\ud800'"),
         ("port: many", "a port is a number"),

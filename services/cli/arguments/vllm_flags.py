@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ...common.errors import Diagnosis, Problems, quoted
-from .vllm_table import CHANGES_NOTHING, FOR_THE_ROUTER, REFUSED, Group
+from .vllm_table import FOREIGN, NOT_APPLIED, REFUSED, TEXT_ONLY, Group
 
 
 class ForeignFlag(NamedTuple):
@@ -32,7 +32,7 @@ def flags_of(groups: Sequence[Group]) -> Iterator[ForeignFlag]:
 
 def foreign_flags(settings: Container[str]) -> list[ForeignFlag]:
     """Those of the table that are not among a command's settings."""
-    return [flag for flag in flags_of((*CHANGES_NOTHING, FOR_THE_ROUTER, *REFUSED)) if flag.name not in settings]
+    return [flag for flag in flags_of(FOREIGN) if flag.name not in settings]
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Sequence[ForeignFlag]) -> None:
@@ -44,19 +44,31 @@ def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Sequence[Foreign
             parser.add_argument(*names, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
 
 
+def apply_text_only(parsed: argparse.Namespace) -> None:
+    """As in vLLM, it wins over any other limit. A worker alone has no limit to set: its tokenizer holds it."""
+    if parsed.language_model_only:
+        parsed.limit_mm_per_prompt = "image=0"
+
+
 def judge(parsed: argparse.Namespace, foreign: Sequence[ForeignFlag], problems: Problems) -> list[str]:
-    """Return a notice for each group of flags that were given and change nothing."""
+    """Note the flags that are refused, and return a notice for each group of the others that were given."""
     idle: dict[str, list[str]] = {}
+    notices = []
     for flag in foreign:
         if (value := getattr(parsed, flag.dest, None)) is None:
             continue
-        if flag.group in REFUSED and value is not False and value not in flag.harmless:
-            typed = flag.name + f" {quoted(value)}" * bool(flag.harmless)
-            where, group = "reading the command line", flag.group
+        group, asks = flag.group, value is not False and value not in flag.harmless
+        typed = flag.name + f" {quoted(value)}" * bool(flag.harmless)
+        if asks and group in REFUSED:
+            where = "reading the command line"
             problems.add(Diagnosis(f"vLLM's {typed} is not supported", where=where, because=group.why, fix=group.fix))
+        elif asks and group in NOT_APPLIED:
+            notices.append(f"{typed} is not applied, so answers may differ from vLLM's: {group.why}; {group.fix}.")
+        elif asks and group is TEXT_ONLY:
+            notices.append(f"{typed} stands for the tokenizer's --limit-mm-per-prompt image=0: {group.why}.")
         else:
-            idle.setdefault(flag.group.why, []).append(f"--no-{flag.name[2:]}" if value is False else flag.name)
-    return [changes_nothing(names, why) for why, names in idle.items()]
+            idle.setdefault(group.why, []).append(f"--no-{flag.name[2:]}" if value is False else flag.name)
+    return [*(changes_nothing(names, why) for why, names in idle.items()), *notices]
 
 
 def changes_nothing(names: Sequence[str], why: str) -> str:

@@ -30,6 +30,7 @@ RENAMED = {
     "--disable-log-requests": "--no-enable-log-requests",
     "--no-disable-log-requests": "--enable-log-requests",
     "--max-num-queued-reqs": "--max-queued-requests",
+    "--device-memory-utilization": "--gpu-memory-utilization",
     "--speculative-model": "--spec-model",
     "--num-speculative-tokens": "--spec-tokens",
     "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
@@ -51,7 +52,8 @@ CHANGES_NOTHING = (
     ),
     Group(
         "block-size= prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit= "
-        "disable-hybrid-kv-cache-manager use-v2-block-manager kv-cache-dtype-skip-layers=* calculate-kv-scales",
+        "disable-hybrid-kv-cache-manager use-v2-block-manager kv-cache-dtype-skip-layers=* calculate-kv-scales "
+        "enable-extensible-kv-cache swa-bounded-replay quantization-param-path=",
         "the KV cache has one layout, in unquantized blocks of 16 tokens",
     ),
     Group(
@@ -62,12 +64,13 @@ CHANGES_NOTHING = (
     ),
     Group(
         "enable-chunked-prefill disable-chunked-mm-input long-prefill-token-threshold= max-num-partial-prefills= "
-        "max-long-partial-prefills=",
+        "max-long-partial-prefills= long-prefill-token-threshold-adaptive",
         "prompts are always fed in chunks, of up to --max-num-batched-tokens",
     ),
+    Group("max-num-active-seqs=", "--max-num-seqs alone bounds the sequences that run"),
     Group("max-num-queued-tokens=", "the queue is bounded by --max-queued-requests"),
     Group(
-        "speculative-disable-by-batch-size= speculative-max-model-len= spec-decoding-acceptance-method=",
+        "speculative-disable-by-batch-size= speculative-max-model-len=",
         "speculation stops by itself where it does not pay, and keeps a guess only if it is the token that is sampled",
     ),
     Group(
@@ -75,7 +78,9 @@ CHANGES_NOTHING = (
         "cuda-graph-sizes=* max-seq-len-to-capture= kernel-config= ir-op-priority= attention-backend= "
         "attention-config=,-ac moe-backend= linear-backend= enable-flashinfer-autotune enable-bf16x3-router-gemm "
         "disable-cascade-attn gdn-prefill-backend= kda-prefill-backend= use-fp64-gumbel enable-cumem-allocator "
-        "enable-batch-sharded-sampling allow-deprecated-quantization additional-config=",
+        "enable-batch-sharded-sampling allow-deprecated-quantization additional-config= "
+        "kda-decode-backend= sparse-indexer-topk-backend= monokernel max-context-len-to-capture= "
+        "override-attention-dtype=",
         "Tokenyard has its own kernels, and tunes them as it starts",
     ),
     Group(
@@ -87,15 +92,24 @@ CHANGES_NOTHING = (
         "disable-custom-all-reduce all2all-backend= enable-dbo ubatch-size= dbo-decode-token-threshold= "
         "dbo-prefill-token-threshold= dp-sync-interval= disable-nccl-for-dp-synchronization enable-nccl-comm-suspend "
         "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= "
-        "decode-context-parallel-size=,-dcp",
+        "decode-context-parallel-size=,-dcp enable-hc-sp enable-shm-tensor-arena shm-tensor-arena-slots= "
+        "shm-tensor-arena-slot-mb=",
         "ranks exchange data in one way, over --collectives",
+    ),
+    Group("prefill-context-parallel-size=,-pcp", "a prompt is not split over ranks; -tp or -pp can use those GPUs"),
+    Group(
+        "data-parallel-address=,-dpa data-parallel-rpc-port=,-dpp data-parallel-supervisor-port= "
+        "dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=",
+        "replicas never talk to each other",
     ),
     Group(
         "enable-eplb eplb-config= expert-placement-strategy= enable-ep-weight-filter",
         "each rank reads and keeps its own experts",
     ),
     Group("numa-bind numa-bind-nodes=* numa-bind-cpus=*", "the kernel places the ranks; numactl can bind them"),
-    Group("enable-fault-tolerance fault-tolerance-config=", "`serve` always starts a dead service again"),
+    Group(
+        "enable-fault-tolerance fault-tolerance-config= watchdog-config=", "`serve` always starts a dead service again"
+    ),
     Group(
         "safetensors-load-strategy= safetensors-prefetch-num-threads= safetensors-prefetch-block-size= "
         "ignore-patterns=* use-tqdm-on-load pt-load-map-location= max-parallel-loading-workers=",
@@ -109,31 +123,35 @@ CHANGES_NOTHING = (
     Group(
         "uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= disable-log-stats "
         "aggregate-engine-logging max-log-len= enable-log-outputs enable-log-deltas log-error-stack log-config-file= "
-        "enable-logging-iteration-details fail-on-environ-validation jit-monitor-mode= jit-monitor-verbose",
+        "enable-logging-iteration-details fail-on-environ-validation jit-monitor-mode= jit-monitor-verbose "
+        "log-level= logging-config=",
         "only --enable-log-requests logs requests, and never their text",
     ),
     Group(
         "show-hidden-metrics-for-version= collect-detailed-traces=* kv-cache-metrics kv-cache-metrics-sample= "
         "cudagraph-metrics enable-mfu-metrics enable-layerwise-nvtx-tracing profiler-config= "
-        "enable-server-load-tracking per-request-spec-decode-metrics=",
+        "enable-server-load-tracking custom-histogram-buckets=",
         "/metrics and the traces have one set of contents",
     ),
     Group("enable-prompt-tokens-details", "usage always counts cached tokens"),
     Group(
         "disable-fastapi-docs enable-offline-docs h11-max-incomplete-event-size= h11-max-header-count= "
-        "sse-keep-alive-interval= fingerprint-mode= fingerprint-value=",
+        "sse-keep-alive-interval= max-tokenize-tokens=",
         "the HTTP server has its own headers, limits and /openapi.json",
     ),
     Group(
-        "structured-outputs-config= guided-decoding-backend= guided-decoding-disable-fallback enable-reasoning",
+        "guided-decoding-disable-fallback enable-reasoning",
         "llguidance does all structured output, and --reasoning-parser alone turns reasoning on",
     ),
-    Group("chat-template-content-format=", "a text model's template gets each message's parts joined"),
+    Group(
+        "trust-request-chat-template trust-request-mm-kwargs enable-prompt-embeds enable-mm-embeds",
+        "a request that brings its own template, processor options or embeddings gets a 400",
+    ),
     Group(
         "max-loras= max-lora-rank= lora-dtype= max-cpu-loras= fully-sharded-loras lora-target-modules=* "
         "lora-extra-vocab-size= specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format "
-        "enable-moe-shared-loras",
-        "no LoRA adapter is served",
+        "enable-moe-shared-loras max-lora-cls-labels= enable-lora-embedding-modules enable-lora enable-prompt-adapter",
+        "no adapter is served",
     ),
     Group(
         "mm-processor-cache-gb= mm-processor-cache-type= disable-mm-preprocessor-cache mm-hasher-algorithm= "
@@ -145,21 +163,50 @@ CHANGES_NOTHING = (
     Group(
         "mamba-backend= mamba-ssu-algorithm= enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds= "
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= replayssm-buffer-len= "
-        "use-replayssm kv-sharing-fast-prefill diffusion-config=,-dc",
+        "use-replayssm kv-sharing-fast-prefill diffusion-config=,-dc enable-mamba-shared-prefix-checkpoint "
+        "engram-config=",
         "no model of the kind that it is for is served",
     ),
     Group(
-        "cohere-is-reasoning-model cohere-format= anthropic-disabled-thinking-effort= enable-flash-late-interaction",
+        "cohere-is-reasoning-model cohere-format= anthropic-disabled-thinking-effort= enable-flash-late-interaction "
+        "enable-sleep-mode sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* "
+        "checkpoint-prepare-on-startup weight-transfer-config= enable-tokenizer-info-endpoint enable-scale-out "
+        "enable-elastic-ep elastic-ep-max-dp-size=",
         "the routes that it is for are not served",
     ),
 )
+
+# In vLLM these may change an answer. A released Tokenyard starts with them, so their notice says that.
+NOT_APPLIED = (
+    Group(
+        "structured-outputs-config= guided-decoding-backend=auto|guidance",
+        "llguidance does all structured output, with its own rules for blanks and extra properties",
+        "name a reasoning parser with --reasoning-parser, and put other rules in the schema",
+    ),
+    Group(
+        "chat-template-content-format=auto",
+        "Tokenyard chooses whether a template gets a message's content as a text or as parts",
+        "see the prompt with /tokenize",
+    ),
+    Group(
+        "spec-decoding-acceptance-method=rejection_sampler",
+        "a guess is kept only if it is the token that is sampled",
+    ),
+    Group(
+        "fingerprint-mode= fingerprint-value= per-request-spec-decode-metrics=none",
+        "no flag adds a field to a response, or sets its `system_fingerprint`",
+    ),
+)
+
+# It is applied as --limit-mm-per-prompt image=0, so its notice is about memory.
+TEXT_ONLY = Group("language-model-only", "a vision model's tower is always loaded")
 
 # Settings of the router that a worker alone takes with a notice, where it refuses the router's others.
 FOR_THE_ROUTER = Group("scheduling-policy= enable-request-id-headers", "the router does that, so give it there")
 
 REFUSED = (
     Group(
-        "enable-lora lora-modules=* default-mm-loras= enable-prompt-adapter prompt-adapters=*",
+        "lora-modules=* default-mm-loras= prompt-adapters=*",
         "adapters are not served",
         "merge the adapter into the checkpoint, and serve that",
     ),
@@ -181,8 +228,7 @@ REFUSED = (
         "change its keys with --hf-overrides",
     ),
     Group("code-revision=", "a model's code comes from the revision of its weights", "use --revision"),
-    Group("language-model-only", "a vision model's tower is always loaded", "use --limit-mm-per-prompt image=0"),
-    Group("media-io-kwargs= trust-request-mm-kwargs", "images are read in one way", "see --mm-processor-kwargs"),
+    Group("media-io-kwargs=", "images are read in one way", "see --mm-processor-kwargs"),
     Group("logprobs-mode=raw_logprobs", "logprobs are always the model's own, from before any sampling setting"),
     Group(
         "logits-processors=* logits-processor-pattern= io-processor-plugin= tool-parser-plugin= "
@@ -191,21 +237,17 @@ REFUSED = (
         "there are no plug-ins",
     ),
     Group("reasoning-config=", "reasoning is told by the parser's own markers", "use --reasoning-parser"),
+    Group("reasoning-effort-map=", "a request's effort reaches the template as it is", "map it in --chat-template"),
+    Group("watermark-config=", "answers are not watermarked"),
     Group(
         "response-role=assistant return-tokens-as-token-ids enable-force-include-usage enable-per-request-metrics "
-        "enable-return-routed-experts return-sampling-mask exclude-tools-when-tool-choice-none tool-strict-level=auto",
+        "enable-return-routed-experts return-sampling-mask exclude-tools-when-tool-choice-none tool-strict-level=auto "
+        "aux-output-config=",
         "no flag changes the shape of requests or answers",
         "leave it out, and ask in each request where the API has a field for it",
     ),
-    Group(
-        "trust-request-chat-template enable-prompt-embeds enable-mm-embeds enable-trace-replay",
-        "a request cannot bring a template, embeddings or a trace",
-    ),
-    Group(
-        "enable-sleep-mode weight-transfer-config= enable-tokenizer-info-endpoint enable-scale-out tokens-only "
-        "enable-elastic-ep",
-        "the routes that it adds are not served",
-    ),
+    Group("enable-trace-replay", "a request cannot dictate its answer's tokens"),
+    Group("tokens-only", "vLLM's route for token ids is not served", "use --skip-tokenizer-init and /v1/completions"),
     Group("grpc", "vLLM's gRPC service is not served", "leave it out, and use Tokenyard's own on --grpc-port"),
     Group("uds= root-path=", "the router listens on a TCP port, at its root", "put a reverse proxy in front of it"),
     Group(
@@ -219,13 +261,12 @@ REFUSED = (
         "use --allowed-origins",
     ),
     Group("device-ids=", "ranks take the visible GPUs in order", "set CUDA_VISIBLE_DEVICES"),
-    Group("prefill-context-parallel-size=1,-pcp", "a prompt is not split over ranks", "use -tp or -pp for those GPUs"),
     Group(
-        "data-parallel-size-local=,-dpl data-parallel-start-rank=,-dpr data-parallel-address=,-dpa "
-        "data-parallel-rpc-port=,-dpp data-parallel-hybrid-lb,-dph data-parallel-external-lb,-dpe "
-        "data-parallel-multi-port-external-lb,-dpm data-parallel-supervisor-port= dp-supervisor-probe-interval-s= "
-        "dp-supervisor-probe-timeout-s= dp-supervisor-probe-failure-threshold=",
+        "data-parallel-size-local=,-dpl data-parallel-start-rank=,-dpr data-parallel-hybrid-lb,-dph "
+        "data-parallel-external-lb,-dpe data-parallel-multi-port-external-lb,-dpm",
         "-dp divides one machine, and replicas never talk to each other",
         "start each replica with tokenyard worker, and give them all to one tokenyard router",
     ),
 )
+
+FOREIGN = (*CHANGES_NOTHING, *NOT_APPLIED, TEXT_ONLY, FOR_THE_ROUTER, *REFUSED)
