@@ -77,7 +77,7 @@ class _StorageUnpickler(Unpickler):
         self.sizes[key] = count * dtype.itemsize
         storage = torch.UntypedStorage(self.sizes[key], device="meta")
         self.keys[storage] = key
-        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 class _Contents(NamedTuple):
@@ -120,7 +120,7 @@ def _read_zip(stream: BinaryIO) -> _Contents:
         if "data.pkl" not in entries:
             raise ValueError("it is a zip archive with no data.pkl")
         unpickler = _StorageUnpickler(io.BytesIO(archive.read(entries["data.pkl"])))
-        state = unpickler.load()  # type: ignore[no-untyped-call]
+        state = unpickler.load()
         starts = sorted(each.header_offset for each in archive.infolist())
         ends = dict(zip(starts, [*starts[1:], archive.start_dir], strict=True))
     storages = {key: entries[f"data/{key}"] for key in unpickler.sizes}
