@@ -16,7 +16,7 @@ import numpy as np
 from tokenyard.common.tracing import Tracer
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.backends.step_arrays import RESULT_WIDTH, TOKEN, flatten_step, read_results
+from tokenyard.worker.backends.step_arrays import TOKEN, flatten_step, read_results
 from tokenyard.worker.engine.block_pool import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
@@ -35,7 +35,7 @@ class _IdleDevice(Runner):
     def __init__(self, sequences: int) -> None:
         self._layout = SlotLayout(_VOCABULARY, _CONTEXT)
         self._table = np.zeros((sequences, self._layout.width), np.int32)
-        self._results = np.zeros((sequences, RESULT_WIDTH), np.int32)
+        self._results = np.zeros((sequences, self._layout.result_width), np.int32)
         self._results[:, TOKEN] = 1000 + np.arange(sequences)
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:

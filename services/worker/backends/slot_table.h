@@ -10,7 +10,6 @@ namespace tokenyard {
 
 constexpr int kBlockSize = 16;
 constexpr int kMaxBiases = 1024;
-constexpr int kMaxTopLogprobs = 20;
 constexpr int kFailedToken = -1;
 constexpr float kLogitLimit = 1e30f;  // Penalties stop here, so that differences of logits stay finite.
 
@@ -23,9 +22,24 @@ struct Slot {
   float bias_values[kMaxBiases];
 };
 
+struct TopLogprob {
+  int id;
+  float value;
+};
+
+// Where the prompt goes on, `token` is its own, whatever the logits, and `rank` is 0 only if they are not finite. The
+// rank of a chosen token is always 0. The likeliest tokens follow it, and fill the rest of `result_width` words.
+struct SampleResult {
+  int token;
+  float logprob;
+  int rank;
+
+  TOKENYARD_FUNCTION TopLogprob* likeliest() { return reinterpret_cast<TopLogprob*>(this + 1); }
+};
+
 struct SlotTable {
   int* words;
-  int width, blocks_column, tokens_column;
+  int width, blocks_column, tokens_column, result_width;
 
   TOKENYARD_FUNCTION int* row(int slot) const { return words + static_cast<long long>(slot) * width; }
   TOKENYARD_FUNCTION const Slot& settings(int slot) const { return *reinterpret_cast<const Slot*>(row(slot)); }
@@ -33,16 +47,9 @@ struct SlotTable {
   TOKENYARD_FUNCTION int* tokens(int slot) const { return row(slot) + tokens_column; }
   TOKENYARD_FUNCTION const int* mask(int slot) const { return row(slot) + sizeof(Slot) / sizeof(int); }
   TOKENYARD_FUNCTION bool allows(int slot, int token) const { return mask(slot)[token / 32] >> (token % 32) & 1; }
-};
-
-// Where the prompt goes on, `token` is its own, whatever the logits, and `rank` is 0 only if they are not finite. The
-// rank of a chosen token is always 0.
-struct SampleResult {
-  int token;
-  float logprob;
-  int top_ids[kMaxTopLogprobs];
-  float top_values[kMaxTopLogprobs];
-  int rank;
+  TOKENYARD_FUNCTION SampleResult& result(int* results, int row) const {
+    return *reinterpret_cast<SampleResult*>(results + static_cast<long long>(row) * result_width);
+  }
 };
 
 // SplitMix64's output for the index-th state after `seed`.

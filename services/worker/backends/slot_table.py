@@ -14,11 +14,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.request_limits import MAX_LOGIT_BIASES
+from ...common.request_limits import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..engine.block_pool import BLOCK_SIZE
 from ..engine.step import Admission, Step
 from ..guidance.guide import mask_of
+from .step_arrays import TOP_IDS
 
 Words: TypeAlias = Sequence[int] | NDArray[np.int32]
 
@@ -55,10 +56,11 @@ def read_settings(row: NDArray[np.int32]) -> SlotSettings:
 
 @dataclass(frozen=True)
 class SlotLayout:
-    """The columns that depend on the model."""
+    """The columns that depend on the model, and the width of a sampled row's result."""
 
     vocab_size: int
     max_model_len: int
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
 
     @cached_property
     def blocks(self) -> int:
@@ -72,6 +74,15 @@ class SlotLayout:
     def width(self) -> int:
         # A prompt that is only scored may fill the context, and a token is still sampled after it.
         return round_up(self.tokens + self.max_model_len + 1, 4)
+
+    @property
+    def result_width(self) -> int:
+        return TOP_IDS + 2 * self.max_logprobs
+
+    @cached_property
+    def for_kernels(self) -> tuple[int, ...]:
+        """The numbers in the kernels' SlotTable."""
+        return self.width, self.blocks, self.tokens, self.result_width
 
     def writes(self, step: Step) -> Iterator[tuple[int, int, Words]]:
         """What a step changes before it runs, as (slot, first column, words). No two overlap."""

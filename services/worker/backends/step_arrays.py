@@ -5,14 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.request_limits import MAX_TOP_LOGPROBS
 from ..engine.step import Logprobs, Masks, Step, StepResult
 
-# A sampled row's result, in int32 words: the token, its logprob, the likeliest ids, their logprobs, and its rank.
-TOKEN, LOGPROB, TOP_IDS = 0, 1, 2
-TOP_VALUES = TOP_IDS + MAX_TOP_LOGPROBS
-RANK = TOP_VALUES + MAX_TOP_LOGPROBS
-RESULT_WIDTH = RANK + 1
+# A sampled row's result, in int32 words: the token, its logprob and its rank. The likeliest ids and their logprobs
+# follow in turn.
+TOKEN, LOGPROB, RANK, TOP_IDS, TOP_VALUES = range(5)
 
 
 class StepArrays(NamedTuple):
@@ -48,7 +45,7 @@ def read_results(results: NDArray[np.int32]) -> StepResult:
     def logprobs(row: int, top: int) -> Logprobs:
         words = results[row]
         floats = words.view(np.float32)
-        ids, values = words[TOP_IDS : TOP_IDS + top], floats[TOP_VALUES : TOP_VALUES + top]
+        ids, values = words[TOP_IDS::2][:top], floats[TOP_VALUES::2][:top]
         return Logprobs(float(floats[LOGPROB]), ids.tolist(), values.tolist(), int(words[RANK]))
 
     return StepResult(results[:, TOKEN].tolist(), logprobs, results)

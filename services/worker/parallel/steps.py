@@ -15,7 +15,7 @@ import numpy as np
 
 from ...common.errors import brief
 from ...protocol.group_pb2 import RankStep
-from ..backends.step_arrays import RESULT_WIDTH, read_results, stack_masks
+from ..backends.step_arrays import read_results, stack_masks
 from ..engine.step import Admission, Features, Masks, Run, Runner, Step, StepResult
 from .layout import Layout
 from .vitals import IDLE, WORKING, PeerLost, Vitals
@@ -137,7 +137,7 @@ class Leader(Runner):
                 if self._piped:
                     if isinstance(sent := self._results.get(), PeerLost):
                         raise sent
-                    result = read_results(np.frombuffer(sent, np.int32).reshape(-1, RESULT_WIDTH))
+                    result = read_results(np.frombuffer(sent, np.int32).reshape(-1, result.words.shape[1]))
                 self._check()  # Last, so that a result which an abort let through is never taken.
             self._in_flight -= 1
             vitals.activity = WORKING if self._in_flight else IDLE

@@ -41,13 +41,14 @@ struct OwnedRows : Rows {
 
 struct OwnedBatch : Batch {
   static constexpr int kBlocks = sizeof(Slot) / 4 + 8, kTokens = kBlocks + 64, kWidth = kTokens + 1024;
+  static constexpr int kResultWidth = (sizeof(SampleResult) + 3 * sizeof(TopLogprob)) / 4;
   std::vector<int> words = std::vector<int>(kWidth), zeros, counting;
 
   // One sequence, whose blocks lie in reverse order.
   OwnedBatch(int first, int count, int blocks) : zeros(count), counting(count), starts{0, count}, last{count - 1} {
     std::iota(counting.begin(), counting.end(), first);
     for (int block = 0; block < blocks; block++) words[kBlocks + block] = blocks - 1 - block;
-    const SlotTable table{words.data(), kWidth, kBlocks, kTokens};
+    const SlotTable table{words.data(), kWidth, kBlocks, kTokens, kResultWidth};
     static_cast<Batch&>(*this) = {count, 1, 1, zeros.data(), counting.data(), starts, last, table};
   }
   int starts[2], last[1];
@@ -218,12 +219,13 @@ void check_attention(Type type, int size, int window, int tokens) {
 void check_sampling(int vocabulary) {
   OwnedRows logits(1, vocabulary);
   OwnedBatch batch(0, 1, 0);
+  int words[OwnedBatch::kResultWidth];
+  SampleResult& result = batch.table.result(words, 0);
   for (int token = 0; token < vocabulary; token++) logits.data[token] = -0.01f * ((token * 7 + 3) % vocabulary);
   for (unsigned seed = 0; seed < 50; seed++) {
     const Slot settings{seed, 1, vocabulary, 5, 3, 0, 0, 0.5f, 1, 0, 0, 0, 1};
     std::memcpy(batch.words.data(), &settings, sizeof settings);
-    SampleResult result;
-    sample(pool, &result, logits, batch);
+    sample(pool, words, logits, batch);
     double total = 0, best = 0;
     int winner = -1;
     for (int token = 0; token < vocabulary; token++) {
@@ -234,17 +236,16 @@ void check_sampling(int vocabulary) {
     }
     require(result.token == winner && batch.table.tokens(0)[1] == winner, "top-k sampling");
     require(near(result.logprob, logits.data[winner] - std::log(total)), "logprob");
-    require(logits.data[result.top_ids[2]] == -0.01f * 2, "top logprobs");
+    require(logits.data[result.likeliest()[2].id] == -0.01f * 2, "top logprobs");
   }
   Slot& settings = *reinterpret_cast<Slot*>(batch.words.data());
   const int last = vocabulary - 1;
-  SampleResult result;
   settings.masked = 1;
   batch.words[sizeof(Slot) / 4 + last / 32] = ~0u << last % 32;
-  sample(pool, &result, logits, batch);
+  sample(pool, words, logits, batch);
   require(result.token == last && result.rank == 0, "a mask");
   settings.prompt_length = 2, batch.table.tokens(0)[1] = 0;
-  sample(pool, &result, logits, batch);
+  sample(pool, words, logits, batch);
   require(result.token == 0 && result.rank == 4 && batch.table.tokens(0)[1] == 0, "a prompt's own token");
 }
 

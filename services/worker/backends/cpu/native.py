@@ -71,7 +71,7 @@ class Batch(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "tokens sequences sampled"),
         *_fields(c_void_p, "slots positions sequence_starts sampled_rows table"),
-        *_fields(c_int32, "table_width blocks_column tokens_column"),
+        *_fields(c_int32, "table_width blocks_column tokens_column result_width"),
         ("features", c_void_p),
     )
 

@@ -18,7 +18,7 @@ from ...engine.step import Masks, Runner, Step, StepResult
 from ..composite import Router
 from ..interface import Role, StepLimits
 from ..slot_table import MASK, MASKED
-from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results
+from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results
 from . import native
 from .memory import Arena
 
@@ -70,9 +70,9 @@ class Recording(Runner):
         self.table = np.zeros((limits.sequences, layout.width), np.int32)
         self._inputs = StepArrays(*np.zeros((len(StepArrays._fields), limits.tokens + 1), np.int32))
         self._features = np.zeros(limits.tokens, np.uintp)
-        self._results = np.zeros((limits.sequences, RESULT_WIDTH), np.int32)
+        self._results = np.zeros((limits.sequences, layout.result_width), np.int32)
         addresses = [array.ctypes.data for array in (*self._inputs, self.table)]
-        self.batch = native.Batch(0, 0, 0, *addresses, layout.width, layout.blocks, layout.tokens)
+        self.batch = native.Batch(0, 0, 0, *addresses, *layout.for_kernels)
         self._arena = arena  # It also holds the weights and the cache, which the programs point into.
         self._routes: dict[Router, native.Routes] = {}
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # Addresses, by size.

@@ -15,7 +15,7 @@ from ..reference.runner import TorchBatch
 from .gpu import Gpu
 from .programs import KernelError, Program, sources
 
-_BY_VALUE = {"int": "i", "float": "f", "SlotTable": "Qiii4x"}
+_BY_VALUE = {"int": "i", "float": "f", "SlotTable": "Qiiii"}
 
 
 def read_signature(filename: str, name: str) -> list[tuple[str, str]]:
@@ -51,7 +51,7 @@ class Kernel:
             if isinstance(kind, torch.dtype):
                 values.append(0 if value is None else self._address(name, value, kind))
             elif isinstance(value, TorchBatch):
-                values += value.table.data_ptr(), value.layout.width, value.layout.blocks, value.layout.tokens
+                values += value.table.data_ptr(), *value.layout.for_kernels
             else:
                 values.append(value)
         if arguments:

@@ -8,7 +8,6 @@ from ....common.units import ceil_div, round_up
 from ...dtypes import DType
 from ..composite import Composite, WideNorm
 from ..interface import Attention, add_in_order
-from ..step_arrays import RESULT_WIDTH
 from .gpu import Gpu
 from .launch import Library
 from .linears import Linears, Product
@@ -155,7 +154,7 @@ class KernelOps(MixedOps):
 
     def sample(self, logits: Tensor, batch: CudaBatch) -> Tensor:
         rows, width = logits.shape
-        results = logits.new_zeros((rows, RESULT_WIDTH), dtype=torch.int32)
+        results = logits.new_zeros((rows, batch.layout.result_width), dtype=torch.int32)
         common = {"results": results, "sampled_rows": batch.sampled_rows, **_tokens(batch)}
         self._library.get(self._sampling, "sample", REDUCE_BYTES + 4 * MAX_LOGIT_BIASES)(
             rows, _threads(width, 16), scratch=torch.empty_like(logits), logits=logits, width=width, **common

@@ -153,7 +153,7 @@ def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:
     return [
         result[:, TOKEN],
         floats[:, LOGPROB],
-        result[:, TOP_IDS:TOP_VALUES],
-        floats[:, TOP_VALUES:RANK],
+        result[:, TOP_IDS::2],
+        floats[:, TOP_VALUES::2],
         result[:, RANK],
     ]

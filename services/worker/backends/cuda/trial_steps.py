@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....common.request_limits import MAX_TOP_LOGPROBS
+from ....common.request_limits import DEFAULT_MAX_LOGPROBS
 from ....common.units import ceil_div
 from ....protocol.common_pb2 import Sampling
 from ...engine.block_pool import BLOCK_SIZE
@@ -23,15 +23,16 @@ def varied_step(layout: SlotLayout) -> Trial:
     last = layout.max_model_len - 1
     ends = [min(end, last) for end in (SEGMENT + 45, 2 * SEGMENT + 19, 1, 1)]
     counts = [min(count, end) for count, end in zip((70, 1, 1, 1), ends, strict=True)]
+    alternatives = min(DEFAULT_MAX_LOGPROBS, layout.max_logprobs)
     samplings = [
         Sampling(temperature=0.8, seed=1, top_k=50, top_p=0.9, min_p=0.01),
         Sampling(temperature=0, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={0: 2.0}),
         Sampling(seed=2, allowed_token_ids=range(0, layout.vocab_size, 3)),
-        Sampling(prompt_logprobs=MAX_TOP_LOGPROBS),
+        Sampling(prompt_logprobs=alternatives),
     ]
     step, blocks = Step(), 0
     for slot, (end, count, sampling) in enumerate(zip(ends, counts, samplings, strict=True)):
-        sampling.logprobs = MAX_TOP_LOGPROBS
+        sampling.logprobs = alternatives
         first, blocks = blocks, blocks + ceil_div(end, BLOCK_SIZE)
         _add(step, layout, slot, end, count, sampling, list(reversed(range(first, blocks))))
     return Trial(step, StepLimits(len(ends), sum(counts), layout), blocks)

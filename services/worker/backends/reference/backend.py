@@ -11,7 +11,7 @@ from ...engine.block_pool import BLOCK_SIZE
 from ...engine.step import Runner
 from ..composite import Composite, PackedRows, PieceForm, Router, WideNorm
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
-from ..step_arrays import RESULT_WIDTH, TOKEN
+from ..step_arrays import TOKEN
 from .device import Device
 from .pieces import Routes, TorchPiece, multiply, new_torch_piece
 from .runner import TorchBatch, TorchRunner
@@ -159,7 +159,7 @@ class ReferenceBackend(Backend):
 
     def sample(self, logits: Tensor, batch: TorchBatch) -> Tensor:
         """Return a row of results for each row of logits, and append the tokens to the slot table."""
-        host, results = batch.host, np.zeros((len(logits), RESULT_WIDTH), np.int32)
+        host, results = batch.host, np.zeros((len(logits), batch.layout.result_width), np.int32)
         slots = batch.slots[batch.sampled_rows]
         rows = zip(logits.cpu().numpy(), batch.table[slots].cpu().numpy(), results, strict=True)
         for (own_logits, slot, result), position in zip(rows, host.positions[host.sampled_rows].tolist(), strict=True):

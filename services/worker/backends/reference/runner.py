@@ -11,7 +11,7 @@ from torch import Tensor
 from ...engine.step import Features, Masks, Runner, Step, StepResult
 from ..interface import Role, StepLimits
 from ..slot_table import MASK, MASKED, SlotLayout, Words
-from ..step_arrays import RESULT_WIDTH, TOKEN, StepArrays, flatten_step, read_results, stack_masks
+from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results, stack_masks
 from .device import Device
 
 
@@ -96,7 +96,7 @@ class TorchRunner(Runner):
         if masks:
             self._write_masks(masks())
         role, rows = self._role, len(batch.sampled_rows)
-        results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, RESULT_WIDTH))
+        results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, self._layout.result_width))
         wait = self._device.download(results)
         if role.share_tokens and rows:
             role.share_tokens(tokens := results[:, TOKEN].contiguous() if role.samples else results.new_empty(rows))

@@ -31,8 +31,8 @@ def sample_row(
         shifted = logits.astype(np.float64) - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         likeliest = np.argsort(-logits[: settings.vocab_size], kind="stable")[:top]
-        result[TOP_IDS : TOP_IDS + top] = likeliest
-        result.view(np.float32)[TOP_VALUES : TOP_VALUES + top] = logprobs[likeliest]
+        result[TOP_IDS::2][:top] = likeliest
+        result.view(np.float32)[TOP_VALUES::2][:top] = logprobs[likeliest]
         result.view(np.float32)[LOGPROB] = logprobs[token]
 
 

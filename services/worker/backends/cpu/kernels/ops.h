@@ -134,7 +134,7 @@ void sum_squares(ThreadPool& pool, const Rows& out, const Rows& qkv, const WideN
 void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const WideNorm& norm);
 void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
-void sample(ThreadPool& pool, SampleResult* results, const Rows& logits, const Batch& batch);
+void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch);
 
 // out = x / rms(x) * weight. `out` may be `x`.
 void rms_norm(float* out, const float* x, const float* weight, int width, float eps);

@@ -93,7 +93,7 @@ void record_attend(Program* program, const Rows* out, const Rows* qkv, const Att
   });
 }
 
-void record_sample(Program* program, SampleResult* results, const Rows* logits, const Batch* batch) {
+void record_sample(Program* program, int* results, const Rows* logits, const Batch* batch) {
   program->push_back([=, logits = *logits](ThreadPool& pool) { sample(pool, results, logits, *batch); });
 }
 

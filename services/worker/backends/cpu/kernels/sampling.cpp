@@ -152,25 +152,25 @@ void write_logprobs(SampleResult& result, const float* logits, int width, float 
   const float log_sum = std::log(sum_lanes(sum));
   result.logprob = logits[result.token] - top - log_sum;
 
-  int* ids = result.top_ids;
+  TopLogprob* best = result.likeliest();
   for (int token = 0; token < count && wanted > 0; token++) {
-    if (token >= wanted && logits[token] <= logits[ids[wanted - 1]]) continue;
+    if (token >= wanted && logits[token] <= best[wanted - 1].value) continue;
     int place = std::min(token, wanted - 1);
-    for (; place > 0 && logits[ids[place - 1]] < logits[token]; place--) ids[place] = ids[place - 1];
-    ids[place] = token;
+    for (; place > 0 && best[place - 1].value < logits[token]; place--) best[place] = best[place - 1];
+    best[place] = {token, logits[token]};
   }
-  for (int i = 0; i < wanted; i++) result.top_values[i] = logits[ids[i]] - top - log_sum;
+  for (int i = 0; i < wanted; i++) best[i].value = best[i].value - top - log_sum;
 }
 
 }  // namespace
 
-void sample(ThreadPool& pool, SampleResult* results, const Rows& logits, const Batch& batch) {
+void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch) {
   pool.for_each(batch.sampled, [&](int row) {
     const int fed = batch.sampled_rows[row], slot = batch.slots[fed], position = batch.positions[fed] + 1;
     const Slot& settings = batch.table.settings(slot);
     const bool in_prompt = position < settings.prompt_length;
     const float *own = logits.row(row), top = finite_max(own, logits.width);
-    SampleResult& result = results[row];
+    SampleResult& result = batch.table.result(results, row);
     result.token = in_prompt ? batch.table.tokens(slot)[position] : kFailedToken;
     result.rank = 0;
     if (std::isnan(top)) return;
@@ -186,7 +186,8 @@ void sample(ThreadPool& pool, SampleResult* results, const Rows& logits, const B
   // Only now: until here, a sequence's later rows were reading its draft from these places.
   for (int row = 0; row < batch.sampled; row++) {
     const int fed = batch.sampled_rows[row];
-    batch.table.tokens(batch.slots[fed])[batch.positions[fed] + 1] = std::max(results[row].token, 0);
+    batch.table.tokens(batch.slots[fed])[batch.positions[fed] + 1] =
+        std::max(batch.table.result(results, row).token, 0);
   }
 }
 

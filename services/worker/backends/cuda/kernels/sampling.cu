@@ -176,7 +176,7 @@ DEVICE void write_logprobs(SampleResult& result, const float* logits, int width,
   Ranked own = wanted ? own_best(logits, count) : 0;
   for (int place = 0; place < wanted; place++) {
     if (reduce_block(own, Max()) != own) continue;
-    result.top_ids[place] = token_of(own), result.top_values[place] = value_of(own) - top - log_sum;
+    result.likeliest()[place] = {token_of(own), value_of(own) - top - log_sum};
     own = own_best(logits, count, own);
   }
 }
@@ -189,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
            const int* sampled_rows, int width) {
   const int fed = sampled_rows[blockIdx.x], slot = slots[fed], position = positions[fed] + 1;
   const Slot& settings = table.settings(slot);
-  SampleResult& result = reinterpret_cast<SampleResult*>(results)[blockIdx.x];
+  SampleResult& result = table.result(results, static_cast<int>(blockIdx.x));
   logits += Index(blockIdx.x) * width, scratch += Index(blockIdx.x) * width;
 
   Ranked best = checked_best(logits, settings.vocab_size, width);
@@ -215,10 +215,10 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 }
 
 // A launch of its own: until every row is sampled, a sequence's later rows read its draft from these places.
-extern "C" __global__ void append_tokens(SlotTable table, const int* results, const int* slots, const int* positions,
+extern "C" __global__ void append_tokens(SlotTable table, int* results, const int* slots, const int* positions,
                                          const int* sampled_rows, int rows) {
   const int row = static_cast<int>(blockIdx.x) * threads() + thread();
   if (row >= rows) return;
-  const int fed = sampled_rows[row], token = reinterpret_cast<const SampleResult*>(results)[row].token;
+  const int fed = sampled_rows[row], token = table.result(results, row).token;
   table.tokens(slots[fed])[positions[fed] + 1] = max(token, 0);
 }
