@@ -24,6 +24,7 @@ class PromptOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     chat_template_kwargs: Json | None
+    reasoning_effort: str | None
 
 
 class Options(PromptOptions, total=False):
@@ -49,9 +50,11 @@ class Options(PromptOptions, total=False):
     prompt_logprobs: int | None
     json_object: bool | None
     json_schema: Json | None
+    strict: bool | None
     regex: str | None
     choice: Sequence[str] | None
     grammar: str | None
+    thinking_token_budget: int | None
     truncate_prompt_tokens: int | None
     priority: int | None
     cache_salt: str | None
@@ -67,7 +70,7 @@ def make_request(kind: type[R], model: str, prompt: Prompt, options: Json, n: in
         if value is None or (name == "json_object" and value is False):
             continue
         with blaming(name):
-            if name in StructuredOutput.DESCRIPTOR.fields_by_name:
+            if name in StructuredOutput.DESCRIPTOR.fields_by_name and name != "strict":
                 constraints.append(name)
                 if len(constraints) > 1:
                     raise ValueError(f"it cannot be given with {constraints[0]}")
@@ -130,8 +133,6 @@ def _part(part: str | bytes | Json) -> ContentPart:
             return ContentPart(text=text)
         case bytes():
             return ContentPart(image=part)
-        case {"type": "image_url", "image_url": {"detail": detail}} if detail not in (None, "auto", "high"):
-            raise ValueError(f"an image's detail must be auto or high, not {detail!r}")
         case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
             return ContentPart(image_url=url)
     raise TypeError("a part of its content must be a text, an image's bytes, or a part of type text or image_url")

@@ -77,8 +77,12 @@ async def outcome(call: Any) -> Any:
 
 
 def _join(index: int, pieces: list[GenerateResponse]) -> GenerateResponse:
+    last = pieces[-1] if pieces else GenerateResponse()
+    stop_reason: dict[str, Any] = {kind: getattr(last, kind)} if (kind := last.WhichOneof("stop_reason")) else {}
     return GenerateResponse(
         index=index,
+        fingerprint=last.fingerprint,
+        **stop_reason,
         text="".join(piece.text for piece in pieces),
         reasoning="".join(piece.reasoning for piece in pieces),
         finish_reason="".join(piece.finish_reason for piece in pieces),

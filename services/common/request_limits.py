@@ -5,6 +5,7 @@ import struct
 from collections.abc import Collection, Sized
 
 from ..protocol.common_pb2 import Sampling
+from ..protocol.worker_pb2 import WorkerInfo
 from .errors import RequestError
 
 MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request, but for its images.
@@ -20,11 +21,11 @@ MAX_JSON_ITEMS = 2 * 1024 * 1024  # Room for a long context's token ids.
 MAX_JSON_DEPTH = 64
 MAX_PROTOBUF_FIELDS = 128 * 1024  # A packed list of numbers is one.
 MAX_SALT_LENGTH = 1024
+MAX_REQUEST_ID_LENGTH = 256
 MAX_MESSAGES = 4096
 MAX_TOKENIZE_TOKENS = 128 * 1024  # For Detokenize too. A longer context raises it.
 SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts take turns to be encoded.
 MAX_LOGIT_BIASES = 1024
-MAX_TOP_LOGPROBS = 20
 DEFAULT_MAX_LOGPROBS = 20  # Alternatives for each token.
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 64
@@ -48,8 +49,9 @@ RANGES: dict[str, tuple[float, float, bool]] = {
     "presence_penalty": (-2, 2, True),
     "frequency_penalty": (-2, 2, True),
     "repetition_penalty": (0, math.inf, False),
-    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), (0, MAX_TOP_LOGPROBS, True)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs"), (0, math.inf, True)),
     "min_tokens": (0, math.inf, True),
+    "thinking_token_budget": (-1, math.inf, True),
     "n": (1, MAX_N, True),
 }
 _FLOAT32 = struct.Struct("f")
@@ -70,8 +72,12 @@ def check_range(field: str, value: float) -> None:
     _check_bounds(field, value, *RANGES[field])
 
 
-def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+def check_sampling(sampling: Sampling, vocab_size: int, max_logprobs: int = DEFAULT_MAX_LOGPROBS) -> None:
     only_scores = sampling.HasField("prompt_logprobs") and not sampling.max_tokens
+    for field in ("logprobs", "prompt_logprobs"):
+        if not 0 <= (asked := getattr(sampling, field)) <= max_logprobs:
+            reason = f"it must be at least 0 and at most {max_logprobs}, not {asked}; --max-logprobs sets that limit"
+            raise RequestError(field, reason)
     for descriptor, value in sampling.ListFields():
         if descriptor.name in RANGES and not (descriptor.name == "max_tokens" and only_scores):
             check_range(descriptor.name, value)
@@ -90,6 +96,10 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for stop in sampling.stop:
         if not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise RequestError("stop", f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+
+
+def max_logprobs_of(worker: WorkerInfo) -> int:
+    return worker.max_logprobs if worker.HasField("max_logprobs") else DEFAULT_MAX_LOGPROBS
 
 
 def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, max_model_len: int) -> None:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenyard/v1/grammar.proto\x12\x0ctokenyard.v1\"\x96\x01\n\x0b\x43onstraints\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x14\n\x0cstarts_after\x18\x02 \x01(\x0c\x12)\n\tbad_words\x18\x03 \x03(\x0b\x32\x16.tokenyard.v1.TokenRun\x12\x35\n\x0fthinking_budget\x18\x04 \x01(\x0b\x32\x1c.tokenyard.v1.ThinkingBudget\"b\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12/\n\x07markers\x18\x02 \x01(\x0b\x32\x1e.tokenyard.v1.ReasoningMarkers\x12\x0f\n\x07\x65nd_ids\x18\x03 \x03(\x05\"@\n\x10ReasoningMarkers\x12\x0f\n\x07is_open\x18\x01 \x01(\x08\x12\r\n\x05start\x18\x02 \x01(\x0c\x12\x0c\n\x04\x65nds\x18\x03 \x03(\x0c\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"0\n\tSpellings\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenyard/v1/grammar.proto\x12\x0ctokenyard.v1\"\x96\x01\n\x0b\x43onstraints\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x14\n\x0cstarts_after\x18\x02 \x01(\x0c\x12)\n\tbad_words\x18\x03 \x03(\x0b\x32\x16.tokenyard.v1.TokenRun\x12\x35\n\x0fthinking_budget\x18\x04 \x01(\x0b\x32\x1c.tokenyard.v1.ThinkingBudget\"b\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12/\n\x07markers\x18\x02 \x01(\x0b\x32\x1e.tokenyard.v1.ReasoningMarkers\x12\x0f\n\x07\x65nd_ids\x18\x03 \x03(\x05\"?\n\x10ReasoningMarkers\x12\x0f\n\x07is_open\x18\x01 \x01(\x08\x12\r\n\x05start\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x0c\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"0\n\tSpellings\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,9 +26,9 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_THINKINGBUDGET']._serialized_start=197
   _globals['_THINKINGBUDGET']._serialized_end=295
   _globals['_REASONINGMARKERS']._serialized_start=297
-  _globals['_REASONINGMARKERS']._serialized_end=361
-  _globals['_TOKENRUN']._serialized_start=363
-  _globals['_TOKENRUN']._serialized_end=392
-  _globals['_SPELLINGS']._serialized_start=394
-  _globals['_SPELLINGS']._serialized_end=442
+  _globals['_REASONINGMARKERS']._serialized_end=360
+  _globals['_TOKENRUN']._serialized_start=362
+  _globals['_TOKENRUN']._serialized_end=391
+  _globals['_SPELLINGS']._serialized_start=393
+  _globals['_SPELLINGS']._serialized_end=441
 # @@protoc_insertion_point(module_scope)

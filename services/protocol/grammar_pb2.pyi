@@ -28,14 +28,14 @@ class ThinkingBudget(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., markers: _Optional[_Union[ReasoningMarkers, _Mapping]] = ..., end_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReasoningMarkers(_message.Message):
-    __slots__ = ("is_open", "start", "ends")
+    __slots__ = ("is_open", "start", "end")
     IS_OPEN_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
-    ENDS_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
     is_open: bool
     start: bytes
-    ends: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, is_open: bool = ..., start: _Optional[bytes] = ..., ends: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    end: bytes
+    def __init__(self, is_open: bool = ..., start: _Optional[bytes] = ..., end: _Optional[bytes] = ...) -> None: ...
 
 class TokenRun(_message.Message):
     __slots__ = ("token_ids",)

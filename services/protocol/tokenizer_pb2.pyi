@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("input", "max_tokens", "is_context", "traceparent", "truncate_to", "structured_output", "bad_words", "only_ids")
+    __slots__ = ("input", "max_tokens", "is_context", "traceparent", "truncate_to", "structured_output", "bad_words", "only_ids", "thinking_token_budget", "prompt_tail")
     INPUT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,8 @@ class EncodeRequest(_message.Message):
     STRUCTURED_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     ONLY_IDS_FIELD_NUMBER: _ClassVar[int]
+    THINKING_TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TAIL_FIELD_NUMBER: _ClassVar[int]
     input: _inference_pb2.TokenizeRequest
     max_tokens: int
     is_context: bool
@@ -27,7 +29,9 @@ class EncodeRequest(_message.Message):
     structured_output: _common_pb2.StructuredOutput
     bad_words: _containers.RepeatedScalarFieldContainer[str]
     only_ids: bool
-    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ..., only_ids: bool = ...) -> None: ...
+    thinking_token_budget: int
+    prompt_tail: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ..., only_ids: bool = ..., thinking_token_budget: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetSpellingsRequest(_message.Message):
     __slots__ = ()

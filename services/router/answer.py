@@ -61,6 +61,7 @@ class Prompt:
     images: Mapping[bytes, bytes] = field(default_factory=dict)  # Serialized, by hash.
     spellings: grammar_pb2.Spellings | None = None  # If it has a grammar, or logprobs of its own.
     is_cut: bool = False  # It may have lost tokens to `truncate_prompt_tokens`.
+    named_stop_ids: frozenset[int] = frozenset()  # Those that are given as an answer's stop_reason.
 
     @property
     def token_bytes(self) -> Sequence[bytes] | None:
@@ -77,7 +78,8 @@ class Answer:
         self.generated: list[int] = []  # As the workers sent them, which may be past a stop string.
         self.delivered = 0  # How many of them have their text.
         self.finish_reason = ""
-        self.cached_tokens = 0
+        self.stop_reason: str | int | None = None  # The stop string or the token that ended it.
+        self.cached_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: Sequence[inference_pb2.TokenLogprobs] = ()  # Unspelled. Set before its first piece.
         self.block_hashes: list[bytes] = []
 
@@ -125,6 +127,8 @@ class Answer:
         """
         self.delivered += len(piece.token_ids)
         self.finish_reason = piece.finish_reason
+        if piece.finish_reason and self.stop_reason is None:
+            self.stop_reason = next(iter(self.prompt.named_stop_ids.intersection(piece.token_ids[-1:])), None)
         self._inbox.wake()
         if (unread := self._inbox.unread.setdefault(self, piece)) is piece:
             return bool(piece.finish_reason)
@@ -177,6 +181,7 @@ class Generation:
             completion_tokens=completion,
             total_tokens=prompt + completion,
             cached_tokens=sum(answer.prompt_usage[1] for answer in self.answers),
+            reasoning_tokens=sum(answer.reasoning_tokens for answer in self.answers),
         )
 
     def begin(self, prompts: Sequence[Prompt], n: int, ids: Iterator[int]) -> None:

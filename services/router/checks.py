@@ -18,7 +18,7 @@ def check_request(requests: Sequence[GenerateRequest], model: Model) -> int:
         check_input(each, ("prompt", "messages", "token_ids"))
     _check_text_fields(model, request)
     limits.check_count("stop_token_ids", asked.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
-    limits.check_sampling(asked, model.vocab_size)
+    limits.check_sampling(asked, model.vocab_size, model.max_logprobs)
     _check_constraints(asked)
     if len(request.cache_salt) > limits.MAX_SALT_LENGTH:
         raise RequestError("cache_salt", f"it has more than {limits.MAX_SALT_LENGTH} characters")
@@ -60,6 +60,10 @@ def skips_special_tokens(sampling: Sampling) -> bool:
 def is_structured(sampling: Sampling) -> bool:
     kind = sampling.structured_output.WhichOneof("constraint")
     return sampling.structured_output.json_object if kind == "json_object" else kind is not None
+
+
+def has_thinking_budget(sampling: Sampling) -> bool:
+    return sampling.HasField("thinking_token_budget") and sampling.thinking_token_budget >= 0
 
 
 def _check_chat(chat: ChatOptions) -> None:
@@ -109,6 +113,7 @@ def _check_text_fields(model: Model, request: GenerateRequest) -> None:
         ("skip_special_tokens", not skips_special_tokens(asked), "their text"),
         ("bad_words", asked.bad_words, "a word"),
         ("structured_output", is_structured(asked), "it"),
+        ("thinking_token_budget", has_thinking_budget(asked), "it"),
     ):
         if is_asked:
             model.text(field, what)

@@ -102,6 +102,12 @@ def _responses(answer: Answer, piece: Piece) -> Iterator[api.GenerateResponse]:
         response.index = answer.index
         if part.stop >= len(piece.token_ids):
             response.text, response.finish_reason = piece.text, piece.finish_reason
+            if piece.finish_reason:
+                response.fingerprint = answer.fingerprint
+                if isinstance(answer.stop_reason, str):
+                    response.stop_string = answer.stop_reason
+                elif answer.stop_reason is not None:
+                    response.stop_token_id = answer.stop_reason
             if piece.reasoning or piece.tool_calls:
                 response.reasoning = piece.reasoning
                 response.tool_calls.extend(join_calls(piece.tool_calls))

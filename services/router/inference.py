@@ -28,6 +28,7 @@ class Inference:
     def __init__(self, fleet: Fleet, observer: Observer, settings: RouterSettings) -> None:
         self.memory = Memory(limits.MAX_HELD_BYTES)
         self._fleet, self._observer, self._images = fleet, observer, Images(settings, self.memory)
+        self._obeys_priority = settings.scheduling_policy == "priority"
         self._ids = itertools.count(1)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(str(settings.seed))
         self._live: set[Generation] = set()  # One has no answers while it is being prepared.
@@ -102,13 +103,14 @@ class Inference:
         headers: Mapping[str, str],
         default_max_tokens: int | None = None,
         seconds: float | None = None,
+        own_id: str = "",
     ) -> AsyncIterator[Generation]:
         """The first of `requests` has the settings, and the others only more prompts.
 
         All are served, or none: a bad one raises on entry. Leaving, for whatever reason, ends the answers' work, and so
         do `seconds`.
         """
-        generation = Generation(Observation(self._observer, bool(requests[0].messages), headers))
+        generation = Generation(Observation(self._observer, bool(requests[0].messages), headers, own_id))
         loop, timer, failure, claim = asyncio.get_running_loop(), None, None, Claim(self.memory)
         deadline = None if seconds is None else loop.time() + seconds
         self._live.add(generation)
@@ -152,6 +154,8 @@ class Inference:
         if self._closing:
             raise unavailable(_SHUTTING_DOWN)
         first, observation = requests[0], generation.observation
+        if not self._obeys_priority:
+            first.priority = 0
         dispatcher = self._fleet.find(first.model)
         observation.is_for(dispatcher.name, dispatcher.meters)
         dispatcher.check_room(first.priority)

@@ -1,5 +1,6 @@
 """A served model: what its workers and its tokenizers say of it, put together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..common import request_limits as limits
@@ -16,6 +17,7 @@ class Model:
     vocab_size: int
     eos_ids: list[int]
     max_images: int
+    usual_end_ids: Sequence[int]  # An answer that ends in one of them has no stop_reason.
 
     @classmethod
     def of(cls, dispatcher: Dispatcher) -> "Model":
@@ -25,7 +27,22 @@ class Model:
         tokenizer = (text and text.info) or tokenizer_pb2.TokenizerInfo(vocab_size=worker.model.vocab_size)
         vocab_size = min(worker.model.vocab_size, tokenizer.vocab_size)
         eos_ids = [token for token in (*worker.eos_token_ids, *tokenizer.eos_token_ids) if token < vocab_size]
-        return cls(dispatcher, worker, vocab_size, eos_ids, min(tokenizer.max_images, limits.MAX_IMAGES))
+        max_images = min(tokenizer.max_images, limits.MAX_IMAGES)
+        return cls(dispatcher, worker, vocab_size, eos_ids, max_images, tokenizer.eos_token_ids or eos_ids)
+
+    @property
+    def max_logprobs(self) -> int:
+        return min(map(limits.max_logprobs_of, self._workers))
+
+    @property
+    def max_new_tokens(self) -> int:
+        """0 for no limit."""
+        return min(filter(None, (worker.max_new_tokens for worker in self._workers)), default=0)
+
+    @property
+    def _workers(self) -> list[worker_pb2.WorkerInfo]:
+        """Their limits may differ, as during a rollout. A request must suit whichever gets it."""
+        return [link.info for link in self.dispatcher.workers if link.open] or [self.worker]
 
     @property
     def tokenize_limit(self) -> int:

@@ -1,4 +1,4 @@
-"""What is noted of one request, for the metrics, its trace and the log. None of it is text that the client sent."""
+"""What is noted of one request, for the metrics, its trace and the log. Only its id can be the client's text."""
 
 import time
 import uuid
@@ -7,11 +7,20 @@ from collections.abc import Mapping, Sequence
 
 from ..common.errors import Failure
 from ..common.reporter import Reporter
+from ..common.request_limits import MAX_REQUEST_ID_LENGTH
 from ..common.tracing import Tracer
 from ..protocol import common_pb2, inference_pb2
 from .meters import Meters
 
+REQUEST_ID_HEADER = "x-request-id"
+
 _TRACED_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
+
+
+def id_in_headers(headers: Mapping[str, str]) -> str:
+    """Proxies add it, so an odd one is no reason to refuse a request."""
+    given = headers.get(REQUEST_ID_HEADER, "")
+    return given if given.isascii() and given.isprintable() and len(given) <= MAX_REQUEST_ID_LENGTH else ""
 
 
 class Observer:
@@ -23,8 +32,8 @@ class Observer:
 
 
 class Observation:
-    def __init__(self, observer: Observer, is_chat: bool, headers: Mapping[str, str]) -> None:
-        self.id = ("chatcmpl-" if is_chat else "cmpl-") + uuid.uuid4().hex
+    def __init__(self, observer: Observer, is_chat: bool, headers: Mapping[str, str], own_id: str = "") -> None:
+        self.id = ("chatcmpl-" if is_chat else "cmpl-") + (own_id or id_in_headers(headers) or uuid.uuid4().hex)
         self.arrived_at = time.monotonic()
         self._observer, self._operation = observer, "chat" if is_chat else "text_completion"
         self._span = observer.tracer.request(self._operation, headers)

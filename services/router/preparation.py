@@ -2,16 +2,25 @@
 
 from ..common import request_limits as limits
 from ..common.block_hashes import hash_salt
+from ..common.chats import starts_a_turn
+from ..common.constraints import needs_spellings
 from ..common.errors import RequestError
 from ..protocol import common_pb2, tokenizer_pb2, worker_pb2
 from ..protocol.inference_pb2 import GenerateRequest
 from .answer import Prompt
-from .checks import is_structured, skips_special_tokens
+from .checks import has_thinking_budget, is_structured, skips_special_tokens
 from .media.images import Images
 from .media.memory import Claim
 from .model import Model
 
-_TEXT_FIELDS = ("stop", "skip_special_tokens", "include_stop_str_in_output", "bad_words", "structured_output")
+_TEXT_FIELDS = (
+    "stop",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "bad_words",
+    "structured_output",
+    "thinking_token_budget",
+)
 _NO_SEED = -1  # As in vLLM and llama.cpp, whose clients send it to get a new answer each time.
 _PROMPT_TAIL = 16  # Tokens: more than a character's bytes and a template's run of special tokens.
 
@@ -32,7 +41,11 @@ class Preparation:
         self._settings, self._n = settings, n
         self._model, self._images, self._claim, self._traceparent = model, images, claim, traceparent
         self._context = model.worker.model.max_model_len
-        defaults = (default_max_tokens, model.worker.default_sampling.max_tokens)
+        if cap := model.max_new_tokens:
+            for name in ("max_tokens", "min_tokens"):
+                if getattr(settings.sampling, name) > cap:
+                    setattr(settings.sampling, name, cap)
+        defaults = (default_max_tokens, model.worker.default_sampling.max_tokens, cap)
         self._default_max_tokens = min(filter(None, defaults), default=0)
         self._first: tokenizer_pb2.EncodeResponse | None = None  # Its constraints and its parsing hold for all.
         self._prompt_logprobs = 0
@@ -59,6 +72,7 @@ class Preparation:
             min_tokens=sampling.min_tokens,
             parsing=first.parsing if first.HasField("parsing") else None,
             traceparent=self._traceparent,
+            starts_text=bool(request.messages) and starts_a_turn(request.chat) and not _spells_out_its_start(asked),
         )
         for name in _TEXT_FIELDS:
             sampling.ClearField(name)
@@ -72,11 +86,14 @@ class Preparation:
             constraints=first.constraints if first.HasField("constraints") else None,
             image_places=encoded.image_places,
         )
+        if encoded.constraints.HasField("thinking_budget"):  # One prompt may open the reasoning, and the next not.
+            work.constraints.thinking_budget.CopyFrom(encoded.constraints.thinking_budget)
         text = model.dispatcher.text
         images = {image.hash: self._claim.keep(image.hash, image.SerializeToString) for image in encoded.images}
-        spellings = await text.spellings() if text and (is_scored or work.constraints.grammar) else None
+        spellings = await text.spellings() if text and (is_scored or needs_spellings(work.constraints)) else None
         rules = text.text_rules if text else ""
-        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, is_cut=len(ids) == kept)
+        named = frozenset(sampling.stop_token_ids).difference(model.usual_end_ids)
+        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, len(ids) == kept, named)
 
     def _kept_tokens(self) -> int:
         """0 for all."""
@@ -91,7 +108,7 @@ class Preparation:
     async def _encode(self, request: GenerateRequest, kept: int) -> tokenizer_pb2.EncodeResponse:
         asked = self._settings.sampling
         asks_constraints = self._first is None and (is_structured(asked) or bool(asked.bad_words))
-        if request.token_ids and not asks_constraints:
+        if request.token_ids and not (asks_constraints or has_thinking_budget(asked)):
             return tokenizer_pb2.EncodeResponse()
         asking = tokenizer_pb2.EncodeRequest(
             max_tokens=self._context, is_context=True, truncate_to=kept, traceparent=self._traceparent
@@ -100,7 +117,12 @@ class Preparation:
             asking.bad_words.extend(asked.bad_words)
             if is_structured(asked):
                 asking.structured_output.CopyFrom(asked.structured_output)
-        if not request.token_ids:
+        if has_thinking_budget(asked):
+            asking.thinking_token_budget = asked.thinking_token_budget
+        if request.token_ids:
+            limits.check_token_ids("token_ids", tail := request.token_ids[-_PROMPT_TAIL:], self._model.vocab_size)
+            asking.prompt_tail.extend(tail)
+        else:
             asking.input.prompt = request.prompt
             asking.input.messages.extend(request.messages)
             if request.HasField("chat"):
@@ -128,3 +150,8 @@ class Preparation:
         if self._prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
             reason = f"over all tokens, alternatives and choices, they would pass {limits.MAX_PROMPT_LOGPROBS}"
             raise RequestError("prompt_logprobs", reason)
+
+
+def _spells_out_its_start(sampling: common_pb2.Sampling) -> bool:
+    """Then a leading space was asked for, and must be kept."""
+    return sampling.structured_output.WhichOneof("constraint") in ("regex", "choice", "grammar")

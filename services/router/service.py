@@ -71,7 +71,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     rpc.add_reflection(server, SERVICE.full_name)
     grpc_port = rpc.listen(server, settings.host, grpc_port, "--grpc-port", identity)
 
-    runner = make_runner(inference, make_registry(fleet, observer), settings)
+    runner = make_runner(inference, make_registry(fleet, observer), settings, reporter)
     await runner.setup()
     try:
         tls = identity.context if identity else None

@@ -181,7 +181,9 @@ class TokenizerLink(Link):
                 del self.answers[answer.id]
             if taken := stopped.get(answer.id):
                 del piece.token_ids[taken:], piece.logprobs[taken:]
-                piece.finish_reason = "stop"
+                piece.finish_reason, answer.stop_reason = "stop", reply.stop_strings.get(answer.id)
+            if piece.finish_reason:
+                answer.reasoning_tokens = reply.reasoning_tokens.get(answer.id, 0)
             if answer.id in parsed:
                 more = parsed[answer.id]
                 piece.reasoning, piece.tool_calls = more.reasoning, list(more.tool_calls)

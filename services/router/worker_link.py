@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from ..common.constraints import needs_spellings
 from ..common.errors import Failure, RequestError
 from ..common.units import ceil_div
 from ..protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
@@ -75,7 +76,8 @@ class WorkerLink(Link):
         self.answers[answer.id], self.last_chosen = answer, next(_SENDINGS)
         request = answer.start_in(self._outgoing)
         request.trial_tokens = trial_tokens
-        if request.constraints.grammar and (spellings := answer.prompt.spellings) and spellings is not self._spellings:
+        spellings = answer.prompt.spellings
+        if spellings and spellings is not self._spellings and needs_spellings(request.constraints):
             self._outgoing.spellings.CopyFrom(spellings)
             self._spellings = spellings
         answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint

@@ -1,12 +1,13 @@
 """Decides, for a request, how its answer is parsed and which grammar holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..common.errors import Diagnosis, RequestError
 from ..common.settings import TokenizerSettings
 from ..protocol import common_pb2, tokenizer_pb2
+from ..protocol.grammar_pb2 import ThinkingBudget
 from .grammars.checker import Draft
 from .grammars.keywords import types_of
 from .grammars.lark import Lark, literal
@@ -77,6 +78,18 @@ class AnswerRules:
             start = f"({thought})? ({start})"
         users_grammar = request.structured_output.grammar if field == FIELD else ""
         return Plan(wanted, Draft(lark.text(start), users_grammar, field, lark.fields, lark.leniencies), starts_after)
+
+    def thinking_budget(
+        self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int], encode: Callable[[str], list[int]]
+    ) -> ThinkingBudget:
+        if not self._reasoning:
+            raise RequestError("thinking_token_budget", "it needs a server that was started with --reasoning-parser")
+        end = self._reasoning.end
+        return ThinkingBudget(
+            tokens=request.thinking_token_budget,
+            markers=self._reasoning.markers(bool(self._thinking(request, prompt_ids))),
+            end_ids=[self.marker_ids[end]] if end in self.marker_ids else encode(end),
+        )
 
     def _thinking(self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int]) -> bool | None:
         if not self._reasoning:

@@ -3,9 +3,11 @@
 import codecs
 from collections.abc import Sequence
 
+from ..common.reasoning_span import ReasoningSpan
 from ..protocol import tokenizer_pb2
 from .mistral import MistralTokenizer
 from .parsing.answer_parser import AnswerParser
+from .parsing.reasoning import REASONING_PARSERS
 from .stop_strings import StopMatcher
 from .vocabulary import Vocabulary
 
@@ -37,11 +39,23 @@ class AnswerText:
         # A new turn continues nothing, so the space that SentencePiece puts before a text's first word is dropped.
         for token in () if opened.starts_text else opened.prompt_tail:
             self._decode(token)
+        self._span = None
+        if reasoning := REASONING_PARSERS.get(opened.parsing.reasoning_parser):
+            self._span = ReasoningSpan(reasoning.markers(opened.parsing.is_thinking))
+            self._count_reasoning(opened.replayed_ids)
         longest_stop = max(map(len, opened.stop), default=0)
         if not parser:
             self._replay(opened.replayed_ids, longest_stop)
         elif opened.replayed_ids:
             parser.push(self._replay_whole(opened.replayed_ids, longest_stop))
+
+    @property
+    def stop_string(self) -> str:
+        return self._matcher.met if self._matcher else ""
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._span.tokens if self._span else 0
 
     def push(self, tokens: Sequence[int], last: bool) -> tuple[str, int]:
         """Return the text that can be sent, and how many of the tokens it took to complete a stop string, or 0."""
@@ -50,6 +64,8 @@ class AnswerText:
         text = ""
         for count, token in enumerate(tokens, 1):
             piece = "" if token in self._silent_ids else self._decode(token)
+            if self._span:
+                self._count_reasoning((token,))
             if last and count == len(tokens):
                 piece += self._utf8.decode(b"", final=True)
             if self._matcher:
@@ -58,6 +74,13 @@ class AnswerText:
             if self._stopped:
                 return text, count
         return text + self._matcher.flush() if last and self._matcher else text, 0
+
+    def _count_reasoning(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if not self._span or self._span.is_over:
+                break
+            if token not in self._silent_ids:
+                self._span.push(self._vocabulary.spell(token))
 
     def _replay(self, tokens: Sequence[int], longest_stop: int) -> None:
         """Only the end of the text bears on what follows.

@@ -161,7 +161,11 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         response = tokenizer_pb2.EncodeResponse(token_ids=ids[-request.truncate_to :])
         if request.only_ids:
             return response, None
-        plan = self._rules.plan(request, ids)
+        ending = [*request.prompt_tail] or ids
+        plan = self._rules.plan(request, ending)
+        if request.HasField("thinking_token_budget"):
+            budget = self._rules.thinking_budget(request, ending, self._encoder.encode_fragment)
+            response.constraints.thinking_budget.CopyFrom(budget)
         if plan.parsing:
             response.parsing.CopyFrom(plan.parsing)
         if plan.starts_after:
@@ -196,6 +200,8 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             if taken:
                 stopped[answer_id] = taken
         parsed = _parse(frame, texts, stopped, parsers) if parsers else None
+        stop_strings = {answer_id: answers[answer_id].stop_string for answer_id in stopped}
+        reasoned = {each: count for each in (*ended, *stopped) if (count := answers[each].reasoning_tokens)}
         for answer_id in (*ended, *frame.dropped):
             parsers.pop(answer_id, None)
             answers.pop(answer_id, None)
@@ -203,7 +209,13 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
                 span.end()
         spellings = [self._vocabulary.spell(token) for token in frame.spell]
         return tokenizer_pb2.TextFrame(
-            texts=texts, stopped=stopped, spellings=spellings, leaving=self._server.leaving, parsed=parsed
+            texts=texts,
+            stopped=stopped,
+            spellings=spellings,
+            leaving=self._server.leaving,
+            parsed=parsed,
+            stop_strings=stop_strings,
+            reasoning_tokens=reasoned,
         )
 
 

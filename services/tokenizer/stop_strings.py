@@ -15,6 +15,7 @@ class StopMatcher:
         """A stop string that is completed within the first `free_pieces` does not count."""
         self._stops, self._include_stop = sorted(stops), include_stop
         self._held, self._free_pieces = "", free_pieces
+        self.met = ""  # The stop string that ended the answer.
 
     def push(self, piece: str) -> tuple[str, bool]:
         """Return the text that is now safe to send, and whether a stop string was met."""
@@ -26,7 +27,7 @@ class StopMatcher:
         starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
         if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
             end, start = min(matches)
-            self._held = ""
+            self._held, self.met = "", text[start:end]
             return text[: end if self._include_stop else start], True
         return self.hold_end_of(text), False
 

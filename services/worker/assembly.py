@@ -79,7 +79,7 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     place, portion = spread.places[group.rank], spread.portions[group.rank]
 
     def limits(length: int) -> StepLimits:
-        return StepLimits(rows, spread.step_tokens, SlotLayout(model.vocab_size, length))
+        return StepLimits(rows, spread.step_tokens, SlotLayout(model.vocab_size, length, settings.max_logprobs))
 
     # On a GPU everything is tried on random weights, in the memory that the real ones then take.
     dummy, weights, peak = settings.load_format == "dummy", blueprint.allocate(place, backend, team), 0
@@ -133,6 +133,8 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         block_size=BLOCK_SIZE,
         eos_token_ids=generation.eos_ids,
         default_sampling=generation.default_sampling,
+        max_logprobs=settings.max_logprobs,
+        max_new_tokens=generation.max_new_tokens,
     )
     summary = (
         f"{format_bytes(blueprint.portion(Place()).weight_bytes)} of {blueprint.types} weights on {about.backend}; "

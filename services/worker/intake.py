@@ -2,29 +2,32 @@
 
 from collections.abc import Iterable
 
+from ..common.constraints import needs_spellings
 from ..common.errors import RequestError
-from ..common.request_limits import check_length, check_sampling, check_token_ids
-from ..protocol import inference_pb2, worker_pb2
+from ..common.request_limits import check_length, check_sampling, check_token_ids, max_logprobs_of
+from ..protocol import worker_pb2
 from ..protocol.image_pb2 import ImagePlace
 from .engine.sequence import Sequence
 
 
 def to_sequence(
-    request: worker_pb2.WorkRequest, model: inference_pb2.GetModelInfoResponse, has_encoder: bool, has_spellings: bool
+    request: worker_pb2.WorkRequest, info: worker_pb2.WorkerInfo, has_encoder: bool, has_spellings: bool
 ) -> Sequence:
+    model = info.model
     sampling, prompt, generated = request.sampling, list(request.prompt_ids), list(request.generated_ids)
     if not 0 < request.vocab_size <= model.vocab_size:
         raise RequestError("vocab_size", f"it must be from 1 to {model.vocab_size}")
     check_token_ids("prompt_ids", prompt, model.vocab_size)
     check_token_ids("generated_ids", generated, model.vocab_size)
-    check_sampling(sampling, request.vocab_size)
+    check_sampling(sampling, request.vocab_size, max_logprobs_of(info))
     check_length("prompt_ids", len(prompt), sampling.max_tokens, model.max_model_len)
     scored = sampling.HasField("prompt_logprobs") and not generated
     if sampling.max_tokens <= len(generated) and not scored:
         raise RequestError("max_tokens", f"it must be above the {len(generated)} tokens that the answer already has")
     constraints = request.constraints
-    if constraints.grammar and not has_spellings:
+    if needs_spellings(constraints) and not has_spellings:
         raise RequestError("", "the router sent a grammar before the tokens' spellings")
+    check_token_ids("thinking_token_budget", constraints.thinking_budget.end_ids, request.vocab_size)
     for run in constraints.bad_words:
         if not run.token_ids:
             raise RequestError("bad_words", "one of them has no tokens")
@@ -32,7 +35,7 @@ def to_sequence(
     if request.image_places and not has_encoder:
         raise RequestError("messages", "this worker's model takes no images")
     _check_places(request.image_places, len(prompt))
-    guided = sampling.max_tokens and (constraints.grammar or constraints.bad_words or sampling.min_tokens)
+    guided = sampling.max_tokens and (needs_spellings(constraints) or constraints.bad_words or sampling.min_tokens)
     return Sequence(
         key=None,
         tokens=prompt + generated,

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..common.constraints import needs_spellings
 from ..common.errors import RequestError, brief
 from ..protocol.grammar_pb2 import Constraints
 from ..protocol.image_pb2 import Image
 from .engine.images import Encoder, FeatureCache, lacking
 from .engine.sequence import Sequence
+from .guidance.budget import Budget
 from .guidance.grammar import Grammars
 from .guidance.guide import Guide
 
@@ -49,7 +51,7 @@ class Preparer:
                     _hold(sequence, digest, features)
             needs.images.update(wanted := dict.fromkeys(place.hash for place in lacking(sequence, start)))
             constraints, sequence.constraints = sequence.constraints, None
-            if constraints and constraints.grammar:
+            if constraints and needs_spellings(constraints):
                 work = functools.partial(_new_guide, sequence, constraints, grammars)
                 needs.grammar = self._submit(self._compilers, work, functools.partial(self._compiled, sequence))
             elif constraints:
@@ -139,9 +141,13 @@ def _result(future: "Future[Any]", task: str) -> Any:
 
 
 def _new_guide(sequence: Sequence, constraints: Constraints, grammars: Grammars | None) -> Guide:
-    follower = grammars.follow(constraints.grammar, constraints.starts_after) if grammars else None
+    follower = budget = None
+    if grammars and constraints.grammar:
+        follower = grammars.follow(constraints.grammar, constraints.starts_after)
+    if grammars and constraints.HasField("thinking_budget"):
+        budget = Budget(constraints.thinking_budget, grammars.spellings.tokens)
     bad_words = [run.token_ids for run in constraints.bad_words]
-    guide = Guide(sequence.sampling, sequence.vocab_size, sequence.stop_ids, bad_words, follower)
+    guide = Guide(sequence.sampling, sequence.vocab_size, sequence.stop_ids, bad_words, follower, budget)
     guide.advance(sequence.tokens[sequence.prompt_length :])
     return guide
 

@@ -107,7 +107,7 @@ class StreamHub:
     ) -> None:
         position = len(request.generated_ids)
         try:
-            sequence = to_sequence(request, info.model, bool(engine.encoder), bool(stream.grammars))
+            sequence = to_sequence(request, info, bool(engine.encoder), bool(stream.grammars))
         except RequestError as error:
             refusal = worker_pb2.StepDetail(refusal=error.to_proto())
             return stream.send_detail(request.id, request.attempt, position, refusal)

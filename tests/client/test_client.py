@@ -225,7 +225,6 @@ def test_tls_trusts_only_the_authority_that_it_is_given(connect, processes, tmp_
         (say([{"type": "audio"}]), {}, "messages[0]: a part"),
         ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], {}, "messages[0]: it lacks 'arguments'"),
         ([], {}, "prompt: it is empty"),
-        (say([{"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}]), {}, "messages[0]: an image's"),
         ("a", {"allowed_token_ids": []}, "allowed_token_ids: it is empty"),
         ("a", {"cache_salt": ""}, "cache_salt: it is empty"),
         ("a", {"max_tokens": "9"}, "max_tokens: "),

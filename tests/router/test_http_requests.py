@@ -1,5 +1,6 @@
 """What the HTTP routes accept and refuse. The tiny model has 258 tokens and a context of 64."""
 
+import contextlib
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support.checkpoints import EOS
 from tokenyard.common.errors import RequestError
 from tokenyard.common.request_limits import check_sampling
 from tokenyard.router.http.declarations import ChatRequest, CompletionRequest
+from tokenyard.router.http.ignored import IgnoredFields
 from tokenyard.router.http.requests import parse_chat, parse_completion
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -23,7 +25,7 @@ BAD_ANYWHERE = {
     "top_k": [-2, 1.5, 2**31],
     "min_p": [1.1],
     "max_tokens": [-1, 0, 64, 10**30],
-    "seed": [2**63, "1"],
+    "seed": [2**63, "one"],
     "presence_penalty": [2.1],
     "frequency_penalty": [-3],
     "repetition_penalty": [0],
@@ -33,7 +35,7 @@ BAD_ANYWHERE = {
     "allowed_token_ids": [[], [258]],
     "stream": ["yes"],
     "n": [0, 129],
-    "echo": [1],
+    "echo": [2],
     "min_tokens": [-1, 62],
     "truncate_prompt_tokens": [0, -2],
     "prompt_logprobs": [-1, 21],
@@ -42,8 +44,7 @@ BAD_ANYWHERE = {
     "request_id": ["x" * 257],
     "tools": [[{"type": "function"}]],
     "response_format": ["json"],
-    "service_tier": ["flex"],
-    "temprature": [1],
+    "thinking_token_budget": [-2, 5],
 }
 BAD = [
     *((COMPLETIONS, {"prompt": "hi", key: value}, key) for key, values in BAD_ANYWHERE.items() for value in values),
@@ -54,13 +55,11 @@ BAD = [
     ),
     *((COMPLETIONS, {"prompt": p}, "prompt") for p in ([1] * 64, "x" * 70, "x" * 100_000, [2**31], [[[1]]])),
     (COMPLETIONS, {"prompt": "hi", "logprobs": 21}, "logprobs"),
-    (COMPLETIONS, {"prompt": "hi", "stream_options": {"usage": True}}, "stream_options.usage"),
-    (COMPLETIONS, {"prompt": "hi", "stream": False, "stream_options": {"include_usage": True}}, "stream_options"),
     (CHAT, {"messages": [HI], "max_tokens": -5, "max_completion_tokens": 5}, "max_tokens"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{}] * 4097}, "messages"),
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
-    (CHAT, {"messages": [HI, {"role": "pirate", "content": "hi"}]}, "messages[1].role"),
+    (CHAT, {"messages": [HI, {"role": "<|im_end|>", "content": "hi"}]}, "messages[1].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].image_url"),
     (CHAT, {"messages": [{"role": "user", "content": "refuse"}]}, "messages"),
@@ -142,6 +141,13 @@ def test_an_integer_may_be_written_with_a_point(tiny_server, field):
         assert tiny_server.call(COMPLETIONS, {"prompt": "hi", field: value})[1]["error"]["param"] == field
 
 
+def test_numbers_and_booleans_may_be_written_as_text(tiny_server):
+    typed, spelled = {"max_tokens": 3, "top_p": 0.5, "echo": True}, {"max_tokens": "3", "top_p": "0.5", "echo": "true"}
+    assert (
+        tiny_server.complete(prompt="1", **spelled)["choices"] == tiny_server.complete(prompt="1", **typed)["choices"]
+    )
+
+
 def test_openais_defaults_are_accepted_when_spelled_out(tiny_server):
     defaults = {"service_tier": "auto", "verbosity": "medium", "store": False, "prompt_cache_retention": "in_memory"}
     assert tiny_server.call(CHAT, {"messages": [HI], "max_tokens": 1} | defaults)[0] == 200
@@ -160,9 +166,13 @@ def test_openais_defaults_are_accepted_when_spelled_out(tiny_server):
         ),
     ],
 )
-def test_no_field_of_openais_is_called_unknown(tiny_server, path, shape, place):
+def test_no_field_of_openais_is_called_unknown(path, shape, place):
+    logged = []
     for field in shape.__annotations__:
-        assert "unknown field" not in str(tiny_server.call(path, place({field: [0.5]}))), field
+        with contextlib.suppress(RequestError):
+            parse = parse_chat if path == CHAT else parse_completion
+            parse(json.dumps(place({field: [0.5]})).encode(), IgnoredFields(logged.append))
+    assert not [line for line in logged if "unknown" in line]
 
 
 @pytest.mark.parametrize(("field", "value"), [("top_p", 1.0000001), ("top_p", 1.1), ("top_p", 50), ("top_k", -1234567)])
@@ -223,7 +233,7 @@ JSON = st.recursive(
 def test_any_json_is_either_understood_or_refused_by_field(body):
     for parse, base in ((parse_completion, {"prompt": "hi"}), (parse_chat, {"messages": [HI]})):
         try:
-            request = parse(json.dumps(base | body).encode()).prompts[0]
+            request = parse(json.dumps(base | body).encode(), IgnoredFields(print)).prompts[0]
             check_sampling(request.sampling, 258)
         except RequestError as error:
             assert error.field

@@ -46,7 +46,7 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
         response.headers.add("Vary", "Origin")
         if is_allowed(request):
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in origins else request.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
 
     app.middlewares.append(preflight)
     app.on_response_prepare.append(label)

@@ -19,6 +19,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from ... import __version__
 from ...common.api_keys import ApiKeys
 from ...common.errors import Failure, RequestError, quoted
+from ...common.reporter import Reporter
 from ...common.request_limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from ...common.settings import RouterSettings
 from ...protocol.inference_pb2 import DetokenizeRequest, GetModelInfoResponse
@@ -30,8 +31,10 @@ from .access import Handler, allow_origins, require_key
 from .body import LARGE_BODY_BYTES, TooLarge, read_body
 from .declarations import Json
 from .events import PieceEvents, event
+from .ignored import IgnoredFields
 from .openapi import Route, describe_api
 from .page import add_page
+from .request_ids import return_ids, settle_id
 from .requests import HttpRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize, respell
 from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
 
@@ -61,13 +64,17 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def make_runner(inference: Inference, metrics: CollectorRegistry, settings: RouterSettings) -> web.AppRunner:
-    routes = _Routes(inference, metrics, bool(settings.api_key)).table
+def make_runner(
+    inference: Inference, metrics: CollectorRegistry, settings: RouterSettings, reporter: Reporter
+) -> web.AppRunner:
+    ignored = IgnoredFields(functools.partial(reporter.log, "warning"))
+    routes = _Routes(inference, metrics, bool(settings.api_key), ignored).table
     app = web.Application(middlewares=[_json_errors])
     open_routes = add_page(app)
     for route in routes:
         added = (app.router.add_post if route.body else app.router.add_get)(route.path, route.handler)
         open_routes |= {added.resource} if route.is_open else set()
+    return_ids(app, always=settings.enable_request_id_headers)
     if settings.allowed_origins:
         allow_origins(app, settings.allowed_origins.split(","))
     if settings.api_key:
@@ -91,7 +98,8 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 class _Routes:
-    def __init__(self, inference: Inference, metrics: CollectorRegistry, has_key: bool) -> None:
+    def __init__(self, inference: Inference, metrics: CollectorRegistry, has_key: bool, ignored: IgnoredFields) -> None:
+        self._ignored = ignored
         self._inference, self._metrics, self._started = inference, metrics, int(time.time())
         self._aside = ThreadPoolExecutor(1)  # For large bodies, in and out. The streams get turns meanwhile.
         self.table = [
@@ -164,21 +172,29 @@ class _Routes:
         if fields.echo:
             self._inference.check_text(prompts[0].model, "echo")
         with _respelled(request.spellings):
-            async with self._inference.generate(prompts, http.headers, _COMPLETION_MAX_TOKENS, fields.timeout) as made:
+            async with self._generate(http, request, _COMPLETION_MAX_TOKENS) as made:
                 echoes = await self._echoes(request, made) if fields.echo else []
                 return await self._respond(http, request, made, CompletionResponder(fields, made, echoes))
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
         request = await self._read(http, parse_chat, MAX_REQUEST_BYTES)
         with _respelled(request.spellings):
-            async with self._inference.generate(request.prompts, http.headers, None, request.fields.timeout) as made:
+            async with self._generate(http, request) as made:
                 return await self._respond(http, request, made, ChatResponder(request.fields, made))
 
-    async def _read(self, http: web.Request, parse: Callable[[bytes], T], most: int) -> T:
+    def _generate(
+        self, http: web.Request, request: HttpRequest[Any], default_max_tokens: int | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Generation]:
+        own_id, seconds = settle_id(http, request.fields.request_id), request.fields.timeout
+        return self._inference.generate(request.prompts, http.headers, default_max_tokens, seconds, own_id)
+
+    async def _read(self, http: web.Request, parse: Callable[[bytes, IgnoredFields], T], most: int) -> T:
         claim = Claim(self._inference.memory)
         try:
             body = await read_body(http, most, claim)
-            return parse(body) if len(body) <= LARGE_BODY_BYTES else await self._set_aside(lambda: parse(body))
+            if len(body) > LARGE_BODY_BYTES:
+                return await self._set_aside(lambda: parse(body, self._ignored))
+            return parse(body, self._ignored)
         except RequestError as error:
             self._inference.count_refusal(error)
             raise

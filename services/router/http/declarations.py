@@ -1,6 +1,6 @@
 """Every field of every HTTP request, declared once. Reading a body and the OpenAPI document both come from here."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -10,6 +10,7 @@ from .fields import Declaration
 
 Json = dict[str, Any]
 Lacking = Mapping[str, tuple[Any, ...]]
+Ignored = Collection[str]
 Most = Mapping[str, int]
 
 
@@ -26,20 +27,22 @@ AddSpecialTokens = Annotated[
 
 
 class ImageUrl(Declaration):
+    ignored: ClassVar[Ignored] = ("detail",)
+
     url: Annotated[str, _says("A data:, http:, https: or file: URL of a PNG, JPEG, WebP or GIF.")]
-    detail: Literal["auto", "high"] | None = None
 
 
 class Part(Declaration):
-    """`type` names the one other field that it has."""
+    """It has one of text, image_url, refusal and thinking. `type`, if it is given, must agree."""
 
-    lacking: ClassVar[Lacking] = dict.fromkeys(
-        ("prompt_cache_breakpoint", "input_audio", "audio_url", "video_url", "image_embeds", "file", "refusal"), ()
-    )
+    lacking: ClassVar[Lacking] = dict.fromkeys(("input_audio", "audio_url", "video_url", "image_embeds", "file"), ())
+    ignored: ClassVar[Ignored] = ("cache_control", "prompt_cache_breakpoint", "annotations", "detail", "signature")
 
-    type: Literal["text", "image_url"]
+    type: Literal["text", "input_text", "output_text", "image_url", "input_image", "refusal", "thinking"] | None = None
     text: str | None = None
     image_url: ImageUrl | str | None = None
+    refusal: Annotated[str | None, _says("It reads as text.")] = None
+    thinking: Annotated[str | None, _says("In an assistant's turn: it reads as `reasoning`.")] = None
     uuid: Label = None
 
 
@@ -59,12 +62,16 @@ class ToolCall(Declaration):
 
 
 class Message(Declaration):
-    lacking: ClassVar[Lacking] = {"annotations": ([],), "function_call": (), "audio": (), "refusal": ("",)}
+    lacking: ClassVar[Lacking] = {"audio": (), "tools": ([],)}
+    ignored: ClassVar[Ignored] = ("annotations", "cache_control", "id", "provider_specific_fields")
+    null_means: ClassVar[Json] = {"content": ""}
 
-    role: Annotated[str, _says("system, developer, user, assistant or tool.")]
-    content: Annotated[str | list[Part] | None, _says("Only an assistant's turn may have none.")] = None
+    role: Annotated[str, _says("system, developer, user, assistant, tool, or any other that the template writes.")]
+    content: Annotated[str | list[Part | str] | None, _says("Only an assistant's turn may leave it out.")] = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: Annotated[CalledFunction | None, _says("The older form of one of `tool_calls`.")] = None
+    refusal: Annotated[str | None, _says("It reads as more of the content.")] = None
     tool_call_id: Annotated[str | None, _says("In a tool's turn: the call that it answers.")] = None
     reasoning: str | None = None
     reasoning_content: Annotated[str | None, _says("The older name of `reasoning`.")] = None
@@ -77,7 +84,10 @@ class Function(Declaration):
     name: str
     description: str | None = None
     parameters: Annotated[Json | None, _says("A JSON schema of its arguments.")] = None
-    strict: Annotated[bool | None, _says("Hold the arguments to the schema even with tool_choice `auto`.")] = None
+    strict: Annotated[
+        bool | None,
+        _says("Hold the arguments to the schema even with tool_choice `auto`, and refuse one that cannot be enforced."),
+    ] = None
 
 
 class Tool(Declaration):
@@ -102,7 +112,7 @@ class NamedSchema(Declaration):
     schema: Json
     name: Label = None
     description: Label = None
-    strict: Annotated[bool | None, _says("The schema is always enforced.")] = None
+    strict: Annotated[bool | None, _says("Refuse a keyword that cannot be enforced, rather than pass it over.")] = None
 
 
 class ResponseFormat(Declaration):
@@ -118,8 +128,8 @@ class StructuredOutputs(Declaration):
     lacking: ClassVar[Lacking] = {
         **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
         **dict.fromkeys(("whitespace_pattern", "structural_tag"), ()),
-        "disable_fallback": (True, False),
     }
+    ignored: ClassVar[Ignored] = ("disable_fallback",)
 
     json: Annotated[Json | str | None, _says("A JSON schema.")] = None
     regex: str | None = None
@@ -129,7 +139,7 @@ class StructuredOutputs(Declaration):
 
 
 class StreamOptions(Declaration):
-    lacking: ClassVar[Lacking] = {"include_obfuscation": (False,)}
+    ignored: ClassVar[Ignored] = ("include_obfuscation",)
 
     include_usage: Annotated[bool | None, _says("End with a chunk that has the usage, and no choices.")] = None
     continuous_usage_stats: Annotated[
@@ -143,28 +153,22 @@ _LACKING_IN_A_CONVERSATION: Lacking = {
     "chat_template": (),
 }
 _LACKING_IN_A_GENERATION: Lacking = {
-    **_LACKING_IN_A_CONVERSATION,
-    **dict.fromkeys(("best_of", "length_penalty", "stream_interval"), (1,)),
-    **dict.fromkeys(("store", "use_beam_search", "watermarking", "return_prompt_text"), (False,)),
+    **dict.fromkeys(("use_beam_search", "watermarking", "return_prompt_text", "return_token_offsets"), (False,)),
     **dict.fromkeys(("functions", "logits_processors"), ([],)),
-    **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params"), ({},)),
-    **dict.fromkeys(("audio", "moderation", "prediction", "web_search_options", "reasoning_effort"), ()),
+    **dict.fromkeys(("audio", "moderation", "web_search_options", "guided_whitespace_pattern"), ()),
     **dict.fromkeys(("prompt_embeds", "logprob_token_ids", "repetition_detection", "structural_tag"), ()),
+    "best_of": (1,),
     "function_call": ("none", "auto"),
-    "guided_decoding_backend": ("auto", "guidance"),
-    "guided_whitespace_pattern": (),
     "modalities": (["text"],),
-    "prompt_cache_options": ({}, {"mode": "implicit"}),
-    "prompt_cache_retention": ("in_memory", "in-memory"),
-    "return_token_offsets": (False,),
     "routed_experts_prompt_start": (0,),
-    "service_tier": ("auto", "default"),
-    "spaces_between_special_tokens": (True, False),  # Fast tokenizers add none either way.
-    "suffix": ("",),
-    "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
-    "verbosity": ("medium",),
 }
+_IGNORED_IN_A_GENERATION = (
+    *("store", "service_tier", "verbosity", "prediction", "prompt_cache_options", "prompt_cache_retention"),
+    *("stream_interval", "guided_decoding_backend", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"),
+    "length_penalty",  # Only a beam search reads it.
+    "spaces_between_special_tokens",  # Fast tokenizers add none either way.
+)
 
 
 class Generation(Declaration, kw_only=True):
@@ -194,6 +198,9 @@ class Generation(Declaration, kw_only=True):
     truncate_prompt_tokens: Annotated[
         int | None, _says("Keep this many of the prompt's last tokens. -1 keeps what the context has room for.")
     ] = None
+    thinking_token_budget: Annotated[
+        int | None, _says("End the reasoning after this many tokens. -1 sets no limit. It needs --reasoning-parser.")
+    ] = None
     prompt_logprobs: Annotated[int | None, _says("Score the prompt's tokens, with this many alternatives.")] = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -221,11 +228,14 @@ class CompletionRequest(Generation, kw_only=True):
         **_LACKING_IN_A_GENERATION,
         "tools": ([],),
         "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "chat_template_kwargs": ({},),
+        "suffix": ("",),
     }
+    ignored: ClassVar[Ignored] = (  # A prompt passes through no template.
+        *_IGNORED_IN_A_GENERATION,
+        *_LACKING_IN_A_CONVERSATION,
+        *("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
+        "reasoning_effort",
+    )
 
     prompt: Annotated[str | list[int | str | list[int]], _says("A text, token ids, or a list of either.")]
     echo: Annotated[bool | None, _says("Put the prompt before each choice's text and logprobs.")] = None
@@ -236,10 +246,14 @@ Tools = Annotated[list[Tool] | None, _says("Functions that the model may call.")
 AddGenerationPrompt = Annotated[bool | None, _says("Start the assistant's turn. Default: unless the next is true.")]
 ContinueFinalMessage = Annotated[bool | None, _says("Leave the last message open, for the answer to continue.")]
 TemplateVariables = Annotated[Json | None, _says("More variables for the chat template.")]
+ReasoningEffort = Annotated[
+    str | None, _says("The template's variable of this name. It also sets enable_thinking, to false only for `none`.")
+]
 
 
 class ChatRequest(Generation, kw_only=True):
-    lacking: ClassVar[Lacking] = _LACKING_IN_A_GENERATION
+    lacking: ClassVar[Lacking] = {**_LACKING_IN_A_GENERATION, **_LACKING_IN_A_CONVERSATION}
+    ignored: ClassVar[Ignored] = (*_IGNORED_IN_A_GENERATION, "suffix")
     most: ClassVar[Most] = {"messages": limits.MAX_MESSAGES, "tools": limits.MAX_TOOLS}
 
     messages: list[Message]
@@ -249,6 +263,7 @@ class ChatRequest(Generation, kw_only=True):
     add_generation_prompt: AddGenerationPrompt = None
     continue_final_message: ContinueFinalMessage = None
     chat_template_kwargs: TemplateVariables = None
+    reasoning_effort: ReasoningEffort = None
     max_completion_tokens: Annotated[int | None, _says("The newer name of max_tokens. It wins.")] = None
     echo: Annotated[bool | None, _says("Put the last message before the answer, if they have one role.")] = None
     logprobs: bool | None = None
@@ -270,6 +285,7 @@ class TokenizeRequest(Declaration):
     add_generation_prompt: AddGenerationPrompt = None
     continue_final_message: ContinueFinalMessage = None
     chat_template_kwargs: TemplateVariables = None
+    reasoning_effort: ReasoningEffort = None
     return_token_strs: Annotated[bool | None, _says("Also give each token's text, as logprobs name it.")] = None
 
 

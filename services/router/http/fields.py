@@ -1,21 +1,26 @@
-"""Reads a JSON value into its declaration. Null means absent, and no field is accepted only to be ignored."""
+"""Reads a JSON value into its declaration. As in vLLM, null means absent, and an unknown field is ignored."""
 
-import difflib
 import functools
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from ...common.errors import RequestError, brief, quoted
 from ...common.request_limits import check_count
+from .ignored import IgnoredFields
 
 
-class Declaration(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    # Fields of OpenAI's or vLLM's that we lack, each with the values at which it asks for nothing.
+class Declaration(msgspec.Struct, kw_only=True):
+    # Fields of OpenAI's or vLLM's that would change the answer and that we lack, each with the values at which it asks
+    # for nothing.
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # Those that change no answer, whatever their values.
+    ignored: ClassVar[Collection[str]] = ()
+    # The few for which null is a value.
+    null_means: ClassVar[Mapping[str, Any]] = {}
     # The most entries of some lists, checked before any of them is read.
     most: ClassVar[Mapping[str, int]] = {}
 
@@ -28,24 +33,23 @@ class _Field(NamedTuple):
     required: bool
     as_object: type[Declaration] | None  # What declares the value, if that is an object.
     as_entries: type[Declaration] | None  # And its entries, if it is a list.
+    takes_texts: bool  # Among those entries.
     words: tuple[str, ...]  # If it is a string, and only some will do.
-    is_integer: bool
 
 
-def read(declaration: type[D], value: Any, path: str = "") -> D:
+def read(declaration: type[D], value: Any, ignored: IgnoredFields, path: str = "") -> D:
     if not isinstance(value, dict):
         raise RequestError(path or "body", "it must be a JSON object")
     fields, prefix, values = _fields(declaration), f"{path}." if path else "", {}
     for key, item in value.items():
-        if item is None:
+        if item is None and (item := declaration.null_means.get(key)) is None:
             continue
         if key in fields:
             if key in declaration.most and isinstance(item, list):
                 check_count(prefix + key, item, declaration.most[key])
-            values[key] = _read_field(fields[key], item, prefix + key)
+            values[key] = _read_field(fields[key], item, ignored, prefix + key)
         elif key not in declaration.lacking:
-            close = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(key[:80], fields, 1))
-            raise RequestError(prefix + key[:80], f"unknown field{close}")
+            ignored.note(declaration, prefix, key, None if key in declaration.ignored else fields)
         elif item not in (harmless := declaration.lacking[key]):
             other = "".join(f" or give {msgspec.json.encode(each).decode()}" for each in harmless[:1])
             raise RequestError(prefix + key, f"Tokenyard does not support this; leave it out{other}")
@@ -56,17 +60,21 @@ def read(declaration: type[D], value: Any, path: str = "") -> D:
         raise RequestError(prefix + missing, "it is missing") from None
 
 
-def _read_field(field: _Field, value: Any, path: str) -> Any:
+def _read_field(field: _Field, value: Any, ignored: IgnoredFields, path: str) -> Any:
     if field.as_object and isinstance(value, dict):
-        return read(field.as_object, value, path)
+        return read(field.as_object, value, ignored, path)
     if field.as_entries and isinstance(value, list):
-        return [read(field.as_entries, entry, f"{path}[{index}]") for index, entry in enumerate(value)]
+        return [
+            entry
+            if field.takes_texts and isinstance(entry, str)
+            else read(field.as_entries, entry, ignored, f"{path}[{index}]")
+            for index, entry in enumerate(value)
+        ]
     if field.words and isinstance(value, str) and value not in field.words:
         raise RequestError(path, f"Tokenyard supports {', '.join(field.words)}, and not {quoted(value)}")
-    if field.is_integer and isinstance(value, float) and value.is_integer():  # To JSON Schema and to vLLM, 8.0 is one.
-        return int(value)
     try:
-        return msgspec.convert(value, field.kind, str_keys=True)
+        # Like vLLM, this takes 8.0 and "8" for 8, and "true" for true.
+        return msgspec.convert(value, field.kind, strict=False)
     except (msgspec.ValidationError, OverflowError) as error:
         reason = brief(error).replace("Expected", "expected").replace(" | null`", "`").replace("`$", f"`{path}")
         raise RequestError(path, reason) from None
@@ -77,10 +85,15 @@ def _fields(declaration: type[Declaration]) -> dict[str, _Field]:
     fields = {}
     for field in msgspec.structs.fields(declaration):
         kinds = list(_alternatives(field.type))
-        entries = [typing.get_args(kind)[0] for kind in kinds if typing.get_origin(kind) is list]
+        entries = [
+            entry
+            for kind in kinds
+            if typing.get_origin(kind) is list
+            for entry in _alternatives(typing.get_args(kind)[0])
+        ]
         words = tuple(word for kind in kinds if typing.get_origin(kind) is Literal for word in typing.get_args(kind))
         fields[field.name] = _Field(
-            field.type, field.required, _declared(kinds), _declared(entries), words, int in kinds
+            field.type, field.required, _declared(kinds), _declared(entries), str in entries, words
         )
     return fields
 

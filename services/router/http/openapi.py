@@ -94,6 +94,8 @@ def _add_limits(properties: Json, declaration: type[Declaration]) -> None:
             schema["maxItems"] = declaration.most[name]
     for name, harmless in declaration.lacking.items():
         properties[name] = {"enum": [None, *harmless], "description": "Not supported, but for these values."}
+    for name in declaration.ignored:
+        properties[name] = {"description": "It changes no answer, and is ignored."}
 
 
 def _descendants(kind: type[Any]) -> Iterator[type[Declaration]]:

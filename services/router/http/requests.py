@@ -7,14 +7,15 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ...common.errors import RequestError
-from ...common.request_limits import MAX_CHOICES, check_count, check_range
+from ...common.request_limits import MAX_CHOICES, MAX_REQUEST_ID_LENGTH, check_count, check_range
 from ...protocol import common_pb2, inference_pb2
 from . import declarations as declared
 from .body import decode_json
 from .fields import read
+from .ignored import IgnoredFields
 
 _LONGEST_TIMEOUT = 86400
-_LONGEST_REQUEST_ID = 256
+_HOLDS = {"input_text": "text", "output_text": "text", "input_image": "image_url"}  # Other types name their field.
 _SAMPLING = [
     name for name in declared.Generation.__struct_fields__ if name in common_pb2.Sampling.DESCRIPTOR.fields_by_name
 ]
@@ -38,8 +39,8 @@ def respell(error: RequestError, spellings: dict[str, str]) -> RequestError:
     return RequestError(field, error.reason, error.failure, error.retry_after)
 
 
-def parse_completion(body: bytes) -> HttpRequest[declared.CompletionRequest]:
-    fields, spellings = read(declared.CompletionRequest, decode_json(body)), {"token_ids": "prompt"}
+def parse_completion(body: bytes, ignored: IgnoredFields) -> HttpRequest[declared.CompletionRequest]:
+    fields, spellings = read(declared.CompletionRequest, decode_json(body), ignored), {"token_ids": "prompt"}
     shared = _parse_generation(fields, spellings)
     _set(shared.sampling, "logprobs", fields.logprobs)
     if fields.echo and (fields.logprobs is not None or fields.max_tokens == 0):
@@ -53,8 +54,8 @@ def parse_completion(body: bytes) -> HttpRequest[declared.CompletionRequest]:
     return HttpRequest(fields, requests, spellings)
 
 
-def parse_chat(body: bytes) -> HttpRequest[declared.ChatRequest]:
-    fields, spellings = read(declared.ChatRequest, decode_json(body)), {"tool_name": "tool_choice"}
+def parse_chat(body: bytes, ignored: IgnoredFields) -> HttpRequest[declared.ChatRequest]:
+    fields, spellings = read(declared.ChatRequest, decode_json(body), ignored), {"tool_name": "tool_choice"}
     request = _parse_generation(fields, spellings)
     _parse_conversation(fields, request)
     if not fields.messages:
@@ -68,7 +69,8 @@ def parse_chat(body: bytes) -> HttpRequest[declared.ChatRequest]:
     _set(request.chat, "parallel_tool_calls", fields.parallel_tool_calls)
     check_range("top_logprobs", top := fields.top_logprobs or 0)
     if fields.logprobs:
-        request.sampling.logprobs = top
+        spellings["logprobs"] = "top_logprobs"
+        _set(request.sampling, "logprobs", top, "top_logprobs")
     elif top:
         raise RequestError("top_logprobs", "it needs logprobs to be true")
     if fields.max_completion_tokens is not None:
@@ -83,9 +85,9 @@ def parse_chat(body: bytes) -> HttpRequest[declared.ChatRequest]:
     return HttpRequest(fields, [request], spellings)
 
 
-def parse_tokenize(body: bytes) -> tuple[inference_pb2.TokenizeRequest, bool]:
+def parse_tokenize(body: bytes, ignored: IgnoredFields) -> tuple[inference_pb2.TokenizeRequest, bool]:
     """And whether the tokens' texts are wanted."""
-    fields = read(declared.TokenizeRequest, decode_json(body))
+    fields = read(declared.TokenizeRequest, decode_json(body), ignored)
     if fields.prompt is None and fields.messages is None:
         raise RequestError("prompt", "give either this or messages")
     if fields.prompt is None and not fields.messages:
@@ -96,8 +98,8 @@ def parse_tokenize(body: bytes) -> tuple[inference_pb2.TokenizeRequest, bool]:
     return request, bool(fields.return_token_strs)
 
 
-def parse_detokenize(body: bytes) -> inference_pb2.DetokenizeRequest:
-    fields = read(declared.DetokenizeRequest, decode_json(body))
+def parse_detokenize(body: bytes, ignored: IgnoredFields) -> inference_pb2.DetokenizeRequest:
+    fields = read(declared.DetokenizeRequest, decode_json(body), ignored)
     request = inference_pb2.DetokenizeRequest(model=fields.model)
     _set(request, "skip_special_tokens", fields.skip_special_tokens)
     _set(request, "token_ids", fields.tokens, "tokens")
@@ -124,10 +126,10 @@ def _parse_generation(fields: declared.Generation, spellings: dict[str, str]) ->
     if fields.timeout is not None and not 0 < fields.timeout <= _LONGEST_TIMEOUT:
         reason = f"it must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {fields.timeout:g}"
         raise RequestError("timeout", reason)
-    if len(fields.request_id or "") > _LONGEST_REQUEST_ID:
-        raise RequestError("request_id", f"it has more than {_LONGEST_REQUEST_ID} characters")
-    if fields.stream_options not in (None, declared.StreamOptions()) and not fields.stream:
-        raise RequestError("stream_options", "it needs stream to be true")
+    if len(fields.request_id or "") > MAX_REQUEST_ID_LENGTH:
+        raise RequestError("request_id", f"it has more than {MAX_REQUEST_ID_LENGTH} characters")
+    if not fields.stream:
+        fields.stream_options = None
     if isinstance(fields.stop, str):
         fields.stop = [fields.stop]
     request = inference_pb2.GenerateRequest()
@@ -144,6 +146,8 @@ def _parse_generation(fields: declared.Generation, spellings: dict[str, str]) ->
             request.sampling.structured_output.choice.CopyFrom(common_pb2.Choices(texts=value))
         else:
             _set(request.sampling.structured_output, kind, _as_text(value))
+        if (form := fields.response_format) and form.json_schema:
+            request.sampling.structured_output.strict = bool(form.json_schema.strict)
     return request
 
 
@@ -180,39 +184,45 @@ def _parse_conversation(
         )
     if fields.messages or fields.add_generation_prompt is False:
         _set(request.chat, "add_generation_prompt", fields.add_generation_prompt)
+    if fields.messages:
+        _set(request.chat, "reasoning_effort", fields.reasoning_effort)
     _set(request.chat, "continue_final_message", fields.continue_final_message)
     _set(request.chat, "chat_template_kwargs", _as_text(fields.chat_template_kwargs or None))
 
 
 def _parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
-    message.role = fields.role
-    if isinstance(fields.content, str):
-        message.content = fields.content
-    elif fields.content is not None:
-        parts = [_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(fields.content)]
-        if any(kind != "text" for kind, _ in parts):
-            for kind, value in parts:
-                setattr(message.parts.add(), kind, value)
-        else:
-            message.content = "\n".join(text for _, text in parts)
-    elif fields.role != "assistant":
+    if fields.content is None and fields.role != "assistant":
         raise RequestError(f"{path}.content", "it is missing")
+    given = fields.content if isinstance(fields.content, list) else filter(None, [fields.content])
+    parts = [_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(given)]
+    thoughts = [value for kind, value in parts if kind == "thinking"]
+    parts = [part for part in parts if part[0] != "thinking"] + [("text", fields.refusal or "")] * bool(fields.refusal)
+    if any(kind != "text" for kind, _ in parts):
+        for kind, value in parts:
+            setattr(message.parts.add(), kind, value)
+    else:
+        message.content = "\n".join(text for _, text in parts)
+    message.role = fields.role
     _set(message, "name", fields.name)
     _set(message, "tool_call_id", fields.tool_call_id)
-    _set(message, "reasoning", fields.reasoning or fields.reasoning_content)
-    for index, call in enumerate(fields.tool_calls or ()):
+    _set(message, "reasoning", fields.reasoning or fields.reasoning_content or "\n".join(thoughts))
+    older = [declared.ToolCall(function=fields.function_call)] if fields.function_call else []
+    for index, call in enumerate(fields.tool_calls or older):
         arguments = _as_text(call.function.arguments)
         message.tool_calls.add(index=index, id=call.id, name=call.function.name, arguments=arguments)
 
 
-def _parse_part(part: declared.Part, path: str) -> tuple[str, str]:
-    """A field of ContentPart, and its value."""
-    other = "image_url" if part.type == "text" else "text"
-    if getattr(part, other) is not None:
-        raise RequestError(f"{path}.{other}", f"it needs a part of its own, with the type {other}")
-    if (value := getattr(part, part.type)) is None:
-        raise RequestError(f"{path}.{part.type}", "it is missing")
-    return part.type, value.url if isinstance(value, declared.ImageUrl) else value
+def _parse_part(part: declared.Part | str, path: str) -> tuple[str, str]:
+    """Its kind, which is text, image_url or thinking, and its value."""
+    if isinstance(part, str):
+        return "text", part
+    given = [name for name in ("text", "image_url", "refusal", "thinking") if getattr(part, name) is not None]
+    kind = _HOLDS.get(part.type, part.type) if part.type else next(iter(given), "text")
+    if others := [name for name in given if name != kind]:
+        raise RequestError(f"{path}.{others[0]}", f"it needs a part of its own, with the type {others[0]}")
+    if (value := getattr(part, kind)) is None:
+        raise RequestError(f"{path}.{kind}", "it is missing")
+    return "text" if kind == "refusal" else kind, value.url if isinstance(value, declared.ImageUrl) else value
 
 
 def _as_text(value: declared.Json | str | None) -> str | None:

@@ -23,11 +23,11 @@ class Responder(ABC, Generic[G]):
     def __init__(self, fields: G, generation: Generation) -> None:
         self._fields, self._generation = fields, generation
         self._with_ids, self._with_logprobs = fields.return_token_ids, generation.sampling.HasField("logprobs")
-        options, own_id = fields.stream_options or StreamOptions(), generation.observation.id
+        options = fields.stream_options or StreamOptions()
         self.include_usage = bool(options.include_usage)
         self._tokens_so_far = [0] * len(generation.answers) if options.continuous_usage_stats else None
         self._envelope: Json = {
-            "id": f"{own_id.partition('-')[0]}-{fields.request_id}" if fields.request_id else own_id,
+            "id": generation.observation.id,
             "object": self._chunk_object if fields.stream else self._whole_object,
             "created": int(time.time()),
             "model": generation.answers[0].prompt.model,
@@ -53,10 +53,14 @@ class Responder(ABC, Generic[G]):
         return self._closed([])
 
     def _closed(self, choices: list[Json]) -> Json:
-        return {**self._envelope, "choices": choices, "usage": _usage(self._generation.usage)}
+        fingerprint = "+".join(dict.fromkeys(answer.fingerprint for answer in self._generation.answers))
+        usage = _usage(self._generation.usage)
+        return {**self._envelope, "system_fingerprint": fingerprint, "choices": choices, "usage": usage}
 
     def _streamed(self, answer: Answer, piece: Piece, choice: Json) -> Json:
         chunk = {**self._envelope, "choices": [choice]}
+        if piece.finish_reason:
+            chunk["system_fingerprint"] = answer.fingerprint
         if (so_far := self._tokens_so_far) is not None:
             so_far[answer.index] += len(piece.token_ids)
             prompt, own = len(answer.prompt.work.prompt_ids), so_far[answer.index]
@@ -70,6 +74,8 @@ class Responder(ABC, Generic[G]):
             "logprobs": logprobs,
             "finish_reason": piece.finish_reason or None,
         }
+        if piece.finish_reason:
+            choice["stop_reason"] = answer.stop_reason
         if self._with_ids:
             choice["token_ids"] = piece.token_ids
         return choice
@@ -261,4 +267,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

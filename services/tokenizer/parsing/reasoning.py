@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...protocol.grammar_pb2 import ReasoningMarkers
 from .reader import Reader, Reading, Sink
 
 GAP = "\n\n"  # Between the reasoning and the rest.
@@ -27,6 +28,9 @@ class Reasoning:
 
     def is_opened_by(self, prompt_end: str) -> bool:
         return prompt_end.rstrip().endswith(self.start)
+
+    def markers(self, is_open: bool) -> ReasoningMarkers:
+        return ReasoningMarkers(is_open=is_open, start=self.start.encode(), end=self.end.encode())
 
     def read_start(self, reader: Reader, is_thinking: bool, say: Sink) -> Reading[bool]:
         """Whether reasoning follows."""

@@ -1,4 +1,5 @@
-"""Which tokens an answer may take next, where that changes as it grows: by a grammar, `bad_words` and `min_tokens`.
+"""Which tokens an answer may take next, where that changes as it grows: by a grammar, `bad_words`, `min_tokens` and
+a thinking budget.
 
 A mask depends only on the request and the answer so far, so any worker can go on from the tokens alone. Every rule must
 allow a token. A stop token is allowed only where the grammar accepts. When the rules leave nothing, the answer ends if
@@ -14,6 +15,7 @@ from ...common.errors import RequestError
 from ...common.units import ceil_div
 from ...protocol.common_pb2 import Sampling
 from ..engine.step import Mask
+from .budget import Budget
 from .grammar import Follower
 
 
@@ -32,8 +34,10 @@ class Guide:
         stop_ids: Collection[int],
         bad_words: Iterable[Sequence[int]] = (),
         follower: Follower | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self._vocab_size, self._min_tokens, self._follower = vocab_size, sampling.min_tokens, follower
+        self._budget = budget
         self._answer: list[int] = []
         self._all = np.packbits(np.arange(ceil_div(vocab_size, 32) * 32) < vocab_size, bitorder="little").view(np.int32)
         self._stops = mask_of(stop_ids, vocab_size)
@@ -50,11 +54,13 @@ class Guide:
     @property
     def settled(self) -> bool:
         """Whether the next mask is also every later one."""
-        return not (self._follower or self._endings) and len(self._answer) >= self._min_tokens
+        return not (self._follower or self._endings or self._budget) and len(self._answer) >= self._min_tokens
 
     def advance(self, tokens: Sequence[int]) -> bool:
         """Return whether they complete the grammar."""
         self._answer += tokens
+        if self._budget and not self._budget.advance(tokens):
+            self._budget = None
         return bool(self._follower and self._follower.advance(tokens))
 
     def next_mask(self) -> "Mask | None":
@@ -66,6 +72,10 @@ class Guide:
             rules.append(("structured_output", grammar | self._stops if accepts else grammar))
             if not accepts:
                 rules.append(("stop_token_ids", ~self._stops))
+        if self._budget and (token := self._budget.forced) is not None:
+            forced = mask_of([token], self._vocab_size)
+            if not follower or (forced & grammar).any():  # A grammar puts it off in the middle of a character.
+                return forced
         rules += self._fixed
         if len(answer) < self._min_tokens:
             rules.append(("min_tokens", ~self._stops))

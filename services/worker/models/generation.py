@@ -22,10 +22,11 @@ _DEFAULTS = {"top_k": int, "max_new_tokens": int} | dict.fromkeys(
 class Generation:
     eos_ids: list[int] = field(default_factory=list)
     default_sampling: Sampling = field(default_factory=Sampling)
+    max_new_tokens: int = 0  # No answer is longer. 0 for no limit.
 
 
 def read_generation(source: ModelSource, config: Config, vocab_size: int, settings: WorkerSettings) -> Generation:
-    """As in vLLM, the model's own end tokens count even where its defaults do not."""
+    """As in vLLM, the model's own end tokens always count, and its own max_new_tokens is a default but no limit."""
     own = Config(source.read_json(_FILE) or {}, _FILE)
     choice = settings.generation_config
     chosen = own if choice == "auto" else Config({}) if choice == "vllm" else _read_from(choice)
@@ -37,7 +38,9 @@ def read_generation(source: ModelSource, config: Config, vocab_size: int, settin
     for key in overrides.values.keys() & _DEFAULTS:  # So that null removes one.
         defaults.ClearField(_field(key))
     defaults.MergeFrom(read_default_sampling(overrides))
-    return Generation(read_eos_ids(vocab_size, config, own, chosen, overrides), defaults)
+    is_limit = chosen is not own or "max_new_tokens" in overrides.values
+    eos_ids = read_eos_ids(vocab_size, config, own, chosen, overrides)
+    return Generation(eos_ids, defaults, defaults.max_tokens if is_limit else 0)
 
 
 def read_eos_ids(vocab_size: int, *configs: Config) -> list[int]:

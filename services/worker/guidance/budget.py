@@ -1,0 +1,28 @@
+"""`thinking_token_budget`: once the reasoning has that many tokens, its end is forced."""
+
+from collections.abc import Sequence
+
+from ...common.reasoning_span import ReasoningSpan
+from ...protocol.grammar_pb2 import ThinkingBudget
+
+
+class Budget:
+    def __init__(self, budget: ThinkingBudget, spellings: Sequence[bytes]) -> None:
+        self._tokens, self._end_ids, self._spellings = budget.tokens, list(budget.end_ids), spellings
+        self._span = ReasoningSpan(budget.markers)
+        self._written = 0  # How many of the end's tokens the answer ends in.
+
+    @property
+    def forced(self) -> int | None:
+        """The token that must come next."""
+        is_spent = self._span.is_open and self._span.tokens >= self._tokens
+        return self._end_ids[self._written] if is_spent and self._written < len(self._end_ids) else None
+
+    def advance(self, tokens: Sequence[int]) -> bool:
+        """Return whether it may still force one."""
+        for token in tokens:
+            if self._span.is_over:
+                break
+            self._written = self._written + 1 if [token] == self._end_ids[self._written :][:1] else 0
+            self._span.push(self._spellings[token] if token < len(self._spellings) else b"")
+        return not self._span.is_over
