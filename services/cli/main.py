@@ -22,6 +22,7 @@ from ..common.settings import (
     RouterSettings,
     ServiceSettings,
     TokenizerSettings,
+    WorkerServiceSettings,
     WorkerSettings,
 )
 from .arguments import flags
@@ -76,7 +77,7 @@ COMMANDS = {
     "worker": Command(
         "Run a worker alone.",
         "cli.processes.node:run_worker",
-        (ServiceSettings, WorkerSettings, ParallelSettings),
+        (WorkerServiceSettings, WorkerSettings, ParallelSettings),
         takes_model=True,
         is_service=True,
         like_vllm=True,
@@ -84,7 +85,7 @@ COMMANDS = {
     "rank": Command(
         "",
         "cli.processes.rank:run_rank",
-        (ServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
+        (WorkerServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
         takes_model=True,
         is_service=True,
     ),

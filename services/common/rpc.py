@@ -124,15 +124,17 @@ class InternalServer:
             self._probed.start()
         return port
 
-    def set_loaded(self, tell_routers: Callable[[], None] = lambda: None) -> None:
-        """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and waits for them to hang up."""
+    def set_loaded(
+        self, tell_routers: Callable[[], None] = lambda: None, seconds: float = _SECONDS_TO_HAND_OVER
+    ) -> None:
+        """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and waits `seconds` for them to hang up."""
 
         def hand_over() -> None:
             with self._changed:
                 self.leaving = True
                 self._publish()
                 tell_routers()
-                self._changed.wait_for(lambda: not self._streams, _SECONDS_TO_HAND_OVER)
+                self._changed.wait_for(lambda: not self._streams, seconds)
 
         shutdown.before_exit(hand_over)
         self._loaded = True

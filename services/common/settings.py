@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -105,6 +106,12 @@ def parse_max_logprobs(text: str) -> int:
     return MAX_LOGPROBS if int(text) == -1 else min(int(text), MAX_LOGPROBS)
 
 
+def parse_log_level(text: str) -> str:
+    if text.strip().upper() not in logging.getLevelNamesMapping():
+        raise ValueError("it must be one of debug, info, warning, error and critical")
+    return text.strip().lower()
+
+
 def _host() -> Any:
     return setting("127.0.0.1", "The address to listen on. Use 0.0.0.0 to accept other machines.")
 
@@ -133,6 +140,9 @@ class SharedSettings:
         "or OTEL_EXPORTER_OTLP_ENDPOINT, or else no tracing.",
     )
     log_format: str = setting("text", "`json` prints one object a line.", choices=("text", "json"))
+    log_level: str = setting(
+        "info", "Leave out the lines below this level: debug, info, warning, error or critical.", parse_log_level
+    )
 
     def for_service(self, port: int = 0) -> "ServiceSettings":
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(SharedSettings)}
@@ -147,6 +157,13 @@ class ServiceSettings(SharedSettings):
     port: int = setting(0, "The gRPC port. 0 takes a free one, and prints it.", parse_port)
     health_port: int | None = setting(
         None, "A second port, with only gRPC health and no TLS, for probes that cannot show a certificate.", parse_port
+    )
+
+
+@dataclass(frozen=True)
+class WorkerServiceSettings(ServiceSettings):
+    shutdown_timeout: float = setting(
+        600, "Seconds that a worker gets, after SIGTERM, to finish the answers that no other can take.", parse_seconds
     )
 
 

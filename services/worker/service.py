@@ -9,7 +9,7 @@ import grpc
 from ..common.pairing import source_of
 from ..common.reporter import Reporter
 from ..common.rpc import InternalServer
-from ..common.settings import ServiceSettings
+from ..common.settings import WorkerServiceSettings
 from ..common.tracing import Tracer
 from ..common.watchdog import watch
 from ..protocol import image_pb2, worker_pb2, worker_pb2_grpc
@@ -50,7 +50,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             stream.outbox.put(None)
 
 
-def serve_model(load: Callable[[], LoadedModel], where: ServiceSettings, reporter: Reporter, model: str) -> None:
+def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, reporter: Reporter, model: str) -> None:
     """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in.
 
     `model` is MODEL as it was typed, by which a router finds this worker's tokenizers.
@@ -62,7 +62,7 @@ def serve_model(load: Callable[[], LoadedModel], where: ServiceSettings, reporte
     loaded, step_loop = load(), threading.get_ident()
     engine, loaded.info.source = loaded.engine, source_of(model)
     watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), hub.beat)
-    server.set_loaded(tell_routers=hub.beat)
+    server.set_loaded(hub.beat, where.shutdown_timeout)
     reporter.ready(loaded.summary)
     while True:
         hub.turn(engine, loaded.info)

@@ -124,7 +124,7 @@ CHANGES_NOTHING = (
         "uvicorn-log-level= disable-uvicorn-access-log disable-access-log-for-endpoints= disable-log-stats "
         "aggregate-engine-logging max-log-len= enable-log-outputs enable-log-deltas log-error-stack log-config-file= "
         "enable-logging-iteration-details fail-on-environ-validation jit-monitor-mode= jit-monitor-verbose "
-        "log-level= logging-config=",
+        "logging-config=",
         "only --enable-log-requests logs requests, and never their text",
     ),
     Group(

@@ -18,7 +18,7 @@ from ...common.heartbeat import SERVING, STARTING, heart
 from ...common.parallel_settings import ParallelSettings, RankSettings
 from ...common.ports import is_loopback, join_address
 from ...common.reporter import Reporter
-from ...common.settings import ServiceSettings, WorkerSettings
+from ...common.settings import WorkerServiceSettings, WorkerSettings
 from ...protocol import group_pb2, report_pb2
 from ...worker.description import Description
 from ...worker.parallel.coordinator import Coordinator
@@ -49,7 +49,7 @@ class Machine:
     def __init__(
         self,
         check: Callable[[Reporter], Description],
-        where: ServiceSettings,
+        where: WorkerServiceSettings,
         settings: WorkerSettings,
         parallel: ParallelSettings,
         reporter: Reporter,
@@ -108,7 +108,7 @@ class Machine:
     def _stop(self) -> None:
         if self._ruling:
             self._member.say(group_pb2.Word(stop=True))
-            self._ended.wait(SECONDS_TO_STOP - 1)
+            self._ended.wait(self._where.shutdown_timeout + SECONDS_TO_STOP)
 
     def _has_ended(self) -> bool:
         closed, ruling, parallel = self._closed, self._ruling, self._parallel

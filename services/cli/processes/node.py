@@ -3,7 +3,7 @@
 from ...common.errors import as_notice
 from ...common.parallel_settings import ParallelSettings, refusal
 from ...common.reporter import Reporter
-from ...common.settings import ServiceSettings, WorkerSettings
+from ...common.settings import WorkerServiceSettings, WorkerSettings
 from ...worker.assembly import LoadedModel, assemble
 from ...worker.description import Description
 from ...worker.parallel.group import Group, Seat
@@ -13,7 +13,7 @@ from .machine import Machine
 
 
 def run_worker(
-    model: str, where: ServiceSettings, settings: WorkerSettings, parallel: ParallelSettings, reporter: Reporter
+    model: str, where: WorkerServiceSettings, settings: WorkerSettings, parallel: ParallelSettings, reporter: Reporter
 ) -> None:
     parallel = parallel.resolved()
     if parallel.data_parallel_size > 1 and parallel.data_parallel_rank is None:

@@ -8,7 +8,7 @@ from ...common import shutdown
 from ...common.heartbeat import heart
 from ...common.parallel_settings import ParallelSettings, RankSettings
 from ...common.reporter import Reporter
-from ...common.settings import ServiceSettings, WorkerSettings
+from ...common.settings import WorkerServiceSettings, WorkerSettings
 from ...common.sources import open_pinned
 from ...protocol import group_pb2
 from ...worker.assembly import LoadedModel, load_model
@@ -23,7 +23,7 @@ from .local_ranks import ATTEMPT_VARIABLE
 
 def run_rank(
     model: str,
-    where: ServiceSettings,
+    where: WorkerServiceSettings,
     settings: WorkerSettings,
     parallel: ParallelSettings,
     own: RankSettings,
@@ -40,7 +40,7 @@ def run_rank(
     def stop_the_group() -> None:
         """systemd sends SIGTERM to every process. Rank 0 needs this one until it has handed over."""
         group.member.say(group_pb2.Word(stop=True))
-        time.sleep(SECONDS_TO_STOP)
+        time.sleep(where.shutdown_timeout + SECONDS_TO_STOP)
 
     with heart.waiting():  # From here on, the group's watch has the deadlines.
         try:

@@ -37,8 +37,13 @@ def serve(
         own = [f"--model={model}", *(argument for each in settings for argument in to_arguments(each))]
         return lambda ports: [*own, *to_arguments(router.for_service(ports.grpc_port))]
 
+    def worker_line(replica: ParallelSettings) -> Callable[[report_pb2.Listening], list[str]]:
+        """Its successor starts only once it has left, so it gets no longer for that than the router does."""
+        rest = command_line(worker, replica)
+        return lambda ports: [*rest(ports), f"--shutdown-timeout={router.shutdown_timeout}"]
+
     if parallel.node_rank:  # Machine 0 has the router and the tokenizer.
-        os.execv(sys.executable, [*PROGRAM, "worker", *command_line(worker, parallel)(report_pb2.Listening())])
+        os.execv(sys.executable, [*PROGRAM, "worker", *worker_line(parallel)(report_pb2.Listening())])
     problems, display = Problems(), open_display(router.log_format, "serve")
     for notice in check_tokenizer_flags(router, tokenizer, problems):
         display.say(notice)
@@ -46,7 +51,7 @@ def serve(
     problems.raise_any()
     with contextlib.closing(_Supervisor(router, display)) as supervisor:
         for name, replica in _replicas(parallel).items():
-            supervisor.add(name, command_line(worker, replica), held=not router.skip_tokenizer_init)
+            supervisor.add(name, worker_line(replica), held=not router.skip_tokenizer_init)
         if not router.skip_tokenizer_init:
             supervisor.add("tokenizer", command_line(tokenizer))
         supervisor.run()
