@@ -68,7 +68,7 @@ class GrammarChecker:
                 return grammar, fault
             match -process.wait():
                 case signal.SIGPROF:
-                    return "", f"it takes more than {self._seconds:g} s to compile"
+                    return "", f"it takes more than {self._seconds:g} s to compile, or to follow for a few tokens"
                 case signal.SIGSEGV | signal.SIGBUS | signal.SIGABRT:
                     return "", f"its rules are nested too deeply, or it takes more than {MAX_MEBIBYTES} MiB to compile"
             raise _lost(process)

@@ -7,10 +7,12 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from .cost import LIMITS, Sampler, fault_of
 from .keywords import Schema
 from .loosening import Leniency, loosened
 
@@ -19,6 +21,8 @@ _STACK_BYTES = 1 << 20  # Less than any thread of a worker has, so what passes h
 # llguidance takes these options of a rule, and leaves their work to the sampler.
 _UNOBEYED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[(?:[^\]\n]*,)? *(temperature|stop) *=", re.MULTILINE)
 _LARKS_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\[[^\]\n]*\][ \t]*)?:(?!:=))", re.MULTILINE)
+
+TryOut = Callable[[str], str]  # From a grammar to its fault, which is empty if it has none.
 
 
 class _Tokens:
@@ -36,12 +40,37 @@ class _Tokens:
         return [self._byte_ids[byte] for byte in text if byte in self._byte_ids]
 
 
+class _TimedCheck:
+    """One request's grammars get `seconds` of processor time to compile, and as long again for their sample answers.
+
+    The timer's signal ends the process.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, sampler: Sampler, seconds: float) -> None:
+        self._tokenizer, self._sampler, self._other_seconds = tokenizer, sampler, seconds
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+
+    def fault(self, grammar: str) -> str:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        if fault := fault_of(matcher):
+            return "no text fits it" if fault.startswith("NoExtension") else fault
+        self._switch_timers()
+        fault = self._sampler.find_costly_mask(matcher)
+        self._switch_timers()
+        return fault
+
+    def _switch_timers(self) -> None:
+        self._other_seconds = signal.setitimer(signal.ITIMER_PROF, self._other_seconds)[0]
+
+
 def _as_lark(grammar: str) -> str:
     """llguidance's own test misses Lark's `?start:`, and takes GBNF's `start ::=` for Lark."""
     return grammar if _LARKS_START.search(grammar) else gbnf_to_lark(grammar)
 
 
-def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[str, str]:
+def _check(try_out: TryOut, lark: str, others: dict[str, str]) -> tuple[str, str]:
     """The grammar, or its fault."""
     try:
         parts = [{"name": name, "lark_grammar": _as_lark(text)} for name, text in others.items()]
@@ -50,35 +79,29 @@ def _check(tokenizer: LLTokenizer, lark: str, others: dict[str, str]) -> tuple[s
     if option := _UNOBEYED.search("\n".join(part["lark_grammar"] for part in parts)):
         return "", f"a rule cannot have the option {option[1]}"
     grammar = json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    if not matcher.is_error():
-        matcher.compute_bitmask()
-    fault = matcher.get_error().removesuffix("<non-verbose/>").strip()
-    return grammar, "no text fits it" if fault.startswith("NoExtension") else fault
+    return grammar, try_out(grammar)
 
 
-def _check_leniently(
-    tokenizer: LLTokenizer, lark: str, others: dict[str, str], leniencies: dict[str, int]
-) -> tuple[str, str]:
+def _check_leniently(try_out: TryOut, lark: str, others: dict[str, str], leniencies: dict[str, int]) -> tuple[str, str]:
     """Most grammars pass as they are. In the rest, only the schemas that fail on their own are loosened."""
-    grammar, fault = _check(tokenizer, lark, others)
+    grammar, fault = _check(try_out, lark, others)
     if not fault or not any(leniencies.values()):
         return grammar, fault
     lines = []
     for line in lark.split("\n"):
         name, _, schema = line.partition(_JSON_RULE)
         if leniency := leniencies.get(name):
-            line = name + _JSON_RULE + _tightest_that_works(tokenizer, schema, Leniency(leniency))
+            line = name + _JSON_RULE + _tightest_that_works(try_out, schema, Leniency(leniency))
         lines.append(line)
-    return _check(tokenizer, "\n".join(lines), others)
+    return _check(try_out, "\n".join(lines), others)
 
 
-def _tightest_that_works(tokenizer: LLTokenizer, text: str, leniency: Leniency) -> str:
+def _tightest_that_works(try_out: TryOut, text: str, leniency: Leniency) -> str:
     """If none does, it is the loosest, whose fault is not one that would have been let pass."""
     schema = json.loads(text)
     options = {"x-guidance": schema.pop("x-guidance")}
     looser = (json.dumps(each | options, ensure_ascii=False) for each in loosened(schema, leniency, _compiles))
-    while _check(tokenizer, f"start{_JSON_RULE}{text}", {})[1] and (following := next(looser, None)):
+    while _check(try_out, f"start{_JSON_RULE}{text}", {})[1] and (following := next(looser, None)):
         text = following
     return text
 
@@ -89,14 +112,16 @@ def _compiles(schema: Schema) -> bool:
 
 def _serve() -> None:
     tokens, special_ids, eos, seconds, mebibytes = json.loads(sys.stdin.readline())
-    tokenizer = LLTokenizer(TokenizerWrapper(_Tokens(list(map(bytes.fromhex, tokens)), special_ids, eos)))
+    vocabulary = _Tokens(list(map(bytes.fromhex, tokens)), special_ids, eos)
+    tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
+    sampler = Sampler(vocabulary.tokens, vocabulary.eos_token_id)
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, mebibytes << 20)):
         with contextlib.suppress(ValueError):  # A lower limit is in force.
             resource.setrlimit(limit, (most, most))
     print(flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # It counts processor time, and its signal ends the process.
-        print(json.dumps(_check_leniently(tokenizer, *json.loads(line))), flush=True)
+        try_out = _TimedCheck(tokenizer, sampler, seconds).fault
+        print(json.dumps(_check_leniently(try_out, *json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

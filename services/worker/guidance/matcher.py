@@ -2,6 +2,10 @@
 
 The Python classes would keep the GIL while they index a vocabulary, which takes up to a second. They would also force
 one tokenization of a grammar's fixed text, which needs a real tokenizer. The C calls do neither.
+
+llguidance builds its lexer's automaton as masks need it, and counts that work against limits. So what a mask costs
+depends on the masks before it, which a worker that resumes an answer has not made. The tokenizer refuses costly
+grammars (`grammars/cost.py`), and the limits here only guard the worker against one that it misjudged.
 """
 
 import ctypes
@@ -9,7 +13,7 @@ import functools
 import importlib.util
 import weakref
 from collections.abc import Sequence
-from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,15 @@ from ...common.units import ceil_div
 _SPECIAL = b"\xff"  # No UTF-8 has it, so no text matches a token that starts with it.
 _ERROR_LENGTH = 500
 _LATER_FIELDS = ("later", c_size_t * 64)  # The library's structs grow at their ends, where zero means the default.
+
+# For one mask, each several times what the tokenizer lets pass.
+MAX_LEXER_FUEL = 16_000_000
+MAX_ITEMS = 4_000_000
+MAX_ITEMS_IN_ROW = 100_000
+# An answer's automaton is dropped and begun again at this size.
+MAX_LEXER_STATES = 500_000
+# Tokens that are taken before the first mask, as a resumed answer's all are, are paid for from the compiler's fuel.
+_UNLIMITED = 1 << 62
 
 
 class _TokenizerInit(ctypes.Structure):
@@ -37,8 +50,26 @@ class _TokenizerInit(ctypes.Structure):
     )
 
 
+class _ParserLimits(ctypes.Structure):
+    _fields_ = (
+        ("max_items_in_row", c_size_t),
+        ("initial_lexer_fuel", c_uint64),
+        ("step_lexer_fuel", c_uint64),
+        ("step_max_items", c_size_t),
+        ("max_lexer_states", c_size_t),
+        _LATER_FIELDS,
+    )
+
+
 class _ConstraintInit(ctypes.Structure):
-    _fields_ = (("tokenizer", c_void_p), ("log_buffer_level", c_uint32), ("log_stderr_level", c_uint32), _LATER_FIELDS)
+    _fields_ = (
+        ("tokenizer", c_void_p),
+        ("log_buffer_level", c_uint32),
+        ("log_stderr_level", c_uint32),
+        ("ff_tokens_ok", c_bool),
+        ("backtrack_ok", c_bool),
+        ("limits", _ParserLimits),
+    )
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, and then the arguments.
@@ -87,6 +118,10 @@ class Vocabulary:
         self._init = _ConstraintInit()
         library.llg_constraint_init_set_defaults(self._init, handle)
         self._init.log_buffer_level = self._init.log_stderr_level = 0
+        limits = self._init.limits
+        limits.initial_lexer_fuel, limits.step_lexer_fuel = _UNLIMITED, MAX_LEXER_FUEL
+        limits.step_max_items, limits.max_items_in_row = MAX_ITEMS, MAX_ITEMS_IN_ROW
+        limits.max_lexer_states = MAX_LEXER_STATES
 
     def compile(self, grammar: str) -> "Matcher":
         if "\0" in grammar:
@@ -104,7 +139,12 @@ class Matcher:
         weakref.finalize(self, self._library.llg_free_matcher, handle).atexit = False
 
     def copy(self) -> "Matcher":
+        """It shares no automaton and no budget with this one."""
         return Matcher(self._library.llg_clone_matcher(self._handle), self._vocab_size)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._library.llg_matcher_get_error(self._handle) is not None
 
     def check(self) -> None:
         if (error := self._library.llg_matcher_get_error(self._handle)) is not None:
