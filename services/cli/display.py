@@ -1,30 +1,47 @@
-"""What a service prints: progress bars on a terminal, plain lines in a log, or one JSON object a line."""
+"""What a service prints: progress bars on a terminal, plain lines in a log, or one JSON object a line.
 
-import datetime
+Nothing here fails, or waits for more than a moment, when the output cannot be written.
+"""
+
+import functools
 import json
+import logging
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 from ..common.errors import Diagnosis, printable
 from ..common.settings import RouterSettings
 from ..common.units import format_bytes
 from ..protocol import report_pb2
+from .log_formats import JsonFormatter, TextFormatter
+from .log_writer import LogWriter
 from .ready_message import ready_message
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
+_LEVELS = logging.getLevelNamesMapping()
+
 
 class Display:
-    def __init__(self) -> None:
+    """The ready message and diagnoses are printed at every log level."""
+
+    def __init__(self, service: str, level: str, formatter: logging.Formatter) -> None:
+        self._formatter = formatter
+        self._stdout = LogWriter(sys.stdout, self._describe_loss)
+        self._stderr = LogWriter(sys.stderr, self._describe_loss)
+        # Outside the tree of loggers, whose root passes libraries' warnings to the reporter, and so to here.
+        self._logger = logging.Logger(service, _LEVELS[level.upper()])
+        self._logger.addHandler(handler := logging.StreamHandler(self._stdout))
+        handler.setFormatter(formatter)
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._done: dict[str, int] = {}
 
     def say(self, message: str, level: str = "info", **fields: object) -> None:
         """`fields` are for programs. They say nothing that a person needs and `message` lacks."""
-        self.close()
-        print(printable(message), flush=True)
+        if _LEVELS[level.upper()] >= self._logger.level:
+            self._log(message, level, **fields)
 
     def report(self, report: report_pb2.Report, service: str) -> None:
         """A notice, or a log entry."""
@@ -34,12 +51,13 @@ class Display:
     def ready(
         self, settings: RouterSettings, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str
     ) -> None:
-        self.close()
-        print("\n".join(map(printable, ready_message(settings, ports, router, summary))), flush=True)
+        self._stop_bars()
+        self._stdout.write("".join(f"{printable(line)}\n" for line in ready_message(settings, ports, router, summary)))
 
     def diagnosis(self, diagnosis: Diagnosis) -> None:
-        self.close()
-        print(diagnosis, file=sys.stderr, flush=True)
+        self.close()  # The two streams may be one file, where the order must hold.
+        self._stderr.write(f"{diagnosis}\n")
+        self._stderr.drain()
 
     def progress(self, progress: report_pb2.Progress) -> None:
         task, done, total = printable(progress.task), progress.done_bytes, progress.total_bytes
@@ -53,16 +71,33 @@ class Display:
             self.say(f"{task}: {done * 100 // total}% of {format_bytes(total)}")
 
     def close(self) -> None:
-        """Leave the bars as they stand, and give the terminal back."""
+        """Give the terminal back, and let the reader catch up. Call it before the process ends or forks."""
+        self._stop_bars()
+        self._stdout.drain()
+
+    def _log(self, message: str, level: str, **fields: object) -> None:
+        self._stop_bars()
+        self._logger.handle(self._record(message, level, fields))
+
+    def _record(self, message: str, level: str, fields: dict[str, object]) -> logging.LogRecord:
+        name, number = self._logger.name, _LEVELS[level.upper()]
+        return self._logger.makeRecord(name, number, "", 0, message, (), None, extra={"fields": fields})
+
+    def _describe_loss(self, lines: int) -> str:
+        message = f"Dropped {lines:,} line{'s' * (lines != 1)} of the log, which could not be written."
+        return self._formatter.format(self._record(message, "warning", {"dropped_lines": lines}))
+
+    def _stop_bars(self) -> None:
+        """Leave them as they stand."""
         if self._bars:
             self._bars.stop()
             self._bars, self._tasks = None, {}
 
     def _has_terminal(self) -> bool:
-        return sys.stdout.isatty()
+        return self._stdout.isatty()
 
     def _draw(self, task: str, done: int, total: int) -> None:
-        from rich import progress
+        from rich import console, progress
 
         if self._bars is None:
             self._bars = progress.Progress(
@@ -70,6 +105,7 @@ class Display:
                 progress.BarColumn(),
                 progress.DownloadColumn(binary_units=True),
                 progress.TimeRemainingColumn(elapsed_when_finished=True),
+                console=console.Console(file=cast(TextIO, self._stdout)),
             )
             self._bars.start()
         if task not in self._tasks:
@@ -78,30 +114,25 @@ class Display:
 
 
 class _JsonDisplay(Display):
-    def __init__(self, service: str) -> None:
-        super().__init__()
-        self._service = service
-
-    def say(self, message: str, level: str = "info", **fields: object) -> None:
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-        print(
-            json.dumps({"time": now, "level": level, "service": self._service, "message": message} | fields), flush=True
-        )
-
     def ready(
         self, settings: RouterSettings, ports: report_pb2.Listening, router: report_pb2.Ready, summary: str
     ) -> None:
         where = {"host": settings.host, "http_port": ports.http_port, "grpc_port": ports.grpc_port}
-        self.say(f"Tokenyard is ready, serving {router.model}", "info", model=router.model, summary=summary, **where)
+        self._log(f"Tokenyard is ready, serving {router.model}", "info", model=router.model, summary=summary, **where)
 
     def diagnosis(self, diagnosis: Diagnosis) -> None:
         for parts in (diagnosis.message, *diagnosis.message.more):
             evidence = {name: value for name, value in (("details", [*parts.details]), ("log", parts.log)) if value}
-            self.say(parts.error, "error", where=parts.where, because=parts.because, fix=parts.fix, **evidence)
+            self._log(parts.error, "error", where=parts.where, because=parts.because, fix=parts.fix, **evidence)
+        self.close()
 
     def _has_terminal(self) -> bool:
         return False
 
 
-def open_display(log_format: str, service: str) -> Display:
-    return _JsonDisplay(service) if log_format == "json" else Display()
+@functools.cache
+def open_display(log_format: str, log_level: str, service: str) -> Display:
+    """A process has one, so that its lines keep their order."""
+    if log_format == "json":
+        return _JsonDisplay(service, log_level, JsonFormatter())
+    return Display(service, log_level, TextFormatter())

@@ -113,7 +113,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             _run(list(sys.argv[1:] if arguments is None else arguments))
         finally:
-            print(end="", flush=True)
+            if sys.stdout:
+                sys.stdout.flush()
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         sys.exit(128 + signal.SIGPIPE)
@@ -193,14 +194,17 @@ def _start(name: str, command: Command, arguments: list[str]) -> None:
         flags.export_secrets(settings)
     if name == "check":
         return call(notices)
+    display = open_display(where.log_format, where.log_level, name)
     for notice in notices:
-        open_display(where.log_format, name).say(notice)
+        display.say(notice)
+    display.close()
     if command.is_service:
         from .processes.service_process import run_service
 
         run_service(name, where, call, report_fd)
     try:
-        call()
+        with _explaining(name):
+            call()
     except Diagnosis as diagnosis:
-        open_display(where.log_format, name).diagnosis(diagnosis)
+        display.diagnosis(diagnosis)
         sys.exit(1)

@@ -80,4 +80,4 @@ def test_a_lone_worker_runs_the_same_checks(processes, folder):
     cut(folder)
     process = screen.start(processes, "worker", folder, "-tp", "7", "--swap-space=4")
     screen.check_failure(process, "cut short", "cannot use -tp 7")
-    assert re.search("(?m)^--swap-space changes nothing here", process.output)
+    assert re.search(r"(?m)^\S+ INFO --swap-space changes nothing here", process.output)

@@ -1,6 +1,5 @@
 """The parent of a worker that runs alone. A process that crashes, is killed or freezes cannot say so itself."""
 
-import contextlib
 import os
 import queue
 import signal
@@ -19,7 +18,6 @@ def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int]
     """Call `run` in a forked child, with the pipe for its reports. This process must have no thread yet."""
 
     def fork(_: Sequence[str], streams: Streams) -> tuple[int, Callable[[], int]]:
-        sys.stdout.flush()
         if pid := os.fork():
             return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         os.setpgid(0, 0)
@@ -55,8 +53,7 @@ def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int]
 
     if not diagnosis and child.status and -child.status not in passed_on:
         diagnosis = child.explain_death().message
-    with contextlib.suppress(BrokenPipeError):
-        if diagnosis:
-            terminal.show(report_pb2.Report(diagnosis=diagnosis))
-        terminal.display.close()
+    if diagnosis:
+        terminal.show(report_pb2.Report(diagnosis=diagnosis))
+    terminal.display.close()
     sys.exit(1 if diagnosis else 0)

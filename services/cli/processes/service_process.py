@@ -20,6 +20,7 @@ from ...common.reporter import Reporter, write_report
 from ...common.settings import RouterSettings, ServiceSettings
 from ...common.shutdown import Ending
 from ...protocol import report_pb2
+from ..log_writer import unblock_stderr
 from .child import on_parents_end
 from .keeper import keep
 from .postmortem import explain_exception
@@ -41,6 +42,7 @@ def run_service(
         keep(name, terminal, where.hang_timeout, functools.partial(run_service, name, where, service))
     enable_stack_dumps()
     if report_fd is None:
+        unblock_stderr()
         reporter = Reporter(terminal.show)
     else:
         on_parents_end(signal.SIGKILL)
@@ -80,11 +82,13 @@ def run_service(
         start(shutdown.run_hooks)
         while (ending := _next_request()) is Ending.GRACEFUL:  # A parent and its own parent may both send it.
             pass
-    with contextlib.suppress(BrokenPipeError):
-        if isinstance(ending, Diagnosis):
-            reporter.send(report_pb2.Report(diagnosis=ending.message))
+    if isinstance(ending, Diagnosis):
+        reporter.send(report_pb2.Report(diagnosis=ending.message))
+    if report_fd is None:
         terminal.display.close()
-        sys.stdout.flush()
+    else:
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()  # What a library printed, for the parent's log file.
     os._exit(1 if isinstance(ending, Diagnosis) else 0)
 
 

@@ -44,7 +44,7 @@ def serve(
 
     if parallel.node_rank:  # Machine 0 has the router and the tokenizer.
         os.execv(sys.executable, [*PROGRAM, "worker", *worker_line(parallel)(report_pb2.Listening())])
-    problems, display = Problems(), open_display(router.log_format, "serve")
+    problems, display = Problems(), open_display(router.log_format, router.log_level, "serve")
     for notice in check_tokenizer_flags(router, tokenizer, problems):
         display.say(notice)
     check_router(router, problems)  # The router itself starts while the weights are read.

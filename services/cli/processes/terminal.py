@@ -10,7 +10,8 @@ from .log_file import LogFile
 
 class Terminal:
     def __init__(self, name: str, where: RouterSettings | ServiceSettings) -> None:
-        self._name, self._where, self.display = name, where, open_display(where.log_format, name)
+        self._name, self._where = name, where
+        self.display = open_display(where.log_format, where.log_level, name)
         self._ports, self._log = report_pb2.Listening(), LogFile()
 
     def show(self, report: report_pb2.Report) -> None:
