@@ -24,6 +24,7 @@ NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 LIVENESS = "liveness"  # The health service's name for it. Any other name that it knows stands for readiness.
 BEAT_SECONDS = 0.25  # How often a service shows its routers that it is alive.
 _SECONDS_TO_HAND_OVER = 7
+MAX_SILENCE_SECONDS = 75.0  # The longest that a connection may hold a descriptor while its peer says nothing.
 
 SERVER_OPTIONS: Options = [
     ("grpc.so_reuseport", 0),  # Or a second server would share a taken port in silence.
@@ -43,13 +44,40 @@ _CHANNEL_OPTIONS: Options = [
 ]
 
 
+def handshake_seconds() -> float:
+    """For TLS, and for the preface of HTTP/2."""
+    return MAX_SILENCE_SECONDS * 0.8
+
+
+def silence_limits() -> Options:
+    """For a port that clients call. Pings tell a kept channel or a quiet answer from a peer that is silent."""
+    limit = 1000 * MAX_SILENCE_SECONDS
+    return [_handshake_limit(), *_pings(every_ms=int(limit * 0.2), patience_ms=int(limit * 0.75))]
+
+
+def _internal_silence_limits(hang_timeout: float) -> Options:
+    """Pings wait out --hang-timeout, however long. A router always has a stream open, so one with no call can go.
+
+    gRPC varies that time by a tenth, and may then wait 20 s for a reply to its GOAWAY.
+    """
+    idle = ("grpc.max_connection_idle_ms", int(1000 * MAX_SILENCE_SECONDS * 0.6))
+    return [_handshake_limit(), idle, *_keepalive(hang_timeout)]
+
+
+def _handshake_limit() -> tuple[str, int]:
+    return "grpc.server_handshake_timeout_ms", int(1000 * handshake_seconds())
+
+
 def _keepalive(hang_timeout: float) -> Options:
     """A peer whose machine vanished never closes its stream. Pings find that out, but later than heartbeats would."""
-    patience = int(min(1000 * (hang_timeout + 10), 1 << 30))
+    return _pings(every_ms=10_000, patience_ms=int(min(1000 * (hang_timeout + 10), 1 << 30)))
+
+
+def _pings(every_ms: int, patience_ms: int) -> Options:
     return [
-        ("grpc.keepalive_time_ms", 10_000),
-        ("grpc.keepalive_timeout_ms", patience),
-        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_time_ms", every_ms),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -101,7 +129,7 @@ class InternalServer:
     _THREADS = 128  # Each router's stream holds one.
 
     def __init__(self, service: str, settings: ServiceSettings) -> None:
-        options = [*SERVER_OPTIONS, *_ANY_SIZE, *_keepalive(settings.hang_timeout)]
+        options = [*SERVER_OPTIONS, *_ANY_SIZE, *_internal_silence_limits(settings.hang_timeout)]
         checks: list[grpc.ServerInterceptor] = [_KeyCheck(settings.api_key)] if settings.api_key else []
         self.grpc = grpc.server(ThreadPoolExecutor(self._THREADS), interceptors=checks, options=options)
         self.leaving = False
@@ -118,7 +146,7 @@ class InternalServer:
         port = listen(self.grpc, where.host, where.port, "--port", peer_identity(where))
         self.grpc.start()
         if where.health_port is not None:
-            self._probed = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
+            self._probed = grpc.server(ThreadPoolExecutor(4), options=[*SERVER_OPTIONS, *silence_limits()])
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._probed)
             listen(self._probed, where.host, where.health_port, "--health-port", None)
             self._probed.start()
@@ -127,7 +155,7 @@ class InternalServer:
     def set_loaded(
         self, tell_routers: Callable[[], None] = lambda: None, seconds: float = _SECONDS_TO_HAND_OVER
     ) -> None:
-        """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and waits `seconds` for them to hang up."""
+        """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and gives them `seconds` to hang up."""
 
         def hand_over() -> None:
             with self._changed:

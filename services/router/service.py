@@ -7,7 +7,6 @@ import resource
 
 import grpc
 import uvloop
-from aiohttp import web
 from grpc_health.v1 import health, health_pb2_grpc
 
 from ..common import rpc, shutdown
@@ -23,12 +22,12 @@ from ..common.watchdog import watch_loop
 from .fleet import Fleet
 from .grpc_door import SERVICE, InferenceService, KeyCheck
 from .http.app import SECONDS_FOR_LAST_WRITES, make_runner
+from .http.connections import HttpPort
 from .http.sending import await_sent
 from .inference import Inference
 from .metrics import make_registry
 from .observation import Observer
 
-_BACKLOG = 4096
 # gRPC cancels calls once 1,000 wait for the event loop. Those of a burst should be served, or told why not.
 ROOM_FOR_BURSTS = [(f"grpc.server.max_pending_requests{limit}", 1 << 15) for limit in ("", "_hard_limit")]
 
@@ -63,7 +62,12 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
 
     server = grpc.aio.server(
         interceptors=[KeyCheck(ApiKeys(settings.api_key), inference.count_refusal)] if settings.api_key else [],
-        options=[*rpc.SERVER_OPTIONS, *ROOM_FOR_BURSTS, ("grpc.max_receive_message_length", MAX_REQUEST_BYTES)],
+        options=[
+            *rpc.SERVER_OPTIONS,
+            *rpc.silence_limits(),
+            *ROOM_FOR_BURSTS,
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ],
     )
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
@@ -72,10 +76,9 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     grpc_port = rpc.listen(server, settings.host, grpc_port, "--grpc-port", identity)
 
     runner = make_runner(inference, make_registry(fleet, observer), settings, reporter)
-    await runner.setup()
+    http = HttpPort(runner)
     try:
-        tls = identity.context if identity else None
-        await web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=_BACKLOG).start()
+        http_port = await http.listen(settings.host, settings.port, identity.context if identity else None)
     except OSError as error:
         raise cannot_listen(settings.host, settings.port, "--port", error) from None
 
@@ -99,6 +102,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
         deadline = loop.time() + settings.shutdown_timeout
         await inference.close(settings.shutdown_timeout)
         await await_sent(runner, deadline - loop.time())
+        http.stop_listening()
         await asyncio.gather(runner.cleanup(), server.stop(SECONDS_FOR_LAST_WRITES))
 
     await status.set(rpc.LIVENESS, rpc.SERVING)
@@ -106,5 +110,6 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     await server.start()
     loop, longest = asyncio.get_running_loop(), settings.shutdown_timeout + 3 * SECONDS_FOR_LAST_WRITES
     shutdown.before_exit(lambda: concurrent.futures.wait([asyncio.run_coroutine_threadsafe(drain(), loop)], longest))
-    reporter.listening(grpc_port, runner.addresses[0][1])
-    await asyncio.gather(fleet.run(), follow_peers(), watch_loop("router", settings.hang_timeout))
+    reporter.listening(grpc_port, http_port)
+    watchdog = watch_loop("router", settings.hang_timeout)
+    await asyncio.gather(fleet.run(), follow_peers(), http.close_idle_connections(), watchdog)
