@@ -1,6 +1,7 @@
 """OpenTelemetry spans. Its packages are imported only when tracing is on, and a span then costs one empty call."""
 
 import os
+import re
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 Attributes = Mapping[str, Any]
 
 _SECONDS_TO_FLUSH = 1.5
+_TLS_VARIABLE = re.compile(
+    r"OTEL_(PYTHON_)?EXPORTER_OTLP_(GRPC_)?(TRACES_)?(INSECURE|CERTIFICATE|CLIENT_\w+|CREDENTIAL_PROVIDER)"
+)
 
 
 class Span:
@@ -103,12 +107,19 @@ def _start(service: str, endpoint: str | None) -> "trace.Tracer":
     return provider.get_tracer("tokenyard", __version__)
 
 
+def _is_in_the_clear(endpoint: str | None) -> bool:
+    """As in vLLM, grpc://HOST:PORT and HOST:PORT are. OpenTelemetry decides the rest, and wants TLS for all but http://."""
+    if not endpoint or any(_TLS_VARIABLE.fullmatch(name) for name, value in os.environ.items() if value):
+        return False
+    return "://" not in endpoint.removeprefix("grpc://")
+
+
 def _exporter(endpoint: str | None) -> Any:
     protocol = _variable("PROTOCOL") or "grpc"
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter(endpoint)
+        return over_grpc.OTLPSpanExporter(endpoint, insecure=_is_in_the_clear(endpoint) or None)
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
