@@ -191,7 +191,7 @@ class ModelStatus(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., ready: bool = ..., queued: _Optional[int] = ..., paused: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
 
 class PeerStatus(_message.Message):
-    __slots__ = ("address", "state", "problem", "models", "answers", "fingerprint", "load", "cached_blocks")
+    __slots__ = ("address", "state", "problem", "models", "answers", "fingerprint", "load", "cached_blocks", "source", "weights", "max_model_len")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,9 @@ class PeerStatus(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     address: str
     state: str
     problem: str
@@ -208,7 +211,10 @@ class PeerStatus(_message.Message):
     fingerprint: str
     load: WorkerLoad
     cached_blocks: int
-    def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., answers: _Optional[int] = ..., fingerprint: _Optional[str] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., cached_blocks: _Optional[int] = ...) -> None: ...
+    source: str
+    weights: str
+    max_model_len: int
+    def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., answers: _Optional[int] = ..., fingerprint: _Optional[str] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., source: _Optional[str] = ..., weights: _Optional[str] = ..., max_model_len: _Optional[int] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
     __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "preemptions", "drafts", "draft_tokens", "accepted_tokens")

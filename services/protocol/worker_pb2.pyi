@@ -14,7 +14,7 @@ class PutImageResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens")
+    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class WorkerInfo(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     MAX_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     model: _inference_pb2.GetModelInfoResponse
     block_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -29,10 +31,12 @@ class WorkerInfo(_message.Message):
     source: str
     max_logprobs: int
     max_new_tokens: int
-    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ...) -> None: ...
+    weights: str
+    shares_constraints: bool
+    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ...) -> None: ...
 
 class WorkRequest(_message.Message):
-    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "trial_tokens", "traceparent", "constraints", "image_places")
+    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "trial_tokens", "traceparent", "constraints", "image_places", "constraints_id", "trial_group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +49,8 @@ class WorkRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_PLACES_FIELD_NUMBER: _ClassVar[int]
+    CONSTRAINTS_ID_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_GROUP_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -57,17 +63,30 @@ class WorkRequest(_message.Message):
     traceparent: str
     constraints: _grammar_pb2.Constraints
     image_places: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImagePlace]
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., trial_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ...) -> None: ...
+    constraints_id: int
+    trial_group: int
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., trial_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., trial_group: _Optional[int] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "cancelled", "spellings")
+    __slots__ = ("requests", "cancelled", "spellings", "released_constraints", "constraints")
+    class ConstraintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _grammar_pb2.Constraints
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ...) -> None: ...
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
+    CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[WorkRequest]
     cancelled: _containers.RepeatedScalarFieldContainer[int]
     spellings: _grammar_pb2.Spellings
-    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., spellings: _Optional[_Union[_grammar_pb2.Spellings, _Mapping]] = ...) -> None: ...
+    released_constraints: _containers.RepeatedScalarFieldContainer[int]
+    constraints: _containers.MessageMap[int, _grammar_pb2.Constraints]
+    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., spellings: _Optional[_Union[_grammar_pb2.Spellings, _Mapping]] = ..., released_constraints: _Optional[_Iterable[int]] = ..., constraints: _Optional[_Mapping[int, _grammar_pb2.Constraints]] = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("sequences", "blocks", "received", "yields_below")
