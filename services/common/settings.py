@@ -284,11 +284,12 @@ class WorkerSettings(HubSettings):
     )
     load_format: str = setting(
         "auto",
-        "`safetensors` reads model*.safetensors, `mistral` reads consolidated*.safetensors, and `pt` reads "
-        "pytorch_model*.bin. `auto` and `runai_streamer` take whichever there is; of several, the safetensors that go "
-        "with the config. `dummy` reads no checkpoint and makes the weights random, for benchmarks from a config alone.",
-        choices=("auto", "safetensors", "mistral", "pt", "runai_streamer", "dummy"),
-        aliases={"hf": "safetensors", "fastsafetensors": "safetensors"},
+        "`safetensors` reads model*.safetensors, `mistral` reads consolidated*.safetensors, and `pt` reads *.pt or "
+        "pytorch_model*.bin. `hf` takes the first or the last. `auto` and `runai_streamer` take whichever there is; of "
+        "several, the safetensors that go with the config. `dummy` reads no checkpoint and makes the weights random, "
+        "for benchmarks from a config alone.",
+        choices=("auto", "hf", "safetensors", "mistral", "pt", "runai_streamer", "dummy"),
+        aliases={"fastsafetensors": "safetensors"},
     )
     model_loader_extra_config: LoaderOptions | None = setting(  # noqa: RUF009
         None,

@@ -21,21 +21,24 @@ def watch(
     name: str,
     server: InternalServer | None,
     timeout: float,
-    mark: Callable[[], Mark],
+    *marks: Callable[[], Mark],
     beat: Callable[[], None] = lambda: None,
 ) -> None:
-    """Call `beat` while work moves, or while there is none.
+    """Call `beat` while the work of each of `marks` moves, or while there is none.
 
     After `timeout` at a standstill the service is neither live nor ready. After twice that it ends itself, for where
     no probe would end it. Time is counted in beats, so a process that was suspended does not blame its work.
     """
 
     def run() -> None:
-        last, still = None, 0.0
+        standstills: list[tuple[float, Mark]] = [(0.0, None)] * len(marks)
         while True:
             time.sleep(BEAT_SECONDS)
-            now = mark()
-            last, still = now, still + BEAT_SECONDS if now is not None and now == last else 0.0
+            standstills = [
+                (still + BEAT_SECONDS if now is not None and now == last else 0.0, now)
+                for (still, last), now in zip(standstills, (mark() for mark in marks), strict=True)
+            ]
+            still, now = max(standstills, key=lambda each: each[0])
             if now:
                 heart.thread = now[0]
             if server:

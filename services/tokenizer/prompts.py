@@ -79,8 +79,12 @@ class PromptEncoder:
 
     def encode_fragment(self, text: str) -> list[int]:
         """Its tokens in the middle of a text. SentencePiece adds a space at the start of one."""
-        newline, ids = (self._ids(self._encode(each, special=False)) for each in ("\n", "\n" + text))
+        newline, ids = self._newline, self._ids(self._encode("\n" + text, special=False))
         return ids[len(newline) :] if ids[: len(newline)] == newline else self._ids(self._encode(text, special=False))
+
+    @functools.cached_property
+    def _newline(self) -> list[int]:
+        return self._ids(self._encode("\n", special=False))
 
     @functools.cached_property
     def _reserved_names(self) -> set[str]:

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import xxhash
-
 from ..common import clearance
 from ..common.errors import Diagnosis
 from ..common.reporter import Reporter
@@ -18,9 +16,9 @@ from ..common.settings import WorkerSettings
 from ..common.sources import ModelSource, open_source
 from ..common.units import format_bytes
 from ..protocol import inference_pb2, worker_pb2
-from . import capacity
+from . import capacity, fingerprint
 from .backends import choose_backend
-from .backends.interface import Backend, Memory, StepLimits
+from .backends.interface import Memory, StepLimits
 from .backends.slot_table import SlotLayout
 from .blueprint import Place, Weights
 from .description import Description, describe
@@ -64,7 +62,8 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     described = _confirm_ties(described, group, reporter)
     blueprint = described.blueprint
     backend = make_backend(blueprint.dtype)
-    _check_alike(group, backend)
+    kind = f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}"
+    _check_alike(group, kind, "choosing a back end", "give --device and --dtype on every machine")
     team = group.connect(backend, settings.reproducible)
 
     group.enter("planning memory")
@@ -96,6 +95,8 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         peak, block_bytes = peak + draft.rehearse(spread.step_tokens), block_bytes + draft.block_bytes
     peaks = group.gather(peak + portion.image_bytes) if backend.on_gpu else None
     blocks, length, notice = spread.size_cache(group.gather(block_bytes), peaks)
+    sizes = f"{blocks} blocks of KV cache, a context of {length} and stages of {[*place.partition]} layers"
+    _check_alike(group, sizes, "planning memory", "give every machine the same --kv-cache-memory-bytes")
     if notice:
         reporter.notice(notice)
     group.enter("preparing the step")
@@ -107,17 +108,23 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         drafter = Lookup(speculation.lookup_lengths, speculation.guesses)
 
     if dummy:
-        digests = {"dummy": ""}
+        digests = {"dummy": "random"}
         reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.")
     else:
         digests = _read(described, weights, draft, group, reporter)
     digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))
-    # A pipeline changes no bit, unless its stages run on different kernels.
-    kernels = identities[0] if len(set(identities)) == 1 else (identities, place.partition)
-    sums = (layout.parts, layout.parts <= 2 or settings.reproducible)
     encoder = weights.encoder() if isinstance(weights, NativeWeights) else None
-    code = (kernels, encoder and encoder.identity, sums)
-    everything = (sorted(digests.items()), blueprint.identity(place, length), blueprint.dtype, code)
+    terms = {
+        "arithmetic": fingerprint.ARITHMETIC_REVISION,
+        "weights": digests,
+        "type": blueprint.dtype.name,
+        "model": blueprint.identity(place, length),
+        # A pipeline changes no bit, unless its stages run on different kernels.
+        "kernels": identities[0] if len(set(identities)) == 1 else [identities, place.partition],
+        "tower's kernels": encoder and encoder.identity,
+        "tensor ranks": layout.parts,
+        "sums in any order": layout.parts > 2 and not settings.reproducible,
+    }
     about = inference_pb2.GetModelInfoResponse(
         names=settings.served_model_name or [described.source.name],
         architecture=model.name,
@@ -125,7 +132,7 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         vocab_size=model.vocab_size,
         dtype=blueprint.dtype.name,
         backend=" and ".join(dict.fromkeys(labels)),
-        fingerprint=xxhash.xxh3_64_hexdigest(repr(everything).encode()),
+        fingerprint=fingerprint.digest(terms),
     )
     generation = described.generation
     info = worker_pb2.WorkerInfo(
@@ -133,6 +140,8 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
         block_size=BLOCK_SIZE,
         eos_token_ids=generation.eos_ids,
         default_sampling=generation.default_sampling,
+        weights=fingerprint.digest(digests),
+        shares_constraints=True,
         max_logprobs=settings.max_logprobs,
         max_new_tokens=generation.max_new_tokens,
     )
@@ -165,16 +174,12 @@ def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> D
     return described
 
 
-def _check_alike(group: Group, backend: Backend) -> None:
-    kinds = group.gather(f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}")
-    for rank, kind in enumerate(kinds):
-        if kind != kinds[0]:
-            raise Diagnosis(
-                "the ranks would not compute alike",
-                where="choosing a back end",
-                because=f"{group.layout.name(rank)} has {kind}, and {group.layout.name(0)} has {kinds[0]}",
-                fix="give --device and --dtype on every machine",
-            )
+def _check_alike(group: Group, own: str, where: str, fix: str) -> None:
+    first, *others = group.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        if theirs != first:
+            because = f"{group.layout.name(rank)} has {theirs}, and {group.layout.name(0)} has {first}"
+            raise Diagnosis("the ranks would not compute alike", where=where, because=because, fix=fix)
 
 
 def _read(

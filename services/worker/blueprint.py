@@ -73,7 +73,7 @@ class Blueprint(Protocol):
     def allocate(self, place: Place, backend: Backend, team: "Team | None") -> Weights: ...
 
     def identity(self, place: Place, length: int) -> object:
-        """Its repr holds all that can change a logit, but for the weights, their type and the back end."""
+        """Terms for the fingerprint: all that can change a logit, but for the weights, their type and the back end."""
         ...
 
 

@@ -11,6 +11,7 @@ from .engine.engine import Output
 from .engine.sequence import Sequence
 from .engine.step import Logprobs
 from .guidance.grammar import Grammars
+from .guidance.rules import Rules
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class RouterStream:
     # By request id: a prompt's logprobs so far. They are put into words as they come, and sent with the first token.
     scores: dict[int, worker_pb2.StepDetail] = field(default_factory=dict)
     grammars: Grammars | None = None
+    rules: dict[int, Rules] = field(default_factory=dict)  # By the router's id for them.
     received: int = 0
     told: object = None  # The credit and the load that it last heard.
     frame: worker_pb2.StepFrame | None = None  # Being filled.

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable
 
-from ..common.constraints import needs_spellings
 from ..common.errors import RequestError
 from ..common.request_limits import check_length, check_sampling, check_token_ids, max_logprobs_of
 from ..protocol import worker_pb2
 from ..protocol.image_pb2 import ImagePlace
 from .engine.sequence import Sequence
+from .frames import RouterStream
+from .guidance.rules import Rules
 
 
 def to_sequence(
-    request: worker_pb2.WorkRequest, info: worker_pb2.WorkerInfo, has_encoder: bool, has_spellings: bool
+    request: worker_pb2.WorkRequest, info: worker_pb2.WorkerInfo, has_encoder: bool, stream: RouterStream
 ) -> Sequence:
     model = info.model
     sampling, prompt, generated = request.sampling, list(request.prompt_ids), list(request.generated_ids)
@@ -24,18 +25,13 @@ def to_sequence(
     scored = sampling.HasField("prompt_logprobs") and not generated
     if sampling.max_tokens <= len(generated) and not scored:
         raise RequestError("max_tokens", f"it must be above the {len(generated)} tokens that the answer already has")
-    constraints = request.constraints
-    if needs_spellings(constraints) and not has_spellings:
-        raise RequestError("", "the router sent a grammar before the tokens' spellings")
-    check_token_ids("thinking_token_budget", constraints.thinking_budget.end_ids, request.vocab_size)
-    for run in constraints.bad_words:
-        if not run.token_ids:
-            raise RequestError("bad_words", "one of them has no tokens")
-        check_token_ids("bad_words", run.token_ids, model.vocab_size)
+    rules = stream.rules.get(request.constraints_id) if request.constraints_id else Rules(request.constraints)
+    if rules is None or (rules.needs_spellings and not stream.grammars):
+        raise RequestError("", "the router sent a request before its constraints, or before the tokens' spellings")
     if request.image_places and not has_encoder:
         raise RequestError("messages", "this worker's model takes no images")
     _check_places(request.image_places, len(prompt))
-    guided = sampling.max_tokens and (needs_spellings(constraints) or constraints.bad_words or sampling.min_tokens)
+    guided = sampling.max_tokens and (sampling.min_tokens or not rules.is_empty)
     return Sequence(
         key=None,
         tokens=prompt + generated,
@@ -46,7 +42,7 @@ def to_sequence(
         stop_ids=frozenset(sampling.stop_token_ids),
         priority=request.priority,
         cache_salt=request.cache_salt,
-        constraints=constraints if guided else None,
+        rules=rules if guided else None,
         images=list(request.image_places),
         unscored=len(prompt) - 1 if scored else 0,
     )

@@ -109,7 +109,7 @@ class NativeBlueprint:
         return NativeWeights(self._placed(place), share, self._plan_of(share), backend, team)
 
     def identity(self, place: Place, length: int) -> object:
-        return self._placed(place), self._model.rotary.for_length(length)
+        return self._placed(place).terms(length, is_split=place.parts > 1)
 
     @functools.cached_property
     def _first_alike(self) -> dict[int, int]:

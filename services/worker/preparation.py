@@ -1,4 +1,4 @@
-"""Where a request waits for what is slow, while the others run: its grammar, and its images' features."""
+"""Where a request waits for what is slow, while the others run: its constraints, and its images' features."""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.constraints import needs_spellings
 from ..common.errors import RequestError, brief
-from ..protocol.grammar_pb2 import Constraints
 from ..protocol.image_pb2 import Image
 from .engine.images import Encoder, FeatureCache, lacking
 from .engine.sequence import Sequence
-from .guidance.budget import Budget
 from .guidance.grammar import Grammars
 from .guidance.guide import Guide
+from .guidance.rules import Rules
 
 T = TypeVar("T")
 
@@ -50,12 +48,12 @@ class Preparer:
                 if (features := self._features.get(digest)) is not None:
                     _hold(sequence, digest, features)
             needs.images.update(wanted := dict.fromkeys(place.hash for place in lacking(sequence, start)))
-            constraints, sequence.constraints = sequence.constraints, None
-            if constraints and needs_spellings(constraints):
-                work = functools.partial(_new_guide, sequence, constraints, grammars)
+            rules = None if sequence.guide else sequence.rules
+            if rules and rules.is_empty:
+                sequence.guide = _new_guide(sequence, rules, None)
+            elif rules:
+                work = functools.partial(_new_guide, sequence, rules, grammars)
                 needs.grammar = self._submit(self._compilers, work, functools.partial(self._compiled, sequence))
-            elif constraints:
-                sequence.guide = _new_guide(sequence, constraints, None)
         except RequestError as error:
             self._fail(sequence, error)
             return []
@@ -140,15 +138,10 @@ def _result(future: "Future[Any]", task: str) -> Any:
     return future.result()
 
 
-def _new_guide(sequence: Sequence, constraints: Constraints, grammars: Grammars | None) -> Guide:
-    follower = budget = None
-    if grammars and constraints.grammar:
-        follower = grammars.follow(constraints.grammar, constraints.starts_after)
-    if grammars and constraints.HasField("thinking_budget"):
-        budget = Budget(constraints.thinking_budget, grammars.spellings.tokens)
-    bad_words = [run.token_ids for run in constraints.bad_words]
-    guide = Guide(sequence.sampling, sequence.vocab_size, sequence.stop_ids, bad_words, follower, budget)
+def _new_guide(sequence: Sequence, rules: Rules, grammars: Grammars | None) -> Guide:
+    guide = rules.new_guide(sequence.sampling, sequence.vocab_size, sequence.stop_ids, grammars)
     guide.advance(sequence.tokens[sequence.prompt_length :])
+    guide.prepare()
     return guide
 
 

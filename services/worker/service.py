@@ -61,7 +61,8 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     reporter.listening(server.start())
     loaded, step_loop = load(), threading.get_ident()
     engine, loaded.info.source = loaded.engine, source_of(model)
-    watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), hub.beat)
+    tower = [engine.encoder.mark] if engine.encoder else []
+    watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), *tower, beat=hub.beat)
     server.set_loaded(hub.beat, where.shutdown_timeout)
     reporter.ready(loaded.summary)
     while True:

@@ -91,6 +91,7 @@ class BareRouter:
         self.engine, self.info, self.hub = engine, info, hub or StreamHub(Tracer("worker", None))
         self.images = {image.hash: image for image in images}
         self.stream, self.replies, self.live, self.wanted, self.load = RouterStream(self), [], {}, [], None
+        self._shared = {}
         self.hub.post(self.stream, RequestBatch(spellings=spellings))
 
     def without_threads(self):
@@ -99,8 +100,15 @@ class BareRouter:
         return self
 
     def send(self, *requests):
+        """Those with equal constraints share them, as the choices of one request do."""
         batch = RequestBatch(requests=requests)
         for request in batch.requests:
+            if constraints := request.constraints.SerializeToString():
+                if constraints not in self._shared:
+                    self._shared[constraints] = len(self._shared) + 1
+                    batch.constraints[len(self._shared)].CopyFrom(request.constraints)
+                request.constraints_id = self._shared[constraints]
+                request.ClearField("constraints")
             request.id = len(self.replies)
             self.replies.append(Reply())
             self.live[request.id] = len(request.generated_ids)

@@ -40,6 +40,24 @@ def batch(token, max_tokens, **more):
     return RequestBatch(requests=[request | more])
 
 
+def test_a_group_is_tried_together_and_apart_from_the_next():
+    (engine, runner), hub, stream = make_engine(), StreamHub(Tracer("worker", None)), RouterStream(SlowRouter())
+    launch, steps = runner.launch, []
+
+    def noted_launch(step):
+        wait = launch(step)
+        steps.append({runner.tokens[slot][0] for slot in step.slots})
+        return wait
+
+    runner.launch, suspects = noted_launch, RequestBatch()
+    for token in (1, 2, 3):
+        suspects.MergeFrom(batch(token, 6, id=token, trial_tokens=TRIAL_TOKENS, trial_group=1 + token % 2))
+    hub.post(stream, suspects)
+    while not steps or stream.received < 3 or stream.sequences:
+        hub.turn(engine, INFO)
+    assert steps == [{1, 3}] * TRIAL_TOKENS + [{2}] * TRIAL_TOKENS + [{1, 2, 3}] * 2
+
+
 @pytest.mark.parametrize("max_tokens", [2, 10])
 @pytest.mark.parametrize("shape", [{}, {"depth": 2}, {"stages": 2}], ids=str)
 def test_no_other_request_runs_while_a_router_would_blame_its_suspect(shape, max_tokens):

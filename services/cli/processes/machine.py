@@ -40,7 +40,7 @@ _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
     *("enable_expert_parallel", "config_format"),
     *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
-    "max_logprobs",
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "max_logprobs"),
     *("speculative_config", "spec_method", "spec_model", "spec_tokens"),
 )
 

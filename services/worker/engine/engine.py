@@ -1,9 +1,10 @@
 """The step loop's body: schedule, launch, read."""
 
 import functools
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...common.errors import RequestError
@@ -14,6 +15,9 @@ from .step import Logprobs, Masks, Runner, StepResult
 
 if TYPE_CHECKING:
     from ..speculation.speculator import Speculator
+
+# For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
+MASK_SECONDS = 0.02
 
 _OVERFLOW = RequestError("", "the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
@@ -28,10 +32,19 @@ class Output:
     error: RequestError | None = None
 
 
+@dataclass(slots=True)
+class _Unmasked:
+    """The guided sequences that got no mask in a step. Whatever it samples for them is dropped."""
+
+    # These had no token to choose. With no error, the answer is whole.
+    dead_ends: dict[Sequence, RequestError | None] = field(default_factory=dict)
+    deferred: set[Sequence] = field(default_factory=set)  # Their request had used up its time.
+
+
 class _Launched(NamedTuple):
     plan: Scheduled
     wait: Callable[[], StepResult]
-    dead_ends: dict[Sequence, RequestError | None]  # These had no token to choose. With no error, the answer is whole.
+    unmasked: _Unmasked
 
 
 class Engine:
@@ -49,6 +62,7 @@ class Engine:
         self._steps = 0
         self._in_flight: deque[_Launched] = deque()
         self._outputs: list[Output] | None = None  # Of the step that has been read in this turn.
+        self._last_seconds = self._mask_seconds = 0.0  # The last turn without its masks, and this turn's masks.
 
     @property
     def busy(self) -> bool:
@@ -65,6 +79,7 @@ class Engine:
 
     def step(self, launch: bool = True) -> list[Output]:
         """Launch as far ahead as the runner allows, and read the oldest step."""
+        start, self._mask_seconds = time.monotonic(), 0.0
         # A mask waits for its sequence's last token. With at most one step before its own, a turn still reads only one.
         depth = 0 if not launch else self._runner.depth if self.scheduler.piped else min(self._runner.depth, 2)
         if launch and self.speculator and self.speculator.propose(self.scheduler, bool(self._in_flight)):
@@ -74,38 +89,49 @@ class Engine:
                 break
             if self.speculator:
                 self.speculator.fill(plan)
-            dead_ends: dict[Sequence, RequestError | None] = {}
+            unmasked = _Unmasked()
             if plan.guided:
-                wait = self._runner.launch(plan.step, functools.partial(self._make_masks, plan.guided, dead_ends))
+                wait = self._runner.launch(plan.step, functools.partial(self._make_masks, plan, unmasked))
             else:
                 wait = self._runner.launch(plan.step)
-            self._in_flight.append(_Launched(plan, wait, dead_ends))
+            self._in_flight.append(_Launched(plan, wait, unmasked))
         if self._outputs is None and self._in_flight:
             self._read_oldest()
         outputs, self._outputs = self._outputs, None
+        self._last_seconds = time.monotonic() - start - self._mask_seconds
         return outputs or []
 
-    def _make_masks(self, guided: list[Sequence], dead_ends: dict[Sequence, RequestError | None]) -> Masks:
-        """For a step whose forward pass is under way. Whatever is sampled for a sequence that gets none is dropped."""
-        if any(sequence.awaited > 1 for sequence in guided):
+    def _make_masks(self, plan: Scheduled, unmasked: _Unmasked) -> Masks:
+        """For a step whose forward pass is under way.
+
+        A mask's cost is known only once it is made, and a request may have 128 choices. So those that find their
+        request's time used up take the same step again. That changes when they get a token, and never which.
+        """
+        if any(sequence.awaited > 1 for sequence in plan.guided):
             self._read_oldest()
         masks: Masks = {}
-        for sequence in guided:
-            if sequence.finished or not sequence.guide:
+        spent, most = defaultdict[object, float](float), max(MASK_SECONDS, self._last_seconds)
+        for sequence in plan.guided:
+            if sequence.finished or not (guide := sequence.guide):
                 continue
+            if spent[sequence.rules] > most and sequence in plan.retractable:
+                unmasked.deferred.add(sequence)
+                sequence.drafting = True
+                continue
+            start = time.monotonic()
             try:
-                mask = sequence.guide.next_mask()
+                if (mask := guide.next_mask()) is None:
+                    unmasked.dead_ends[sequence] = None
+                else:
+                    masks[sequence.slot], sequence.has_last_mask = mask, guide.settled
             except RequestError as error:
-                dead_ends[sequence] = error
-                continue
-            if mask is None:
-                dead_ends[sequence] = None
-                continue
-            masks[sequence.slot], sequence.has_last_mask = mask, sequence.guide.settled
+                unmasked.dead_ends[sequence] = error
+            spent[sequence.rules] += time.monotonic() - start
+        self._mask_seconds += sum(spent.values())
         return masks
 
     def _read_oldest(self) -> None:
-        plan, wait, dead_ends = self._in_flight.popleft()
+        plan, wait, unmasked = self._in_flight.popleft()
         result, row, outputs, outcomes = wait(), 0, list[Output](), []
         tokens, accept_if_ordinary = result.tokens, self.scheduler.accept_if_ordinary
         for rows in plan.rows:
@@ -114,8 +140,10 @@ class Engine:
                 pass
             elif rows is sequence.steady and not sequence.has_logprobs and accept_if_ordinary(sequence, tokens[row]):
                 outputs.append(Output(sequence, [tokens[row]], None, ""))
+            elif sequence in unmasked.deferred:
+                self.scheduler.retract(sequence)
             else:
-                outputs.append(self._take(rows, result, row, dead_ends))
+                outputs.append(self._take(rows, result, row, unmasked.dead_ends))
                 if draft:
                     outcomes.append((len(draft), sum(map(int.__eq__, draft, outputs[-1].tokens))))
             row += scores + samples

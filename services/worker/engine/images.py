@@ -18,6 +18,10 @@ class Encoder(Protocol):
         """The language model's hidden size."""
         ...
 
+    def mark(self) -> tuple[int, int] | None:
+        """While it encodes: its thread, and a count that grows unless it is stuck. Any thread may call it."""
+        ...
+
     def encode(self, image: Image) -> Floats:
         """[rows, width], the same bits every time. One thread calls it, beside the step loop.
 

@@ -13,6 +13,7 @@ prompts whose logprobs are wanted, share the rest.
 """
 
 import bisect
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -25,6 +26,8 @@ from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, Run, Step
 
 _PRIORITY = attrgetter("priority")
+# In a step. Those that are cached take none of its budget, but each is hashed and copied.
+_MOST_ADMITTED_TOKENS = 1 << 16
 _BEFORE_ALL = -(1 << 63)
 
 
@@ -33,6 +36,7 @@ class Scheduled:
     step: Step = field(default_factory=Step)
     rows: list[Rows] = field(default_factory=list)
     guided: list[Sequence] = field(default_factory=list)  # Those that sample, and need a new mask.
+    retractable: set[Sequence] = field(default_factory=set)  # Those of `guided` that are fed one token of their answer.
 
 
 class Scheduler:
@@ -51,8 +55,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Most urgent first, then oldest.
         # Turned out of the line for want of an image's features. The caller takes them, and adds them again.
         self.lacking: list[Sequence] = []
-        self.isolated: Sequence | None = None  # While there is one, no other is fed.
-        self._own_priority = 0  # The isolated one's.
+        self.isolated: dict[Sequence, int] = {}  # With their own priorities. While there are any, no other is fed.
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._rows = rows or max_sequences
@@ -73,21 +76,19 @@ class Scheduler:
             self.waiting.append(sequence)
 
     def isolate(self, sequence: Sequence) -> None:
-        """Add a sequence that runs alone, until it finishes or `end_isolation` is called. The others stand still."""
-        self.isolated, self._own_priority, sequence.priority = sequence, sequence.priority, _BEFORE_ALL
+        """Add a sequence. Until it finishes or `end_isolation` is called, those that are not isolated stand still."""
+        self.isolated[sequence], sequence.priority = sequence.priority, _BEFORE_ALL
         self.add(sequence)
 
-    def end_isolation(self) -> None:
-        """The isolated sequence must be running."""
-        if self.isolated:
-            self.isolated.priority, self.isolated = self._own_priority, None
-            self.running.sort(key=_PRIORITY)
+    def end_isolation(self, sequence: Sequence) -> None:
+        sequence.priority = self.isolated.pop(sequence)
+        self.running.sort(key=_PRIORITY)
+        self.waiting = deque(sorted(self.waiting, key=_PRIORITY))
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence and free what it holds. Steps run in order, so one in flight harms no later owner."""
         sequence.finished = True
-        if sequence is self.isolated:
-            self.isolated = None
+        self.isolated.pop(sequence, None)
         if sequence.slot < 0:
             self.waiting.remove(sequence)
         else:
@@ -103,7 +104,7 @@ class Scheduler:
         spare_rows = self._rows - len(self.running)
         step = plan.step
         # Preemption shortens the list from its end, which has not had its turn.
-        for sequence in self.running if not alone else [alone] if alone.slot >= 0 else []:
+        for sequence in itertools.takewhile(alone.__contains__, self.running) if alone else self.running:
             if sequence.steady and not sequence.draft:  # Most of a step: all that follows comes down to this for them.
                 position = sequence.computed
                 if budget == 0 or position + 1 >= sequence.max_length:
@@ -136,16 +137,17 @@ class Scheduler:
             if self._grow(sequence, sequence.computed + count + len(draft), step):
                 self._feed(sequence, count, draft, plan)
                 budget -= count + len(draft)
+        admissible = _MOST_ADMITTED_TOKENS
         while self.waiting and self._free_slots and budget and spare_rows and len(step.slots) < share:
             sequence = self.waiting[0]
-            if preemptions != self.preemptions:
+            if preemptions != self.preemptions or admissible <= 0:
                 break
             if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
                 break
             if sequence.images and lacking(sequence, self.cached_length(sequence)):
                 self.lacking.append(self.waiting.popleft())
                 continue
-            if (alone and sequence is not alone) or not self._admit(sequence, step):
+            if (alone and sequence not in alone) or not self._admit(sequence, step):
                 break
             count, spare_rows = min(len(sequence.tokens) - sequence.computed, budget), spare_rows - 1
             if sequence.unscored:
@@ -153,7 +155,14 @@ class Scheduler:
                 spare_rows -= more_rows
             self._feed(sequence, count, [], plan)
             budget -= count
+            admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)
         return plan if step.slots else None
+
+    @staticmethod
+    def retract(sequence: Sequence) -> None:
+        """In place of `accept`: drop what a step sampled, as a wrong draft is. A later one feeds the token again."""
+        sequence.awaited, sequence.drafting = sequence.awaited - 1, False
+        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
     def cached_length(self, sequence: Sequence) -> int:
         """The position that a sequence would start from now."""
@@ -284,13 +293,15 @@ class Scheduler:
             if sequence.guide and not sequence.has_last_mask:
                 step.masked = True
                 plan.guided.append(sequence)
+                if count == 1 and start >= sequence.prompt_length:
+                    plan.retractable.add(sequence)
             elif not (draft or self.piped):
                 sequence.steady = Rows(sequence, 0, 1, [])
         if draft:
             sequence.drafting = True
             step.new_tokens.append(Run(sequence.slot, start + count, draft))
         sequence.computed = start + count + len(draft)
-        if sequence.computed // BLOCK_SIZE > sequence.published:
+        if (sequence.computed - (sequence in plan.retractable)) // BLOCK_SIZE > sequence.published:
             self._publish(sequence)
 
     def _publish(self, sequence: Sequence) -> None:

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...protocol.common_pb2 import Sampling
-from ...protocol.grammar_pb2 import Constraints
 from ...protocol.image_pb2 import ImagePlace
 from .step import Floats
 
 if TYPE_CHECKING:
     from ..guidance.guide import Guide
+    from ..guidance.rules import Rules
 
 
 class Rows(NamedTuple):
@@ -32,7 +32,7 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""
-    constraints: Constraints | None = None  # Until they are made into `guide`.
+    rules: "Rules | None" = None  # Shared by the choices of one request. `guide` is made from them.
     guide: "Guide | None" = None
     images: list[ImagePlace] = field(default_factory=list)
     features: dict[bytes, Floats] = field(default_factory=dict)  # By hash, until the prompt is fed.
@@ -49,7 +49,7 @@ class Sequence:
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
-    drafting: bool = False  # A launched step is checking a draft, so the sequence's length is not known.
+    drafting: bool = False  # It sits out until a launched step is read, which may drop a draft or its sample.
     failed_on_draft: bool = False  # Its logits were not finite in such a step, so it takes no more drafts.
     steady: Rows | None = None  # Its share of every step, while all it needs is to be fed its last token.
     has_last_mask: bool = False  # Its slot has a mask that will not change again.

@@ -64,7 +64,7 @@ class TransformersBlueprint:
         return TransformersWeights(model, self._findings, self._recipes, self._stored, ops)
 
     def identity(self, place: Place, length: int) -> object:
-        return self._design
+        return repr(self._design)
 
     def _stored_dtype(self) -> DType:
         """That of most of the weights, or else the one that the config names."""

@@ -1,11 +1,9 @@
-"""Grammars: compiled away from the step loop, and followed on it unless their masks are slow."""
+"""Grammars: compiled away from the step loop, and followed on it."""
 
 import contextlib
 import functools
 import threading
-import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +14,6 @@ from ...protocol.grammar_pb2 import Spellings
 from .matcher import Matcher, Vocabulary
 
 _KEPT = 32
-SLOW_MASK_SECONDS = 0.001  # A request may have 128 choices, and each has a mask for every step.
-_MASK_THREADS = ThreadPoolExecutor(2, "masks")
 
 
 class Opening(NamedTuple):
@@ -71,27 +67,12 @@ class RestartingMatcher:
 
 
 class Follower:
-    """One answer's way through a grammar, and through any free text before it.
-
-    After a slow mask, the next is made on another thread, from the moment that its token is known. Time decides only
-    where a mask is made, never what it holds.
-    """
+    """One answer's way through a grammar, and through any free text before it."""
 
     def __init__(self, matcher: RestartingMatcher, opening: Opening | None) -> None:
         self._matcher, self._opening = matcher, opening  # The opening is dropped once it has passed.
         self._matched = 0  # How many of the marker's bytes the answer ends in.
-        self._was_slow = False
-        self._next_mask: Future[NDArray[np.int32]] | None = None
-
-    @property
-    def is_slow(self) -> bool:
-        """Whether the next token starts a mask on another thread."""
-        return self._was_slow and not self._opening
-
-    @property
-    def is_making_mask(self) -> bool:
-        """Whether `accepts` and `mask` would have to wait for another thread."""
-        return self._next_mask is not None and not self._next_mask.done()
+        self._prepared: NDArray[np.int32] | None = None
 
     @property
     def misfits(self) -> list[int] | None:
@@ -100,22 +81,20 @@ class Follower:
 
     @property
     def accepts(self) -> bool:
-        self._await_thread()
         return not self._opening and self._matcher.accepts
 
     def mask(self) -> NDArray[np.int32]:
-        return self._next_mask.result() if self._next_mask else self._make_mask()
+        return self._matcher.mask() if self._prepared is None else self._prepared
 
     def prepare(self) -> None:
         """Make the next mask now, on the caller's thread. An answer's first is often its slowest."""
-        mask = self.mask()
-        self._next_mask = Future()
-        self._next_mask.set_result(mask)
+        self._prepared = None if self._opening else self.mask()
 
     def advance(self, tokens: Sequence[int]) -> bool:
         """Return whether the answer is now whole, and can take nothing more."""
+        self._prepared = None
         if not (opening := self._opening):
-            return bool(tokens) and self._consume(tokens)
+            return bool(tokens) and self._matcher.consume(tokens)
         marker, spellings = opening.marker, opening.spellings
         for count, token in enumerate(tokens, 1):
             text = marker[: self._matched] + (spellings[token] if token < len(spellings) else b"")
@@ -124,23 +103,6 @@ class Follower:
                 return self.advance([*(opening.rest(text) or ()), *tokens[count:]])
             self._matched = max(length for length in range(len(marker)) if text.endswith(marker[:length]))
         return False
-
-    def _consume(self, tokens: Sequence[int]) -> bool:
-        self._await_thread()
-        is_whole = self._matcher.consume(tokens)
-        self._next_mask = _MASK_THREADS.submit(self._make_mask) if self.is_slow and not is_whole else None
-        return is_whole
-
-    def _make_mask(self) -> NDArray[np.int32]:
-        start = time.thread_time()
-        mask = self._matcher.mask()
-        self._was_slow = time.thread_time() - start > SLOW_MASK_SECONDS
-        return mask
-
-    def _await_thread(self) -> None:
-        """A matcher takes one call at a time."""
-        if self._next_mask:
-            self._next_mask.exception()
 
 
 class Grammars:

@@ -6,7 +6,6 @@ allow a token. A stop token is allowed only where the grammar accepts. When the 
 its grammar accepts it, and else the request fails.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from ...common.errors import RequestError
 from ...common.units import ceil_div
 from ...protocol.common_pb2 import Sampling
 from ..engine.step import Mask
+from .bad_words import BadWords
 from .budget import Budget
 from .grammar import Follower
 
@@ -32,40 +32,46 @@ class Guide:
         sampling: Sampling,
         vocab_size: int,
         stop_ids: Collection[int],
-        bad_words: Iterable[Sequence[int]] = (),
+        bad_words: BadWords | None = None,
         follower: Follower | None = None,
         budget: Budget | None = None,
+        allowed: "Mask | None" = None,
     ) -> None:
         self._vocab_size, self._min_tokens, self._follower = vocab_size, sampling.min_tokens, follower
-        self._budget = budget
-        self._answer: list[int] = []
+        self._budget, self._length = budget, 0
+        self._bad_words = bad_words if bad_words and bad_words.has_longer_ones else None
+        self._begun_words: list[bytes] = []
         self._all = np.packbits(np.arange(ceil_div(vocab_size, 32) * 32) < vocab_size, bitorder="little").view(np.int32)
         self._stops = mask_of(stop_ids, vocab_size)
-        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # Of bad words, by their starts.
-        for *start, last in bad_words:
-            self._endings[tuple(start)].append(last)
-        self._fixed: list[tuple[str, Mask]] = []  # Each rule has the name of its field.
         if sampling.allowed_token_ids:
-            self._fixed.append(("allowed_token_ids", mask_of(sampling.allowed_token_ids, vocab_size)))
-        if single := self._endings.pop((), None):
-            self._fixed.append(("bad_words", ~mask_of(single, vocab_size)))
-        self._start_lengths = {len(start) for start in self._endings}
+            allowed = mask_of(sampling.allowed_token_ids, vocab_size)
+        # Each rule has the name of its field.
+        self._fixed: list[tuple[str, Mask]] = [] if allowed is None else [("allowed_token_ids", allowed)]
+        if bad_words and bad_words.single_tokens:
+            self._fixed.append(("bad_words", ~mask_of(bad_words.single_tokens, vocab_size)))
 
     @property
     def settled(self) -> bool:
         """Whether the next mask is also every later one."""
-        return not (self._follower or self._endings or self._budget) and len(self._answer) >= self._min_tokens
+        return not (self._follower or self._bad_words or self._budget) and self._length >= self._min_tokens
 
     def advance(self, tokens: Sequence[int]) -> bool:
         """Return whether they complete the grammar."""
-        self._answer += tokens
+        self._length += len(tokens)
+        if self._bad_words:
+            self._begun_words = self._bad_words.advance(self._begun_words, tokens)
         if self._budget and not self._budget.advance(tokens):
             self._budget = None
         return bool(self._follower and self._follower.advance(tokens))
 
+    def prepare(self) -> None:
+        """Do the slow part of `next_mask` now."""
+        if self._follower:
+            self._follower.prepare()
+
     def next_mask(self) -> "Mask | None":
         """None if the answer must end here. Raises RequestError if it can neither end nor go on."""
-        follower, answer, rules = self._follower, self._answer, []
+        follower, rules = self._follower, []
         accepts = bool(follower and follower.accepts)
         if follower:
             grammar = self._grammar_mask(follower)
@@ -77,9 +83,9 @@ class Guide:
             if not follower or (forced & grammar).any():  # A grammar puts it off in the middle of a character.
                 return forced
         rules += self._fixed
-        if len(answer) < self._min_tokens:
+        if self._length < self._min_tokens:
             rules.append(("min_tokens", ~self._stops))
-        if banned := [last for count in self._start_lengths for last in self._endings.get(tuple(answer[-count:]), ())]:
+        if self._bad_words and (banned := self._bad_words.banned(self._begun_words)):
             rules.append(("bad_words", ~mask_of(banned, self._vocab_size)))
         mask = self._all
         for count, (field, rule) in enumerate(rules):
@@ -89,7 +95,7 @@ class Guide:
                 return None
             others = dict.fromkeys(name for name, _ in rules[:count] if name not in (field, "stop_token_ids"))
             beside = f"together with {' and '.join(others)}, " * bool(others)
-            raise RequestError(field, f"{beside}it leaves no token to choose after {len(answer)} of the answer")
+            raise RequestError(field, f"{beside}it leaves no token to choose after {self._length} of the answer")
         return mask
 
     def _grammar_mask(self, follower: Follower) -> Mask:

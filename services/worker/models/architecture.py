@@ -23,6 +23,16 @@ class Experts:
     choice_bias: bool = False  # It changes which experts are chosen, and not their weights.
     whole: bool = False  # Tensor ranks each take some of the experts, and not some of each.
 
+    def terms(self) -> dict[str, object]:
+        return {
+            "sizes": [self.count, self.chosen, self.width],
+            "layers": self.layers,
+            "sigmoid": self.sigmoid,
+            "renormalizes": self.renormalizes,
+            "choice bias": self.choice_bias,
+            "whole": self.whole,
+        }
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -51,6 +61,25 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def terms(self, max_model_len: int, is_split: bool) -> dict[str, object]:
+        """For the fingerprint. Names of tensors, and limits on lengths, change no bit."""
+        rotary = self.rotary.for_length(max_model_len)
+        return {
+            "sizes": [self.vocab_size, self.hidden_size, self.mlp_size, self.heads, self.kv_heads, self.head_size],
+            "norm epsilon": self.norm_eps,
+            "rotary": [rotary.frequencies, rotary.magnitude],
+            "tied embeddings": self.tied_embeddings,
+            "windows": self.windows,
+            "qkv bias": self.qkv_bias,
+            "output bias": self.output_bias,
+            "mlp bias": self.mlp_bias,
+            "qk norm": self.qk_norm,
+            "wide qk norm": self.wide_qk_norm,
+            "experts": self.experts and self.experts.terms(),
+            "split at": is_split and self.group_size,
+            "tower": self.tower and self.tower.terms(),
+        }
 
 
 def read_decoder(

@@ -20,6 +20,11 @@ class CpuOps(Ops):
         self._backend = backend  # The matrices last only as long as it does.
         self._kernels = backend.new_kernels()
 
+    @property
+    def progress(self) -> int:
+        """One op on a large slice may take minutes."""
+        return self._finished + int(self._kernels.library.pool_progress(self._kernels.pool))
+
     def linear(self, x: Floats, name: str) -> Floats:
         matrix = self.weight(name)
         out = _new_rows(len(x), matrix.outputs)
@@ -43,7 +48,7 @@ class CpuOps(Ops):
 
     def _call(self, op: str, *arguments: Any) -> None:
         getattr(self._kernels.library, f"vision_{op}")(ctypes.c_void_p(self._kernels.pool), *arguments)
-        self.progress += 1
+        self._finished += 1
 
 
 def _new_floats(count: int) -> Floats:

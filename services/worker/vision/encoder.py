@@ -1,5 +1,6 @@
 """From an Image to its features, a slice at a time, so that nothing else changes a bit of them."""
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,15 +23,22 @@ class TowerEncoder:
     def __init__(self, tower: Tower, ops: Ops) -> None:
         self._tower, self._ops, self.width = tower, ops, tower.outputs
         self.identity = ops.identity
+        self._thread: int | None = None  # The one that is encoding.
 
-    @property
-    def progress(self) -> int:
-        return self._ops.progress
+    def mark(self) -> tuple[int, int] | None:
+        return None if (thread := self._thread) is None else (thread, self._ops.progress)
 
     def encode(self, image: Image) -> Floats:
         """Raises ValueError for an image that this tower cannot take."""
         if not image.slices or len(image.mean) != 3 or len(image.deviation) != 3 or min(image.deviation) <= 0:
             raise ValueError("the image lacks its slices, or its mean and deviation")
+        self._thread = threading.get_ident()
+        try:
+            return self._encode_slices(image)
+        finally:
+            self._thread = None
+
+    def _encode_slices(self, image: Image) -> Floats:
         features: list[Floats] = []
         known: dict[bytes, Floats] = {}  # Screenshots and drawings repeat their blank slices.
         with self._ops.working():

@@ -14,6 +14,9 @@ class Idefics3Tower(Siglip):
     prefix = "model.vision_model"
     square: int  # Its side, in patches.
 
+    def terms(self) -> dict[str, object]:
+        return super().terms() | {"pixel shuffle": self.square}
+
     def takes(self, grid: Grid) -> bool:
         return super().takes(grid) and not (grid.high % self.square or grid.wide % self.square)
 

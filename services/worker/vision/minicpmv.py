@@ -20,6 +20,9 @@ class MiniCpmvTower(Siglip):
     queries: int
     drops_a_layer: bool  # The checkpoint may hold one more than `layers`.
 
+    def terms(self) -> dict[str, object]:
+        return super().terms() | {"resampler queries": self.queries}
+
     def skip_rules(self) -> dict[str, str]:
         dropped = {rf"vpm\.encoder\.layers\.{self.layers}\..*": "the config drops it"} if self.drops_a_layer else {}
         return {r"resampler\.pos_embed": "computed from the config"} | dropped

@@ -24,10 +24,14 @@ class Activation(enum.IntEnum):
 
 class Ops(ABC):
     identity = ""  # What can change a bit of the features, beside the back end's own identity.
-    progress = 0  # It grows for as long as the tower is not stuck.
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
-        self._weights = weights
+        self._weights, self._finished = weights, 0
+
+    @property
+    def progress(self) -> int:
+        """It grows for as long as the tower is not stuck."""
+        return self._finished
 
     def weight(self, name: str) -> Any:
         return self._weights[f"vision.{name}"]

@@ -19,6 +19,12 @@ class PixtralTower(Tower):
     projector_bias: bool
     unused_layers: int  # Those past the one whose output is taken.
 
+    def terms(self) -> dict[str, object]:
+        return super().terms() | {
+            "rotary": self.theta,
+            "projector": [self.projector_activation.value, self.projector_bias],
+        }
+
     def skip_rules(self) -> dict[str, str]:
         unused = range(self.layers, self.layers + self.unused_layers)
         return {rf"vision_tower\.transformer\.layers\.{layer}\..*": "its output is not used" for layer in unused}

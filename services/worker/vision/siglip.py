@@ -17,6 +17,9 @@ class Siglip(Tower):
     prefix: ClassVar[str]
     norm_eps: float
 
+    def terms(self) -> dict[str, object]:
+        return super().terms() | {"norm epsilon": self.norm_eps}
+
     def parameters(self) -> Iterator[Parameter]:
         width, patch, embeddings = self.width, self.patch_size, f"{self.prefix}.embeddings"
         yield from module("patches", [f"{embeddings}.patch_embedding"], width, 3, patch, patch, bias=True)

@@ -39,7 +39,7 @@ class TorchOps(Ops):
         return x.float().cpu().numpy()
 
     def linear(self, x: Tensor, name: str) -> Tensor:
-        self.progress += 1
+        self._finished += 1
         bias = None if (bias := self.bias(name)) is None else bias.to(self._type)
         return functional.linear(x.to(self._type), self.weight(name).to(self._type), bias)
 

@@ -41,6 +41,11 @@ class Tower(ABC):
     def takes(self, grid: Grid) -> bool:
         return min(grid) > 0 and grid.high * grid.wide <= self.most_patches
 
+    def terms(self) -> dict[str, object]:
+        """For the fingerprint."""
+        sizes = [self.width, self.mlp_size, self.heads, self.layers, self.patch_size, self.side, self.outputs]
+        return {"sizes": sizes, "activation": self.activation.value}
+
     def skip_rules(self) -> dict[str, str]:
         return {}
 

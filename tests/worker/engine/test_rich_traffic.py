@@ -1,6 +1,7 @@
 """Random traffic with grammars, bad words, scored prompts and images, against answers that are worked out by hand."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.support.bare_router import EOS, NoiseEncoder, Reply, picture, place, 
 from tests.worker.engine.toy_model import MAX_LENGTH, choose, toy_router
 from tokenyard.common.block_hashes import extend_hashes
 from tokenyard.worker import preparation
+from tokenyard.worker.engine import engine
+from tokenyard.worker.guidance.guide import Guide
 
 A, B, C, END = b"abc."
 GRAMMAR = r"start: /[abc]{2,20}\.?/"
@@ -78,14 +81,29 @@ def random_request(rng, stem):
         min_tokens=min(max_tokens, rng.choice([0, 0, 6])),
         **sampling,
     )
-    request.priority, request.trial_tokens = rng.choice([0, 0, 0, -1]), 3 * (rng.random() < 0.05)
+    request.priority, request.trial_tokens = rng.choice([0, 0, 0, -1]), 3 * (rng.random() < 0.15)
+    request.trial_group = rng.randint(0, 2)
     return request
+
+
+def make_masks_take(seconds, monkeypatch):
+    """On the engine's clock, where nothing else takes time."""
+    clock, next_mask = [0.0], getattr(Guide.next_mask, "real", Guide.next_mask)
+
+    def timed(guide):
+        clock[0] += seconds
+        return next_mask(guide)
+
+    timed.real = next_mask
+    monkeypatch.setattr(Guide, "next_mask", timed)
+    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
 
 def run_random_traffic(seed, monkeypatch, speculate=None):
     """`speculate` gives a router's engine its speculator. Without one, the test makes up drafts itself."""
     rng = random.Random(seed)
     monkeypatch.setattr(preparation, "FEATURE_CACHE_BYTES", rng.choice([0, 100, 1000]))
+    make_masks_take(seed % 2, monkeypatch)
     router = toy_router(
         blocks=rng.choice([6, 7, 10, 40]),
         sequences=rng.choice([1, 2, 5, 30]),
@@ -128,6 +146,21 @@ def run_random_traffic(seed, monkeypatch, speculate=None):
 def test_any_traffic_gets_the_plain_replies_and_leaks_nothing(first_seed, monkeypatch):
     totals = [run_random_traffic(seed, monkeypatch) for seed in range(first_seed, first_seed + 50)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache, cancel and dead-end"
+
+
+@pytest.mark.parametrize(("depth", "stages"), [(1, 1), (2, 1), (2, 3)])
+def test_slow_masks_defer_a_requests_own_choices_and_change_no_answer(depth, stages, monkeypatch):
+    make_masks_take(0.6 * engine.MASK_SECONDS, monkeypatch)
+    router = toy_router(blocks=40, sequences=9, tokens=200, depth=depth, stages=stages).without_threads()
+    rules = [{"grammar": GRAMMAR}] * 8 + [{"grammar": GRAMMAR, "bad_words": [{"token_ids": [C]}]}]
+    requests = [work([n] * 10, 19, constraints=each, allowed_token_ids=[A, B]) for n, each in enumerate(rules)]
+    *choices, other = replies = router.send(*requests)
+    while not other.ending:
+        router.turn()
+    assert any(not choice.ending for choice in choices)
+    while router.live:
+        router.turn()
+    assert replies == list(map(plain_reply, requests))
 
 
 def test_only_sampling_waits_for_the_last_step_and_only_under_a_mask():

@@ -98,10 +98,10 @@ def run_random_traffic(seed):
             sequence = make_sequence(prompt, rng.randint(1, MAX_LENGTH - len(prompt)), rng.choice([(), (STOP,)]))
             expected[sequence] = plain_answer(prompt, sequence.max_length, sequence.stop_ids)
             sequence.priority, sequence.cache_salt = rng.choice(priorities), rng.choice(salts)
-            is_suspect = len(priorities) > 1 and not scheduler.isolated and rng.random() < 0.2
+            is_suspect = len(priorities) > 1 and len(scheduler.isolated) < 3 and rng.random() < 0.2
             (scheduler.isolate if is_suspect else scheduler.add)(sequence)
-        if scheduler.isolated and len(scheduler.isolated.key) > 3:
-            scheduler.end_isolation()
+        for passed in [each for each in scheduler.isolated if len(each.key) > 3]:
+            scheduler.end_isolation(passed)
         live = [*scheduler.running, *scheduler.waiting]
         if live and rng.random() < 0.01:
             cancelled.add(victim := rng.choice(live))
@@ -206,7 +206,7 @@ def test_nothing_runs_beside_an_isolated_sequence():
     engine.scheduler.isolate(suspect := make_sequence([2], 20))
     engine.scheduler.add(late := make_sequence([3], 20))
     assert [output.sequence for _ in range(3) for output in engine.step()] == [suspect] * 3
-    engine.scheduler.end_isolation()
+    engine.scheduler.end_isolation(suspect)
     assert {output.sequence for output in engine.step()} == {early, suspect, late}
 
 

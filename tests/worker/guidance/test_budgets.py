@@ -1,7 +1,6 @@
 """llguidance's budgets never decide an answer: neither by the masks made before, nor by other requests."""
 
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -93,13 +92,3 @@ def test_a_grammar_that_turns_costly_after_its_first_token_is_refused(checker):
             checker.check(draft)
     assert COSTLY not in checker.check(schema_draft(schema, Leniency.ALL))
     assert checker.check(Draft(f"start: /{POEM}/", "", "field", {}, {}))
-
-
-def test_after_a_slow_mask_the_next_is_made_on_another_thread(spellings, monkeypatch):
-    follower, go_on, mask = Grammars(spellings).follow('start: "aa"', b""), threading.Event(), matcher.Matcher.mask
-    monkeypatch.setattr(grammar, "SLOW_MASK_SECONDS", -1)
-    first, token = follower.mask(), list(spellings.tokens).index(b"a")
-    monkeypatch.setattr(matcher.Matcher, "mask", lambda self: go_on.wait(60) and mask(self))
-    assert follower.is_slow and not follower.advance([token]) and follower.is_making_mask
-    go_on.set()
-    assert not np.array_equal(follower.mask(), first) and not follower.is_making_mask and follower.advance([token])

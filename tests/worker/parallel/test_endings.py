@@ -67,6 +67,7 @@ def test_machines_start_in_any_order_turn_a_stray_away_and_stop_together(process
     ("fault", "said"),
     [
         ("flag", "--max-num-seqs is '9' on machine 1, and '256' on machine 0"),
+        ("cache", "--num-gpu-blocks-override is '9' on machine 1, and 'None' on machine 0"),
         ("config", "the digest of config.json is"),
         ("cut", "model.safetensors is cut short\n  where: checking the checkpoint, on machine 1"),
     ],
@@ -80,7 +81,8 @@ def test_a_fault_on_one_machine_is_printed_on_both(processes, tiny, tmp_path, fa
         os.truncate(copy / "model.safetensors", 50_000)
     first = processes.start("worker", tiny, *group)
     first.expect("listens on|Waiting for")
-    second = processes.start("worker", copy, *group, "--node-rank=1", *["--max-num-seqs=9"] * (fault == "flag"))
+    flags = {"flag": ["--max-num-seqs=9"], "cache": ["--num-gpu-blocks-override=9"]}.get(fault, [])
+    second = processes.start("worker", copy, *group, "--node-rank=1", *flags)
     assert said in only_diagnosis(first) and said in only_diagnosis(second) and "loading" not in first.output
 
 

@@ -13,7 +13,7 @@ from tests.support.engines import load
 from tests.support.image_models import write_llava_pixtral
 from tests.support.image_prompts import answer, open_tokenizer
 from tests.support.pictures import noise, openai_turn, saved, turn
-from tests.support.servers import Processes, read_response, wait_for
+from tests.support.servers import Processes, only_diagnosis, read_response, wait_for
 from tokenyard.protocol.inference_pb2 import GenerateRequest
 
 PARTS = ("Compare ", noise(90, 70), " with ", noise(33, 70, seed=1), ", and say at some length how they differ.")
@@ -150,3 +150,10 @@ def test_a_bad_image_is_refused_by_name(plain, files, words):
     with pytest.raises(grpc.RpcError) as raised:
         list(plain.grpc.Generate(GenerateRequest(messages=[turn("Look", *files)])))
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT and words in raised.value.details()
+
+
+def test_a_hung_tower_ends_its_worker_though_the_step_loop_is_idle(processes, folder, tokenizer):
+    worker = processes.service("worker", folder, "--hang-timeout=1", program=rigged.PROGRAM, env={"HUNG_TOWER": "1"})
+    waiting = route(processes, tokenizer, worker).send("/v1/chat/completions", {"messages": [openai_turn(*PARTS)]})
+    assert "the worker hangs" in (said := only_diagnosis(worker)) and "in hung_download" in said
+    waiting.close()

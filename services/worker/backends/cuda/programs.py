@@ -1,6 +1,8 @@
 """Every program that the back end may compile: a source file, with the numbers that specialize it."""
 
 import functools
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -134,4 +136,6 @@ def sources() -> dict[str, str]:
 
 
 def sources_digest() -> str:
-    return xxhash.xxh3_64_hexdigest(repr((sources(), SEGMENT)).encode())
+    """Comments and layout change no bit."""
+    code = [re.sub(r"//.*", "", text).split() for text in sources().values()]
+    return xxhash.xxh3_64_hexdigest(json.dumps([code, SEGMENT]).encode())
