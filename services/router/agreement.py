@@ -33,7 +33,6 @@ def _terms(info: worker_pb2.WorkerInfo) -> dict[str, object]:
     return {
         "names": list(info.model.names),
         "vocab_size": info.model.vocab_size,
-        "max_model_len": info.model.max_model_len,
         "blocks of": info.block_size,
         "end tokens": sorted(info.eos_token_ids),
         "sampling defaults": MessageToDict(info.default_sampling, preserving_proto_field_name=True),

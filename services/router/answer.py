@@ -1,16 +1,21 @@
 """The router's record of one live request: its prompts, and the answers to each."""
 
 import asyncio
+import itertools
 import secrets
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..common.errors import Failure, RequestError
+from ..common.errors import RequestError
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, worker_pb2
+from .media.memory import Claim
 from .observation import Observation
+from .suspects import Suspicion
 
 MAX_UNREAD_TOKENS = 1024  # An answer whose reader is further behind is paused.
+_MOST_UNREAD_LOGPROBS = 1 << 18  # Of all of a request's answers, alternatives included.
+_LEAST_UNREAD_TOKENS = 8
 
 # Between the seeds of one prompt's answers. With 1, requests with neighbouring seeds would share answers.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -51,6 +56,14 @@ def join_calls(entries: Iterable[common_pb2.ToolCall] | None) -> list[common_pb2
 
 
 @dataclass(frozen=True, eq=False)
+class SharedConstraints:
+    """A worker gets them once, for all the answers of a request."""
+
+    message: grammar_pb2.Constraints
+    id: int = field(default_factory=itertools.count(1).__next__)
+
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """What the answers to one prompt share."""
 
@@ -62,6 +75,7 @@ class Prompt:
     spellings: grammar_pb2.Spellings | None = None  # If it has a grammar, or logprobs of its own.
     is_cut: bool = False  # It may have lost tokens to `truncate_prompt_tokens`.
     named_stop_ids: frozenset[int] = frozenset()  # Those that are given as an answer's stop_reason.
+    constraints: SharedConstraints | None = None
 
     @property
     def token_bytes(self) -> Sequence[bytes] | None:
@@ -71,9 +85,10 @@ class Prompt:
 class Answer:
     """Its prompt, its seeds and `generated` are all that another worker and tokenizer need to go on with it."""
 
-    def __init__(self, generation: "Generation", prompt: Prompt, id: int, index: int, seed: int) -> None:
-        self.prompt, self.id, self.index = prompt, id, index
-        self.observation = generation.observation
+    def __init__(self, inbox: "_Inbox", prompt: Prompt, index: int, seed: int) -> None:
+        self.prompt, self.index = prompt, index
+        self.id = id = next(inbox.ids)
+        self.observation = inbox.observation
         self.rank = (prompt.work.priority, id)  # The lowest goes first.
         self.generated: list[int] = []  # As the workers sent them, which may be past a stop string.
         self.delivered = 0  # How many of them have their text.
@@ -82,16 +97,17 @@ class Answer:
         self.cached_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: Sequence[inference_pb2.TokenLogprobs] = ()  # Unspelled. Set before its first piece.
         self.block_hashes: list[bytes] = []
+        self.followers: list[Answer] = []  # The prompt's other answers, while they wait for this one to score it.
+        self.is_shown = False  # The client may have seen some of it.
 
         self.attempt = 0  # How many times it has been sent to a worker.
         self.fingerprint = ""  # The last of those workers'.
-        self.crashes = 0  # Of workers that held it, since it last proved harmless.
-        self.text_crashes = 0  # Likewise, of tokenizers that were reading it.
-        self.trial_from: int | None = None  # Its length when its worker began to run it alone.
+        self.suspicion = Suspicion()
+        self.text_crashes = 0  # Of tokenizers that were reading it, since it last proved harmless.
         self.heard_at = 0.0  # When its last token came.
         self.when_read: Callable[[Answer], None] | None = None  # Called once, when the reader has caught up.
 
-        self._inbox, self._counts_prompt = generation.inbox, index % generation.n == 0
+        self._inbox, self._is_first = inbox, index % inbox.n == 0
         self._seed = seed
         self._call_id_seed = secrets.randbits(64) if prompt.opening.HasField("parsing") else 0
 
@@ -103,14 +119,30 @@ class Answer:
     @property
     def prompt_usage(self) -> tuple[int, int]:
         """Tokens, and cached tokens. A prompt counts once, with its first answer."""
-        return (len(self.prompt.work.prompt_ids), self.cached_tokens) if self._counts_prompt else (0, 0)
+        return (len(self.prompt.work.prompt_ids), self.cached_tokens) if self._is_first else (0, 0)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.work.prompt_ids) + len(self.generated)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt.work.prompt_ids) + self.prompt.work.sampling.max_tokens
+
+    def start_over(self) -> "Answer":
+        """Put a new answer in its place. It has a new id, so that nothing still on its way is taken for its own."""
+        new = self._inbox.answers[self.index] = Answer(self._inbox, self.prompt, self.index, self._seed)
+        new.rank, new.suspicion = self.rank, self.suspicion
+        new.prompt_logprobs = () if self._is_first else self.prompt_logprobs
+        self._inbox.unread.pop(self, None)
+        return new
 
     def start_in(self, batch: worker_pb2.RequestBatch) -> worker_pb2.WorkRequest:
         request = batch.requests.add()
         request.CopyFrom(self.prompt.work)
         request.id, request.attempt, request.sampling.seed = self.id, self.attempt, self._seed
-        if self.generated:
-            request.generated_ids.extend(self.generated)
+        request.generated_ids.extend(self.generated)
+        if self.generated or not self._is_first:
             request.sampling.ClearField("prompt_logprobs")
         return request
 
@@ -133,7 +165,7 @@ class Answer:
         if (unread := self._inbox.unread.setdefault(self, piece)) is piece:
             return bool(piece.finish_reason)
         unread.extend(piece)
-        return bool(piece.finish_reason) or len(unread.token_ids) > MAX_UNREAD_TOKENS
+        return bool(piece.finish_reason) or len(unread.token_ids) > self._inbox.most_unread
 
     def fail(self, error: RequestError) -> None:
         """And its request with it."""
@@ -144,8 +176,13 @@ class Answer:
 
 @dataclass(slots=True)
 class _Inbox:
-    """Between a request's answers and its reader. They do not point at the request, so no cycle keeps its images."""
+    """Between a request's answers and its reader. Once it has ended, no cycle keeps its images."""
 
+    observation: Observation
+    ids: Iterator[int] = field(default_factory=itertools.count)
+    n: int = 1
+    answers: list[Answer] = field(default_factory=list)  # Emptied at the end.
+    most_unread: int = MAX_UNREAD_TOKENS
     unread: OrderedDict[Answer, Piece] = field(default_factory=OrderedDict)
     error: RequestError | None = None
     news: asyncio.Future[None] | None = None  # What the reader waits for. An Event costs more for each token.
@@ -158,11 +195,14 @@ class _Inbox:
 class Generation:
     """All the answers of one request, which have one reader."""
 
-    def __init__(self, observation: Observation) -> None:
-        self.observation, self.inbox = observation, _Inbox()
-        self.answers: list[Answer] = []  # `n` for each prompt in turn.
-        self.n = 1
+    def __init__(self, observation: Observation, claim: Claim) -> None:
+        self.observation, self.claim, self.inbox = observation, claim, _Inbox(observation)
+        self.answers = self.inbox.answers  # `n` for each prompt in turn.
         self._unfinished = 0
+
+    @property
+    def n(self) -> int:
+        return self.inbox.n
 
     @property
     def is_read(self) -> bool:
@@ -184,18 +224,26 @@ class Generation:
             reasoning_tokens=sum(answer.reasoning_tokens for answer in self.answers),
         )
 
-    def begin(self, prompts: Sequence[Prompt], n: int, ids: Iterator[int]) -> None:
-        """A prompt gets the answers that it would get alone. One that is given again gets further ones."""
-        self.n, earlier = n, Counter[tuple[int, ...]]()
+    def begin(self, prompts: Sequence[Prompt], n: int, ids: Iterator[int]) -> list[Answer]:
+        """Return the answers that can start. A prompt gets those that it would get alone, and if given again, more."""
+        self.inbox.n, self.inbox.ids, earlier = n, ids, Counter[tuple[int, ...]]()
         for prompt in prompts:
             tokens = tuple(prompt.work.prompt_ids) if len(prompts) > 1 else ()
             for turn in range(earlier[tokens], earlier[tokens] + n):
                 seed = (prompt.work.sampling.seed + turn * _SEED_STRIDE + 2**63) % 2**64 - 2**63
-                self.answers.append(Answer(self, prompt, next(ids), len(self.answers), seed))
+                self.answers.append(Answer(self.inbox, prompt, len(self.answers), seed))
             earlier[tokens] += n
         self._unfinished = len(self.answers)
+        if self.sampling.HasField("logprobs"):
+            share = _MOST_UNREAD_LOGPROBS // (len(self.answers) * (self.sampling.logprobs + 1))
+            self.inbox.most_unread = min(max(share, _LEAST_UNREAD_TOKENS), MAX_UNREAD_TOKENS)
+        if not self.sampling.HasField("prompt_logprobs"):
+            return self.answers
+        for first in self.answers[::n]:
+            first.followers = self.answers[first.index + 1 : first.index + n]
+        return self.answers[::n]
 
-    async def pieces(self) -> AsyncIterator[tuple[Answer, Piece]]:
+    async def pieces(self, are_shown: bool = True) -> AsyncIterator[tuple[Answer, Piece]]:
         """Each answer's last has a finish reason. A failure is raised after the pieces that came before it."""
         inbox, left_after_failure, loop = self.inbox, len(self.answers), asyncio.get_running_loop()
         while self._unfinished:
@@ -205,6 +253,7 @@ class Generation:
                 left_after_failure -= 1
             if inbox.unread:
                 answer, piece = both = inbox.unread.popitem(last=False)
+                answer.is_shown = are_shown
                 if resume := answer.when_read:
                     answer.when_read = None
                     resume(answer)
@@ -215,9 +264,11 @@ class Generation:
                 inbox.news = loop.create_future()
                 await inbox.news
 
-    def end(self, failure: Failure | None) -> None:
+    def end(self) -> None:
         """Call it once no answer can get another piece."""
         error, self.inbox.error = self.inbox.error, None
         self.inbox.unread.clear()
+        self.inbox.answers = []
         reasons = [answer.finish_reason for answer in self.answers]
-        self.observation.end(self.usage, reasons, error.failure if error else failure)
+        longest = max((answer.delivered for answer in self.answers), default=0)
+        self.observation.end(self.usage, reasons, longest, error)

@@ -1,6 +1,7 @@
 """The answers that wait for a worker."""
 
 import bisect
+import itertools
 from collections.abc import Container
 from operator import attrgetter
 
@@ -34,5 +35,7 @@ class AnswerQueue:
     def first(self, but_for: Container[str] = ()) -> Answer | None:
         return min((lane[0] for needs, lane in self.lanes.items() if needs not in but_for), key=_RANK, default=None)
 
-    def last_unstarted(self) -> Answer | None:
-        return self.lanes[""][-1] if "" in self.lanes else None
+    def least_urgent(self, than: int) -> Answer | None:
+        """Among those of a later priority, and of a request that no worker has had any part of."""
+        later = itertools.takewhile(lambda answer: answer.rank[0] > than, reversed(self.lanes.get("", [])))
+        return next((answer for answer in later if not answer.observation.is_placed), None)

@@ -12,12 +12,10 @@ from .answer_queue import AnswerQueue
 from .logprobs import spell
 from .meters import Meters
 from .placement import POLICIES
+from .suspects import acquit_if_further, judge_crash
 from .text_relay import TextRelay
 from .worker_link import WorkerLink
 
-_CRASHES_BEFORE_TRIAL = 2
-# A request that crashes workers does so at the same token each time. One that gets this much further alone is harmless.
-_TRIAL_TOKENS = 16
 _LONGEST_RETRY_AFTER = 30
 
 
@@ -45,19 +43,31 @@ class Dispatcher:
         return bool(self._able("")) and (self.text is None or bool(self.text.links))
 
     @property
+    def waiting(self) -> int:
+        return len(self.queue) + self.preparing
+
+    @property
     def given_up(self) -> bool:
         return self._absences.is_too_long("")
 
     def use(self, workers: list[WorkerLink]) -> None:
         """A leaving worker keeps the answers that no other could go on with: they may yet finish there."""
         self.workers = workers
-        self._absences.note_present({kind for worker in workers if worker.open for kind in ("", worker.fingerprint)})
+        self._absences.note_present({worker.fingerprint for worker in workers} | {"" for each in workers if each.open})
         for worker in workers:
             for answer in list(worker.answers.values()) if worker.leaving else ():
-                if self._able(answer.needs):
+                if any(each.open and each.context >= answer.max_length for each in self._able(answer.needs)):
                     worker.cancel(answer)
-                    self._requeue(answer, "drain")
+                    self._requeue(answer, "drain", worker.address)
+        if self._able(""):
+            self._start_orphans_over()
         self.on_credit()
+
+    def needs(self, leaving: WorkerLink) -> bool:
+        """Whether an answer that is queued or paused could go on nowhere else."""
+        kind = leaving.fingerprint
+        is_wanted = kind in self.queue.lanes or any(answer.needs == kind for answer in self.paused)
+        return is_wanted and leaving in self._able(kind)
 
     def fail_overdue(self) -> None:
         """Call it regularly."""
@@ -75,23 +85,21 @@ class Dispatcher:
         Room for one of its answers is enough, or a request with many would never find room.
         """
         room = self._settings.max_queued_requests + sum(worker.credit for worker in self._able(""))
-        if len(self.queue) + self.preparing >= room:
-            last = self.queue.last_unstarted()
-            if last is None or last.rank[0] <= priority or self.preparing >= room:
-                raise self._overloaded()
+        if self.waiting >= room and (self.preparing >= room or not self.queue.least_urgent(than=priority)):
+            raise self._overloaded()
 
     def submit(self, answer: Answer) -> None:
         self.queue.add(answer)
         self.on_credit()
-        last = self.queue.last_unstarted()
-        if len(self.queue) > self._settings.max_queued_requests and last and last.rank[0] > answer.rank[0]:
+        is_full = len(self.queue) > self._settings.max_queued_requests
+        if is_full and (last := self.queue.least_urgent(than=answer.rank[0])):
             self.fail(last, self._overloaded())
 
     def release(self, answer: Answer) -> None:
         """End an answer's work, wherever it has got to. It does no harm to do so twice."""
         self._withdraw(answer)
         self.paused.discard(answer)
-        answer.when_read = None
+        answer.when_read, answer.followers = None, []
         if self.text:
             self.text.drop(answer)
 
@@ -103,15 +111,22 @@ class Dispatcher:
         blocked: set[str] = set()
         while answer := self.queue.first(but_for=blocked):
             able = self._able(answer.needs)
-            if willing := [each for each in able if each.credit] or [each for each in able if each.yields_to(answer)]:
+            # It may have been admitted before a worker with a shorter context came.
+            fit = [each for each in able if each.context >= answer.max_length]
+            fit = fit or [each for each in able if each.context > answer.length]
+            if willing := [each for each in fit if each.credit] or [each for each in fit if each.yields_to(answer)]:
                 self.queue.discard(answer)
                 worker = self._choose(answer, willing)
-                worker.send(answer, _TRIAL_TOKENS if answer.crashes >= _CRASHES_BEFORE_TRIAL else 0)
+                worker.send(answer)
                 answer.observation.placed(worker.address)
+            elif able and not fit:
+                self.fail(answer, unavailable(f"no worker that is left has a context for {answer.length + 1} tokens"))
             else:
                 blocked.add(answer.needs)
 
     def on_tokens(self, answer: Answer, piece: Piece) -> None:
+        if answer.followers:
+            self._start_followers(answer)
         if self.text:
             return self.text.push(answer, piece)
         spell(piece.logprobs, None)
@@ -126,39 +141,51 @@ class Dispatcher:
             self.paused.add(answer)
             answer.when_read = self._resume
 
-    def on_worker_lost(self, answers: list[Answer], crashed: bool) -> None:
+    def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
+        guilty = judge_crash(answers) if crashed else []
         for answer in answers:
-            if crashed and not self._settle_trial(answer):
-                reason = "workers crashed three times on this request, the last time while it ran alone"
+            if answer in guilty:
+                reason = f"workers crashed {answer.suspicion.crashes} times on this request, at last while it ran alone"
                 self.fail(answer, RequestError("", reason, Failure.INTERNAL))
             else:
-                self._requeue(answer, "crash" if crashed else "drain")
-                answer.crashes += crashed
+                self._requeue(answer, "crash" if crashed else "drain", address)
 
     def _able(self, needs: str) -> list[WorkerLink]:
-        return [worker for worker in self.workers if worker.open and needs in ("", worker.fingerprint)]
+        """A leaving worker takes only what no other can."""
+        able = [worker for worker in self.workers if worker.open and needs in ("", worker.fingerprint)]
+        return able or [worker for worker in self.workers if worker.fingerprint == needs]
+
+    def _start_orphans_over(self) -> None:
+        """No worker can go on with these. Where the client has seen nothing, any can make another answer."""
+        for needs in [needs for needs in self.queue.lanes if not self._able(needs)]:
+            for answer in [answer for answer in self.queue.lanes[needs] if not answer.is_shown]:
+                self.release(answer)
+                answer.observation.started_over()
+                self.queue.add(answer.start_over())
+
+    def _start_followers(self, first: Answer) -> None:
+        followers, first.followers = first.followers, []
+        for answer in followers:
+            answer.prompt_logprobs, answer.fingerprint = first.prompt_logprobs, first.fingerprint
+            if answer.length < answer.max_length:
+                self.queue.add(answer)
+            else:  # Only the scores were asked for.
+                answer.deliver(Piece(finish_reason="length"))
+        self.on_credit()
 
     def _withdraw(self, answer: Answer) -> bool:
         return any(worker.cancel(answer) for worker in self.workers) or self.queue.discard(answer)
 
-    def _requeue(self, answer: Answer, cause: str) -> None:
-        self._settle_trial(answer)
-        answer.observation.moved(cause)
+    def _requeue(self, answer: Answer, cause: str, worker: str) -> None:
+        acquit_if_further(answer)
+        answer.suspicion.is_on_trial = False
+        answer.observation.moved(cause, worker)
         self.queue.add(answer)
 
     def _resume(self, answer: Answer) -> None:
         self.paused.discard(answer)
-        self._requeue(answer, "slow_reader")
+        self._requeue(answer, "slow_reader", "")
         self.on_credit()
-
-    def _settle_trial(self, answer: Answer) -> bool:
-        """Clear an answer that has passed its trial. False: it was in the middle of one."""
-        start, answer.trial_from = answer.trial_from, None
-        if start is not None:
-            if len(answer.generated) < start + _TRIAL_TOKENS:
-                return False
-            answer.crashes = 0
-        return True
 
     def _overloaded(self) -> RequestError:
         """The time to retry is how long the queue's first has waited, which is about how long the queue is."""

@@ -83,6 +83,10 @@ class Fleet:
                 "on with the other's answers.",
                 "warning",
             )
+        if len(lengths := {each.model.max_model_len for each in (info, *(link.info for link in others))}) > 1:
+            self._reporter.notice(
+                f"The workers' contexts range from {min(lengths)} to {max(lengths)} tokens, so requests get the least."
+            )
         if (model := self.models.get(names[0])) is None:
             model = self.models[names[0]] = Dispatcher(info, self._settings)
         if not others:

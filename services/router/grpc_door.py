@@ -11,7 +11,8 @@ from ..protocol import inference_pb2 as api
 from .answer import Answer, Piece, join_calls
 from .grpc_parsing import parse
 from .inference import Inference
-from .logprobs import spell
+from .logprobs import spelled
+from .observation import id_in_headers
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -27,7 +28,7 @@ _CODES = {
     Failure.INTERNAL: grpc.StatusCode.INTERNAL,
 }
 # A slow reader's pieces are joined. Cut them again, to stay far below the 4 MiB that clients take by default.
-_TOKENS_PER_MESSAGE = 512
+_TOKENS_PER_MESSAGE, _LOGPROBS_PER_MESSAGE = 512, 512 * 21
 
 
 class InferenceService:
@@ -41,8 +42,7 @@ class InferenceService:
 
     async def Generate(self, request: api.GenerateRequest, context: Context) -> None:
         """gRPC cancels it at the call's deadline."""
-        headers = {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
-        async with self._inference.generate([request], headers) as generation:
+        async with self._inference.generate([request], _headers(context)) as generation:
             async for answer, piece in generation.pieces():
                 for response in _responses(answer, piece):
                     if response.finish_reason and generation.is_read:
@@ -65,9 +65,14 @@ class InferenceService:
         serve, kind = getattr(self, method.name), getattr(api, method.input_type.name)
 
         async def handle(wire: bytes, context: Context) -> Any:
+            is_observed = False
             try:
-                return await serve(parse(kind, wire), context)
+                request = parse(kind, wire)
+                is_observed = method.server_streaming
+                return await serve(request, context)
             except RequestError as error:
+                if not is_observed:
+                    self._inference.log_refusal(id_in_headers(_headers(context)) or "-", method.name, error)
                 await _abort(context, error)
 
         shape = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
@@ -90,14 +95,20 @@ class KeyCheck(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)  # This shape suits a call of any other, and reads nothing.
 
 
+def _headers(context: Context) -> dict[str, str]:
+    return {key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)}
+
+
 def _responses(answer: Answer, piece: Piece) -> Iterator[api.GenerateResponse]:
+    sampling = answer.prompt.work.sampling
+    most = min(_TOKENS_PER_MESSAGE, _LOGPROBS_PER_MESSAGE // (1 + max(sampling.logprobs, sampling.prompt_logprobs)))
     if scores := answer.prompt_logprobs:
         answer.prompt_logprobs = ()
-        for start in range(0, len(scores), _TOKENS_PER_MESSAGE):
-            spell(entries := scores[start : start + _TOKENS_PER_MESSAGE], answer.prompt.token_bytes)
+        for start in range(0, len(scores), most):
+            entries = spelled(scores[start : start + most], answer.prompt.token_bytes)
             yield api.GenerateResponse(index=answer.index, prompt_logprobs=entries)
-    for start in range(0, len(piece.token_ids) or 1, _TOKENS_PER_MESSAGE):
-        part = slice(start, start + _TOKENS_PER_MESSAGE)
+    for start in range(0, len(piece.token_ids) or 1, most):
+        part = slice(start, start + most)
         response = api.GenerateResponse(token_ids=piece.token_ids[part], logprobs=piece.logprobs[part])
         response.index = answer.index
         if part.stop >= len(piece.token_ids):

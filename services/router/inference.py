@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import itertools
 import random
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from ..common import request_limits as limits
 from ..common.errors import Failure, RequestError, unavailable
 from ..common.settings import RouterSettings
 from ..protocol import inference_pb2, tokenizer_pb2
-from .answer import Generation
+from .answer import Generation, Prompt
 from .checks import check_input, check_request
-from .dispatcher import Dispatcher
 from .fleet import Fleet
 from .media.images import Images
 from .media.memory import Claim, Memory
@@ -22,6 +21,7 @@ from .preparation import Preparation
 from .status import describe_fleet
 
 _SHUTTING_DOWN = "this router is shutting down"
+_BYTES_AN_ANSWER, _BYTES_A_TOKEN = 2048, 4
 
 
 class Inference:
@@ -29,6 +29,7 @@ class Inference:
         self.memory = Memory(limits.MAX_HELD_BYTES)
         self._fleet, self._observer, self._images = fleet, observer, Images(settings, self.memory)
         self._obeys_priority = settings.scheduling_policy == "priority"
+        self._text_calls, self._most_text_calls = 0, settings.max_queued_requests
         self._ids = itertools.count(1)
         self._seeds = random.SystemRandom() if settings.seed is None else random.Random(str(settings.seed))
         self._live: set[Generation] = set()  # One has no answers while it is being prepared.
@@ -63,6 +64,9 @@ class Inference:
         """For a request that a door turned away by itself."""
         self._observer.failures[error.failure.name.lower()] += 1
 
+    def log_refusal(self, id: str, call: str, error: RequestError) -> None:
+        self._observer.log_refusal(id, call, error)
+
     def status(self) -> inference_pb2.GetStatusResponse:
         return describe_fleet(self._fleet, self.ready)
 
@@ -78,9 +82,10 @@ class Inference:
         model = self._find(request.model)
         check_input(request, ("prompt", "messages"))
         model.text("Tokenize")
-        asking = tokenizer_pb2.EncodeRequest(input=request, max_tokens=model.tokenize_limit, only_ids=True)
-        async with self._images.loaded(asking.input.messages, model.max_images):
-            return list((await model.encode(asking)).token_ids)
+        with self._admitted(_held_bytes(request)):
+            asking = tokenizer_pb2.EncodeRequest(input=request, max_tokens=model.tokenize_limit, only_ids=True)
+            async with self._images.loaded(asking.input.messages, model.max_images):
+                return list((await model.encode(asking)).token_ids)
 
     def check_text(self, name: str, field: str) -> None:
         """Refuse a field that needs a tokenizer, if there is none."""
@@ -94,7 +99,8 @@ class Inference:
         text = model.text("Detokenize")
         limits.check_count("token_ids", request.token_ids, model.tokenize_limit)
         limits.check_token_ids("token_ids", request.token_ids, model.vocab_size)
-        return str((await text.call("Decode", request)).text)
+        with self._admitted(2 * _BYTES_A_TOKEN * len(request.token_ids)):
+            return str((await text.call("Decode", request)).text)
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -110,31 +116,44 @@ class Inference:
         All are served, or none: a bad one raises on entry. Leaving, for whatever reason, ends the answers' work, and so
         do `seconds`.
         """
-        generation = Generation(Observation(self._observer, bool(requests[0].messages), headers, own_id))
-        loop, timer, failure, claim = asyncio.get_running_loop(), None, None, Claim(self.memory)
+        observation = Observation(self._observer, bool(requests[0].messages), headers, own_id)
+        generation, loop, timer = Generation(observation, Claim(self.memory)), asyncio.get_running_loop(), None
         deadline = None if seconds is None else loop.time() + seconds
         self._live.add(generation)
         try:
-            dispatcher = await self._admit(requests, generation, claim, default_max_tokens, deadline)
-            generation.observation.queued(generation.sampling)
-            for answer in generation.answers:
-                dispatcher.submit(answer)
+            await self._admit(requests, generation, default_max_tokens, deadline)
             if deadline is not None:
                 timer = loop.call_at(deadline, self._fail, generation, _too_late())
             yield generation
         except RequestError as error:
-            failure = error.failure
+            generation.inbox.error = generation.inbox.error or RequestError(error.field, error.reason, error.failure)
             raise
         finally:
             if timer:
                 timer.cancel()
             for answer in generation.answers:
                 self._fleet.models[answer.prompt.model].release(answer)
-            claim.release()
-            generation.end(failure)
+            generation.claim.release()
+            generation.end()
             self._live.remove(generation)
             if self._closing and not self._live:
                 self._closed.set()
+
+    @contextlib.contextmanager
+    def _admitted(self, size: int) -> Iterator[None]:
+        """For a call that needs only a tokenizer. Such calls have a queue of their own, of the same length."""
+        if self._closing:
+            raise unavailable(_SHUTTING_DOWN)
+        if self._text_calls >= self._most_text_calls:
+            reason = f"{self._most_text_calls} calls already wait for a tokenizer; try again in 1 s"
+            raise RequestError("", reason, Failure.OVERLOADED, retry_after=1)
+        (claim := Claim(self.memory)).grow(size)
+        self._text_calls += 1
+        try:
+            yield
+        finally:
+            self._text_calls -= 1
+            claim.release()
 
     def _find(self, name: str) -> Model:
         return Model.of(self._fleet.find(name))
@@ -147,10 +166,9 @@ class Inference:
         self,
         requests: Sequence[inference_pb2.GenerateRequest],
         generation: Generation,
-        claim: Claim,
         default_max_tokens: int | None,
         deadline: float | None,
-    ) -> Dispatcher:
+    ) -> None:
         if self._closing:
             raise unavailable(_SHUTTING_DOWN)
         first, observation = requests[0], generation.observation
@@ -160,7 +178,8 @@ class Inference:
         observation.is_for(dispatcher.name, dispatcher.meters)
         dispatcher.check_room(first.priority)
         model = Model.of(dispatcher)
-        n = check_request(requests, model)
+        n, claim = check_request(requests, model), generation.claim
+        claim.grow(sum(map(_held_bytes, requests)) + _BYTES_AN_ANSWER * n * len(requests))
         # Before any wait, so that they go by the order of arrival.
         seeds = [self._seeds.getrandbits(63) for _ in requests]
         preparation = Preparation(first, n, model, self._images, claim, observation.traceparent, default_max_tokens)
@@ -168,14 +187,25 @@ class Inference:
         self._preparing.add(limit := asyncio.timeout_at(deadline))
         try:
             async with limit:
-                prompts = [await preparation.prompt(each, seed) for each, seed in zip(requests, seeds, strict=True)]
+                prompts: list[Prompt] = []
+                for each, seed in zip(requests, seeds, strict=True):
+                    if prompts:  # Those of token ids wait for nothing, and a thousand would hold up the streams.
+                        await asyncio.sleep(0)
+                    prompts.append(await preparation.prompt(each, seed))
         except TimeoutError:
             raise (unavailable(_SHUTTING_DOWN) if self._cut_off else _too_late()) from None
         finally:
             self._preparing.discard(limit)
             dispatcher.preparing -= n * len(requests)
-        generation.begin(prompts, n, self._ids)
-        return dispatcher
+        ready = generation.begin(prompts, n, self._ids)
+        observation.queued(generation.sampling)
+        for answer in ready:
+            dispatcher.submit(answer)
+
+
+def _held_bytes(request: inference_pb2.GenerateRequest | inference_pb2.TokenizeRequest) -> int:
+    """Its door holds it until it is answered, and a tokenizer is sent a copy."""
+    return 2 * request.ByteSize()
 
 
 def _too_late() -> RequestError:

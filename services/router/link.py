@@ -45,6 +45,7 @@ class Link(ABC):
         self.connected = False
         self.leaving = False  # It takes no more work, and the stream is closed once it holds none.
         self.problem = ""  # Why it cannot be used, as last reported.
+        self.absence = ""  # Once it has been connected, and is not: "drained" or "restarting".
         self.answers: dict[int, Answer] = {}
         self._context = context
         self._channel = open_channel(address, name, context.identity, context.hang_timeout)
@@ -113,8 +114,12 @@ class Link(ABC):
         checks = "its certificate and ours" if self._context.identity else "that it asks for no certificate"
         why = f"no gRPC service answers there; check the address, that it is running, and {checks}"
         silence = asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, self.complain, why)
+        if self.absence:  # It has answered before, so its address and the certificates are right.
+            silence.cancel()
         try:
+            is_back = self.absence and self._channel.get_state() is not grpc.ChannelConnectivity.READY
             await self._channel.channel_ready()
+            self.absence = "restarting" if is_back else self.absence
         finally:
             silence.cancel()
 
@@ -135,7 +140,7 @@ class Link(ABC):
         return frame
 
     def _established(self) -> None:
-        self.connected = True
+        self.connected, self.absence = True, ""
         self._context.on_change()
 
     def _leave(self) -> None:
@@ -147,9 +152,10 @@ class Link(ABC):
     def _broke(self, error: BaseException) -> None:
         why, left = self._explain(error), self.leaving
         if left:
-            self.problem = _LOST  # Which needs no more words.
-        else:
+            self.problem, self.absence = _LOST, "drained"  # Which needs no more words.
+        elif not (self.absence and why == _LOST):
             self.complain(why)
+            self.absence = "restarting" if self.connected else ""
         self.connected = self.leaving = False
         self._abandon(crashed=not left)
         self._context.on_change()

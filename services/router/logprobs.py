@@ -1,12 +1,20 @@
 """Log probabilities come from a worker with token ids only."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..protocol.inference_pb2 import Logprob, TokenLogprobs
 
 
 def each_logprob(entries: Iterable[TokenLogprobs]) -> list[Logprob]:
     return [logprob for entry in entries for logprob in (entry.chosen, *entry.top)]
+
+
+def spelled(entries: Iterable[TokenLogprobs], token_bytes: Sequence[bytes] | None) -> Iterator[TokenLogprobs]:
+    """Copies, one at a time. Those that they are made from are shared, and stay small."""
+    for entry in entries:
+        spell([own := copy.copy(entry)], token_bytes)
+        yield own
 
 
 def spell(entries: Iterable[TokenLogprobs], token_bytes: Mapping[int, bytes] | Sequence[bytes] | None) -> None:

@@ -31,6 +31,8 @@ class Meters:
         self.between_tokens, self.per_token = Histogram(_STEP_SECONDS), Histogram(_STEP_SECONDS)
         self.first_token, self.whole_request = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
         self.queue_time, self.decode_time = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
+        self.prefill_time, self.inference_time = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
+        self.longest_answer = Histogram(_TOKENS)
         self.prompt_length, self.answer_length = Histogram(_TOKENS), Histogram(_TOKENS)
 
     def count_load(self, before: WorkerLoad, now: WorkerLoad) -> None:

@@ -31,6 +31,10 @@ class Model:
         return cls(dispatcher, worker, vocab_size, eos_ids, max_images, tokenizer.eos_token_ids or eos_ids)
 
     @property
+    def max_model_len(self) -> int:
+        return min(worker.model.max_model_len for worker in self._workers)
+
+    @property
     def max_logprobs(self) -> int:
         return min(map(limits.max_logprobs_of, self._workers))
 
@@ -41,17 +45,17 @@ class Model:
 
     @property
     def _workers(self) -> list[worker_pb2.WorkerInfo]:
-        """Their limits may differ, as during a rollout. A request must suit whichever gets it."""
+        """Their limits may differ, by their free memory or during a rollout. A request must suit whichever gets it."""
         return [link.info for link in self.dispatcher.workers if link.open] or [self.worker]
 
     @property
     def tokenize_limit(self) -> int:
-        return max(limits.MAX_TOKENIZE_TOKENS, self.worker.model.max_model_len)
+        return max(limits.MAX_TOKENIZE_TOKENS, self.max_model_len)
 
     def describe(self) -> inference_pb2.GetModelInfoResponse:
         info = inference_pb2.GetModelInfoResponse()
         info.CopyFrom(self.worker.model)
-        info.vocab_size = self.vocab_size
+        info.vocab_size, info.max_model_len = self.vocab_size, self.max_model_len
         return info
 
     def text(self, name: str, what: str = "it") -> TextRelay:

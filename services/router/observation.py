@@ -1,11 +1,12 @@
-"""What is noted of one request, for the metrics, its trace and the log. Only its id can be the client's text."""
+"""What is noted of one request, for the metrics, its trace and the log. Of the client's text, only its id is."""
 
+import re
 import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..common.errors import Failure
+from ..common.errors import Failure, RequestError
 from ..common.reporter import Reporter
 from ..common.request_limits import MAX_REQUEST_ID_LENGTH
 from ..common.tracing import Tracer
@@ -14,6 +15,7 @@ from .meters import Meters
 
 REQUEST_ID_HEADER = "x-request-id"
 
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*(?:\1|$)""")
 _TRACED_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
 
 
@@ -23,12 +25,24 @@ def id_in_headers(headers: Mapping[str, str]) -> str:
     return given if given.isascii() and given.isprintable() and len(given) <= MAX_REQUEST_ID_LENGTH else ""
 
 
+def _for_the_log(error: RequestError) -> str:
+    """A reason may hold the client's text: between quotes, or in another library's words after a colon."""
+    reason = _QUOTED.sub("…", error.reason).partition(": ")[0]
+    return f"{error.field}: {reason}" if error.field else reason
+
+
 class Observer:
     """What all of a router's observations share."""
 
     def __init__(self, tracer: Tracer, log: Reporter | None) -> None:
         self.tracer, self.log = tracer, log
         self.failures = Counter({failure.name.lower(): 0 for failure in Failure})
+
+    def log_refusal(self, id: str, call: str, error: RequestError) -> None:
+        """For a call that has no observation of its own."""
+        if self.log:
+            outcome, reason = error.failure.name.lower(), _for_the_log(error)
+            self.log.log("info", f"{id}: {outcome} for {call}: {reason}", id=id, outcome=outcome, reason=reason)
 
 
 class Observation:
@@ -40,8 +54,13 @@ class Observation:
         self.traceparent = self._span.traceparent
         self._model, self._meters = "", _UNCLAIMED
         self._sampling = common_pb2.Sampling()
-        self._first_token_at = 0.0
+        self._placed_at = self._first_token_at = 0.0
         self._placements = 0
+        self._workers: dict[str, None] = {}  # In order.
+
+    @property
+    def is_placed(self) -> bool:
+        return self._placements > 0
 
     def is_for(self, model: str, meters: Meters) -> None:
         self._model, self._meters = model, meters
@@ -52,13 +71,23 @@ class Observation:
 
     def placed(self, worker: str) -> None:
         if not self._placements:
-            self._meters.queue_time.observe(time.monotonic() - self._queued_at)
+            self._placed_at = time.monotonic()
+            self._meters.queue_time.observe(self._placed_at - self._queued_at)
         self._placements += 1
+        self._workers[worker] = None
         self._span.event("placed", {"tokenyard.worker": worker})
 
-    def moved(self, cause: str) -> None:
+    def moved(self, cause: str, worker: str) -> None:
+        """`worker` is the one that it left, if that was the cause."""
         self._meters.moved[cause] += 1
-        self._span.event("moved", {"tokenyard.cause": cause})
+        self._span.event("moved", {"tokenyard.cause": cause} | ({"tokenyard.worker": worker} if worker else {}))
+        if worker and (log := self._observer.log):
+            log.log("info", f"{self.id}: moved off {worker} by a {cause}", id=self.id, cause=cause, worker=worker)
+
+    def started_over(self) -> None:
+        self._span.event("started over")
+        if log := self._observer.log:
+            log.log("info", f"{self.id}: starts over, since no worker with its fingerprint is left", id=self.id)
 
     def first_token(self, prompt_tokens: int, cached_tokens: int) -> None:
         """Of each of its answers."""
@@ -69,16 +98,21 @@ class Observation:
             self._meters.first_token.observe(self._first_token_at - self.arrived_at)
             self._span.event("first token")
 
-    def end(self, usage: inference_pb2.Usage, finish_reasons: Sequence[str], failure: Failure | None) -> None:
+    def end(
+        self, usage: inference_pb2.Usage, finish_reasons: Sequence[str], longest: int, failure: RequestError | None
+    ) -> None:
         """It has a reason for each answer. Where one is empty and nothing failed, the client has left."""
         now, meters = time.monotonic(), self._meters
-        error = failure.name.lower() if failure else ""
+        error = failure.failure.name.lower() if failure else ""
         is_whole = not error and bool(finish_reasons) and all(finish_reasons)
         outcome = error or (finish_reasons[0] if is_whole else "abort")
         (self._observer.failures if error else meters.finished)[outcome] += 1
         if is_whole:
             meters.whole_request.observe(now - self.arrived_at)
             meters.decode_time.observe(now - self._first_token_at)
+            meters.prefill_time.observe(self._first_token_at - self._placed_at)
+            meters.inference_time.observe(now - self._placed_at)
+            meters.longest_answer.observe(longest)
             meters.prompt_length.observe(usage.prompt_tokens)
             meters.answer_length.observe(usage.completion_tokens)
             if (length := usage.completion_tokens / len(finish_reasons)) > 1:
@@ -87,7 +121,7 @@ class Observation:
             attributes = self._attributes(usage, list(finish_reasons) if is_whole else [outcome])
             self._span.end(attributes, error, f"{self._operation} {self._model}".strip())
         if self._observer.log:
-            self._log(self._observer.log, usage, outcome, now)
+            self._log(self._observer.log, usage, outcome, _for_the_log(failure) if failure else "", now)
 
     def _attributes(self, usage: inference_pb2.Usage, outcomes: list[str]) -> dict[str, object]:
         attributes: dict[str, object] = {"operation.name": self._operation, "provider.name": "tokenyard"}
@@ -105,14 +139,19 @@ class Observation:
             }
         return {f"gen_ai.{name}": value for name, value in attributes.items()}
 
-    def _log(self, log: Reporter, usage: inference_pb2.Usage, outcome: str, now: float) -> None:
+    def _log(self, log: Reporter, usage: inference_pb2.Usage, outcome: str, reason: str, now: float) -> None:
         seconds = round(now - self.arrived_at, 4)
+        line = (
+            f"{self.id}: {outcome} after {usage.prompt_tokens} + {usage.completion_tokens} tokens and {seconds:.3f} s"
+        )
         log.log(
             "info",
-            f"{self.id}: {outcome} after {usage.prompt_tokens} + {usage.completion_tokens} tokens and {seconds:.3f} s",
+            line + f", on {' and '.join(self._workers)}" * bool(self._workers) + f": {reason}" * bool(reason),
             id=self.id,
             model=self._model,
             outcome=outcome,
+            reason=reason or None,
+            workers=list(self._workers),
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             completion_tokens=usage.completion_tokens,

@@ -5,22 +5,18 @@ from ..common.block_hashes import hash_salt
 from ..common.chats import starts_a_turn
 from ..common.constraints import needs_spellings
 from ..common.errors import RequestError
-from ..protocol import common_pb2, tokenizer_pb2, worker_pb2
+from ..protocol import common_pb2, grammar_pb2, tokenizer_pb2, worker_pb2
 from ..protocol.inference_pb2 import GenerateRequest
-from .answer import Prompt
+from .answer import Prompt, SharedConstraints
 from .checks import has_thinking_budget, is_structured, skips_special_tokens
 from .media.images import Images
 from .media.memory import Claim
 from .model import Model
 
-_TEXT_FIELDS = (
-    "stop",
-    "skip_special_tokens",
-    "include_stop_str_in_output",
-    "bad_words",
-    "structured_output",
-    "thinking_token_budget",
-)
+_TEXT_FIELDS = ("stop", "skip_special_tokens", "include_stop_str_in_output")
+_CONSTRAINT_FIELDS = ("bad_words", "structured_output", "thinking_token_budget")
+_MOST_ALLOWED_IDS_A_CHOICE = 64
+_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 4, 64
 _NO_SEED = -1  # As in vLLM and llama.cpp, whose clients send it to get a new answer each time.
 _PROMPT_TAIL = 16  # Tokens: more than a character's bytes and a template's run of special tokens.
 
@@ -40,7 +36,7 @@ class Preparation:
     ) -> None:
         self._settings, self._n = settings, n
         self._model, self._images, self._claim, self._traceparent = model, images, claim, traceparent
-        self._context = model.worker.model.max_model_len
+        self._context = model.max_model_len
         if cap := model.max_new_tokens:
             for name in ("max_tokens", "min_tokens"):
                 if getattr(settings.sampling, name) > cap:
@@ -49,6 +45,12 @@ class Preparation:
         self._default_max_tokens = min(filter(None, defaults), default=0)
         self._first: tokenizer_pb2.EncodeResponse | None = None  # Its constraints and its parsing hold for all.
         self._prompt_logprobs = 0
+        self._shared: dict[bool, SharedConstraints] = {}  # By whether the prompt opens the reasoning.
+        self._sampling = common_pb2.Sampling()  # Without what only a tokenizer reads, or a worker reads once.
+        self._sampling.CopyFrom(settings.sampling)
+        self._has_long_allowed_list = len(settings.sampling.allowed_token_ids) > _MOST_ALLOWED_IDS_A_CHOICE
+        for name in (*_CONSTRAINT_FIELDS, *["allowed_token_ids"] * self._has_long_allowed_list):
+            self._sampling.ClearField(name)
 
     async def prompt(self, request: GenerateRequest, seed: int) -> Prompt:
         """Only its prompt is read. `seed` is for a request that has none."""
@@ -61,8 +63,9 @@ class Preparation:
         limits.check_token_ids(field, ids, model.vocab_size)
         if is_scored := asked.HasField("prompt_logprobs"):
             self._count_prompt_logprobs(self._n * len(ids) * (asked.prompt_logprobs + 1))
+            self._claim.grow(_BYTES_A_LOGPROB * len(ids) * (asked.prompt_logprobs + 1))
 
-        sampling = self._settle(asked, self._context - len(ids), seed)
+        sampling = self._settle(self._sampling, self._context - len(ids), seed)
         opening = tokenizer_pb2.OpenAnswer(
             prompt_tail=ids[-_PROMPT_TAIL:],
             stop=sampling.stop,
@@ -83,17 +86,33 @@ class Preparation:
             priority=self._settings.priority,
             cache_salt=hash_salt(self._settings.cache_salt),
             traceparent=self._traceparent,
-            constraints=first.constraints if first.HasField("constraints") else None,
             image_places=encoded.image_places,
         )
-        if encoded.constraints.HasField("thinking_budget"):  # One prompt may open the reasoning, and the next not.
-            work.constraints.thinking_budget.CopyFrom(encoded.constraints.thinking_budget)
+        self._claim.grow(_BYTES_A_TOKEN * len(ids) + 2 * (opening.ByteSize() + sampling.ByteSize()))
+        shared = self._constraints(first.constraints, encoded.constraints)
         text = model.dispatcher.text
         images = {image.hash: self._claim.keep(image.hash, image.SerializeToString) for image in encoded.images}
-        spellings = await text.spellings() if text and (is_scored or needs_spellings(work.constraints)) else None
+        spellings = (
+            await text.spellings() if text and (is_scored or (shared and needs_spellings(shared.message))) else None
+        )
         rules = text.text_rules if text else ""
         named = frozenset(sampling.stop_token_ids).difference(model.usual_end_ids)
-        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, len(ids) == kept, named)
+        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, len(ids) == kept, named, shared)
+
+    def _constraints(self, first: grammar_pb2.Constraints, own: grammar_pb2.Constraints) -> SharedConstraints | None:
+        """Only the thinking budget can differ from the first prompt's."""
+        if (is_open := own.thinking_budget.markers.is_open) not in self._shared:
+            message = grammar_pb2.Constraints()
+            message.CopyFrom(first)
+            if own.HasField("thinking_budget"):
+                message.thinking_budget.CopyFrom(own.thinking_budget)
+            if self._has_long_allowed_list:
+                message.allowed_token_ids.extend(self._settings.sampling.allowed_token_ids)
+            if not (size := message.ByteSize()):
+                return None
+            self._claim.grow(2 * _BYTES_A_TOKEN * size)
+            self._shared[is_open] = SharedConstraints(message)
+        return self._shared[is_open]
 
     def _kept_tokens(self) -> int:
         """0 for all."""
@@ -129,7 +148,7 @@ class Preparation:
                 asking.input.chat.CopyFrom(request.chat)
             if self._settings.HasField("add_special_tokens"):
                 asking.input.add_special_tokens = self._settings.add_special_tokens
-        async with self._images.loaded(asking.input.messages, self._model.max_images, self._claim):
+        async with self._images.loaded(asking.input.messages, self._model.max_images):
             return await self._model.encode(asking)
 
     def _settle(self, asked: common_pb2.Sampling, room: int, seed: int) -> common_pb2.Sampling:

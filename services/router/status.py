@@ -11,7 +11,7 @@ def describe_fleet(fleet: Fleet, ready: bool) -> api.GetStatusResponse:
         status.models.add(
             names=model.info.model.names,
             ready=model.ready,
-            queued=len(model.queue),
+            queued=model.waiting,
             paused=len(model.paused),
             prompt_tokens=model.meters.prompt_tokens,
             cached_tokens=model.meters.cached_tokens,
@@ -21,7 +21,9 @@ def describe_fleet(fleet: Fleet, ready: bool) -> api.GetStatusResponse:
         peer = _describe(worker, [model.name for model in models if worker in model.workers])
         if worker.connected:
             peer.fingerprint, peer.cached_blocks = worker.fingerprint, len(worker.cached)
+            peer.source, peer.weights, peer.max_model_len = worker.info.source, worker.info.weights, worker.context
             peer.load.CopyFrom(worker.load)
+            peer.load.waiting = worker.waiting  # A worker reports new requests only after a step, which may be long.
         status.workers.append(peer)
     for _, link in sorted(fleet.tokenizers.links.items()):
         status.tokenizers.append(
@@ -35,6 +37,7 @@ def describe_fleet(fleet: Fleet, ready: bool) -> api.GetStatusResponse:
 
 def _describe(link: Link, models: list[str]) -> api.PeerStatus:
     state = "leaving" if link.leaving else "unusable" if link.problem else "ready" if link.connected else "connecting"
+    problem = "" if link.absence == "drained" else link.problem
     return api.PeerStatus(
-        address=link.address, state=state, problem=link.problem, models=models, answers=len(link.answers)
+        address=link.address, state=link.absence or state, problem=problem, models=models, answers=len(link.answers)
     )

@@ -13,9 +13,10 @@ from ..common.constraints import needs_spellings
 from ..common.errors import Failure, RequestError
 from ..common.units import ceil_div
 from ..protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
-from .answer import Answer, Piece
+from .answer import Answer, Piece, SharedConstraints
 from .link import CONNECTION_CODES, Link, LinkContext
 from .meters import Meters
+from .suspects import TRIAL_TOKENS
 
 _SENDINGS = itertools.count(1)
 
@@ -27,7 +28,9 @@ class WorkerListener(Protocol):
 
     def on_credit(self) -> None: ...
 
-    def on_worker_lost(self, answers: list[Answer], crashed: bool) -> None: ...
+    def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None: ...
+
+    def needs(self, leaving: "WorkerLink") -> bool: ...
 
     def fail(self, answer: Answer, error: RequestError) -> None: ...
 
@@ -46,7 +49,7 @@ class WorkerLink(Link):
     def __init__(self, address: str, name: str, context: LinkContext, admit: Admit) -> None:
         super().__init__(address, name, context)
         self.info = worker_pb2.WorkerInfo()
-        self.fingerprint, self.block_size, self.last_chosen = "", 0, 0
+        self.fingerprint, self.block_size, self.context, self.last_chosen = "", 0, 0, 0
         self._admit = admit
         self._put_image: Any = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized ones.
         self._reset()
@@ -68,18 +71,21 @@ class WorkerLink(Link):
         """Whether it may be sent without credit, being more urgent than one that the worker holds."""
         return self._yields_below is not None and answer.rank[0] < self._yields_below and not self._unseen
 
-    def send(self, answer: Answer, trial_tokens: int) -> None:
+    def send(self, answer: Answer) -> None:
         """All that are sent before the event loop's next turn travel in one batch."""
-        cost = ceil_div(len(answer.prompt.work.prompt_ids) + len(answer.generated), self.block_size)
+        cost = ceil_div(answer.length, self.block_size)
         self._unseen.append(cost)
         self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
         self.answers[answer.id], self.last_chosen = answer, next(_SENDINGS)
         request = answer.start_in(self._outgoing)
-        request.trial_tokens = trial_tokens
-        spellings = answer.prompt.spellings
-        if spellings and spellings is not self._spellings and needs_spellings(request.constraints):
-            self._outgoing.spellings.CopyFrom(spellings)
-            self._spellings = spellings
+        if group := answer.suspicion.group:
+            request.trial_tokens, request.trial_group = TRIAL_TOKENS, group
+        if answer.max_length > self.context:
+            sampling = request.sampling
+            sampling.max_tokens = self.context - len(request.prompt_ids)
+            sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
+        if shared := answer.prompt.constraints:
+            self._constrain(request, shared, answer.prompt.spellings)
         answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
         self._cancelled.discard(answer.id)  # That would end this attempt, which ends the earlier one by itself.
         self._wake.set()
@@ -92,12 +98,42 @@ class WorkerLink(Link):
         self._wake.set()
         return True
 
+    def _constrain(
+        self, request: worker_pb2.WorkRequest, shared: SharedConstraints, spellings: grammar_pb2.Spellings | None
+    ) -> None:
+        if not self.info.shares_constraints:
+            request.constraints.CopyFrom(shared.message)
+            request.sampling.allowed_token_ids.extend(shared.message.allowed_token_ids)
+        else:
+            request.constraints_id = shared.id
+            if shared.id not in self._shared:
+                self._shared.add(shared.id)
+                self._outgoing.constraints[shared.id].CopyFrom(shared.message)
+        if spellings and spellings is not self._spellings and needs_spellings(shared.message):
+            self._outgoing.spellings.CopyFrom(spellings)
+            self._spellings = spellings
+
+    def _beat(self) -> None:
+        if not (self.leaving and self.listener and self.listener.needs(self)):
+            super()._beat()
+        if self._shared:
+            self._release_constraints()
+
+    def _release_constraints(self) -> None:
+        in_use = {shared.id for answer in self.answers.values() if (shared := answer.prompt.constraints)}
+        for unused in self._shared - in_use:
+            self._shared.remove(unused)
+            self._outgoing.constraints.pop(unused, None)
+            self._outgoing.released_constraints.append(unused)
+            self._wake.set()
+
     def _reset(self) -> None:
         self.listener: WorkerListener | None = None
         self.load = inference_pb2.WorkerLoad()
         self.cached: set[int] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
         self._spellings = None
+        self._shared: set[int] = set()  # The ids of the constraints that the worker holds.
         self._wanted: dict[bytes, None] = {}  # The hashes of the images to send, in order.
         self._wants = asyncio.Event()
         self._sent = self._sequences = self._blocks = 0
@@ -111,6 +147,7 @@ class WorkerLink(Link):
             self.listener = listener = self._admit(self.address, frame.info)
             self.info, self.load = frame.info, frame.load
             self.fingerprint, self.block_size = self.info.model.fingerprint, self.info.block_size
+            self.context = self.info.model.max_model_len
             self.absolve()
             self._established()
             async with asyncio.TaskGroup() as tasks:
@@ -191,7 +228,7 @@ class WorkerLink(Link):
     ) -> bool:
         """Return whether the entry is a piece of the answer."""
         if detail.on_trial:
-            answer.trial_from = len(answer.generated)
+            answer.suspicion.is_on_trial = True
             return False
         if detail.finish_reason or detail.HasField("refusal"):
             del self.answers[answer.id]
@@ -199,7 +236,8 @@ class WorkerLink(Link):
             listener.fail(answer, RequestError.from_proto(detail.refusal))
             return False
         if not answer.generated:
-            answer.cached_tokens, answer.prompt_logprobs = detail.cached_tokens, detail.prompt_logprobs
+            answer.cached_tokens = detail.cached_tokens
+            answer.prompt_logprobs = detail.prompt_logprobs or answer.prompt_logprobs
             answer.observation.first_token(*answer.prompt_usage)
         piece.logprobs, piece.finish_reason = list(detail.logprobs), detail.finish_reason
         return True
@@ -208,4 +246,4 @@ class WorkerLink(Link):
         lost, listener, self.answers = list(self.answers.values()), self.listener, {}
         self._reset()
         if listener:
-            listener.on_worker_lost(lost, crashed)
+            listener.on_worker_lost(self.address, lost, crashed)

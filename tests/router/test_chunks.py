@@ -24,7 +24,7 @@ STEPS = [
 
 
 def chunks_of(cuts):
-    generation = Generation(SimpleNamespace(id="chatcmpl-1"))
+    generation = Generation(SimpleNamespace(id="chatcmpl-1"), None)
     generation.begin([Prompt(WorkRequest(prompt_ids=[1]), OpenAnswer())], 1, itertools.count())
     responder = ChatResponder(
         ChatRequest(messages=[Message(role="user")], stream=True, return_token_ids=True), generation

@@ -124,6 +124,15 @@ def test_the_queue_goes_by_priority_and_sheds_the_least_urgent(narrow):
     late.close()
 
 
+def test_an_urgent_request_sheds_no_choice_of_a_request_that_has_begun(narrow):
+    await_idle(narrow)
+    begun = narrow.stream(**ENDLESS, n=4).read(1)
+    wait_for(lambda: narrow.metric("tokenyard_requests_queued") == 2, "the other choices to fill the queue")
+    assert narrow.call("/v1/completions", SHORT | {"priority": -1})[0] in (200, 429)
+    assert not begun.read(len(begun.token_ids) + 3000).error
+    begun.close()
+
+
 def test_a_deadline_ends_a_request_wherever_it_is(narrow):
     await_idle(narrow)
     running = narrow.stream(**ENDLESS, timeout=3)

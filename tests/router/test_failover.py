@@ -250,6 +250,9 @@ def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
     front = router(own, flags=["--hang-timeout=2"])
     with ThreadPoolExecutor() as pool:
         busy = pool.submit(front.complete, prompt=rigged.LONG_STEP, max_tokens=1)
+        wait_for(lambda: front.peers()[own.address]["answers"], "the request to be placed")
+        load = front.peers()[own.address]["load"]
+        assert load["running"] + load["waiting"] == 1
         while not busy.done():
             assert health(own.address) and health(own.address, "liveness")
             wait([busy], 0.1)

@@ -1,7 +1,9 @@
 from benchmarks import fleet_faults
+from tests.support.checkpoints import write_checkpoint
 
 
-def test_no_answer_is_lost_or_changed_by_a_kill_a_freeze_and_a_drain_of_each_service(tiny):
-    outcome = fleet_faults.run(tiny, faults=6, seed=1)
+def test_no_answer_is_lost_or_changed_by_any_kind_of_fault(tiny, tmp_path):
+    models = [tiny, write_checkpoint(tmp_path, "Llama", seed=1)]
+    outcome = fleet_faults.run(models, faults=len(fleet_faults.FAULTS), seed=1)
     assert (outcome.lost, outcome.different) == ([], 0)
-    assert len(outcome.faults) == 6 and outcome.moved and outcome.same
+    assert outcome.faults.keys() == fleet_faults.FAULTS.keys() and outcome.counts["moved"] and outcome.same

@@ -11,6 +11,7 @@ from openai import types
 from tests.support.checkpoints import EOS
 from tokenyard.common.errors import RequestError
 from tokenyard.common.request_limits import check_sampling
+from tokenyard.router.http.body import decode_json
 from tokenyard.router.http.declarations import ChatRequest, CompletionRequest
 from tokenyard.router.http.ignored import IgnoredFields
 from tokenyard.router.http.requests import parse_chat, parse_completion
@@ -171,7 +172,7 @@ def test_no_field_of_openais_is_called_unknown(path, shape, place):
     for field in shape.__annotations__:
         with contextlib.suppress(RequestError):
             parse = parse_chat if path == CHAT else parse_completion
-            parse(json.dumps(place({field: [0.5]})).encode(), IgnoredFields(logged.append))
+            parse(place({field: [0.5]}), IgnoredFields(logged.append))
     assert not [line for line in logged if "unknown" in line]
 
 
@@ -233,7 +234,7 @@ JSON = st.recursive(
 def test_any_json_is_either_understood_or_refused_by_field(body):
     for parse, base in ((parse_completion, {"prompt": "hi"}), (parse_chat, {"messages": [HI]})):
         try:
-            request = parse(json.dumps(base | body).encode(), IgnoredFields(print)).prompts[0]
+            request = parse(decode_json(json.dumps(base | body).encode()), IgnoredFields(print)).prompts[0]
             check_sampling(request.sampling, 258)
         except RequestError as error:
             assert error.field

@@ -9,7 +9,7 @@ from tests.support.servers import Processes, wait_for
 from tokenyard.common.block_hashes import block_key, extend_hashes, hash_salt
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.protocol.worker_pb2 import WorkRequest
-from tokenyard.router.answer import Answer, Generation, Prompt
+from tokenyard.router.answer import Generation, Prompt
 from tokenyard.router.answer_queue import AnswerQueue
 from tokenyard.router.placement import by_cache
 
@@ -28,9 +28,8 @@ class Worker:
 
 
 def answer(prompt=(1,), **work):
-    return Answer(
-        Generation(None), Prompt(WorkRequest(prompt_ids=prompt, **work), OpenAnswer()), work.get("id", 0), 0, 0
-    )
+    prompts = [Prompt(WorkRequest(prompt_ids=prompt, **work), OpenAnswer())]
+    return Generation(None, None).begin(prompts, 1, iter([work.get("id", 0)]))[0]
 
 
 def test_no_worker_beats_the_chosen_one_in_both_cache_and_load_and_none_is_swamped():

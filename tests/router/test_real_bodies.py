@@ -19,7 +19,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{
 
 def parsed(logged=None, **body):
     ignored = IgnoredFields(print if logged is None else logged.append)
-    return parse_chat(json.dumps({"messages": [HI]} | body).encode(), ignored).prompts[0]
+    return parse_chat({"messages": [HI]} | body, ignored).prompts[0]
 
 
 def test_fields_that_change_no_answer_are_ignored_and_each_is_logged_once(tiny_server):

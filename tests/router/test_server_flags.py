@@ -3,11 +3,13 @@
 import contextlib
 import json
 
+import grpc
 import pytest
 import torch
 
 from tests.support.checkpoints import TOKENS, load_oracle
 from tests.support.servers import Processes, read_response, wait_for
+from tokenyard.protocol.inference_pb2 import DetokenizeRequest
 
 COMPLETIONS = "/v1/completions"
 
@@ -72,3 +74,36 @@ def test_a_lower_max_logprobs_and_max_new_tokens_are_caps(processes, tiny):
         assert (len(choice["token_ids"]), choice["finish_reason"]) == (expected, "length")
     body = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 1}
     assert front.call("/v1/chat/completions", body)[1]["error"]["param"] == "top_logprobs"
+
+
+def test_the_log_follows_a_request_by_its_id_and_says_why_it_was_refused(server):
+    for name, fields in [
+        ("fine", {}),
+        ("typed", {"top_p": "x"}),
+        ("ranged", {"top_p": 5}),
+        ("lost", {"model": "other"}),
+    ]:
+        server.call(COMPLETIONS, {"prompt": "hi", "max_tokens": 1, "request_id": f"ticket-{name}"} | fields)
+    server.call("/v1/nothing", None, {"X-Request-Id": "ticket-astray"})
+    with pytest.raises(grpc.RpcError):
+        server.grpc.Detokenize(DetokenizeRequest(token_ids=[-1]), metadata=[("x-request-id", "ticket-call")])
+    for line in (
+        r"cmpl-ticket-fine: length after .* on 127.0.0.1:\d+",
+        "ticket-typed: invalid for POST '/v1/completions': top_p: expected",
+        "cmpl-ticket-ranged: invalid .*: top_p: it must be above 0",
+        "cmpl-ticket-lost: not_found .*model: … is not served here",
+        "ticket-astray: not_found for GET '/v1/nothing'",
+        "ticket-call: invalid for Detokenize: token_ids: -1",
+    ):
+        server.process.expect(line)
+
+
+def test_the_times_of_vllms_dashboard_add_up(server):
+    def totals():
+        names = ("prefill_time_seconds", "decode_time_seconds", "inference_time_seconds", "max_num_generation_tokens")
+        return [server.metric(f"vllm:request_{name}_sum") for name in names]
+
+    before = totals()
+    server.complete(prompt="hi", n=2, max_tokens=7, ignore_eos=True)
+    prefill, decode, inference, longest = (now - then for now, then in zip(totals(), before, strict=True))
+    assert prefill > 0 and prefill + decode == pytest.approx(inference) and longest == 7

@@ -90,12 +90,16 @@ def test_a_trace_that_its_caller_does_not_sample_is_not_sent_and_a_bad_header_st
 
 def test_nothing_that_a_client_wrote_reaches_a_trace_a_log_or_a_metric(front, receiver):
     labelled = CHAT | dict.fromkeys(("user", "stop", "cache_salt"), PRIVATE)
-    bodies = [labelled, CHAT | {"model": PRIVATE}, CHAT | {"messages": [{"role": PRIVATE, "content": "a"}]}]
-    for body, spans, error in zip(bodies, (4, 1, 2), (None, "not_found", "invalid"), strict=True):
+    bodies = [labelled, CHAT | {"model": PRIVATE}, CHAT | {"messages": [{"role": f"<{PRIVATE}'s>", "content": "a"}]}]
+    bodies += [CHAT | {"guided_regex": f"({PRIVATE}"}, CHAT | {"guided_json": {"$ref": f"#/{PRIVATE}"}}]
+    for body, spans, error in zip(bodies[:3], (4, 1, 2), (None, "not_found", "invalid"), strict=True):
         trace_id, headers = new_trace()
         front.call("/v1/chat/completions", body, headers | {"Authorization": f"Bearer {PRIVATE}"})
         assert {span.values.get("error.type") for span in await_spans(receiver, trace_id, spans).values()} == {error}
         front.process.expect(trace_id)
+    for number, body in enumerate(bodies[3:]):
+        assert front.call("/v1/chat/completions", body | {"request_id": f"refused{number}"})[0] == 400
+        front.process.expect(f"refused{number}: invalid")
     metrics = front.send("/metrics").getresponse().read().decode()
     assert PRIVATE not in str(receiver.exports) + front.process.output + metrics
 
@@ -209,7 +213,9 @@ def test_status_shows_workers_load_and_cache_once_or_live(front, processes):
     fleet, shown = json.loads(as_json.output), re.escape(NAME.replace("\n", "\\n"))
     (worker,) = fleet["workers"]
     assert (fleet["models"][0]["queued"], worker["load"]["running"], worker["answers"]) == (1, 1, 2)
-    assert re.search(rf"{worker['address']} +ready +{shown} +1 +1 +\d+% +\d+%", table.output), table.output
+    assert re.search(
+        rf"{worker['address']} +ready +{shown} +{worker['weights'][:8]} \S+ +1 +1 +\d+% +\d+%", table.output
+    ), table.output
     watch.expect(rf"(?s)Tokens/s.*{worker['address']} +ready +{shown} +0 +0 ")
     watch.popen.send_signal(signal.SIGINT)
     assert watch.wait() == 130 and "Traceback" not in watch.output

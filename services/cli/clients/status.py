@@ -18,7 +18,7 @@ from .client_settings import ServerSettings, StatusSettings
 from .connections import Connection, open_connection
 
 _SECONDS_BETWEEN_LOOKS = 1
-_STYLES = {"ready": "green", "leaving": "yellow", "connecting": "yellow", "unusable": "red", "not ready": "red"}
+_STYLES = {"ready": "green", "unusable": "red", "not ready": "red"}
 _WIDTH_OF_A_LOG = 200
 
 
@@ -67,10 +67,10 @@ def _as_json(fleet: GetStatusResponse) -> str:
 
 def _tables(fleet: GetStatusResponse, rates: dict[str, float]) -> Group:
     models = ["Model", "State", "Queued", "Paused", "Cache hits", "Tokens out", *["Tokens/s"] * bool(rates)]
-    workers = ["Worker", "State", "Model", "Running", "Waiting", "KV in use", "KV cached"]
+    workers = ["Worker", "State", "Model", "Weights", "Running", "Waiting", "KV in use", "KV cached"]
     tables = [
         _table(models, 2, (_model_row(model, rates) for model in fleet.models)),
-        _table(workers, 3, map(_worker_row, fleet.workers)),
+        _table(workers, 4, map(_worker_row, fleet.workers)),
         _table(["Tokenizer", "State", "Model", "Answers"], 3, ([*_peer(p), str(p.answers)] for p in fleet.tokenizers)),
     ]
     problems = [f"{peer.address}: {peer.problem}" for peer in (*fleet.workers, *fleet.tokenizers) if peer.problem]
@@ -91,7 +91,8 @@ def _worker_row(worker: PeerStatus) -> list[str]:
     if not (load := worker.load).total_blocks:
         return _peer(worker)
     shares = [f"{blocks / load.total_blocks:.0%}" for blocks in (load.used_blocks, worker.cached_blocks)]
-    return [*_peer(worker), str(load.running), str(load.waiting), *shares]
+    weights = f"{worker.weights[:8]} {worker.source}".strip()
+    return [*_peer(worker), weights, str(load.running), str(load.waiting), *shares]
 
 
 def _peer(peer: PeerStatus) -> list[str]:
@@ -104,6 +105,8 @@ def _table(headings: list[str], of_words: int, rows: Iterable[list[str]]) -> Tab
         table.add_column(heading, justify="left" if index < of_words else "right", overflow="fold")
     for name, state, *rest in rows:
         table.add_row(
-            Text(printable(name)), Text(printable(state), _STYLES.get(state, "")), *map(Text, map(printable, rest))
+            Text(printable(name)),
+            Text(printable(state), _STYLES.get(state, "yellow")),
+            *map(Text, map(printable, rest)),
         )
     return table

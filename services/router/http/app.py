@@ -1,4 +1,4 @@
-"""Routes, server-sent events and errors."""
+"""Routes, and how their answers are sent."""
 
 import asyncio
 import contextlib
@@ -18,20 +18,23 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from ... import __version__
 from ...common.api_keys import ApiKeys
-from ...common.errors import Failure, RequestError, quoted
+from ...common.errors import RequestError
 from ...common.reporter import Reporter
 from ...common.request_limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from ...common.settings import RouterSettings
 from ...protocol.inference_pb2 import DetokenizeRequest, GetModelInfoResponse
-from ..answer import Generation, Piece
+from ..answer import Generation
 from ..inference import Inference
 from ..media.memory import Claim
+from ..wholes import gather_wholes
 from . import declarations as declared
-from .access import Handler, allow_origins, require_key
-from .body import LARGE_BODY_BYTES, TooLarge, read_body
+from .access import allow_origins, require_key
+from .body import LARGE_BODY_BYTES, decode_json, read_body
 from .declarations import Json
-from .events import PieceEvents, event
+from .errors import IS_OBSERVED, describe_error, json_errors
+from .events import PieceEvents, event, long_events
 from .ignored import IgnoredFields
+from .long_json import json_response, respond, write_in_turns
 from .openapi import Route, describe_api
 from .page import add_page
 from .request_ids import return_ids, settle_id
@@ -43,23 +46,7 @@ T = TypeVar("T")
 SECONDS_FOR_LAST_WRITES = 0.5
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
-_ERRORS = {
-    Failure.INVALID: (400, "invalid_request_error"),
-    Failure.NOT_FOUND: (404, "not_found_error"),
-    Failure.UNAUTHENTICATED: (401, "authentication_error"),
-    Failure.OVERLOADED: (429, "rate_limit_error"),
-    Failure.DEADLINE: (504, "timeout_error"),
-    Failure.UNAVAILABLE: (503, "service_unavailable_error"),
-    Failure.INTERNAL: (500, "server_error"),
-}
-_ERROR_HEADERS = {
-    Failure.UNAUTHENTICATED: {"WWW-Authenticate": "Bearer"},
-    # OpenAI's clients would send these again, to crash more workers or to miss the deadline by more.
-    Failure.INTERNAL: {"X-Should-Retry": "false"},
-    Failure.DEADLINE: {"X-Should-Retry": "false"},
-}
 _UNSENT_BYTES = 64 * 1024
-_MANY_LOGPROBS = 512  # Tokens. Formatting more would hold up the streams.
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -69,7 +56,7 @@ def make_runner(
 ) -> web.AppRunner:
     ignored = IgnoredFields(functools.partial(reporter.log, "warning"))
     routes = _Routes(inference, metrics, bool(settings.api_key), ignored).table
-    app = web.Application(middlewares=[_json_errors])
+    app = web.Application(middlewares=[json_errors(inference)])
     open_routes = add_page(app)
     for route in routes:
         added = (app.router.add_post if route.body else app.router.add_get)(route.path, route.handler)
@@ -101,7 +88,7 @@ class _Routes:
     def __init__(self, inference: Inference, metrics: CollectorRegistry, has_key: bool, ignored: IgnoredFields) -> None:
         self._ignored = ignored
         self._inference, self._metrics, self._started = inference, metrics, int(time.time())
-        self._aside = ThreadPoolExecutor(1)  # For large bodies, in and out. The streams get turns meanwhile.
+        self._aside = ThreadPoolExecutor(1)  # For large bodies. The streams get turns meanwhile.
         self.table = [
             Route("/v1/chat/completions", self.chat, "The next turn of a conversation.", declared.ChatRequest),
             Route("/v1/completions", self.completions, "Continuations of prompts.", declared.CompletionRequest),
@@ -119,40 +106,40 @@ class _Routes:
         self._has_key, self._document = has_key, b""
 
     async def version(self, _: web.Request) -> web.Response:
-        return _json({"version": __version__})
+        return json_response({"version": __version__})
 
     async def openapi(self, _: web.Request) -> web.Response:
         self._document = self._document or msgspec.json.encode(describe_api(self.table, self._has_key))
-        return _json(msgspec.Raw(self._document))
+        return json_response(msgspec.Raw(self._document))
 
     async def health(self, _: web.Request) -> web.Response:
         self._inference.check_ready()
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def live(self, _: web.Request) -> web.Response:
         """The event loop that answers this does all of a router's work."""
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics), headers={"Content-Type": _PROMETHEUS_TEXT})
 
     async def status(self, _: web.Request) -> web.Response:
-        return _json(MessageToDict(self._inference.status(), True, preserving_proto_field_name=True))
+        return json_response(MessageToDict(self._inference.status(), True, preserving_proto_field_name=True))
 
     async def models(self, _: web.Request) -> web.Response:
         cards = [self._card(name, model) for model in self._inference.models() for name in model.names]
-        return _json({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]
-        return _json(self._card(name, self._inference.model_info(name)))
+        return json_response(self._card(name, self._inference.model_info(name)))
 
     async def tokenize(self, http: web.Request) -> web.Response:
         request, with_texts = await self._read(http, parse_tokenize, MAX_REQUEST_BYTES)
         with _respelled({}):
             ids = await self._inference.tokenize(request)
         table = await self._inference.token_bytes(request.model) if with_texts else None
-        return _json(
+        return json_response(
             {
                 "count": len(ids),
                 "max_model_len": self._inference.model_info(request.model).max_model_len,
@@ -164,7 +151,7 @@ class _Routes:
     async def detokenize(self, http: web.Request) -> web.Response:
         request = await self._read(http, parse_detokenize, MAX_TEXT_BYTES)
         with _respelled({"token_ids": "tokens"}):
-            return _json({"prompt": await self._inference.detokenize(request)})
+            return json_response({"prompt": await self._inference.detokenize(request)})
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
         request = await self._read(http, parse_completion, MAX_TEXT_BYTES)
@@ -185,25 +172,27 @@ class _Routes:
     def _generate(
         self, http: web.Request, request: HttpRequest[Any], default_max_tokens: int | None = None
     ) -> contextlib.AbstractAsyncContextManager[Generation]:
-        own_id, seconds = settle_id(http, request.fields.request_id), request.fields.timeout
+        own_id, seconds, http[IS_OBSERVED] = settle_id(http), request.fields.timeout, True
         return self._inference.generate(request.prompts, http.headers, default_max_tokens, seconds, own_id)
 
-    async def _read(self, http: web.Request, parse: Callable[[bytes, IgnoredFields], T], most: int) -> T:
+    async def _read(self, http: web.Request, parse: Callable[[Any, IgnoredFields], T], most: int) -> T:
+        def read() -> T:
+            value = decode_json(body)
+            settle_id(http, value.get("request_id") if isinstance(value, dict) else None)  # Even if it is refused.
+            return parse(value, self._ignored)
+
         claim = Claim(self._inference.memory)
         try:
             body = await read_body(http, most, claim)
-            if len(body) > LARGE_BODY_BYTES:
-                return await self._set_aside(lambda: parse(body, self._ignored))
-            return parse(body, self._ignored)
+            if len(body) <= LARGE_BODY_BYTES:
+                return read()
+            return await asyncio.get_running_loop().run_in_executor(self._aside, read)
         except RequestError as error:
             self._inference.count_refusal(error)
             raise
         finally:
             body = b""  # An error's traceback would keep it until the next collection.
             claim.release()
-
-    async def _set_aside(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._aside, work)
 
     async def _echoes(self, request: HttpRequest[declared.CompletionRequest], generation: Generation) -> list[str]:
         """The text of each prompt, as far as it was kept."""
@@ -231,13 +220,7 @@ class _Routes:
         if request.fields.stream:
             # In a task of its own, or each token would resume every handler and middleware above it.
             return await asyncio.create_task(self._stream(http, generation, responder, request.spellings))
-        wholes = [Piece() for _ in generation.answers]
-        async for answer, piece in generation.pieces():
-            wholes[answer.index].extend(piece)
-        scored = sum(len(each.prompt_logprobs) + len(wholes[each.index].logprobs) for each in generation.answers)
-        if scored > _MANY_LOGPROBS:
-            return await self._set_aside(lambda: _json(responder.whole(wholes)))
-        return _json(responder.whole(wholes))
+        return await respond(http, responder.whole(await gather_wholes(generation)))
 
     async def _stream(
         self, http: web.Request, generation: Generation, responder: Responder[Any], spellings: dict[str, str]
@@ -248,16 +231,14 @@ class _Routes:
             _bound_send_buffer(http)
             try:
                 if opening := responder.opening():
-                    await response.write(b"".join(map(event, opening)))
+                    await write_in_turns(response, long_events(opening))
                 events_of = PieceEvents(responder).of
                 async for answer, piece in generation.pieces():
-                    if len(answer.prompt_logprobs) > _MANY_LOGPROBS:
-                        await response.write(await self._set_aside(functools.partial(events_of, answer, piece)))
-                    else:
-                        await response.write(events_of(answer, piece))
+                    events = events_of(answer, piece)
+                    await (response.write(events) if isinstance(events, bytes) else write_in_turns(response, events))
                 last = event(responder.usage_chunk()) if responder.include_usage else b""
             except RequestError as error:
-                last = event(_describe(respell(error, spellings))[1])
+                last = event(describe_error(respell(error, spellings))[1])
             await response.write_eof(last + b"data: [DONE]\n\n")
         return response
 
@@ -275,28 +256,3 @@ def _bound_send_buffer(http: web.Request) -> None:
     if http.transport and (connection := http.transport.get_extra_info("socket")):
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-
-
-@web.middleware
-async def _json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RequestError as error:
-        status, body = _describe(error, 413 if isinstance(error, TooLarge) else None)
-        retry = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
-        return _json(body, status, _ERROR_HEADERS.get(error.failure, retry))
-    except web.HTTPClientError as error:
-        status, body = _describe(
-            RequestError("", f"{error.reason}: {request.method} {quoted(request.path)}"), error.status
-        )
-        return _json(body, status, {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None)
-
-
-def _describe(error: RequestError, status: int | None = None) -> tuple[int, Json]:
-    usual, kind = _ERRORS[error.failure]
-    status = status or usual
-    return status, {"error": {"message": str(error), "type": kind, "param": error.field or None, "code": status}}
-
-
-def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")

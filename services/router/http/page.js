@@ -44,7 +44,7 @@ function showState(element, state) {
   if (element.dataset.state !== state) element.textContent = element.dataset.state = state;
 }
 
-function describePeer({ address, state, problem, load, answers }) {
+function describePeer({ address, state, problem, load, answers, weights, source }) {
   const item = fromTemplate("#peer");
   $(".address", item).textContent = address;
   showState($(".state", item), state);
@@ -54,7 +54,8 @@ function describePeer({ address, state, problem, load, answers }) {
     Object.assign($("progress", item), { hidden: false, value: used });
     note = `${load.running} running · ${load.waiting} waiting · cache ${Math.round(100 * used)}%`;
   }
-  $(".note", item).textContent = problem || note;
+  $(".note:last-child", item).textContent = problem || note;
+  Object.assign($(".weights", item), { hidden: !weights, textContent: `${weights.slice(0, 8)} ${source}` });
   return item;
 }
 

@@ -6,15 +6,17 @@ import uuid
 
 from aiohttp import web
 
+from ...common.request_limits import MAX_REQUEST_ID_LENGTH
 from ..observation import REQUEST_ID_HEADER, id_in_headers
 
 _ID = web.RequestKey("id", str)
 
 
-def settle_id(http: web.Request, in_body: str | None = None) -> str:
+def settle_id(http: web.Request, in_body: object = None) -> str:
     """As in vLLM, the header wins over the body."""
     if _ID not in http:
-        http[_ID] = id_in_headers(http.headers) or in_body or uuid.uuid4().hex
+        given = in_body[:MAX_REQUEST_ID_LENGTH] if isinstance(in_body, str) else ""
+        http[_ID] = id_in_headers(http.headers) or given or uuid.uuid4().hex
     return http[_ID]
 
 

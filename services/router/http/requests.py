@@ -10,7 +10,6 @@ from ...common.errors import RequestError
 from ...common.request_limits import MAX_CHOICES, MAX_REQUEST_ID_LENGTH, check_count, check_range
 from ...protocol import common_pb2, inference_pb2
 from . import declarations as declared
-from .body import decode_json
 from .fields import read
 from .ignored import IgnoredFields
 
@@ -23,6 +22,7 @@ _ALIKE = ("model", "n", "add_special_tokens", "truncate_prompt_tokens", "priorit
 _IN_A_FUNCTION = re.compile(r"(tools\[\d+]|messages\[\d+]\.tool_calls\[\d+])\.(name|description|parameters|arguments)")
 
 G = TypeVar("G", bound=declared.Generation, covariant=True)
+F = TypeVar("F", bound=declared.Generation)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def respell(error: RequestError, spellings: dict[str, str]) -> RequestError:
     return RequestError(field, error.reason, error.failure, error.retry_after)
 
 
-def parse_completion(body: bytes, ignored: IgnoredFields) -> HttpRequest[declared.CompletionRequest]:
-    fields, spellings = read(declared.CompletionRequest, decode_json(body), ignored), {"token_ids": "prompt"}
+def parse_completion(body: Any, ignored: IgnoredFields) -> HttpRequest[declared.CompletionRequest]:
+    fields, spellings = read(declared.CompletionRequest, body, ignored), {"token_ids": "prompt"}
     shared = _parse_generation(fields, spellings)
     _set(shared.sampling, "logprobs", fields.logprobs)
     if fields.echo and (fields.logprobs is not None or fields.max_tokens == 0):
@@ -51,11 +51,11 @@ def parse_completion(body: bytes, ignored: IgnoredFields) -> HttpRequest[declare
     requests = [shared, *(inference_pb2.GenerateRequest() for _ in prompts[1:])]
     for request, prompt in zip(requests, prompts, strict=True):
         _set(request, "prompt" if isinstance(prompt, str) else "token_ids", prompt, "prompt")
-    return HttpRequest(fields, requests, spellings)
+    return HttpRequest(_lightened(fields), requests, spellings)
 
 
-def parse_chat(body: bytes, ignored: IgnoredFields) -> HttpRequest[declared.ChatRequest]:
-    fields, spellings = read(declared.ChatRequest, decode_json(body), ignored), {"tool_name": "tool_choice"}
+def parse_chat(body: Any, ignored: IgnoredFields) -> HttpRequest[declared.ChatRequest]:
+    fields, spellings = read(declared.ChatRequest, body, ignored), {"tool_name": "tool_choice"}
     request = _parse_generation(fields, spellings)
     _parse_conversation(fields, request)
     if not fields.messages:
@@ -78,16 +78,15 @@ def parse_chat(body: bytes, ignored: IgnoredFields) -> HttpRequest[declared.Chat
             check_range("max_tokens", fields.max_tokens)
         spellings["max_tokens"] = "max_completion_tokens"
         _set(request.sampling, "max_tokens", fields.max_completion_tokens, "max_completion_tokens")
-    # An answer may take long, and needs only the last turn's text. The rest may hold images.
-    last = request.messages[-1]
+    last, fields = request.messages[-1], _lightened(fields)
     text = last.content or "\n".join(part.text for part in last.parts if part.HasField("text"))
-    fields.messages = [declared.Message(role=last.role, content=text)]
+    fields.messages = [declared.Message(role=last.role, content=text if fields.echo else "")]
     return HttpRequest(fields, [request], spellings)
 
 
-def parse_tokenize(body: bytes, ignored: IgnoredFields) -> tuple[inference_pb2.TokenizeRequest, bool]:
+def parse_tokenize(body: Any, ignored: IgnoredFields) -> tuple[inference_pb2.TokenizeRequest, bool]:
     """And whether the tokens' texts are wanted."""
-    fields = read(declared.TokenizeRequest, decode_json(body), ignored)
+    fields = read(declared.TokenizeRequest, body, ignored)
     if fields.prompt is None and fields.messages is None:
         raise RequestError("prompt", "give either this or messages")
     if fields.prompt is None and not fields.messages:
@@ -98,12 +97,20 @@ def parse_tokenize(body: bytes, ignored: IgnoredFields) -> tuple[inference_pb2.T
     return request, bool(fields.return_token_strs)
 
 
-def parse_detokenize(body: bytes, ignored: IgnoredFields) -> inference_pb2.DetokenizeRequest:
-    fields = read(declared.DetokenizeRequest, decode_json(body), ignored)
+def parse_detokenize(body: Any, ignored: IgnoredFields) -> inference_pb2.DetokenizeRequest:
+    fields = read(declared.DetokenizeRequest, body, ignored)
     request = inference_pb2.DetokenizeRequest(model=fields.model)
     _set(request, "skip_special_tokens", fields.skip_special_tokens)
     _set(request, "token_ids", fields.tokens, "tokens")
     return request
+
+
+def _lightened(fields: F) -> F:
+    """An answer may take long, and its response needs only the switches. The rest may be large, and is not counted."""
+    for name in fields.__struct_fields__:
+        if not isinstance(getattr(fields, name), int | float | declared.StreamOptions | None):
+            setattr(fields, name, None)
+    return fields
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Any]:

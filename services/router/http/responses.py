@@ -1,17 +1,22 @@
-"""From a request's answers to OpenAI's JSON, whole or as chunks."""
+"""From a request's answers to OpenAI's JSON, whole or as chunks. A long list in it is an iterator."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic
 
 from ...protocol.common_pb2 import ToolCall
 from ...protocol.inference_pb2 import Logprob, TokenLogprobs, Usage
 from ..answer import Answer, Generation, Piece, join_calls
-from ..logprobs import spell
+from ..logprobs import spelled
 from .declarations import ChatRequest, CompletionRequest, Json, StreamOptions
+from .long_json import listed
 from .requests import G
+
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # In UTF-8, the bytes that start no character.
 
 
 class Responder(ABC, Generic[G]):
@@ -26,6 +31,9 @@ class Responder(ABC, Generic[G]):
         options = fields.stream_options or StreamOptions()
         self.include_usage = bool(options.include_usage)
         self._tokens_so_far = [0] * len(generation.answers) if options.continuous_usage_stats else None
+        self._cost = 1 + max(
+            generation.sampling.logprobs, generation.sampling.prompt_logprobs
+        )  # Of a token's logprobs.
         self._envelope: Json = {
             "id": generation.observation.id,
             "object": self._chunk_object if fields.stream else self._whole_object,
@@ -52,7 +60,7 @@ class Responder(ABC, Generic[G]):
     def usage_chunk(self) -> Json:
         return self._closed([])
 
-    def _closed(self, choices: list[Json]) -> Json:
+    def _closed(self, choices: Iterable[Json]) -> Json:
         fingerprint = "+".join(dict.fromkeys(answer.fingerprint for answer in self._generation.answers))
         usage = _usage(self._generation.usage)
         return {**self._envelope, "system_fingerprint": fingerprint, "choices": choices, "usage": usage}
@@ -85,22 +93,22 @@ class Responder(ABC, Generic[G]):
 
     def _take_scores(self, answer: Answer) -> Sequence[TokenLogprobs]:
         scores, answer.prompt_logprobs = answer.prompt_logprobs, ()
-        spell(scores, answer.prompt.token_bytes)
         return scores
 
-    def _by_token_id(self, scores: Sequence[TokenLogprobs]) -> list[Json | None]:
+    def _by_token_id(self, answer: Answer, scores: Sequence[TokenLogprobs]) -> Iterable[Json | None]:
         """vLLM's shape for `prompt_logprobs`."""
 
         def describe(each: Logprob, rank: int) -> Json:
             return {"logprob": each.logprob, "rank": rank, "decoded_token": self._name(each)}
 
-        described: list[Json | None] = [None]
-        for entry in scores:
+        def by_id(entry: TokenLogprobs) -> Json:
             own = {str(entry.chosen.token_id): describe(entry.chosen, entry.chosen.rank)}
             for rank, top in enumerate(entry.top, 1):
                 own.setdefault(str(top.token_id), describe(top, rank))
-            described.append(own)
-        return described
+            return own
+
+        described = map(by_id, spelled(scores, answer.prompt.token_bytes))
+        return listed(itertools.chain([None], described), len(scores) * self._cost)
 
 
 class CompletionResponder(Responder[CompletionRequest]):
@@ -113,56 +121,61 @@ class CompletionResponder(Responder[CompletionRequest]):
         self._offsets: dict[int, int] = {}  # Where each begun choice's next token starts in its text.
 
     def chunks(self, answer: Answer, piece: Piece) -> list[Json]:
-        return [self._streamed(answer, piece, self._next_choice(answer, piece))]
+        if (offset := self._offsets.get(answer.index)) is None:
+            choice, offset = self._first_choice(answer, piece), len(self._echo_of(answer))
+        else:
+            logprobs = self._logprobs(self._columns(piece.logprobs, offset), len(piece.logprobs))
+            choice = self._choice(answer, piece, "text", piece.text, logprobs)
+        self._offsets[answer.index] = offset + sum(_characters(entry.chosen.utf8) for entry in piece.logprobs)
+        return [self._streamed(answer, piece, choice)]
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        return self._closed(list(map(self._next_choice, self._generation.answers, pieces)))
+        return self._closed(_one_by_one(map(self._first_choice, self._generation.answers, pieces), len(pieces)))
 
-    def _next_choice(self, answer: Answer, piece: Piece) -> Json:
-        if answer.index not in self._offsets:
-            return self._first_choice(answer, piece)
-        logprobs = self._logprobs(answer, piece.logprobs) if self._with_logprobs else None
-        return self._choice(answer, piece, "text", piece.text, logprobs)
+    def _echo_of(self, answer: Answer) -> str:
+        return self._echoes[answer.index // self._generation.n] if self._echoes else ""
 
     def _first_choice(self, answer: Answer, piece: Piece) -> Json:
-        echo = self._echoes[answer.index // self._generation.n] if self._echoes else ""
-        scores = self._take_scores(answer)
-        echoed = self._echoed_logprobs(answer, scores, len(echo)) if self._echoes and self._with_logprobs else None
-        self._offsets[answer.index] = len(echo)
-        choice = self._next_choice(answer, piece)
-        choice["text"] = echo + piece.text
-        if echoed:
-            choice["logprobs"] = {name: [*echoed[name], *own] for name, own in choice["logprobs"].items()}
+        echo, scores = self._echo_of(answer), self._take_scores(answer)
+        columns = self._columns(piece.logprobs, len(echo))
+        if self._echoes and self._with_logprobs:
+            columns = list(map(itertools.chain, self._echoed_columns(answer, scores, len(echo)), columns))
+        logprobs = self._logprobs(columns, len(scores) + len(piece.logprobs))
+        choice = self._choice(answer, piece, "text", echo + piece.text, logprobs)
         if self._with_ids:
             choice["prompt_token_ids"] = list(answer.prompt.work.prompt_ids)
         if self._fields.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._by_token_id(scores)
+            choice["prompt_logprobs"] = self._by_token_id(answer, scores)
         return choice
 
-    def _echoed_logprobs(self, answer: Answer, scores: Sequence[TokenLogprobs], length: int) -> Json:
-        """Nothing comes before the first token to predict it. `length` is that of the prompt's text."""
-        first = TokenLogprobs(chosen=Logprob(token_id=answer.prompt.work.prompt_ids[0]))
-        spell([first], answer.prompt.token_bytes)
-        self._offsets[answer.index] = 0
-        logprobs = self._logprobs(answer, [first, *scores])
-        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
-        added = max(0, self._offsets[answer.index] - length)  # By the tokenizer, in front: BOS, or a space.
-        logprobs["text_offset"] = [max(0, offset - added) for offset in logprobs["text_offset"]]
-        return logprobs
+    def _logprobs(self, columns: list[Iterable[Any]], tokens: int) -> Json | None:
+        if not self._with_logprobs:
+            return None
+        return {name: listed(each, tokens * self._cost) for name, each in zip(_COLUMNS, columns, strict=True)}
 
-    def _logprobs(self, answer: Answer, entries: Sequence[TokenLogprobs]) -> Json:
-        offset, offsets, tops, most = self._offsets[answer.index], [], [], self._fields.logprobs
-        for entry in entries:
-            offsets.append(offset)
-            offset += sum(byte & 0xC0 != 0x80 for byte in entry.chosen.utf8)  # The characters that it starts.
-            tops.append({self._key(each): each.logprob for each in (*entry.top[:most], entry.chosen)})
-        self._offsets[answer.index] = offset
-        return {
-            "tokens": [self._key(entry.chosen) for entry in entries],
-            "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
+    def _columns(self, entries: Iterable[TokenLogprobs], offset: int) -> list[Iterable[Any]]:
+        return [
+            (self._key(entry.chosen) for entry in entries),
+            (entry.chosen.logprob for entry in entries),
+            map(self._alternatives, entries),
+            _offsets((entry.chosen.utf8 for entry in entries), offset),
+        ]
+
+    def _echoed_columns(self, answer: Answer, scores: Sequence[TokenLogprobs], length: int) -> list[Iterable[Any]]:
+        """Nothing comes before the first token to predict it. `length` is that of the prompt's text."""
+        ids, table = answer.prompt.work.prompt_ids, answer.prompt.token_bytes or ()
+        spellings = [table[token] for token in ids]
+        added = max(0, _characters(b"".join(spellings)) - length)  # By the tokenizer, in front: BOS, or a space.
+        own = (TokenLogprobs(chosen=Logprob(token_id=token)) for token in ids)
+        return [
+            (self._key(entry.chosen) for entry in spelled(own, table)),
+            itertools.chain([None], (entry.chosen.logprob for entry in scores)),
+            itertools.chain([None], map(self._alternatives, spelled(scores, table))),
+            _offsets(spellings, -added),
+        ]
+
+    def _alternatives(self, entry: TokenLogprobs) -> Json:
+        return {self._key(each): each.logprob for each in (*entry.top[: self._fields.logprobs], entry.chosen)}
 
     def _key(self, logprob: Logprob) -> str:
         is_spelled = logprob.utf8 and not self._fields.return_tokens_as_token_ids
@@ -200,20 +213,21 @@ class ChatResponder(Responder[ChatRequest]):
         return self._chunks_of(answer, piece, deltas)
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        answers, choices = self._generation.answers, []
-        for answer, piece in zip(answers, pieces, strict=True):
-            content = self._echo + piece.text or (None if piece.tool_calls else "")
-            message = {"role": self._role, "content": content, **self._reasoning(piece)}
-            if piece.tool_calls:
-                message["tool_calls"] = [_tool_call(call, call.arguments) for call in join_calls(piece.tool_calls)]
-            logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
-            choices.append(self._choice(answer, piece, "message", message, logprobs))
-        response = self._closed(choices)
+        answers = self._generation.answers
+        response = self._closed(_one_by_one(map(self._whole_choice, answers, pieces), len(pieces)))
         if self._with_ids:
             response["prompt_token_ids"] = list(answers[0].prompt.work.prompt_ids)
         if self._scores_are_due:
-            response["prompt_logprobs"] = self._by_token_id(self._take_scores(answers[0]))
+            response["prompt_logprobs"] = self._by_token_id(answers[0], self._take_scores(answers[0]))
         return response
+
+    def _whole_choice(self, answer: Answer, piece: Piece) -> Json:
+        content = self._echo + piece.text or (None if piece.tool_calls else "")
+        message = {"role": self._role, "content": content, **self._reasoning(piece)}
+        if piece.tool_calls:
+            message["tool_calls"] = [_tool_call(call, call.arguments) for call in join_calls(piece.tool_calls)]
+        logprobs = self._logprobs(piece.logprobs) if self._with_logprobs else None
+        return self._choice(answer, piece, "message", message, logprobs)
 
     def _deltas(self, piece: Piece) -> list[Json]:
         deltas = [reasoning] if (reasoning := self._reasoning(piece)) else []
@@ -234,7 +248,8 @@ class ChatResponder(Responder[ChatRequest]):
             logprobs = self._logprobs(own.logprobs) if self._with_logprobs else None
             chunks.append(self._streamed(answer, own, self._choice(answer, own, "delta", delta, logprobs)))
         if self._scores_are_due:
-            self._scores_are_due, chunks[0]["prompt_logprobs"] = False, self._by_token_id(self._take_scores(answer))
+            self._scores_are_due = False
+            chunks[0]["prompt_logprobs"] = self._by_token_id(answer, self._take_scores(answer))
         answer.prompt_logprobs = ()  # The choices share a prompt, whose scores are sent once.
         return chunks
 
@@ -246,7 +261,24 @@ class ChatResponder(Responder[ChatRequest]):
         def describe(each: Logprob) -> Json:
             return {"token": self._name(each), "logprob": each.logprob, "bytes": list(each.utf8)}
 
-        return {"content": [describe(e.chosen) | {"top_logprobs": [describe(top) for top in e.top]} for e in entries]}
+        described = (describe(e.chosen) | {"top_logprobs": [describe(top) for top in e.top]} for e in entries)
+        return {"content": listed(described, len(entries) * self._cost)}
+
+
+def _one_by_one(choices: Iterator[Json], count: int) -> Iterable[Json]:
+    """Each may repeat the whole prompt."""
+    return choices if count > 1 else list(choices)
+
+
+def _characters(utf8: bytes) -> int:
+    """How many it starts."""
+    return len(utf8.translate(None, _CONTINUATIONS))
+
+
+def _offsets(spellings: Iterable[bytes], offset: int) -> Iterator[int]:
+    for utf8 in spellings:
+        yield max(0, offset)
+        offset += _characters(utf8)
 
 
 def distinct_name(utf8: bytes) -> str:

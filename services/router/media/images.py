@@ -25,11 +25,8 @@ class Images:
         self._folder = _allowed_folder(settings.allowed_local_media_path) if settings.allowed_local_media_path else None
 
     @contextlib.asynccontextmanager
-    async def loaded(self, messages: Sequence[Message], most: int, lasting: Claim | None = None) -> AsyncIterator[None]:
-        """Change `messages` in place. Their bytes count against the memory until the block ends.
-
-        `lasting` is charged for the images that came within the request, whose sender holds it until it is answered.
-        """
+    async def loaded(self, messages: Sequence[Message], most: int) -> AsyncIterator[None]:
+        """Change `messages` in place. Their bytes count against the memory until the block ends."""
         parts = {
             f"messages[{i}].content[{j}]": part
             for i, message in enumerate(messages)
@@ -41,7 +38,6 @@ class Images:
         claim = Claim(self._memory)
         try:
             if parts:
-                (lasting or claim).grow(sum(len(part.image) + len(part.image_url) for part in parts.values()))
                 await self._load_all(parts, claim)
             yield
         finally:

@@ -1,4 +1,4 @@
-"""A bound on the memory that images, and the bodies that bring them, take in a router."""
+"""A bound on the memory that requests, their images and their whole responses take in a router."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Memory:
 
     def take(self, size: int) -> None:
         if self.used + size > self.limit:
-            reason = f"images and large requests fill this router's {format_bytes(self.limit)}; try again in 1 s"
+            reason = f"requests and their images fill this router's {format_bytes(self.limit)}; try again in 1 s"
             raise RequestError("", reason, Failure.OVERLOADED, retry_after=1)
         self.used += size
 

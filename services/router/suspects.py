@@ -1,0 +1,62 @@
+"""Finds the request that crashes workers, among those that a crash took down, without blaming the others.
+
+A request that crashes workers does so at the same token each time, so one that has got further since the last crash is
+innocent. Those that have not are split into groups, and a worker tries one group at a time while all else stands still.
+A group that it crashes on is split again.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+TRIAL_TOKENS = 16
+
+_CRASHES_BEFORE_TRIAL = 2
+_GROUPS = 4  # Each round costs a worker's restart, and halves would take twice as many rounds.
+_MOST_CRASHES_ALONE = 3
+_group_ids = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Suspicion:
+    crashes: int = 0
+    crashes_alone: int = 0
+    length: int = -1  # The answer's, at the last crash.
+    group: int = 0  # 0 until it is a suspect.
+    is_alone: bool = False
+    is_on_trial: bool = False  # Its worker has said that nothing runs but its group.
+
+
+class Suspect(Protocol):
+    suspicion: Suspicion
+    generated: list[int]
+
+
+S = TypeVar("S", bound=Suspect)
+
+
+def acquit_if_further(answer: Suspect) -> None:
+    if answer.suspicion.crashes and len(answer.generated) >= answer.suspicion.length + TRIAL_TOKENS:
+        answer.suspicion = Suspicion()
+
+
+def judge_crash(lost: Sequence[S]) -> list[S]:
+    """Return those that are to blame for it. There is at most one."""
+    for answer in lost:
+        acquit_if_further(answer)
+    guilty, ungrouped = [], []
+    for answer in [each for each in lost if each.suspicion.is_on_trial] or lost:
+        own, length = answer.suspicion, len(answer.generated)
+        was_alone = own.is_on_trial and own.is_alone
+        own.crashes, own.crashes_alone = own.crashes + 1, own.crashes_alone + was_alone
+        if was_alone and (length == own.length or own.crashes_alone >= _MOST_CRASHES_ALONE):
+            guilty.append(answer)
+        elif own.is_on_trial or (own.crashes >= _CRASHES_BEFORE_TRIAL and not own.group):
+            ungrouped.append(own)
+        own.length = length
+    for group in (ungrouped[first::_GROUPS] for first in range(_GROUPS)):
+        group_id = next(_group_ids)
+        for own in group:
+            own.group, own.is_alone = group_id, len(group) == 1
+    return guilty

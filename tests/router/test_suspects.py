@@ -1,0 +1,68 @@
+"""Which request is blamed for a crash, with a stand-in for the worker's side of a trial."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import pytest
+
+from tokenyard.router.suspects import TRIAL_TOKENS, Suspicion, judge_crash
+
+
+@dataclass(eq=False)
+class Held:
+    generated: list = field(default_factory=list)
+    suspicion: Suspicion = field(default_factory=Suspicion)
+
+
+def crash(held):
+    guilty = judge_crash(held)
+    for each in held:
+        each.suspicion.is_on_trial = False
+    return guilty
+
+
+def groups_of(held):
+    ids = dict.fromkeys(each.suspicion.group for each in held if each.suspicion.group)
+    return [[each for each in held if each.suspicion.group == group] for group in ids]
+
+
+def begin_trial(group):
+    for each in group:
+        each.suspicion.is_on_trial = True
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 5, 37, 256])
+def test_the_culprit_is_found_in_few_crashes_and_few_trials(count):
+    for culprit in random.Random(count).sample(range(count), min(count, 5)):
+        held, crashes, trials = [Held() for _ in range(count)], 1, 0
+        while not (guilty := crash(held)):
+            crashes += 1
+            for group in groups_of(held):
+                begin_trial(group)
+                trials += 1
+                if held[culprit] in group:
+                    break
+                for each in group:
+                    each.generated += [0] * TRIAL_TOKENS
+        rounds = max(1, math.ceil(math.log(count, 4)))
+        assert guilty == [held[culprit]] and crashes <= 2 + rounds and trials <= 4 * rounds
+
+
+def test_crashes_with_progress_between_them_put_nobody_on_trial():
+    held = [Held() for _ in range(100)]
+    for _ in range(10):
+        assert not crash(held) and not groups_of(held)
+        for each in held:
+            each.generated += [0] * TRIAL_TOKENS
+
+
+def test_an_answer_that_moved_during_its_trial_is_tried_again_but_not_for_ever():
+    (answer,) = held = [Held()]
+    assert not crash(held) and not crash(held)
+    verdicts = []
+    for _ in range(3):
+        begin_trial(held)
+        answer.generated.append(0)
+        verdicts.append(crash(held))
+    assert verdicts == [[], [], held]
