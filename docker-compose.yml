@@ -27,7 +27,14 @@ x-downloads: &downloads
     AWS_SESSION_TOKEN:
     AWS_REGION:
     AWS_ENDPOINT_URL:
-  volumes: ["cache:/cache"]
+  volumes:
+    - cache:/cache
+    # For MODEL=/model. A mount cannot be optional, so with no MODEL_DIR it is an empty file.
+    - type: bind
+      source: ${MODEL_DIR:-/dev/null}
+      target: /model
+      read_only: true
+      bind: { create_host_path: false }
 
 x-health: &health
   interval: 10s
@@ -72,6 +79,8 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, python, ready.py, "127.0.0.1:50053"]
+    # Longer than its --shutdown-timeout, for the answers that no other worker can take. An idle one stops at once.
+    stop_grace_period: 620s
 
   prometheus:
     profiles: [monitoring]

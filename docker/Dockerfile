@@ -2,7 +2,10 @@
 #   docker build -f docker/Dockerfile --target router -t tokenyard-router .
 # Each installs its dependencies before the wheel, so that a change of code rebuilds only the last, small layers.
 
-FROM python:3.11-slim-trixie AS base
+# Any Debian image whose `python` is 3.11 or later, and whose `pip` may install beside it.
+ARG BASE=python:3.11-slim-trixie
+
+FROM ${BASE} AS service
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --home-dir /cache tokenyard && install -d -o 10001 -g 10001 /cache
 # Older ones lack --group.
@@ -10,11 +13,12 @@ RUN pip install 'pip>=25.1'
 WORKDIR /app
 COPY pyproject.toml docker/ready.py ./
 COPY constraints constraints
+RUN pip install --constraint constraints/default.txt --group service
 # A service writes only under /cache and /tmp, so the rest can be read-only.
 ENV HOME=/cache XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface
 ENTRYPOINT ["tokenyard"]
 
-FROM python:3.11-slim-trixie AS wheel
+FROM ${BASE} AS wheel
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 WORKDIR /app
 COPY . ./
@@ -22,7 +26,7 @@ RUN pip wheel --no-deps --wheel-dir dist .
 # The package builds even if its kernels do not, but the CPU worker has no torch to fall back on.
 RUN python -m zipfile --list dist/*.whl | grep 'backends/cpu/_.*\.so'
 
-FROM base AS router
+FROM service AS router
 RUN pip install --constraint constraints/default.txt --group router
 COPY --from=wheel /app/dist dist
 RUN pip install --no-deps dist/*.whl
@@ -30,7 +34,7 @@ USER 10001:10001
 EXPOSE 8000 50051
 CMD ["router", "--help"]
 
-FROM base AS tokenizer
+FROM service AS tokenizer
 RUN pip install --constraint constraints/default.txt --group tokenizer
 COPY --from=wheel /app/dist dist
 RUN pip install --no-deps dist/*.whl
@@ -38,7 +42,7 @@ USER 10001:10001
 EXPOSE 50052
 CMD ["tokenizer", "--help"]
 
-FROM base AS worker
+FROM service AS worker
 RUN pip install --constraint constraints/default.txt --group worker
 COPY --from=wheel /app/dist dist
 RUN pip install --no-deps dist/*.whl
@@ -47,7 +51,7 @@ EXPOSE 50053
 CMD ["worker", "--help"]
 
 # CUDA's libraries come as Python packages, and the driver from the host.
-FROM base AS worker-cuda
+FROM service AS worker-cuda
 # cuda12 or cuda13.
 ARG EXTRA=cuda12
 RUN pip install --constraint constraints/${EXTRA}.txt --group worker-${EXTRA}

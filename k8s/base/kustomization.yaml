@@ -11,10 +11,18 @@ resources:
 patches:
   - path: every-pod.yaml
     target: { kind: Deployment }
+  - target: { kind: Deployment, name: tokenizer|worker }
+    patch: |-
+      - op: add
+        path: /spec/template/spec/containers/0/envFrom/0
+        value: { configMapRef: { name: model } }
 labels:
   - pairs: { app.kubernetes.io/name: tokenyard }
-# Every pod's environment. Its name ends in a hash, so a change replaces the pods.
+# Their names end in a hash, so a change replaces the pods that read them.
 configMapGenerator:
+  # Every pod's environment.
   - name: settings
+  # The routers do not read this one, since replacing them would cut the long answers that a rollout keeps.
+  - name: model
     literals:
       - MODEL=HuggingFaceTB/SmolLM2-135M-Instruct

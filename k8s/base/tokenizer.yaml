@@ -4,6 +4,8 @@ metadata:
   name: tokenizer
 spec:
   replicas: 2
+  # A cluster's DNS caches a name for 30 s, and the routers must find a new pod before the next old one stops.
+  minReadySeconds: 40
   strategy:
     rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
@@ -12,7 +14,7 @@ spec:
     metadata:
       labels: *tokenizer
     spec:
-      terminationGracePeriodSeconds: 20
+      terminationGracePeriodSeconds: 20  # It hands its requests over within 10 s.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -35,7 +37,7 @@ spec:
           ports:
             - { name: grpc, containerPort: 50052 }
           resources:
-            requests: { cpu: 500m, memory: 512Mi }
+            requests: { cpu: 500m, memory: 512Mi, ephemeral-storage: 1Gi }
             limits: { memory: 2Gi }
           startupProbe:
             grpc: { port: 50052, service: liveness }

@@ -5,6 +5,8 @@ metadata:
 spec:
   replicas: 2
   progressDeadlineSeconds: 3600  # A new pod downloads the model.
+  # A cluster's DNS caches a name for 30 s, and the routers must find a new pod before the next old one stops.
+  minReadySeconds: 40
   strategy:
     rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
@@ -13,7 +15,8 @@ spec:
     metadata:
       labels: *worker
     spec:
-      terminationGracePeriodSeconds: 20  # It hands its requests over within 10 s.
+      # Longer than its --shutdown-timeout, for the answers that no other worker can take.
+      terminationGracePeriodSeconds: 620
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 from tests.deploy.containers import Container
-from tests.deploy.images import ROOT
+from tests.deploy.dockerfile import ROOT
 from tests.support.programs import need
 
 CPU = ("docker-compose.yml",)

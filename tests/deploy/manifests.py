@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from tests.deploy.containers import Container
-from tests.deploy.images import ROOT
+from tests.deploy.dockerfile import ROOT
 from tests.support.programs import need
 
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s/overlays").iterdir())
@@ -80,7 +80,7 @@ def port_number(pod, port):
 def as_started(objects, pod):
     """The pod's container as the kubelet would start it with no Secret, under the name of its Service, if any."""
     container, name = container_of(pod), pod["metadata"]["name"]
-    maps = {each["metadata"]["name"]: each["data"] for each in of_kind(objects, "ConfigMap")}
+    maps = {each["metadata"]["name"]: each.get("data", {}) for each in of_kind(objects, "ConfigMap")}
     environment = {}
     for source in container["envFrom"]:
         environment |= maps[source["configMapRef"]["name"]]

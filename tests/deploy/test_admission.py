@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.deploy.api_server import ApiServer
-from tests.deploy.images import ROOT
+from tests.deploy.dockerfile import ROOT
 from tests.deploy.manifests import OVERLAYS, as_started, container_of, of_kind, overlay, pods_of, render
 from tests.support.servers import Processes
 
@@ -39,8 +39,8 @@ def test_the_manuals_kustomization_works_on_each_overlay(server, name):
     example = re.search(r"(?s)```yaml\n(# site/.*?)```", (ROOT / "docs/deploying.md").read_text())[1]
     objects = render(example.replace("overlays/gpu", f"overlays/{name}"))
     check_it_accepts(server, objects)
-    for pod in pods_of(objects).values():
-        assert as_started(objects, pod).environment["MODEL"] == "Qwen/Qwen3-0.6B"
+    for key, pod in pods_of(objects).items():
+        assert key == "router" or "Qwen/Qwen3-0.6B" in as_started(objects, pod).arguments
         assert container_of(pod)["image"].startswith("registry.example.com/")
 
 

@@ -1,12 +1,13 @@
 import json
+import re
 import subprocess
 
 import pytest
 import yaml
 
-from tests.deploy import images
+from tests.deploy import dockerfile
 from tests.deploy.compose import CPU, GPU, containers_of, read_services
-from tests.deploy.containers import settings_of
+from tests.deploy.containers import seconds_to_stop, settings_of
 from tests.support.programs import need
 from tests.support.servers import SMOL
 
@@ -22,8 +23,14 @@ def test_each_service_has_a_valid_command_and_its_own_image(files, device, targe
     assert settings["worker"]["WorkerSettings"].device == device
     targets = {name: service["build"]["target"] for name, service in services.items()}
     assert targets == {"router": "router", "tokenizer": "tokenizer", "worker": target}
-    assert set(targets.values()) <= images.read_stages().keys()
+    assert set(targets.values()) <= dockerfile.read_stages().keys()
     assert ("nvidia" in json.dumps(services)) == (device == "cuda")
+
+
+@pytest.mark.parametrize("target", sorted(dockerfile.read_stages().keys() - {"service", "wheel"}))
+def test_no_image_runs_as_root(target):
+    user, group = map(int, dockerfile.user(target).split(":"))  # Kubernetes can check only a number.
+    assert user > 0 and group > 0
 
 
 def test_the_gpu_file_changes_nothing_in_the_command_but_the_device():
@@ -33,7 +40,7 @@ def test_the_gpu_file_changes_nothing_in_the_command_but_the_device():
 
 
 def test_the_gpu_image_is_for_cuda12_unless_told():
-    assert images.last("worker-cuda", "ARG") == "EXTRA=cuda12"
+    assert dockerfile.argument("EXTRA") == "cuda12"
     assert read_services(GPU)["worker"]["build"]["args"] == {"EXTRA": "cuda12"}
     assert read_services(GPU, EXTRA="cuda13")["worker"]["build"]["args"] == {"EXTRA": "cuda13"}
 
@@ -50,6 +57,25 @@ def test_variables_choose_the_model_and_add_flags():
     assert (worker["WorkerSettings"].max_model_len, worker["WorkerSettings"].served_model_name) == (4096, ("a b",))
     assert tokenizer["TokenizerSettings"].tokenizer == "other/model"
     assert router["RouterSettings"].max_queued_requests == 7
+
+
+@pytest.mark.parametrize("files", [CPU, GPU])
+def test_a_service_has_longer_to_stop_than_it_may_take(files):
+    for name, service in read_services(files).items():
+        minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", service["stop_grace_period"]).groups("0")
+        assert 60 * int(minutes) + int(seconds) > seconds_to_stop(service["command"]), name
+
+
+@pytest.mark.parametrize("files", [CPU, GPU])
+def test_a_local_model_is_mounted_read_only_in_the_services_that_load_it(files):
+    def mounted(**variables):
+        services = read_services(files, **variables).items()
+        mounts = [(name, mount) for name, service in services for mount in service.get("volumes", [])]
+        return {name: (mount["source"], mount["read_only"]) for name, mount in mounts if mount["target"] == "/model"}
+
+    loaders = ("tokenizer", "worker")
+    assert mounted(MODEL_DIR="weights") == dict.fromkeys(loaders, (str(dockerfile.ROOT / "weights"), True))
+    assert mounted() == dict.fromkeys(loaders, ("/dev/null", True))
 
 
 def test_the_api_key_guards_every_service_and_the_hubs_token_reaches_only_those_that_download():

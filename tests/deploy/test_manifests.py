@@ -5,11 +5,22 @@ import subprocess
 import pytest
 import yaml
 
-from tests.deploy import images
-from tests.deploy.containers import settings_of
-from tests.deploy.manifests import OVERLAYS, as_started, container_of, of_kind, overlay, pods_of, port_number, selected
+from tests.deploy import dockerfile
+from tests.deploy.containers import seconds_to_stop, settings_of
+from tests.deploy.manifests import (
+    OVERLAYS,
+    as_started,
+    container_of,
+    of_kind,
+    overlay,
+    pods_of,
+    port_number,
+    render,
+    selected,
+)
 from tests.support.programs import need
 
+DNS_CACHE_SECONDS = 30  # In the CoreDNS that kubeadm sets up.
 OUTSIDER = {"metadata": {"labels": {}}}
 each_overlay = pytest.mark.parametrize("name", OVERLAYS)
 
@@ -17,6 +28,14 @@ each_overlay = pytest.mark.parametrize("name", OVERLAYS)
 def settings_by_pod(name):
     objects = overlay(name)
     return {key: settings_of(as_started(objects, pod).arguments) for key, pod in pods_of(objects).items()}
+
+
+def where_it_listens(settings):
+    return settings.get("WorkerServiceSettings") or settings["ServiceSettings"]
+
+
+def pause_before_stopping(pod):
+    return container_of(pod).get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
 
 
 def may_connect(objects, source, target, port):
@@ -43,7 +62,7 @@ def test_the_routers_addresses_are_headless_services_of_pods_that_listen_there(n
         host, port = address.split(":")
         assert services[host]["clusterIP"] == "None"
         assert selected(pods, services[host]["selector"]) == {kind}
-        listening = settings[kind]["ServiceSettings"]
+        listening = where_it_listens(settings[kind])
         assert (listening.host, listening.port) == ("0.0.0.0", int(port))
         assert [port_number(pods[kind], each["targetPort"]) for each in services[host]["ports"]] == [listening.port]
 
@@ -62,7 +81,7 @@ def test_the_routers_service_and_scraping_lead_to_its_doors(name):
 def test_every_pod_with_a_port_is_probed_there_and_no_other_is(name):
     for key, settings in settings_by_pod(name).items():
         container = container_of(pods_of(overlay(name))[key])
-        port = settings["RouterSettings"].grpc_port if key == "router" else settings["ServiceSettings"].port
+        port = settings["RouterSettings"].grpc_port if key == "router" else where_it_listens(settings).port
         live = {"port": port, "service": "liveness"}
         wanted = {"startupProbe": live, "livenessProbe": live, "readinessProbe": {"port": port}}
         probes = {field: value["grpc"] for field, value in container.items() if field.endswith("Probe")}
@@ -79,14 +98,38 @@ def test_every_pod_has_resources_a_budget_and_room_to_write(name):
         container, target = container_of(pod), as_started(overlay(name), pod).target
         assert {"cpu", "memory"} <= container["resources"]["requests"].keys()
         assert "memory" in container["resources"]["limits"]
+        assert key == "router" or "ephemeral-storage" in container["resources"]["requests"]
         assert container["securityContext"]["readOnlyRootFilesystem"]
-        assert images.last(target, "USER") == "{runAsUser}:{runAsGroup}".format(**pod["spec"]["securityContext"])
+        assert dockerfile.user(target) == "{runAsUser}:{runAsGroup}".format(**pod["spec"]["securityContext"])
         volumes = {each["name"]: each for each in pod["spec"]["volumes"]}
         mounts = {each["mountPath"]: volumes[each["name"]] for each in container["volumeMounts"]}
-        written = [images.variables(target)[variable] for variable in ("HOME", "HF_HOME", "XDG_CACHE_HOME")]
+        written = [dockerfile.variables(target)[variable] for variable in ("HOME", "HF_HOME", "XDG_CACHE_HOME")]
         assert all(path.startswith(tuple(mounts)) for path in [*written, "/tmp"])
         if key.startswith("worker"):
             assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+
+
+@each_overlay
+def test_a_pod_has_longer_to_stop_than_it_may_take(name):
+    for key, pod in pods_of(overlay(name)).items():
+        longest = pause_before_stopping(pod) + seconds_to_stop(as_started(overlay(name), pod).arguments)
+        assert pod["spec"]["terminationGracePeriodSeconds"] > longest, key
+
+
+@each_overlay
+def test_an_update_keeps_an_old_pod_serving_until_the_routers_can_have_found_the_new_one(name):
+    deployments = {each["metadata"]["name"]: each["spec"] for each in of_kind(overlay(name), "Deployment")}
+    for key, pod in pods_of(overlay(name)).items():
+        overlap = deployments.get(key, {}).get("minReadySeconds", 0) + pause_before_stopping(pod)
+        assert key == "router" or overlap > DNS_CACHE_SECONDS, key
+
+
+@each_overlay
+def test_a_change_of_model_replaces_every_pod_but_the_routers(name):
+    model = {"name": "model", "behavior": "merge", "literals": ["MODEL=other/model"]}
+    changed = render(yaml.safe_dump({"resources": [f"../k8s/overlays/{name}"], "configMapGenerator": [model]}))
+    before, after = pods_of(overlay(name)), pods_of(changed)
+    assert [key for key in before if before[key] == after[key]] == ["router"]
 
 
 @each_overlay
@@ -128,6 +171,12 @@ def test_a_groups_pods_differ_only_in_the_leaders_port_and_probes():
     leader, follower = pods["worker"], pods["worker-follower"]
     shared = {key: value for key, value in container_of(leader).items() if key != "ports" and "Probe" not in key}
     assert follower["spec"] == leader["spec"] | {"containers": [shared]}
+
+
+def test_a_group_that_fails_keeps_its_pods_and_so_its_diagnosis_and_its_download():
+    (group,) = of_kind(overlay("multi-node"), "LeaderWorkerSet")
+    assert group["spec"]["leaderWorkerTemplate"]["restartPolicy"] == "None"
+    assert container_of(pods_of(overlay("multi-node"))["worker"])["terminationMessagePolicy"] == "FallbackToLogsOnError"
 
 
 def test_no_service_takes_the_name_that_a_group_needs_for_its_own():

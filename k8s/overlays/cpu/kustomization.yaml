@@ -12,5 +12,6 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: { cpu: "2", memory: 4Gi }
+          # The storage is for the model, which is downloaded to the node's disk.
+          requests: { cpu: "2", memory: 4Gi, ephemeral-storage: 8Gi }
           limits: { cpu: "2", memory: 4Gi }

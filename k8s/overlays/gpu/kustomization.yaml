@@ -13,7 +13,8 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: { cpu: "2", memory: 8Gi }
+          # The storage is for the model, which is downloaded to the node's disk.
+          requests: { cpu: "2", memory: 8Gi, ephemeral-storage: 32Gi }
           limits: { memory: 16Gi, nvidia.com/gpu: 1 }
       - op: add
         path: /spec/template/spec/tolerations

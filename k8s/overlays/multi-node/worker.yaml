@@ -10,12 +10,15 @@ spec:
   startupPolicy: LeaderCreated
   leaderWorkerTemplate:
     size: 2
-    restartPolicy: RecreateGroupOnPodRestart
+    # When a rank fails, every pod's container ends by itself and the kubelet starts it again. The pods stay, and so do
+    # the diagnosis and the download. The default policy would delete them, and begin again with no back-off.
+    restartPolicy: None
     workerTemplate:
       metadata: &metadata
         labels: { app.kubernetes.io/name: tokenyard, app.kubernetes.io/component: worker }
       spec: &pod
-        terminationGracePeriodSeconds: 20
+        # Longer than the pause below and --shutdown-timeout, for the answers that no other group can take.
+        terminationGracePeriodSeconds: 660
         automountServiceAccountToken: false
         enableServiceLinks: false
         securityContext:
@@ -40,6 +43,7 @@ spec:
               - --tensor-parallel-size=2
               - --pipeline-parallel-size=2
             envFrom:
+              - configMapRef: { name: model }
               - configMapRef: { name: settings }
             env:
               - name: VLLM_API_KEY
@@ -55,8 +59,14 @@ spec:
                 valueFrom:
                   secretKeyRef: { name: tokenyard, key: AWS_SECRET_ACCESS_KEY, optional: true }
             resources:
-              requests: { cpu: "4", memory: 16Gi }
+              # The storage is for the whole model, which every pod downloads to its node's disk.
+              requests: { cpu: "4", memory: 16Gi, ephemeral-storage: 64Gi }
               limits: { memory: 32Gi, nvidia.com/gpu: 2 }
+            lifecycle:
+              # A LeaderWorkerSet has no minReadySeconds. So an old group serves on until the routers have found the
+              # new one, through a DNS that caches for 30 s. Every pod pauses, since SIGTERM to any stops the group.
+              preStop:
+                sleep: { seconds: 40 }
             securityContext:
               allowPrivilegeEscalation: false
               readOnlyRootFilesystem: true
