@@ -153,7 +153,13 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
     if speculation and drafter:
         summary += f"; up to {speculation.guesses} guesses a step from {draft or 'n-gram lookup'}"
     scheduler = Scheduler(
-        blocks, settings.max_num_seqs, spread.step_tokens, settings.enable_prefix_caching, layout.stages, rows
+        blocks,
+        settings.max_num_seqs,
+        spread.step_tokens,
+        settings.enable_prefix_caching,
+        layout.stages,
+        rows,
+        portion.attention_parity,
     )
     engine = Engine(scheduler, group.lead(runner), encoder, Speculator(drafter) if drafter else None)
     return LoadedModel(engine, runner, info, summary)

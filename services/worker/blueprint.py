@@ -36,6 +36,7 @@ class Portion(NamedTuple):
     end_bytes: int  # Those of the weights that belong to no layer.
     step_width: int  # About how many numbers a step holds at once, for each of its tokens.
     image_bytes: int = 0  # The most that encoding an image takes meanwhile.
+    attention_parity: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
 
 
 class Weights(Protocol):

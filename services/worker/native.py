@@ -102,7 +102,8 @@ class NativeBlueprint:
         cache = CacheShape(len(share.layers), len(share.kv_heads), model.head_size)
         width = 3 * model.hidden_size + attention + mlp
         images = model.tower.work_bytes if model.tower and place.rank == 0 else 0
-        return Portion(share.layers, cache, len(share.heads), ends + layers, ends, width, images)
+        parity = model.hidden_size * (attention + 3 * mlp) // (2 * len(share.heads) * model.head_size)
+        return Portion(share.layers, cache, len(share.heads), ends + layers, ends, width, images, parity)
 
     def allocate(self, place: Place, backend: Backend, team: "Team | None") -> "NativeWeights":
         share = self._share(place)

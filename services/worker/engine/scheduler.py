@@ -10,10 +10,15 @@ through the host: a sequence sits out until its token is back, and the sequences
 
 A step has logits for only so many rows, by default one for each slot. Each running sequence is sure of one. Drafts, and
 prompts whose logprobs are wanted, share the rest.
+
+A token deep in a long prompt costs more than one at its start. While an answer is under way, a step has fewer such
+tokens, so that it lasts about as long at any depth. A long prompt leaves up to half of a step to one that is short or
+more urgent, which would otherwise wait for all of it.
 """
 
 import bisect
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -48,6 +53,7 @@ class Scheduler:
         prefix_caching: bool = True,
         stages: int = 1,
         rows: int = 0,
+        attention_parity: int = 0,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.max_sequences = max_sequences
@@ -59,7 +65,7 @@ class Scheduler:
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._rows = rows or max_sequences
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self._attention_parity = prefix_caching, attention_parity
         self.piped, self._stages = stages > 1, stages
         self._free_slots = list(reversed(range(max_sequences)))
 
@@ -102,7 +108,8 @@ class Scheduler:
         share = self._share(launches) if piped else self.max_sequences
         plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
         spare_rows = self._rows - len(self.running)
-        step = plan.step
+        step, work, kept = plan.step, float(budget), 0  # `work` is in tokens at the start of a prompt.
+        parity = self._attention_parity if self._attention_parity and self._others_feel_a_long_step() else math.inf
         # Preemption shortens the list from its end, which has not had its turn.
         for sequence in itertools.takewhile(alone.__contains__, self.running) if alone else self.running:
             if sequence.steady and not sequence.draft:  # Most of a step: all that follows comes down to this for them.
@@ -123,9 +130,17 @@ class Scheduler:
                 continue
             if piped and (sequence.awaited or len(step.slots) == share):
                 continue
-            count = min(length - sequence.computed, budget)
+            count, cost = length - sequence.computed, 1 + sequence.computed / parity
+            if count > 1:
+                if not work:
+                    continue
+                if count <= min(budget, work / cost):
+                    work -= count * cost
+                else:
+                    kept, later = self._overtaking_tokens(sequence), len(self.running) - len(step.slots) - 1
+                    count, work = max(min(budget - kept - later, int((work - kept) / cost)), 1), 0
             if sequence.unscored:
-                count, more_rows = _fit_scores(sequence, count, spare_rows)
+                count, more_rows = _fit_scores(sequence, count, max(spare_rows - bool(kept), 0))
                 spare_rows -= more_rows
             draft = sequence.draft
             if draft:
@@ -137,8 +152,8 @@ class Scheduler:
             if self._grow(sequence, sequence.computed + count + len(draft), step):
                 self._feed(sequence, count, draft, plan)
                 budget -= count + len(draft)
-        admissible = _MOST_ADMITTED_TOKENS
-        while self.waiting and self._free_slots and budget and spare_rows and len(step.slots) < share:
+        admissible, work = (1, kept) if kept else (_MOST_ADMITTED_TOKENS, work)
+        while self.waiting and self._free_slots and budget and work >= 1 and spare_rows and len(step.slots) < share:
             sequence = self.waiting[0]
             if preemptions != self.preemptions or admissible <= 0:
                 break
@@ -149,7 +164,9 @@ class Scheduler:
                 continue
             if (alone and sequence not in alone) or not self._admit(sequence, step):
                 break
-            count, spare_rows = min(len(sequence.tokens) - sequence.computed, budget), spare_rows - 1
+            left, cost = len(sequence.tokens) - sequence.computed, 1 + sequence.computed / parity
+            count = max(min(left, budget, int(work / cost)), 1)
+            work, spare_rows = work - count * cost if count == left else 0, spare_rows - 1
             if sequence.unscored:
                 count, more_rows = _fit_scores(sequence, count, spare_rows)
                 spare_rows -= more_rows
@@ -208,6 +225,18 @@ class Scheduler:
         live = min(self.max_sequences, len(self.running) + len(self.waiting))
         ready = live - sum(bool(sequence.awaited) for sequence in self.running)
         return min(ceil_div(live, self._stages), ceil_div(ready, launches))
+
+    def _others_feel_a_long_step(self) -> bool:
+        return any(each.computed >= each.prompt_length or self._overtaking_tokens(each) for each in self.running)
+
+    def _overtaking_tokens(self, long: Sequence) -> int:
+        """What a prompt that could fill this step leaves for the first that waits, if that is short or more urgent."""
+        if not (self.waiting and self._free_slots):
+            return 0
+        first, half = self.waiting[0], self._max_step_tokens // 2
+        is_short = first.priority == long.priority and len(first.tokens) <= half
+        has_blocks = len(first.tokens) <= self.pool.available * BLOCK_SIZE
+        return min(len(first.tokens), half) if has_blocks and (is_short or first.priority < long.priority) else 0
 
     def _make_way(self) -> None:
         """Preempt less urgent sequences until the first that waits has a slot and its blocks."""

@@ -61,9 +61,9 @@ class CheckingRunner:
         return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
-def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1):
+def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0):
     runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1)
-    return Engine(Scheduler(blocks, sequences, tokens, caching, stages), runner), runner
+    return Engine(Scheduler(blocks, sequences, tokens, caching, stages, 0, parity), runner), runner
 
 
 def make_sequence(prompt, max_tokens, stop_ids=()):
@@ -88,6 +88,7 @@ def run_random_traffic(seed):
         depth=rng.choice([1, 2, 3]),
         caching=rng.random() < 0.8,
         stages=rng.choice([1, 1, 2, 7]),
+        parity=rng.choice([0, 4, 40]),
     )
     scheduler, stems = engine.scheduler, [rng.choices(range(VOCABULARY), k=60) for _ in range(2)]
     expected, cancelled, mirror = {}, set(), set()
@@ -229,3 +230,39 @@ def test_the_pool_touches_new_memory_last_and_evicts_the_end_of_the_oldest_prefi
     pool.release(blocks)
     assert [pool.allocate() for _ in range(3)] == [2, 3, 1]
     assert pool.match([b"start", b"end"]) == [0]
+
+
+@pytest.mark.parametrize(
+    ("length", "priority", "overtakes"), [(5, 0, True), (40, -1, True), (40, 0, False), (5, 1, False)]
+)
+def test_a_short_or_urgent_prompt_does_not_wait_for_all_of_a_long_one(length, priority, overtakes):
+    engine, _ = make_engine()
+    long, later = make_sequence([1] * 320, 1), make_sequence([2] * length, 1)
+    later.priority = priority
+    engine.scheduler.add(long)
+    engine.step()
+    engine.scheduler.add(later)
+    for _ in range(5):
+        engine.step()
+    assert (later.finished, long.finished) == (overtakes, False)
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_long_prompts_chunks_shrink_with_depth_only_while_another_is_answered(is_alone):
+    engine, runner = make_engine(parity=64)
+    if not is_alone:
+        engine.scheduler.add(make_sequence([2], 60))
+        engine.step()
+    finish(engine, make_sequence([1] * 256, 1))
+    chunks = [(start, count) for step in runner.steps for start, count in zip(step.starts, step.counts, strict=True)]
+    deep = [count for start, count in chunks if start >= 192]
+    assert max(deep) == (32 if is_alone else 8)
+
+
+def test_a_long_prompts_choices_compute_it_once_while_short_ones_overtake_it():
+    engine, runner = make_engine(sequences=8, parity=64)
+    engine.scheduler.add(first := make_sequence([1] * 257, 1))
+    engine.step()
+    finish(engine, short := make_sequence([2] * 3, 20), *(make_sequence([1] * 257, 1) for _ in range(3)))
+    assert first.finished and short.finished
+    assert sum(sum(step.counts) for step in runner.steps) == 257 + 3 + 22
