@@ -90,10 +90,12 @@ def check_sampling(sampling: Sampling, vocab_size: int, max_logprobs: int = DEFA
         ("allowed_token_ids", vocab_size),
     ):
         check_count(field, getattr(sampling, field), most)
-    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-        check_token_ids(field, getattr(sampling, field), vocab_size)
-    for bias in sampling.logit_bias.values():
-        _check_bounds("logit_bias", bias, -100, 100, True)
+    check_token_ids("logit_bias", biased := list(sampling.logit_bias), vocab_size)
+    for field in ("stop_token_ids", "allowed_token_ids"):
+        check_token_ids(field, getattr(sampling, field)[:], vocab_size)
+    for bias in map(sampling.logit_bias.__getitem__, biased):
+        if not -100 <= bias <= 100:
+            _check_bounds("logit_bias", bias, -100, 100, True)
     for stop in sampling.stop:
         if not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise RequestError("stop", f"a stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")

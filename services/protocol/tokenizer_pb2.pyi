@@ -68,7 +68,7 @@ class Parsing(_message.Message):
     def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
-    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats")
+    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats", "shares_stops")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class TokenizerInfo(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     REFUSES_CHATS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_STOPS_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     fingerprint: _containers.ScalarMap[str, str]
@@ -90,10 +91,11 @@ class TokenizerInfo(_message.Message):
     source: str
     max_images: int
     refuses_chats: bool
-    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ...) -> None: ...
+    shares_stops: bool
+    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ..., shares_stops: bool = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
-    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens", "starts_text")
+    __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens", "starts_text", "repeats_stops")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TAIL_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +108,7 @@ class OpenAnswer(_message.Message):
     CALL_ID_SEED_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STARTS_TEXT_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_STOPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     stop: _containers.RepeatedScalarFieldContainer[str]
@@ -118,7 +121,8 @@ class OpenAnswer(_message.Message):
     call_id_seed: int
     min_tokens: int
     starts_text: bool
-    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., starts_text: bool = ...) -> None: ...
+    repeats_stops: bool
+    def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., starts_text: bool = ..., repeats_stops: bool = ...) -> None: ...
 
 class TokenFrame(_message.Message):
     __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell", "cut_short")

@@ -76,6 +76,7 @@ class Prompt:
     is_cut: bool = False  # It may have lost tokens to `truncate_prompt_tokens`.
     named_stop_ids: frozenset[int] = frozenset()  # Those that are given as an answer's stop_reason.
     constraints: SharedConstraints | None = None
+    stops: tokenizer_pb2.OpenAnswer | None = None  # The rest of `opening`, which all prompts of a request share.
 
     @property
     def token_bytes(self) -> Sequence[bytes] | None:
@@ -146,9 +147,13 @@ class Answer:
             request.sampling.ClearField("prompt_logprobs")
         return request
 
-    def open_in(self, frame: tokenizer_pb2.TokenFrame) -> None:
+    def open_in(self, frame: tokenizer_pb2.TokenFrame, repeats_stops: bool = False) -> None:
         opening = frame.opened.add()
         opening.CopyFrom(self.prompt.opening)
+        if repeats_stops:
+            opening.repeats_stops = True
+        elif self.prompt.stops:
+            opening.MergeFrom(self.prompt.stops)
         opening.id, opening.call_id_seed = self.id, self._call_id_seed
         opening.replayed_ids.extend(self.generated[: self.delivered])
 

@@ -7,6 +7,7 @@ from ..common.errors import RequestError, quoted
 from ..protocol.common_pb2 import ChatOptions, Sampling
 from ..protocol.inference_pb2 import GenerateRequest, TokenizeRequest
 from .model import Model
+from .request_size import size_of
 
 _TOOL_CHOICES = ("none", "auto", "required")
 
@@ -39,13 +40,10 @@ def check_input(request: GenerateRequest | TokenizeRequest, fields: tuple[str, .
         found = f"this request has {' and '.join(given)}" if given else "all are empty"
         raise RequestError(given[1] if given else fields[0], f"give exactly one of {', '.join(fields)}; {found}")
     limits.check_count("messages", request.messages, limits.MAX_MESSAGES)
-    pictured = 0
     for index, message in enumerate(request.messages):
-        if message.parts:
-            if message.content:
-                raise RequestError(f"messages[{index}].parts", "give either these or content")
-            pictured += sum(len(part.image) + len(part.image_url) for part in message.parts)
-    if request.ByteSize() - pictured > limits.MAX_TEXT_BYTES:
+        if message.parts and message.content:
+            raise RequestError(f"messages[{index}].parts", "give either these or content")
+    if size_of(request).rest > limits.MAX_TEXT_BYTES:
         raise RequestError(given[0], f"but for images, a request may have {limits.MAX_TEXT_BYTES >> 20} MiB")
     if options := request.chat.ListFields():
         if not request.messages:

@@ -18,6 +18,7 @@ from .media.memory import Claim, Memory
 from .model import Model
 from .observation import Observation, Observer
 from .preparation import Preparation
+from .request_size import size_of
 from .status import describe_fleet
 
 _SHUTTING_DOWN = "this router is shutting down"
@@ -205,7 +206,7 @@ class Inference:
 
 def _held_bytes(request: inference_pb2.GenerateRequest | inference_pb2.TokenizeRequest) -> int:
     """Its door holds it until it is answered, and a tokenizer is sent a copy."""
-    return 2 * request.ByteSize()
+    return 2 * sum(size_of(request))
 
 
 def _too_late() -> RequestError:

@@ -13,7 +13,7 @@ from .media.images import Images
 from .media.memory import Claim
 from .model import Model
 
-_TEXT_FIELDS = ("stop", "skip_special_tokens", "include_stop_str_in_output")
+_TEXT_FIELDS = ("skip_special_tokens", "include_stop_str_in_output")
 _CONSTRAINT_FIELDS = ("bad_words", "structured_output", "thinking_token_budget")
 _MOST_ALLOWED_IDS_A_CHOICE = 64
 _BYTES_A_TOKEN, _BYTES_A_LOGPROB = 4, 64
@@ -44,12 +44,13 @@ class Preparation:
         defaults = (default_max_tokens, model.worker.default_sampling.max_tokens, cap)
         self._default_max_tokens = min(filter(None, defaults), default=0)
         self._first: tokenizer_pb2.EncodeResponse | None = None  # Its constraints and its parsing hold for all.
+        self._stops: tokenizer_pb2.OpenAnswer | None = None
         self._prompt_logprobs = 0
         self._shared: dict[bool, SharedConstraints] = {}  # By whether the prompt opens the reasoning.
         self._sampling = common_pb2.Sampling()  # Without what only a tokenizer reads, or a worker reads once.
         self._sampling.CopyFrom(settings.sampling)
         self._has_long_allowed_list = len(settings.sampling.allowed_token_ids) > _MOST_ALLOWED_IDS_A_CHOICE
-        for name in (*_CONSTRAINT_FIELDS, *["allowed_token_ids"] * self._has_long_allowed_list):
+        for name in ("stop", *_CONSTRAINT_FIELDS, *["allowed_token_ids"] * self._has_long_allowed_list):
             self._sampling.ClearField(name)
 
     async def prompt(self, request: GenerateRequest, seed: int) -> Prompt:
@@ -66,10 +67,11 @@ class Preparation:
             self._claim.grow(_BYTES_A_LOGPROB * len(ids) * (asked.prompt_logprobs + 1))
 
         sampling = self._settle(self._sampling, self._context - len(ids), seed)
+        if self._stops is None:
+            self._stops = tokenizer_pb2.OpenAnswer(stop=asked.stop, stop_token_ids=sampling.stop_token_ids)
+            self._claim.grow(2 * self._stops.ByteSize())
         opening = tokenizer_pb2.OpenAnswer(
             prompt_tail=ids[-_PROMPT_TAIL:],
-            stop=sampling.stop,
-            stop_token_ids=sampling.stop_token_ids,
             skip_special_tokens=skips_special_tokens(sampling),
             include_stop_str_in_output=sampling.include_stop_str_in_output,
             min_tokens=sampling.min_tokens,
@@ -97,7 +99,8 @@ class Preparation:
         )
         rules = text.text_rules if text else ""
         named = frozenset(sampling.stop_token_ids).difference(model.usual_end_ids)
-        return Prompt(work, opening, model.dispatcher.name, rules, images, spellings, len(ids) == kept, named, shared)
+        name, is_cut = model.dispatcher.name, len(ids) == kept
+        return Prompt(work, opening, name, rules, images, spellings, is_cut, named, shared, self._stops)
 
     def _constraints(self, first: grammar_pb2.Constraints, own: grammar_pb2.Constraints) -> SharedConstraints | None:
         """Only the thinking budget can differ from the first prompt's."""
@@ -143,7 +146,8 @@ class Preparation:
             asking.prompt_tail.extend(tail)
         else:
             asking.input.prompt = request.prompt
-            asking.input.messages.extend(request.messages)
+            for message in request.messages:  # `extend` would serialize their images, and parse them again.
+                asking.input.messages.add().CopyFrom(message)
             if request.HasField("chat"):
                 asking.input.chat.CopyFrom(request.chat)
             if self._settings.HasField("add_special_tokens"):

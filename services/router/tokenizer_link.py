@@ -53,6 +53,7 @@ class TokenizerLink(Link):
         self._listener = listener
         self._stub = tokenizer_pb2_grpc.TokenizerStub(self._channel)
         self._outgoing = tokenizer_pb2.TokenFrame()
+        self._last_stops: tokenizer_pb2.OpenAnswer | None = None  # Those of the last answer that it opens.
         self._waiting: dict[Answer, Piece] = {}
         self._under_way: dict[Answer, Piece] = {}
         self._suspects: dict[Answer, None] = {}  # In order. They are not opened yet.
@@ -93,7 +94,9 @@ class TokenizerLink(Link):
         if answer.id not in self.answers:
             self.answers[answer.id] = answer
             if answer.text_crashes < CRASHES_BEFORE_TRIAL:
-                answer.open_in(self._outgoing)
+                follows = self._outgoing.opened and answer.prompt.stops is self._last_stops
+                answer.open_in(self._outgoing, bool(follows) and self.info.shares_stops)
+                self._last_stops = answer.prompt.stops
             else:
                 self._suspects[answer] = None
                 self._no_trial.clear()

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..common.reasoning_span import ReasoningSpan
 from ..protocol import tokenizer_pb2
@@ -15,6 +16,17 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _MOST_BYTES_A_CHARACTER = 4
 
 
+class Stops(NamedTuple):
+    """Read once for all the answers that share them."""
+
+    strings: tuple[str, ...]
+    token_ids: frozenset[int]
+
+    @classmethod
+    def of(cls, opened: tokenizer_pb2.OpenAnswer) -> "Stops":
+        return cls(tuple(opened.stop), frozenset(opened.stop_token_ids))
+
+
 class AnswerText:
     """Its state follows from the `OpenAnswer` and the tokens alone, however they were grouped into frames."""
 
@@ -23,17 +35,18 @@ class AnswerText:
         vocabulary: Vocabulary | MistralTokenizer,
         opened: tokenizer_pb2.OpenAnswer,
         parser: AnswerParser | None = None,
+        stops: Stops | None = None,
     ) -> None:
         """A parser is given the replayed text, and its markers are not skipped. The rest is the caller's to push."""
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if opened.skip_special_tokens else frozenset()
         if parser:
             self._skipped -= set(map(vocabulary.find, parser.markers))
-        self._matcher = None
-        if opened.stop:
+        self._matcher, stops = None, stops or Stops.of(opened)
+        if stops.strings:
             free_tokens = opened.min_tokens - len(opened.replayed_ids)
-            self._matcher = StopMatcher(opened.stop, opened.include_stop_str_in_output, free_tokens)
-        self._silent_ids = frozenset(() if opened.include_stop_str_in_output else opened.stop_token_ids)
+            self._matcher = StopMatcher(stops.strings, opened.include_stop_str_in_output, free_tokens)
+        self._silent_ids = frozenset() if opened.include_stop_str_in_output else stops.token_ids
         self._utf8 = _Utf8Decoder("replace")
         self._begun = self._stopped = False
         # A new turn continues nothing, so the space that SentencePiece puts before a text's first word is dropped.
@@ -43,7 +56,7 @@ class AnswerText:
         if reasoning := REASONING_PARSERS.get(opened.parsing.reasoning_parser):
             self._span = ReasoningSpan(reasoning.markers(opened.parsing.is_thinking))
             self._count_reasoning(opened.replayed_ids)
-        longest_stop = max(map(len, opened.stop), default=0)
+        longest_stop = max(map(len, stops.strings), default=0)
         if not parser:
             self._replay(opened.replayed_ids, longest_stop)
         elif opened.replayed_ids:

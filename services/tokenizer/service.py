@@ -21,7 +21,7 @@ from ..common.tracing import Span, Tracer
 from ..common.watchdog import Mark, watch
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
-from .answer_text import AnswerText
+from .answer_text import AnswerText, Stops
 from .checks import check_tokenizer
 from .fingerprint import fingerprint, with_settings
 from .grammars.checker import Draft, GrammarChecker
@@ -70,6 +70,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             )
         )
         self._info.refuses_chats = not (isinstance(tokenizer, MistralTokenizer) or tokenizer.chat_template)
+        self._info.shares_stops = True
         self._loaded.set()
         return self._info
 
@@ -80,9 +81,10 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self, request: tokenizer_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
-        lane = self._short_lane if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
         if any(part.HasField("image") for message in request.input.messages for part in message.parts):
             lane = self._image_lane
+        else:
+            lane = self._short_lane if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
         encoded = lane.submit(self._encode, request)
 
         def give_up() -> None:
@@ -185,12 +187,14 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         parsers: dict[int, AnswerParser],
         spans: dict[int, Span],
     ) -> tokenizer_pb2.TextFrame:
+        stops = None
         for opened in frame.opened:
+            stops = stops if opened.repeats_stops else Stops.of(opened)
             if opened.traceparent:
                 spans[opened.id] = self._tracer.child("detokenize", opened.traceparent)
             if opened.HasField("parsing"):
                 parsers[opened.id] = AnswerParser(opened.parsing, opened.call_id_seed)
-            answers[opened.id] = AnswerText(self._vocabulary, opened, parsers.get(opened.id))
+            answers[opened.id] = AnswerText(self._vocabulary, opened, parsers.get(opened.id), stops)
         tokens, ended, end = list(frame.token_ids), set(frame.ended), 0
         texts, stopped = [], {}
         for answer_id, count in zip(frame.ids, frame.counts, strict=True):

@@ -1,7 +1,17 @@
 """Finds a stop string in text that arrives in pieces."""
 
 import bisect
+import functools
 from collections.abc import Sequence
+
+
+@functools.lru_cache(16)
+def _index(stops: tuple[str, ...]) -> tuple[list[str], dict[str, list[str]]]:
+    """In order, and by their last characters. A request's choices share these."""
+    by_end: dict[str, list[str]] = {}
+    for stop in stops:
+        by_end.setdefault(stop[-1], []).append(stop)
+    return sorted(stops), by_end
 
 
 class StopMatcher:
@@ -13,7 +23,7 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str], include_stop: bool, free_pieces: int = 0) -> None:
         """A stop string that is completed within the first `free_pieces` does not count."""
-        self._stops, self._include_stop = sorted(stops), include_stop
+        (self._stops, self._by_end), self._include_stop = _index(tuple(stops)), include_stop
         self._held, self._free_pieces = "", free_pieces
         self.met = ""  # The stop string that ended the answer.
 
@@ -24,7 +34,8 @@ class StopMatcher:
             self._free_pieces -= 1
             return self.hold_end_of(text), False
         # A match must end in the new piece, or it would have been found before.
-        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        possible = (stop for end in self._by_end.keys() & piece for stop in self._by_end[end])
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in possible)
         if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
             end, start = min(matches)
             self._held, self.met = "", text[start:end]

@@ -2,15 +2,20 @@
 
 import contextlib
 import gzip
+import json
 import resource
 import socket
 import zlib
+from unittest import mock
 
 import grpc
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.servers import PATIENCE
 from tokenyard.protocol import inference_pb2, inference_pb2_grpc
+from tokenyard.router.http import body as body_module
 
 BODY = b'{"prompt": "hi", "max_tokens": 1}'
 POST = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
@@ -71,6 +76,13 @@ def test_json_may_nest_64_deep(server, depth, status):
     body = BODY[:-1] + b', "user": "[[[[", "metadata": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
     answered, reply = server.call("/v1/completions", body)
     assert answered == status and (status == 200 or "nest more than 64 deep" in reply["error"]["message"])
+
+
+@given(st.lists(st.text('\\"[a')), st.integers(2, 9))
+def test_what_is_outside_strings_does_not_depend_on_where_a_body_is_cut(texts, size):
+    with mock.patch.object(body_module, "_SCANNED_BYTES_AT_ONCE", size):
+        counts, stretches = zip(*body_module._outside_strings(json.dumps(texts).encode()), strict=True)
+    assert (counts[-1], b"".join(stretches).decode()) == (2 * len(texts), f"[{', ' * (len(texts) - 1)}]")
 
 
 def test_a_bad_chunk_after_a_good_one_gets_a_400(server):

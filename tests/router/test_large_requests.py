@@ -9,6 +9,8 @@ import pytest
 from tests.support.servers import Processes
 from tokenyard.protocol import inference_pb2 as api
 from tokenyard.protocol import tokenizer_pb2, tokenizer_pb2_grpc
+from tokenyard.protocol.inference_pb2 import GenerateRequest
+from tokenyard.router.request_size import size_of
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +74,14 @@ def test_a_call_of_countless_small_fields_is_refused_unparsed(services, wire):
     with pytest.raises(grpc.RpcError, match="more than 131072 fields"):
         list(services.router.channel.unary_stream("/tokenyard.v1.Inference/Generate")(wire))
     assert services.router.process.peak_memory() - before < 100
+
+
+@pytest.mark.parametrize("unknown", [b"", b"\xfa\x7f\xe8\x07" + b"x" * 1000])
+def test_a_requests_size_is_that_of_its_bytes_with_its_images_apart(unknown):
+    parts = [{"text": "t" * 5000}, {"image": b"i" * (2 << 20)}, {"image_url": "u" * 300}]
+    messages = [{"role": "system", "content": "s" * 7000}, {"role": "user", "parts": parts}]
+    request = GenerateRequest(messages=messages, sampling={"stop": ["z" * 900]}, model="m" * 800)
+    request.MergeFromString(unknown)
+    size = size_of(request)
+    assert size.images == (2 << 20) + 300
+    assert sum(size) == pytest.approx(len(request.SerializeToString()), abs=20)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -63,3 +64,13 @@ def test_shared_constraints_hold_for_every_choice_of_every_prompt(server):
     for choice in server.complete(**body, allowed_token_ids=allowed, bad_words=words)["choices"]:
         assert set(choice["token_ids"]) <= set(allowed)
         assert not any(64 <= a < 90 and 64 <= b < 77 for a, b in itertools.pairwise(choice["token_ids"]))
+
+
+def test_each_choice_has_its_own_requests_stops_when_several_start_together(server):
+    def ask(letter):
+        body = {"prompt": ["a", "b"], "n": 8, "max_tokens": 400, "temperature": 5, "ignore_eos": True}
+        choices = server.complete(**body, stop=[letter], allowed_token_ids=list(range(64, 68)))["choices"]
+        return {choice["stop_reason"] for choice in choices}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, "abcd")) == [{letter} for letter in "abcd"]

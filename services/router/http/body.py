@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -24,6 +25,7 @@ LARGE_BODY_BYTES = 1024 * 1024
 _MISMATCH = "it does not match its Content-Length or Transfer-Encoding"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _PACKED_BYTES_AT_ONCE = 4096  # They unpack to 4 MiB at most.
+_SCANNED_BYTES_AT_ONCE = 256 * 1024  # No other thread runs during one call of a method of bytes.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # Read as signed bytes: in, and out.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -98,13 +100,30 @@ def _check_size(body: bytes) -> None:
     """Three bytes of JSON can become a hundred of Python, so values are counted before any is built."""
     if len(body) <= MAX_JSON_STRUCTURES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")  # Each quote that is left opens or closes a string.
-    strings = unescaped.count(b'"') // 2
-    outside = b"".join(unescaped.split(b'"')[::2]) if strings <= MAX_JSON_STRUCTURES else b""
-    if strings + outside.count(b"[") + outside.count(b"{") > MAX_JSON_STRUCTURES:
+    outside = bytearray()
+    for quotes, stretch in _outside_strings(body):
+        outside += stretch
+        if quotes // 2 > MAX_JSON_STRUCTURES:
+            break
+    if quotes // 2 + outside.count(b"[") + outside.count(b"{") > MAX_JSON_STRUCTURES:
         raise RequestError("body", f"it has more than {MAX_JSON_STRUCTURES} strings, arrays and objects")
     if outside.count(b",") >= MAX_JSON_ITEMS:
         raise RequestError("body", f"its arrays and objects have more than {MAX_JSON_ITEMS} entries")
     steps = memoryview(outside.translate(_STEPS, _NOT_BRACKETS)[: 2 * MAX_JSON_STRUCTURES]).cast("b")
     if max(itertools.accumulate(steps), default=0) > MAX_JSON_DEPTH:
         raise RequestError("body", f"its arrays and objects nest more than {MAX_JSON_DEPTH} deep")
+
+
+def _outside_strings(body: bytes) -> Iterator[tuple[int, bytes]]:
+    """For each stretch of it: the quotes so far that open or close a string, and what no string holds."""
+    start = quotes = 0
+    while start < len(body):
+        stretch = body[start : start + _SCANNED_BYTES_AT_ONCE]
+        if b"\\" in stretch:
+            stretch = stretch.replace(b"\\\\", b"")
+            start += stretch.endswith(b"\\")  # Past the byte that it escapes.
+            stretch = stretch.replace(b'\\"', b"")
+        between = stretch.split(b'"')
+        outside = b"".join(between[quotes % 2 :: 2])
+        start, quotes = start + _SCANNED_BYTES_AT_ONCE, quotes + len(between) - 1
+        yield quotes, outside

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 _MOST_AT_ONCE = 512  # Logprobs, or values as costly.
 _CHUNK_BYTES = 64 * 1024
+# gRPC's thread needs the GIL for each message, and never gets it from an event loop that only pauses to poll.
+_WORK_SECONDS, _REST_SECONDS = 0.004, 0.001
 
 
 def listed(items: Iterable[T], cost: int) -> list[T] | Iterator[T]:
@@ -39,19 +42,22 @@ def fragments(value: Any) -> Iterator[bytes]:
         yield b"]"
 
 
-def chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
+async def _chunks(parts: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
     """Only the last is shorter than `_CHUNK_BYTES`."""
-    chunk = bytearray()
+    chunk, until = bytearray(), time.monotonic() + _WORK_SECONDS
     for part in parts:
         chunk += part
         if len(chunk) >= _CHUNK_BYTES:
             yield bytes(chunk)
             chunk.clear()
+        if time.monotonic() > until:
+            await asyncio.sleep(_REST_SECONDS)
+            until = time.monotonic() + _WORK_SECONDS
     yield bytes(chunk)
 
 
 async def write_in_turns(response: web.StreamResponse, parts: Iterable[bytes]) -> None:
-    for chunk in chunks(parts):
+    async for chunk in _chunks(parts):
         await response.write(chunk)
         await asyncio.sleep(0)
 
@@ -62,13 +68,15 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 async def respond(http: web.Request, body: Any) -> web.StreamResponse:
     """A short one goes out in one write, with its length."""
-    parts = fragments(body)
-    if len(first := next(chunks(parts))) < _CHUNK_BYTES:
+    chunks = _chunks(fragments(body))
+    if len(first := await anext(chunks)) < _CHUNK_BYTES:
+        await chunks.aclose()
         return web.Response(body=first, content_type="application/json")
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
     with contextlib.suppress(ConnectionError):  # The client has left.
         await response.prepare(http)
         await response.write(first)
-        await write_in_turns(response, parts)
+        async for chunk in chunks:
+            await response.write(chunk)
         await response.write_eof()
     return response

@@ -1,6 +1,7 @@
 """An image's bytes, from a data: or a file: URL."""
 
 import binascii
+import contextlib
 import os
 import stat
 from pathlib import Path
@@ -9,6 +10,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from ...common.request_limits import MAX_IMAGE_BYTES
 
 _LONGEST_HEADER = 256
+_DIGITS_AT_ONCE = 256 * 1024  # No other thread runs while they are decoded.
 _ESCAPES = {form % digit: bytes([digit]) for digit in b"+/=" for form in (b"%%%X", b"%%%x")}
 
 
@@ -31,10 +33,11 @@ def read_data_url(url: str) -> bytes:
         for escape, digit in _ESCAPES.items():
             digits = digits.replace(escape, digit)
     digits = digits.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
-    except binascii.Error:
-        raise BadImage("its data: URL is not valid base64") from None
+    stretches = (digits[start : start + _DIGITS_AT_ONCE] for start in range(0, len(digits), _DIGITS_AT_ONCE))
+    with contextlib.suppress(binascii.Error):
+        if b"=" not in digits:
+            return b"".join(binascii.a2b_base64(each + b"=" * (-len(each) % 4), strict_mode=True) for each in stretches)
+    raise BadImage("its data: URL is not valid base64")
 
 
 def read_file_url(url: str, folder: Path | None) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ...common.errors import Diagnosis, RequestError, quoted
@@ -21,6 +22,7 @@ _LONGEST_URL = 16 * 1024  # But for data: URLs.
 class Images:
     def __init__(self, settings: RouterSettings, memory: Memory) -> None:
         self._memory = memory
+        self._decoder = ThreadPoolExecutor(1)  # More would only keep the event loop waiting longer for the GIL.
         self._hosts = frozenset(map(_allowed_host, settings.allowed_media_domains))
         self._folder = _allowed_folder(settings.allowed_local_media_path) if settings.allowed_local_media_path else None
 
@@ -76,7 +78,7 @@ class Images:
     async def _read(self, url: str, deadline: float, count: Callable[[int], None]) -> bytes:
         scheme = url[:6].lower()
         if scheme.startswith("data:"):
-            image = await asyncio.to_thread(read_data_url, url)
+            image = await asyncio.get_running_loop().run_in_executor(self._decoder, read_data_url, url)
         elif not scheme.startswith(("http:", "https:", "file:")):
             raise BadImage(f"its URL must start with data:, http:, https: or file:, and {quoted(url[:40])} does not")
         elif len(url) > _LONGEST_URL:
