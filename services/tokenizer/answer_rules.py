@@ -84,10 +84,11 @@ class AnswerRules:
     ) -> ThinkingBudget:
         if not self._reasoning:
             raise RequestError("thinking_token_budget", "it needs a server that was started with --reasoning-parser")
-        end = self._reasoning.end
+        end, prompt = self._reasoning.end, request.input.prompt
+        is_open = self._thinking(request, prompt_ids) or prompt.rfind(self._reasoning.start) > prompt.rfind(end)
         return ThinkingBudget(
             tokens=request.thinking_token_budget,
-            markers=self._reasoning.markers(bool(self._thinking(request, prompt_ids))),
+            markers=self._reasoning.markers(is_open),
             end_ids=[self.marker_ids[end]] if end in self.marker_ids else encode(end),
         )
 

@@ -14,11 +14,12 @@ from ..protocol import common_pb2, inference_pb2
 from .images import NO_IMAGES, PromptImages
 from .json_text import load_object
 from .templates.adapter import render_whole
+from .templates.mentions import render_with_mentions
 from .templates.probing import find_style
 from .templates.rewriting import Conversation
 from .templates.style import Style
 from .templates.tool_text import ToolText
-from .turns import read_tools, read_turns, tool_choice
+from .turns import Turn, read_tools, read_turns, tool_choice
 
 _SLICE_CHARACTERS = 32 * 1024
 _KWARGS = "chat_template_kwargs"
@@ -140,14 +141,13 @@ class PromptEncoder:
             "continue_final_message": chat.continue_final_message,
         }
 
-        def render(conversation: Conversation) -> str:
-            turns, tools = conversation
+        def render(tools: list[dict[str, Any]], turns: list[Turn]) -> str:
             prompts, _ = cast(
                 Any, render_jinja_template([turns], [*tools] or None, chat_template=template, **variables)
             )
             return str(prompts[0])
 
-        return render
+        return lambda given: render_with_mentions(given.turns, functools.partial(render, given.tools))
 
     def _choose_template(self, has_tools: bool) -> str:
         template = self._tokenizer.chat_template

@@ -1,6 +1,7 @@
 """A conversation and its tools, as the plain data that chat templates take."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -21,11 +22,24 @@ def text_of(message: common_pb2.Message) -> str:
     return "\n".join(part.text for part in message.parts if part.HasField("text")) if message.parts else message.content
 
 
+def prompt_order(messages: Sequence[common_pb2.Message]) -> list[int]:
+    """Their places, with results in the order of their calls: most templates write no ids to pair them by."""
+    order: list[int] = []
+    for are_results, group in itertools.groupby(range(len(messages)), lambda index: messages[index].role == "tool"):
+        run = list(group)
+        calls = messages[order[-1]].tool_calls if are_results and order else ()
+        places = {call.id: place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(messages[index].tool_call_id in places for index in run):
+            run.sort(key=lambda index: places[messages[index].tool_call_id])
+        order += run
+    return order
+
+
 def read_turns(messages: Sequence[common_pb2.Message]) -> list[Turn]:
-    """What a message lacks is left out, or is empty: a template would write None as a word."""
+    """In `prompt_order`. What a message lacks is left out, or is empty: a template would write None as a word."""
     turns = []
-    for index, message in enumerate(messages):
-        _check(message, f"messages[{index}]")
+    for index in prompt_order(messages):
+        _check(message := messages[index], f"messages[{index}]")
         role = "tool" if message.role == "function" else message.role  # OpenAI's older name for it.
         turn: Turn = {"role": role, "content": text_of(message)}
         if message.HasField("name"):

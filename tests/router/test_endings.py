@@ -69,6 +69,7 @@ def test_a_thinking_budget_ends_the_reasoning_and_the_answer_goes_on(ask, client
     assert counted == budget and choice["message"]["content"] == MARKUP
     assert choice["message"].get("reasoning", "").startswith(THOUGHT if budget else "")
     assert client.generate("<think>", temperature=0, **endless).token_ids[budget] == end
+    assert client.generate("<think> Hello", temperature=0, **endless).token_ids[budget] == end
 
 
 def test_each_prompt_of_a_request_may_open_the_reasoning_itself(scripted_server, client):

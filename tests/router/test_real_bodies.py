@@ -88,11 +88,19 @@ def test_only_so_many_names_are_kept():
             {"content": "a", "reasoning": "Hm"},
         ),
         ({"function_call": CALL["function"]}, {"tool_calls": [{"function": CALL["function"]}]}),
+        ({"content": "a", "function_call": {"name": "", "arguments": ""}}, {"content": "a"}),
+        ({"role": "tool"}, {"role": "tool", "content": ""}),
         ({"role": "tool", "content": None}, {"role": "tool", "content": ""}),
     ],
 )
 def test_other_spellings_of_a_turn_read_as_the_usual_one(given, meant):
     assert parsed(messages=[{"role": "assistant"} | given]) == parsed(messages=[{"role": "assistant"} | meant])
+
+
+def test_a_schema_beside_json_object_is_enforced():
+    messages, schema = [{"role": "user", "content": "Hi"}], {"required": ["a"]}
+    form = {"type": "json_object", "schema": schema}
+    assert parsed(messages=messages, response_format=form) == parsed(messages=messages, guided_json=schema)
 
 
 @settings(max_examples=60)

@@ -321,6 +321,13 @@ def test_a_minimax_value_may_hold_the_tag_that_ends_one(value, strict):
     assert not strict or words.accepts(plan, text)
 
 
+def test_a_minimax_value_does_not_swallow_the_next_parameter_after_a_stray_comma():
+    plan = language("text").plan("minimax_m2", tools=[tool("f", closed(a={"type": "string"}, b={"type": "string"}))])
+    text = FORMATS["minimax_m2"].write([("f", {"a": "1", "b": "2"})]).replace("</parameter>", "</parameter>,", 1)
+    joined = however_cut(plan.parsing, text)
+    assert not joined.ends_with_calls and '<parameter name="b">2' in joined.content
+
+
 @pytest.mark.parametrize("form", PARSERS)
 def test_special_markers_are_seen_and_other_special_tokens_skipped(form):
     words = language("special")

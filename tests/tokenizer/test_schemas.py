@@ -238,14 +238,22 @@ DIALECTS = {
     "capitals": ({"type": "ARRAY", "items": {"type": "STRING"}}, [["a"]], [[1]]),
     "draft 3": ({"type": "object", "properties": {"a": STRING | {"required": True}}}, [{"a": "b"}], [{}]),
     "unknown dialect": (STRING | {"$schema": "https://example.com/dialect"}, ["a"], [1]),
-    "unknown type": (closed(a={"type": "str"}), [{"a": "b"}], [{}], "str"),
-    "remote": (closed(a={"$ref": "other.json"}), [{"a": 1}], [{}], "other.json"),
+    "capitals in a list": ({"type": ["BOOLEAN", "NULL"]}, [True, None], ["a"]),
 }
 
 
 @pytest.mark.parametrize("case", DIALECTS.values(), ids=DIALECTS)
 def test_dialects_mean_what_their_authors_do(case):
     check(*case)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "word"),
+    [({"type": "str"}, "str"), ({"$ref": "other.json"}, "other.json"), ({"enum": []}, "unsatisfiable")],
+)
+def test_a_structured_output_with_a_wrong_schema_is_refused_even_if_it_is_not_strict(wrong, word):
+    with pytest.raises(RequestError, match=word):
+        accepted(closed(a=wrong), [], strict=False)
 
 
 @pytest.mark.parametrize("parser", [None, "hermes", "llama3_json", "minimax_m2", "mistral"])

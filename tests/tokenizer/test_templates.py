@@ -93,6 +93,39 @@ def test_what_a_template_writes_whole_by_itself_is_left_as_transformers_has_it(p
     assert compared > 200 and not differing
 
 
+@pytest.mark.parametrize(
+    ("reasoning", "answer"),
+    [
+        ("", "Buy milk. Use <think>x</think> tags."),
+        ("", "Close it with `</think>` now."),
+        ("<think>Hm</think>\n\n", "Write</think>."),
+    ],
+)
+def test_an_answer_that_mentions_the_reasonings_tags_is_written_whole(render, templates, reasoning, answer):
+    messages = messages_of("u a u")
+    messages[1]["content"] = reasoning + answer
+    assert [name for name in templates if answer not in render(name, messages)] == []
+
+
+@pytest.mark.parametrize("reasoning", ["<think>Musing</think>", "Musing.\n</think>\n\n"])
+def test_earlier_reasoning_in_the_content_is_still_the_templates_to_drop(render, reasoning):
+    messages = messages_of("u a u")
+    messages[1]["content"] = reasoning + "Yes."
+    assert "assistant\nYes.<|im_end|>" in render("qwen3", messages)
+
+
+def test_results_are_written_in_the_order_of_their_calls(render, templates):
+    user, asking, first, second = messages_of("u calls r r")
+    for name in templates:
+        assert render(name, [user, asking, second, first]) == render(name, [user, asking, first, second]), name
+
+
+def test_parameters_behind_a_reference_reach_the_prompt(render, templates):
+    schema = {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", "properties": {"hidden": {"type": "string"}}}}}
+    tools = [TOOLS[0] | {"parameters": json.dumps(schema)}]
+    assert [name for name in templates if "hidden" not in render(name, "u", tools=tools)] == []
+
+
 def test_a_further_round_leaves_the_prompt_before_it_to_the_prefix_cache(render):
     for name in ("phi3", "phi4_mini", "gemma3", "llama3_1", "qwen2_5"):
         earlier = render(name, "s u calls r r s", tools=TOOLS, add_generation_prompt=False)

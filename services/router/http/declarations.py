@@ -67,7 +67,7 @@ class Message(Declaration):
     null_means: ClassVar[Json] = {"content": ""}
 
     role: Annotated[str, _says("system, developer, user, assistant, tool, or any other that the template writes.")]
-    content: Annotated[str | list[Part | str] | None, _says("Only an assistant's turn may leave it out.")] = None
+    content: Annotated[str | list[Part | str] | None, _says("Only an assistant or a tool may leave it out.")] = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: Annotated[CalledFunction | None, _says("The older form of one of `tool_calls`.")] = None
@@ -79,7 +79,7 @@ class Message(Declaration):
 
 
 class Function(Declaration):
-    lacking: ClassVar[Lacking] = {"defer_loading": (False,)}
+    lacking: ClassVar[Lacking] = {"defer_loading": (False,), "input_schema": ()}
 
     name: str
     description: str | None = None
@@ -120,6 +120,7 @@ class ResponseFormat(Declaration):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Annotated[Json | None, _says("With the type json_object: a schema for it, as llama.cpp takes one.")] = None
 
 
 class StructuredOutputs(Declaration):
@@ -127,7 +128,7 @@ class StructuredOutputs(Declaration):
 
     lacking: ClassVar[Lacking] = {
         **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
-        **dict.fromkeys(("whitespace_pattern", "structural_tag"), ()),
+        **dict.fromkeys(("whitespace_pattern", "structural_tag", "json_schema"), ()),
     }
     ignored: ClassVar[Ignored] = ("disable_fallback",)
 

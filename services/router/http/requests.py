@@ -167,6 +167,8 @@ def _constraints(fields: declared.Generation) -> list[tuple[str, str, Any]]:
             raise RequestError("response_format.json_schema", reason)
         if form.type != "text":
             given.append(("response_format", form.type, form.json_schema.schema if form.json_schema else True))
+        if form.schema is not None and form.type == "json_object":
+            given[-1] = ("response_format.schema", "json_schema", form.schema)
     newer = fields.structured_outputs
     if newer and newer.json_object:
         given.append(("structured_outputs.json_object", "json_object", True))
@@ -198,7 +200,7 @@ def _parse_conversation(
 
 
 def _parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
-    if fields.content is None and fields.role != "assistant":
+    if fields.content is None and fields.role not in ("assistant", "tool"):
         raise RequestError(f"{path}.content", "it is missing")
     given = fields.content if isinstance(fields.content, list) else filter(None, [fields.content])
     parts = [_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(given)]
@@ -213,7 +215,8 @@ def _parse_message(fields: declared.Message, message: common_pb2.Message, path: 
     _set(message, "name", fields.name)
     _set(message, "tool_call_id", fields.tool_call_id)
     _set(message, "reasoning", fields.reasoning or fields.reasoning_content or "\n".join(thoughts))
-    older = [declared.ToolCall(function=fields.function_call)] if fields.function_call else []
+    called = fields.function_call  # Go writes an empty one for none.
+    older = [declared.ToolCall(function=called)] if called and (called.name or called.arguments) else []
     for index, call in enumerate(fields.tool_calls or older):
         arguments = _as_text(call.function.arguments)
         message.tool_calls.add(index=index, id=call.id, name=call.function.name, arguments=arguments)

@@ -17,7 +17,7 @@ _COUNTS = ("minProperties", "maxProperties")
 
 class Leniency(enum.IntEnum):
     STRICT = 0
-    # Keywords may be left unenforced. A `$ref` to a missing part, or a schema that nothing fits, is still refused.
+    # Keywords may be left unenforced. An unknown type, a `$ref` to a missing part, or what nothing fits is refused.
     KEYWORDS = 1
     # Nothing is refused. A tool is one of many, and often not the caller's own.
     ALL = 2
@@ -57,9 +57,12 @@ class _Pruner:
         return {keyword: value for keyword, value in schema.items() if self._takes(schema, keyword)}
 
     def _takes(self, schema: Schema, keyword: str) -> bool:
+        if self._leniency < Leniency.ALL and (
+            keyword in ("$ref", "type") or (keyword, schema[keyword]) == ("enum", [])
+        ):
+            return True  # If it fails, the schema is wrong.
         if keyword == "$ref":
-            reference = typed(schema[keyword], str)
-            return reference in self._defined or (reference.startswith("#") and self._leniency < Leniency.ALL)
+            return typed(schema[keyword], str) in self._defined
         # min/maxProperties work only if every listed property is required.
         keywords = [keyword, *(schema.keys() & {"properties", "required"} if keyword in _COUNTS else ())]
         alone = {each: map_subschemas(each, schema[each], lambda _: True) for each in keywords}

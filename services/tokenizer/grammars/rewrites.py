@@ -46,6 +46,8 @@ def _drop(schema: Schema, *keywords: str) -> None:
 def _types(schema: Schema) -> None:
     if isinstance(schema.get("type"), str):
         schema["type"] = schema["type"].lower()  # Google's APIs write capitals.
+    elif isinstance(schema.get("type"), list):
+        schema["type"] = [each.lower() if isinstance(each, str) else each for each in schema["type"]]
     if schema.get("type") in ("any", ""):
         del schema["type"]
     for kind in BY_TYPE.keys() - kinds_of(schema):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ...common.errors import RequestError
 from ...protocol.common_pb2 import Message
 from ...protocol.image_pb2 import Image, ImagePlace
+from ..turns import prompt_order
 from .cache import ImageCache
 from .family import Family, Size
 
@@ -44,9 +45,9 @@ class ImageSupport:
     def open(self, messages: Sequence[Message]) -> "PromptImages":
         """Only headers are read, so a prompt that is too long is refused before anything is decoded."""
         uploads: list[_Upload] = []
-        pixels = 0
-        for turn, message in enumerate(messages):
-            for index, part in enumerate(message.parts):
+        pixels, order = 0, prompt_order(messages)
+        for turn in order:
+            for index, part in enumerate(messages[turn].parts):
                 if part.WhichOneof("part") in ("image", "image_url"):
                     upload = _Upload(f"messages[{turn}].content[{index}]", len(uploads) + 1, part.image)
                     size = self._measure(upload)
@@ -54,7 +55,7 @@ class ImageSupport:
                         raise upload.refusal(f"a prompt's images may have {MOST_PROMPT_PIXELS:,} pixels in all")
                     assert self.family
                     uploads.append(upload._replace(words=self.family.words(size, len(uploads))))
-        return PromptImages(self, messages, uploads)
+        return PromptImages(self, [messages[turn] for turn in order], uploads)
 
     def _measure(self, upload: _Upload) -> Size:
         if self.family is None:

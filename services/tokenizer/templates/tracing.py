@@ -68,9 +68,16 @@ class Twin:
         if self._text.is_offered(tool):
             parameter = {self._mark(field, "this tool"): {"type": "string", "description": "Any."}}
             function["parameters"] = {"type": "object", "properties": parameter, "required": list(parameter)}
+            if _has_only_inner_properties(tool["function"].get("parameters") or {}):
+                function["parameters"] = {"type": "object", "properties": {}, "anyOf": [function["parameters"]]}
             if function.get("description"):
                 function["description"] = self._mark(field, "this tool's description")
         return tool | {"function": function}
+
+
+def _has_only_inner_properties(schema: dict[str, Any]) -> bool:
+    """As pydantic writes a recursive model, and zod a union."""
+    return not schema.get("properties") and bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
 
 
 def refusal(error: Exception) -> RequestError:

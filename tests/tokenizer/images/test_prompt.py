@@ -64,6 +64,15 @@ def test_tools_are_described_beside_an_image(encode):
         assert encoded.token_ids[encoded.image_places[0].starts[0] - 1] == OVERVIEW
 
 
+def test_results_that_are_put_in_order_keep_their_own_images(encode):
+    calls = Message(role="assistant", tool_calls=[{"id": name, "name": "look", "arguments": "{}"} for name in "ab"])
+    a, b = (
+        Message(role="tool", tool_call_id=name, parts=turn(name, file).parts)
+        for name, file in zip("ab", (FIRST, SECOND), strict=True)
+    )
+    assert encode(turn("Hi"), calls, b, a) == encode(turn("Hi"), calls, a, b)
+
+
 @pytest.mark.parametrize(
     "content", ["{{ m.content }}", "{% for part in m.content %}{{ part.text or image_token }}{% endfor %}"]
 )

@@ -98,12 +98,19 @@ def _read_call(reader: Reader, calls: Calls) -> Reading[None]:
 
 def _read_raw(reader: Reader, keys: Container[str] | None, sink: Sink | None = None) -> Reading[None]:
     """Up to the tag that ends a value. `keys` are the tool's parameters, or None if a grammar holds the call."""
-    has_own_tag = False
+    has_own_tag = may_have_ended = False
     while marker := (yield from reader.find((_VALUE_END, _VALUE_START), sink)):
         if marker == _VALUE_END and (yield from reader.look_ahead(_ends_value(reader, keys, has_own_tag))):
             return
-        has_own_tag = marker == _VALUE_START
         yield from reader.take(marker)
+        if (
+            marker == _VALUE_START
+            and may_have_ended
+            and keys
+            and (yield from reader.look_ahead(_read_name(reader))) in keys
+        ):
+            raise Malformed  # Something stood between two parameters. The first must not swallow the second.
+        has_own_tag, may_have_ended = marker == _VALUE_START, marker == _VALUE_END and not has_own_tag
 
 
 def _ends_value(reader: Reader, keys: Container[str] | None, has_own_tag: bool) -> Reading[bool]:
