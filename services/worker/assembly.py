@@ -109,7 +109,7 @@ def assemble(described: Description, reporter: Reporter, group: Group) -> Loaded
 
     if dummy:
         digests = {"dummy": "random"}
-        reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.")
+        reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.", "warning")
     else:
         digests = _read(described, weights, draft, group, reporter)
     digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))

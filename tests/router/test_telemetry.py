@@ -216,7 +216,7 @@ def test_status_shows_workers_load_and_cache_once_or_live(front, processes):
     assert re.search(
         rf"{worker['address']} +ready +{shown} +{worker['weights'][:8]} \S+ +1 +1 +\d+% +\d+%", table.output
     ), table.output
-    watch.expect(rf"(?s)Tokens/s.*{worker['address']} +ready +{shown} +0 +0 ")
+    watch.expect(rf"(?s)Tokens/s.*{worker['address']} +ready +{shown} +{worker['weights'][:8]} \S+ +0 +0 ")
     watch.popen.send_signal(signal.SIGINT)
     assert watch.wait() == 130 and "Traceback" not in watch.output
     assert "tokenyard serve" in processes.diagnosis("status", f"--url=127.0.0.1:{free_port()}")

@@ -35,7 +35,8 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
         because, fix = _why_no_kernels()
         reporter.notice(
             f"Using the reference back end, because {because}. It is several times slower, and its answers may depend "
-            f"on the batch. To change that, {fix}."
+            f"on the batch. To change that, {fix}.",
+            "warning",
         )
     return _reference(threads)
 
@@ -113,7 +114,9 @@ def _gpu_backend(settings: WorkerSettings, reporter: Reporter, index: int) -> Ma
     except gpu.NoGpuSupport as error:
         if "cuda" in (settings.device, settings.backend):
             raise
-        reporter.notice(f"Running on the CPU, because {error.message.because}. To use the GPU, {error.message.fix}.")
+        reporter.notice(
+            f"Running on the CPU, because {error.message.because}. To use the GPU, {error.message.fix}.", "warning"
+        )
         return None
     return lambda dtype: CudaBackend(dtype, device, settings, reporter)
 

@@ -149,7 +149,8 @@ class CudaBackend(ReferenceBackend):
             ops = ", ".join(op for op in self._used if self.fallbacks.get(op) == why)
             self._reporter.notice(
                 f"Warning: torch runs {ops} in place of our CUDA kernels, because {why}. That is slower, and answers "
-                "may now depend on the batch."
+                "may now depend on the batch.",
+                "warning",
             )
 
 

@@ -44,7 +44,7 @@ def stop(*workers):
 def test_the_smallest_change_that_passes_is_made_and_told(start, faults, layout, symptom, switches):
     worker = start(faults, layout, *["--rank-timeout-seconds=4"] * (faults == "hang"))
     worker.expect("Warning: NCCL passes its probe .*\n")
-    repair = f"Warning: .* only with {switches}, .* To fix that for good"
+    repair = f".* WARNING Warning: .* only with {switches}, .* To fix that for good"
     assert re.search(f"NCCL failed its probe: .*{symptom}{LATER}{repair}", worker.output), worker.output
     port = int(re.search(r"listens on \S+:(\d+)", worker.output)[1])
     listening = [
