@@ -101,7 +101,7 @@ class Credit(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., received: _Optional[int] = ..., yields_below: _Optional[int] = ...) -> None: ...
 
 class StepFrame(_message.Message):
-    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "details", "cached", "evicted", "leaving", "wanted_images")
+    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "details", "cached", "evicted", "leaving", "wanted_images", "prompt_steps")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,13 @@ class StepFrame(_message.Message):
         key: int
         value: StepDetail
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[StepDetail, _Mapping]] = ...) -> None: ...
+    class PromptStepsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     INFO_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +129,7 @@ class StepFrame(_message.Message):
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     WANTED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_STEPS_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     credit: Credit
     load: _inference_pb2.WorkerLoad
@@ -135,7 +143,8 @@ class StepFrame(_message.Message):
     evicted: _containers.RepeatedScalarFieldContainer[int]
     leaving: bool
     wanted_images: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    prompt_steps: _containers.ScalarMap[int, int]
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class StepDetail(_message.Message):
     __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "on_trial", "prompt_logprobs")

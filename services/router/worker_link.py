@@ -78,6 +78,7 @@ class WorkerLink(Link):
         self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
         self.answers[answer.id], self.last_chosen = answer, next(_SENDINGS)
         request = answer.start_in(self._outgoing)
+        answer.suspicion.prompt_steps = 0
         if group := answer.suspicion.group:
             request.trial_tokens, request.trial_group = TRIAL_TOKENS, group
         if answer.max_length > self.context:
@@ -189,6 +190,9 @@ class WorkerLink(Link):
             self._take_tokens(frame, listener)
         self.cached.difference_update(frame.evicted)
         self.cached.update(frame.cached)
+        for answer_id in frame.prompt_steps:
+            if answer := self.answers.get(answer_id):
+                answer.suspicion.prompt_steps = frame.prompt_steps[answer_id]
         if frame.wanted_images:
             self._wanted |= dict.fromkeys(frame.wanted_images)
             self._wants.set()

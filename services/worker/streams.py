@@ -82,6 +82,8 @@ class StreamHub:
         while scheduler.lacking:
             trials.note_preparing(sequence := scheduler.lacking.pop(0), scheduler)
             self._prepare(scheduler, sequence)
+        for sequence, steps in scheduler.prompt_steps().items():
+            sequence.key.stream.open_frame().prompt_steps[sequence.key.id] = steps
         self._tell_cache_events(scheduler)
         self._grant_credit(engine)
         for stream in self._streams:

@@ -66,3 +66,12 @@ def test_an_answer_that_moved_during_its_trial_is_tried_again_but_not_for_ever()
         answer.generated.append(0)
         verdicts.append(crash(held))
     assert verdicts == [[], [], held]
+
+
+@pytest.mark.parametrize(("places", "is_tried"), [([9, 20, 4, 30], False), ([9, 10], True), ([0, 9] * 3, True)])
+def test_crashes_at_different_places_in_a_long_prompt_excuse_it_but_not_for_ever(places, is_tried):
+    (answer,) = held = [Held()]
+    for place in places:
+        answer.suspicion.prompt_steps = place
+        assert not crash(held)
+    assert bool(groups_of(held)) == is_tried

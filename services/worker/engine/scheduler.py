@@ -137,8 +137,10 @@ class Scheduler:
                 if count <= min(budget, work / cost):
                     work -= count * cost
                 else:
-                    kept, later = self._overtaking_tokens(sequence), len(self.running) - len(step.slots) - 1
-                    count, work = max(min(budget - kept - later, int((work - kept) / cost)), 1), 0
+                    later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
+                    kept = self._overtaking_tokens(sequence, later)
+                    own = budget - min(kept + later, budget // 2)
+                    count, work = max(min(own, int((work - kept) / cost)), 1), 0
             if sequence.unscored:
                 count, more_rows = _fit_scores(sequence, count, max(spare_rows - bool(kept), 0))
                 spare_rows -= more_rows
@@ -180,6 +182,11 @@ class Scheduler:
         """In place of `accept`: drop what a step sampled, as a wrong draft is. A later one feeds the token again."""
         sequence.awaited, sequence.drafting = sequence.awaited - 1, False
         sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
+
+    def prompt_steps(self) -> dict[Sequence, int]:
+        """For each that is partly fed: how far it is, in full steps."""
+        fed = (each for each in self.running if not each.steady and each.computed < len(each.tokens) - 1)
+        return {each: each.computed // self._max_step_tokens for each in fed}
 
     def cached_length(self, sequence: Sequence) -> int:
         """The position that a sequence would start from now."""
@@ -229,19 +236,20 @@ class Scheduler:
     def _others_feel_a_long_step(self) -> bool:
         return any(each.computed >= each.prompt_length or self._overtaking_tokens(each) for each in self.running)
 
-    def _overtaking_tokens(self, long: Sequence) -> int:
+    def _overtaking_tokens(self, long: Sequence, overtakers: int = 0) -> int:
         """What a prompt that could fill this step leaves for the first that waits, if that is short or more urgent."""
         if not (self.waiting and self._free_slots):
             return 0
         first, half = self.waiting[0], self._max_step_tokens // 2
-        is_short = first.priority == long.priority and len(first.tokens) <= half
+        is_short = first.priority == long.priority and len(first.tokens) + overtakers <= half
         has_blocks = len(first.tokens) <= self.pool.available * BLOCK_SIZE
         return min(len(first.tokens), half) if has_blocks and (is_short or first.priority < long.priority) else 0
 
     def _make_way(self) -> None:
-        """Preempt less urgent sequences until the first that waits has a slot and its blocks."""
+        """Preempt less urgent sequences until the first that waits has a slot, a token of each step and its blocks."""
         while self.waiting and self.running and self.waiting[0].priority < self.running[-1].priority:
-            if self._free_slots and self._find_room(self.waiting[0]) is not None:
+            has_place = self._free_slots and len(self.running) < self._max_step_tokens * self._stages
+            if has_place and self._find_room(self.waiting[0]) is not None:
                 return
             self._preempt()
 

@@ -266,3 +266,19 @@ def test_a_long_prompts_choices_compute_it_once_while_short_ones_overtake_it():
     finish(engine, short := make_sequence([2] * 3, 20), *(make_sequence([1] * 257, 1) for _ in range(3)))
     assert first.finished and short.finished
     assert sum(sum(step.counts) for step in runner.steps) == 257 + 3 + 22
+
+
+@pytest.mark.parametrize(("decoding", "priority", "has_flow"), [(30, -1, False), (32, -1, False), (0, 0, True)])
+def test_a_long_prompt_keeps_half_of_each_step_from_those_behind_it(decoding, priority, has_flow):
+    engine, _ = make_engine(blocks=2000, sequences=64)
+    for _ in range(decoding):
+        engine.scheduler.add(make_sequence([2], 200))
+    engine.step()
+    long = make_sequence([1] * 640, 1)
+    long.priority = priority
+    engine.scheduler.add(long)
+    for _ in range(640 // 16):
+        engine.step()
+        if has_flow:
+            engine.scheduler.add(make_sequence([3], 200))
+    assert long.finished
