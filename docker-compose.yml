@@ -19,6 +19,7 @@ x-environment: &environment
 x-downloads: &downloads
   environment:
     <<: *environment
+    TOKENYARD_SERVED_MODEL_NAME:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:

@@ -23,6 +23,7 @@ configMapGenerator:
   # Every pod's environment.
   - name: settings
   # The routers do not read this one, since replacing them would cut the long answers that a rollout keeps.
+  # To change MODEL under load, give it TOKENYARD_SERVED_MODEL_NAME too, from the start.
   - name: model
     literals:
       - MODEL=HuggingFaceTB/SmolLM2-135M-Instruct

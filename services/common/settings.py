@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from .loader_options import LoaderOptions, parse_loader_options
 from .request_limits import DEFAULT_MAX_LOGPROBS, MAX_LOGPROBS
 from .speculation_options import SpeculationOptions, parse_speculation_options, resolve_speculation
 from .units import parse_count
+
+_SERVED_NAMES = tuple(os.environ.get("TOKENYARD_SERVED_MODEL_NAME", "").split())
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,9 @@ class PairingSettings:
     """Which workers a tokenizer serves."""
 
     served_model_name: tuple[str, ...] = setting(
-        (), "Serve the workers that have one of these names. Default: those that were given the same MODEL."
+        _SERVED_NAMES,
+        "Serve the workers that have one of these names. Default: TOKENYARD_SERVED_MODEL_NAME, or else those that were "
+        "given the same MODEL.",
     )
 
 
@@ -231,7 +236,9 @@ class TokenizerSettings(HubSettings):
 @dataclass(frozen=True)
 class WorkerSettings(HubSettings):
     served_model_name: tuple[str, ...] = setting(
-        (), "The names that requests may give as `model`. Answers carry the first. Default: MODEL as typed."
+        _SERVED_NAMES,
+        "The names that requests may give as `model`. Answers carry the first. Default: TOKENYARD_SERVED_MODEL_NAME, "
+        "or else MODEL as typed.",
     )
     device: str = setting(
         "auto", "Where the model runs. `auto` takes a GPU if there is one.", choices=("auto", "cpu", "cuda")

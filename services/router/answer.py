@@ -115,7 +115,7 @@ class Answer:
     @property
     def needs(self) -> str:
         """The fingerprint that a worker must have to take it. Empty for any."""
-        return self.fingerprint if self.generated else ""
+        return self.fingerprint if self.generated or self.prompt_logprobs else ""
 
     @property
     def prompt_usage(self) -> tuple[int, int]:
@@ -134,7 +134,6 @@ class Answer:
         """Put a new answer in its place. It has a new id, so that nothing still on its way is taken for its own."""
         new = self._inbox.answers[self.index] = Answer(self._inbox, self.prompt, self.index, self._seed)
         new.rank, new.suspicion = self.rank, self.suspicion
-        new.prompt_logprobs = () if self._is_first else self.prompt_logprobs
         self._inbox.unread.pop(self, None)
         return new
 
@@ -143,7 +142,7 @@ class Answer:
         request.CopyFrom(self.prompt.work)
         request.id, request.attempt, request.sampling.seed = self.id, self.attempt, self._seed
         request.generated_ids.extend(self.generated)
-        if self.generated or not self._is_first:
+        if self.generated or self.prompt_logprobs:
             request.sampling.ClearField("prompt_logprobs")
         return request
 

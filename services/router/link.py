@@ -151,6 +151,8 @@ class Link(ABC):
 
     def _broke(self, error: BaseException) -> None:
         why, left = self._explain(error), self.leaving
+        if left and self.kind == "worker" and self.answers:
+            why, left = "it ended before its last answers, by a kill, a crash or its --shutdown-timeout", False
         if left:
             self.problem, self.absence = _LOST, "drained"  # Which needs no more words.
         elif not (self.absence and why == _LOST):

@@ -67,15 +67,30 @@ def test_an_answer_that_nobody_has_seen_starts_over_on_the_new_weights(rollout, 
     getattr(old.popen, ending)()
     (status, reply), fresh = read_response(whole), front.complete(**long, temperature=1)
     assert status == 200 and reply["system_fingerprint"] == front.peers()[new.address]["fingerprint"]
-    assert [each["token_ids"] for each in reply["choices"]] == [each["token_ids"] for each in fresh["choices"]]
-    assert reply["choices"][0] == fresh["choices"][0] and reply["usage"]["completion_tokens"] == 6000
+    assert reply["choices"] == fresh["choices"] and reply["usage"]["completion_tokens"] == 6000
     assert seen.read().error["code"] == 503
+    assert ("before its last answers" in front.process.output) == (ending == "terminate")
     front.process.expect(
         f"(?s)cmpl-ticket-42: moved off {old.address}.*cmpl-ticket-42: starts over.*"
         f"cmpl-ticket-42: length after .* on {old.address} and {new.address}"
     )
-    assert list(front.peers(state="restarting" if ending == "kill" else "drained")) == [old.address]
+    assert list(front.peers(state="restarting")) == [old.address]
     assert "certificate" not in str(front.call("/status"))
+
+
+def test_choices_that_share_a_prompts_scores_stay_with_the_weights_that_made_them(rollout):
+    front, _, bring_new = rollout()
+    bring_new()
+    reply = front.complete(prompt="Oak tree", max_tokens=4, temperature=0, echo=True, logprobs=1, n=8)
+    assert len({str(each["logprobs"]) for each in reply["choices"]}) == 1
+
+
+def test_a_variable_can_give_the_name_that_outlasts_a_change_of_model(processes, long_model, retrained, monkeypatch):
+    monkeypatch.setenv("TOKENYARD_SERVED_MODEL_NAME", "chat")
+    tokenizer, worker = processes.service("tokenizer", long_model), processes.service("worker", retrained)
+    front = processes.router(tokenizer.address, worker.address)
+    front.await_health(200)
+    assert front.complete(prompt="Oak", max_tokens=1)["model"] == "chat"
 
 
 def test_workers_whose_memory_gave_them_different_contexts_serve_together(rollout, long_model, tmp_path, brake):

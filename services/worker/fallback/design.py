@@ -76,11 +76,12 @@ class Design:
 
     def __repr__(self) -> str:
         digest = xxhash.xxh3_64(json.dumps(self._values, sort_keys=True).encode())
+        length = self.length if "longrope" in self.config.to_json_string() else 0  # Nothing else depends on it.
         if self.is_remote:
             for path in sorted(Path(inspect.getfile(self._class)).parent.glob("*.py")):
                 digest.update(path.read_bytes())
         versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
-        return f"{self._class.__name__}({digest.hexdigest()}, {self.length}, {versions})"
+        return f"{self._class.__name__}({digest.hexdigest()}, {length}, {versions})"
 
 
 def find_model_class(source: ModelSource, config: Config, trusted: bool) -> Any:

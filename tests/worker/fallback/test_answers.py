@@ -131,11 +131,12 @@ def test_a_model_that_asks_its_vision_tower_for_its_device_runs_without_the_towe
 
 
 def test_the_fingerprint_follows_the_weights_and_the_code(checkpoint, heron, tmp_path):
-    def fingerprint(folder):
-        return load(folder, trust_remote_code=True).info.model.fingerprint
+    def fingerprint(folder, **settings):
+        return load(folder, trust_remote_code=True, **settings).info.model.fingerprint
 
     first = fingerprint(heron)
     assert fingerprint(shutil.copytree(heron, tmp_path / "copy")) == first
+    assert fingerprint(heron, max_model_len=48) == first
     code = heron / "modeling_heron.py"
     code.write_text(code.read_text().replace("scaling=0.3", "scaling=0.4"))
     assert fingerprint(heron) != first
