@@ -1,8 +1,8 @@
 """Finds the request that crashes workers, among those that a crash took down, without blaming the others.
 
 A request that crashes workers does so at the same token each time, so one that has got further since the last crash is
-innocent. So is one that was at quite another place in its prompt. The rest are split into groups, and a worker tries one
-group at a time while all else stands still. A group that it crashes on is split again.
+innocent. So is one that was at quite another place in its prompt. The rest are split into groups, and a worker tries
+one group at a time while all else stands still. A group that it crashes on is split again.
 """
 
 import itertools
