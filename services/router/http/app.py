@@ -29,7 +29,7 @@ from ..media.memory import Claim
 from ..wholes import gather_wholes
 from . import declarations as declared
 from .access import allow_origins, require_key
-from .body import LARGE_BODY_BYTES, decode_json, read_body
+from .body import decode_json, read_body
 from .declarations import Json
 from .errors import IS_OBSERVED, describe_error, json_errors
 from .events import PieceEvents, event, long_events
@@ -46,6 +46,7 @@ T = TypeVar("T")
 SECONDS_FOR_LAST_WRITES = 0.5
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
+_MOST_BYTES_ON_THE_LOOP = 32 * 1024  # Longer bodies are parsed on a thread. Short messages take a millisecond a KiB.
 _UNSENT_BYTES = 64 * 1024
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -184,7 +185,7 @@ class _Routes:
         claim = Claim(self._inference.memory)
         try:
             body = await read_body(http, most, claim)
-            if len(body) <= LARGE_BODY_BYTES:
+            if len(body) <= _MOST_BYTES_ON_THE_LOOP:
                 return read()
             return await asyncio.get_running_loop().run_in_executor(self._aside, read)
         except RequestError as error:

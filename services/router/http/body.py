@@ -20,7 +20,7 @@ from ...common.request_limits import (
 )
 from ..media.memory import Claim
 
-LARGE_BODY_BYTES = 1024 * 1024
+_LARGE_BODY_BYTES = 1024 * 1024
 
 _MISMATCH = "it does not match its Content-Length or Transfer-Encoding"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -91,7 +91,7 @@ def _count(chunk: bytes, size: int, most: int, claim: Claim) -> int:
     """Return the size with the chunk."""
     if (size := size + len(chunk)) > most:
         raise TooLarge(most)
-    if size > LARGE_BODY_BYTES:
+    if size > _LARGE_BODY_BYTES:
         claim.grow(len(chunk))
     return size
 

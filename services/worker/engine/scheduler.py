@@ -33,6 +33,7 @@ from .step import FAILED_TOKEN, Admission, Run, Step
 _PRIORITY = attrgetter("priority")
 # In a step. Those that are cached take none of its budget, but each is hashed and copied.
 _MOST_ADMITTED_TOKENS = 1 << 16
+_GUIDE_TOKENS = 1 << 13  # What a guide counts for there. Its first token cannot be put off, and may take milliseconds.
 _BEFORE_ALL = -(1 << 63)
 
 
@@ -174,7 +175,9 @@ class Scheduler:
                 spare_rows -= more_rows
             self._feed(sequence, count, [], plan)
             budget -= count
-            admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)
+            admissible -= (
+                len(sequence.tokens) + len(sequence.sampling.logit_bias) + _GUIDE_TOKENS * bool(sequence.guide)
+            )
         return plan if step.slots else None
 
     @staticmethod
