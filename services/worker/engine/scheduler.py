@@ -7,18 +7,10 @@ Priority comes before age in all of this, and a waiting sequence preempts those 
 
 A pipeline has a step in flight for each stage. Its last stage samples and its first embeds, so a token goes round
 through the host: a sequence sits out until its token is back, and the sequences are spread evenly over the steps.
-
-A step has logits for only so many rows, by default one for each slot. Each running sequence is sure of one. Drafts, and
-prompts whose logprobs are wanted, share the rest.
-
-A token deep in a long prompt costs more than one at its start. While an answer is under way, a step has fewer such
-tokens, so that it lasts about as long at any depth. A long prompt leaves up to half of a step to one that is short or
-more urgent, which would otherwise wait for all of it.
 """
 
 import bisect
 import itertools
-import math
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -29,6 +21,7 @@ from .block_pool import BLOCK_SIZE, BlockPool
 from .images import features_between, lacking
 from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, Run, Step
+from .step_budget import StepBudget
 
 _PRIORITY = attrgetter("priority")
 # In a step. Those that are cached take none of its budget, but each is hashed and copied.
@@ -105,80 +98,17 @@ class Scheduler:
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
         self._make_way()
-        piped, alone = self.piped, self.isolated
-        share = self._share(launches) if piped else self.max_sequences
-        plan, budget, preemptions = Scheduled(), self._max_step_tokens, self.preemptions
-        spare_rows = self._rows - len(self.running)
-        step, work, kept = plan.step, float(budget), 0  # `work` is in tokens at the start of a prompt.
-        parity = self._attention_parity if self._attention_parity and self._others_feel_a_long_step() else math.inf
-        # Preemption shortens the list from its end, which has not had its turn.
-        for sequence in itertools.takewhile(alone.__contains__, self.running) if alone else self.running:
-            if sequence.steady and not sequence.draft:  # Most of a step: all that follows comes down to this for them.
-                position = sequence.computed
-                if budget == 0 or position + 1 >= sequence.max_length:
-                    continue
-                if position % BLOCK_SIZE == 0:
-                    self._publish(sequence)
-                    if not self._grow(sequence, position + 1, step):
-                        continue
-                step.add(sequence.slot, position, 1, 1)
-                plan.rows.append(sequence.steady)
-                sequence.computed, budget = position + 1, budget - 1
-                sequence.awaited += 1
-                continue
-            length = len(sequence.tokens) + sequence.awaited
-            if budget == 0 or sequence.drafting or (sequence.awaited and length >= sequence.max_length):
-                continue
-            if piped and (sequence.awaited or len(step.slots) == share):
-                continue
-            count, cost = length - sequence.computed, 1 + sequence.computed / parity
-            if count > 1:
-                if not work:
-                    continue
-                if count <= min(budget, work / cost):
-                    work -= count * cost
-                else:
-                    later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
-                    kept = self._overtaking_tokens(sequence, later)
-                    own = budget - min(kept + later, budget // 2)
-                    count, work = max(min(own, int((work - kept) / cost)), 1), 0
-            if sequence.unscored:
-                count, more_rows = _fit_scores(sequence, count, max(spare_rows - bool(kept), 0))
-                spare_rows -= more_rows
-            draft = sequence.draft
-            if draft:
-                # It takes no token that another needs to decode, and no block that another holds.
-                places = min(sequence.max_length - 1, (len(sequence.blocks) + self.pool.available) * BLOCK_SIZE)
-                room = max(min(budget - len(self.running) + len(step.slots), places - length, spare_rows), 0)
-                draft, sequence.draft = draft[:room] if sequence.takes_drafts and not sequence.awaited else [], []
-                spare_rows -= len(draft)
-            if self._grow(sequence, sequence.computed + count + len(draft), step):
-                self._feed(sequence, count, draft, plan)
-                budget -= count + len(draft)
-        admissible, work = (1, kept) if kept else (_MOST_ADMITTED_TOKENS, work)
-        while self.waiting and self._free_slots and budget and work >= 1 and spare_rows and len(step.slots) < share:
-            sequence = self.waiting[0]
-            if preemptions != self.preemptions or admissible <= 0:
-                break
-            if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
-                break
-            if sequence.images and lacking(sequence, self.cached_length(sequence)):
-                self.lacking.append(self.waiting.popleft())
-                continue
-            if (alone and sequence not in alone) or not self._admit(sequence, step):
-                break
-            left, cost = len(sequence.tokens) - sequence.computed, 1 + sequence.computed / parity
-            count = max(min(left, budget, int(work / cost)), 1)
-            work, spare_rows = work - count * cost if count == left else 0, spare_rows - 1
-            if sequence.unscored:
-                count, more_rows = _fit_scores(sequence, count, spare_rows)
-                spare_rows -= more_rows
-            self._feed(sequence, count, [], plan)
-            budget -= count
-            admissible -= (
-                len(sequence.tokens) + len(sequence.sampling.logit_bias) + _GUIDE_TOKENS * bool(sequence.guide)
-            )
-        return plan if step.slots else None
+        plan, preemptions = Scheduled(), self.preemptions
+        budget = StepBudget(
+            tokens=self._max_step_tokens,
+            rows=self._rows - len(self.running),
+            sequences=self._share(launches) if self.piped else self.max_sequences,
+            attention_parity=self._attention_parity if self._others_feel_a_long_step() else 0,
+        )
+        self._schedule_running(plan, budget)
+        if preemptions == self.preemptions:
+            self._schedule_waiting(plan, budget)
+        return plan if plan.step.slots else None
 
     @staticmethod
     def retract(sequence: Sequence) -> None:
@@ -230,6 +160,71 @@ class Scheduler:
             self.finish(sequence)
         return sampled[:taken], reason
 
+    def _schedule_running(self, plan: Scheduled, budget: StepBudget) -> None:
+        step, alone = plan.step, self.isolated
+        # Preemption shortens the list from its end, which has not had its turn.
+        for sequence in itertools.takewhile(alone.__contains__, self.running) if alone else self.running:
+            if budget.tokens == 0:
+                return
+            if not sequence.steady or sequence.draft:
+                self._catch_up(sequence, plan, budget)
+                continue
+            position = sequence.computed  # Most of a step: `_catch_up` would come down to this for them.
+            if position + 1 >= sequence.max_length:
+                continue
+            if position % BLOCK_SIZE == 0:
+                self._publish(sequence)
+                if not self._grow(sequence, position + 1, step):
+                    continue
+            step.add(sequence.slot, position, 1, 1)
+            plan.rows.append(sequence.steady)
+            sequence.computed = position + 1
+            sequence.awaited += 1
+            budget.tokens -= 1
+
+    def _catch_up(self, sequence: Sequence, plan: Scheduled, budget: StepBudget) -> None:
+        """Feed a running sequence what fits of the tokens that it has, and of its draft."""
+        step, length = plan.step, len(sequence.tokens) + sequence.awaited
+        if sequence.drafting or (sequence.awaited and length >= sequence.max_length):
+            return
+        if self.piped and (sequence.awaited or len(step.slots) == budget.sequences):
+            return
+        later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
+        if (count := length - sequence.computed) > 1:
+            if not budget.work:
+                return
+            count = budget.take_chunk(sequence.computed, count, later, self._overtaking_tokens(sequence, later))
+        count = budget.take_scores(sequence, count, spared=bool(budget.kept))
+        if draft := sequence.draft:
+            # It takes no token that another needs to decode, and no block that another holds.
+            places = min(sequence.max_length - 1, (len(sequence.blocks) + self.pool.available) * BLOCK_SIZE)
+            room = max(min(budget.tokens - later - 1, places - length, budget.rows), 0)
+            draft, sequence.draft = draft[:room] if sequence.takes_drafts and not sequence.awaited else [], []
+            budget.rows -= len(draft)
+        if self._grow(sequence, sequence.computed + count + len(draft), step):
+            self._feed(sequence, count, draft, plan)
+            budget.tokens -= count + len(draft)
+
+    def _schedule_waiting(self, plan: Scheduled, budget: StepBudget) -> None:
+        step, admissible = plan.step, _MOST_ADMITTED_TOKENS
+        if budget.kept:  # Only for the first.
+            admissible, budget.work = 1, budget.kept
+        while self.waiting and self._free_slots and admissible > 0 and budget.has_room_beside(len(step.slots)):
+            sequence = self.waiting[0]
+            if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
+                return
+            if sequence.images and lacking(sequence, self.cached_length(sequence)):
+                self.lacking.append(self.waiting.popleft())
+                continue
+            if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
+                return
+            count = budget.take_chunk(sequence.computed, len(sequence.tokens) - sequence.computed)
+            budget.rows -= 1
+            self._feed(sequence, count := budget.take_scores(sequence, count), [], plan)
+            budget.tokens -= count
+            admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)
+            admissible -= _GUIDE_TOKENS * bool(sequence.guide)
+
     def _share(self, launches: int) -> int:
         """How many sequences a pipeline's next step takes."""
         live = min(self.max_sequences, len(self.running) + len(self.waiting))
@@ -260,7 +255,7 @@ class Scheduler:
         """Those of a sequence's longest cached prefix, short of the positions whose logits it needs."""
         if not self._prefix_caching:
             return []
-        reusable = (_first_scoring(sequence) if sequence.unscored else len(sequence.tokens) - 1) // BLOCK_SIZE
+        reusable = (sequence.first_scoring if sequence.unscored else len(sequence.tokens) - 1) // BLOCK_SIZE
         _hash_blocks(sequence, reusable)
         return self.pool.match(sequence.block_hashes[:reusable])
 
@@ -315,7 +310,7 @@ class Scheduler:
         samples = 1 + len(draft) if start + count == len(sequence.tokens) + sequence.awaited else 0
         scores = 0
         if sequence.unscored:
-            scores = max(min(start + count, sequence.prompt_length - 1) - _first_scoring(sequence), 0)
+            scores = max(min(start + count, sequence.prompt_length - 1) - sequence.first_scoring, 0)
             sequence.unscored -= scores
         if sequence.features:
             step.features += features_between(sequence, start, start + count, sum(step.counts))
@@ -363,15 +358,3 @@ class Scheduler:
 
 def _hash_blocks(sequence: Sequence, blocks: int) -> None:
     extend_hashes(sequence.block_hashes, sequence.tokens, blocks, BLOCK_SIZE, sequence.cache_salt, sequence.images)
-
-
-def _first_scoring(sequence: Sequence) -> int:
-    """The position whose logits score the first token that is still unscored."""
-    return sequence.prompt_length - 1 - sequence.unscored
-
-
-def _fit_scores(sequence: Sequence, count: int, spare_rows: int) -> tuple[int, int]:
-    """Cut a chunk to the rows that there are. Return its length, and how many spare rows it takes."""
-    before = _first_scoring(sequence) - sequence.computed  # After preemption, these are scored already.
-    count = min(count, before + 1 + spare_rows)
-    return count, max(count - before - 1, 0)

@@ -61,6 +61,11 @@ class Sequence:
         self.has_logprobs = self.sampling.HasField("logprobs")
 
     @property
+    def first_scoring(self) -> int:
+        """The position whose logits score the first token that is still unscored."""
+        return self.prompt_length - 1 - self.unscored
+
+    @property
     def takes_drafts(self) -> bool:
         """It must be decoding. And a slot has one mask, which must not change from token to token."""
         is_decoding = self.computed + 1 >= len(self.tokens) > self.prompt_length

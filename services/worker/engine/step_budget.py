@@ -1,0 +1,46 @@
+"""What is left of a step, while the scheduler fills it.
+
+A step has logits for only so many rows, by default one for each slot. Each running sequence is sure of one. Drafts, and
+prompts whose logprobs are wanted, share the rest.
+
+A token deep in a long prompt costs more than one at its start. While others would feel it, a step has fewer such
+tokens, so that it lasts about as long at any depth. A long prompt leaves up to half of a step to one that is short or
+more urgent, which would otherwise wait for all of it.
+"""
+
+import math
+
+from .sequence import Sequence
+
+
+class StepBudget:
+    __slots__ = ("_parity", "kept", "rows", "sequences", "tokens", "work")
+
+    def __init__(self, tokens: int, rows: int, sequences: int, attention_parity: int) -> None:
+        """At the position `attention_parity`, a token costs twice as much. With 0, all cost the same."""
+        self.tokens, self.rows, self.sequences = tokens, rows, sequences
+        self.work = float(tokens)  # For prompts, in tokens at the start of one.
+        self.kept = 0  # What a long prompt has left for the first that waits.
+        self._parity = attention_parity or math.inf
+
+    def has_room_beside(self, sequences: int) -> bool:
+        return bool(self.tokens and self.rows) and self.work >= 1 and sequences < self.sequences
+
+    def take_chunk(self, position: int, count: int, decoding: int = 0, overtaking: int = 0) -> int:
+        """How many of a prompt's `count` tokens to feed. If not all fit, it leaves some to those behind it."""
+        cost = 1 + position / self._parity
+        if count <= min(self.tokens, self.work / cost):
+            self.work -= count * cost
+            return count
+        own = self.tokens - min(overtaking + decoding, self.tokens // 2)
+        count, self.work, self.kept = min(own, int((self.work - overtaking) / cost)), 0, overtaking
+        return max(count, 1)
+
+    def take_scores(self, sequence: Sequence, count: int, spared: int = 0) -> int:
+        """Cut a chunk to the rows that there are for its prompt's logprobs, but for `spared` of them."""
+        if not sequence.unscored:
+            return count
+        before = sequence.first_scoring - sequence.computed  # After preemption, these are scored already.
+        count = min(count, before + 1 + max(self.rows - spared, 0))
+        self.rows -= max(count - before - 1, 0)
+        return count
