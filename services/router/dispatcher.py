@@ -12,7 +12,7 @@ from .answer_queue import AnswerQueue
 from .logprobs import spell
 from .meters import Meters
 from .placement import POLICIES
-from .suspects import acquit_if_further, judge_crash
+from .suspects import CrashHistory, acquit_if_further
 from .text_relay import TextRelay
 from .worker_link import WorkerLink
 
@@ -32,6 +32,7 @@ class Dispatcher:
         self.preparing = 0  # Answers on their way to the queue.
         self.meters = Meters()
         self._settings, self._choose = settings, POLICIES[settings.placement]
+        self._crashes = CrashHistory()
         self._absences = Absences(settings.failover_timeout)
 
     @property
@@ -142,7 +143,7 @@ class Dispatcher:
             answer.when_read = self._resume
 
     def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
-        guilty = judge_crash(answers) if crashed else []
+        guilty = self._crashes.judge(answers) if crashed else []
         for answer in answers:
             if answer in guilty:
                 reason = f"workers crashed {answer.suspicion.crashes} times on this request, at last while it ran alone"

@@ -6,6 +6,8 @@ one group at a time while all else stands still. A group that it crashes on is s
 """
 
 import itertools
+import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -15,6 +17,10 @@ TRIAL_TOKENS = 16
 _CRASHES_BEFORE_TRIAL = 2
 _GROUPS = 4  # Each round costs a worker's restart, and halves would take twice as many rounds.
 _MOST_CRASHES_ALONE = 3
+_MOST_DOUBTS = (
+    4  # While workers also die of other causes, one may die during any trial. Each such death asks for another.
+)
+_SECONDS_OF_DOUBT = 600
 _MOST_EXCUSES = 4  # A prompt starts again after each crash, so its place is no progress, and excuses it only so often.
 _group_ids = itertools.count(1)
 
@@ -52,7 +58,23 @@ def _excuse_if_elsewhere(answer: Suspect) -> None:
         answer.suspicion = Suspicion(prompt_steps=own.prompt_steps, excuses=own.excuses + 1)
 
 
-def judge_crash(lost: Sequence[S]) -> list[S]:
+class CrashHistory:
+    """The recent crashes of one model's workers for which no request has been blamed."""
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque()
+
+    def judge(self, lost: Sequence[S]) -> list[S]:
+        self._times.append(now := time.monotonic())
+        while self._times[0] < now - _SECONDS_OF_DOUBT:
+            self._times.popleft()
+        guilty = judge_crash(lost, len(self._times))
+        for _ in range(min(sum(answer.suspicion.crashes for answer in guilty), len(self._times))):
+            self._times.pop()
+        return guilty
+
+
+def judge_crash(lost: Sequence[S], recent_crashes: int = 0) -> list[S]:
     """Return those that are to blame for it. There is at most one."""
     for answer in lost:
         acquit_if_further(answer)
@@ -62,7 +84,8 @@ def judge_crash(lost: Sequence[S]) -> list[S]:
         own, length = answer.suspicion, len(answer.generated)
         was_alone = own.is_on_trial and own.is_alone
         own.crashes, own.crashes_alone = own.crashes + 1, own.crashes_alone + was_alone
-        if was_alone and (length == own.length or own.crashes_alone >= _MOST_CRASHES_ALONE):
+        doubts = min(max(recent_crashes - own.crashes, 0), _MOST_DOUBTS)
+        if was_alone and own.crashes_alone >= doubts + (1 if length == own.length else _MOST_CRASHES_ALONE):
             guilty.append(answer)
         elif own.is_on_trial or (own.crashes >= _CRASHES_BEFORE_TRIAL and not own.group):
             ungrouped.append(own)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tokenyard.router.suspects import TRIAL_TOKENS, Suspicion, judge_crash
+from tokenyard.router.suspects import TRIAL_TOKENS, CrashHistory, Suspicion, judge_crash
 
 
 @dataclass(eq=False)
@@ -75,3 +75,15 @@ def test_crashes_at_different_places_in_a_long_prompt_excuse_it_but_not_for_ever
         answer.suspicion.prompt_steps = place
         assert not crash(held)
     assert bool(groups_of(held)) == is_tried
+
+
+@pytest.mark.parametrize(("unrelated", "crashes"), [(0, 3), (1, 4), (50, 7)])
+def test_while_workers_die_of_other_causes_it_takes_more_crashes_to_blame_a_request(unrelated, crashes):
+    history = CrashHistory()
+    for _ in range(unrelated):
+        history.judge([Held()])
+    for _ in range(2):  # A culprit's own crashes raise no doubt about the next.
+        (answer,) = held = [Held()]
+        while not history.judge(held):
+            answer.suspicion.is_on_trial = bool(answer.suspicion.group)
+        assert answer.suspicion.crashes == crashes
