@@ -103,7 +103,8 @@ class Scheduler:
             tokens=self._max_step_tokens,
             rows=self._rows - len(self.running),
             sequences=self._share(launches) if self.piped else self.max_sequences,
-            attention_parity=self._attention_parity if self._others_feel_a_long_step() else 0,
+            attention_parity=self._attention_parity,
+            is_shared=self._others_feel_a_long_step(),
         )
         self._schedule_running(plan, budget)
         if preemptions == self.preemptions:

@@ -4,31 +4,34 @@ A step has logits for only so many rows, by default one for each slot. Each runn
 prompts whose logprobs are wanted, share the rest.
 
 A token deep in a long prompt costs more than one at its start. While others would feel it, a step has fewer such
-tokens, so that it lasts about as long at any depth. A long prompt leaves up to half of a step to one that is short or
-more urgent, which would otherwise wait for all of it.
+tokens, so that it lasts about as long at any depth. Otherwise it may last a few times as long, which is what a new
+request may then wait. A long prompt leaves up to half of a step to one that is short or more urgent,
+which would otherwise wait for all of it.
 """
 
 import math
 
 from .sequence import Sequence
 
+_STRETCH_WHEN_ALONE = 4
+
 
 class StepBudget:
-    __slots__ = ("_parity", "kept", "rows", "sequences", "tokens", "work")
+    __slots__ = ("_parity", "_stretch", "kept", "rows", "sequences", "tokens", "work")
 
-    def __init__(self, tokens: int, rows: int, sequences: int, attention_parity: int) -> None:
+    def __init__(self, tokens: int, rows: int, sequences: int, attention_parity: int, is_shared: bool) -> None:
         """At the position `attention_parity`, a token costs twice as much. With 0, all cost the same."""
         self.tokens, self.rows, self.sequences = tokens, rows, sequences
         self.work = float(tokens)  # For prompts, in tokens at the start of one.
         self.kept = 0  # What a long prompt has left for the first that waits.
-        self._parity = attention_parity or math.inf
+        self._parity, self._stretch = attention_parity or math.inf, 1 if is_shared else _STRETCH_WHEN_ALONE
 
     def has_room_beside(self, sequences: int) -> bool:
         return bool(self.tokens and self.rows) and self.work >= 1 and sequences < self.sequences
 
     def take_chunk(self, position: int, count: int, decoding: int = 0, overtaking: int = 0) -> int:
         """How many of a prompt's `count` tokens to feed. If not all fit, it leaves some to those behind it."""
-        cost = 1 + position / self._parity
+        cost = max((1 + position / self._parity) / self._stretch, 1)
         if count <= min(self.tokens, self.work / cost):
             self.work -= count * cost
             return count

@@ -248,15 +248,16 @@ def test_a_short_or_urgent_prompt_does_not_wait_for_all_of_a_long_one(length, pr
 
 
 @pytest.mark.parametrize("is_alone", [True, False])
-def test_a_long_prompts_chunks_shrink_with_depth_only_while_another_is_answered(is_alone):
+def test_a_long_prompts_chunks_shrink_with_depth_and_sooner_while_another_is_answered(is_alone):
     engine, runner = make_engine(parity=64)
     if not is_alone:
         engine.scheduler.add(make_sequence([2], 60))
         engine.step()
-    finish(engine, make_sequence([1] * 256, 1))
+    finish(engine, make_sequence([1] * 600, 1))
     chunks = [(start, count) for step in runner.steps for start, count in zip(step.starts, step.counts, strict=True)]
     deep = [count for start, count in chunks if start >= 192]
     assert max(deep) == (32 if is_alone else 8)
+    assert max(count for start, count in chunks if start >= 448) <= 16
 
 
 def test_a_long_prompts_choices_compute_it_once_while_short_ones_overtake_it():
