@@ -251,7 +251,7 @@ def test_a_short_or_urgent_prompt_does_not_wait_for_all_of_a_long_one(length, pr
 def test_a_long_prompts_chunks_shrink_with_depth_and_sooner_while_another_is_answered(is_alone):
     engine, runner = make_engine(parity=64)
     if not is_alone:
-        engine.scheduler.add(make_sequence([2], 60))
+        engine.scheduler.add(make_sequence([2], 200))
         engine.step()
     finish(engine, make_sequence([1] * 600, 1))
     chunks = [(start, count) for step in runner.steps for start, count in zip(step.starts, step.counts, strict=True)]
