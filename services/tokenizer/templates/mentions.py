@@ -8,7 +8,8 @@ from ..turns import Turn
 from .content import Content
 
 # The reasoning comes first. Its opening tag may have been in the prompt, and then a quoted closing one is a mention.
-_REASONING = re.compile(r"\s*<think>.*?</think>|(?:(?!</?think>).)*+(?<![ `'\"(])</think>", re.DOTALL)
+# An atomic group, since Python before 3.11.5 overshoots in a possessive repeat that holds a negative lookahead.
+_REASONING = re.compile(r"\s*<think>.*?</think>|(?>.*?(?=</?think>))(?<![ `'\"(])</think>", re.DOTALL)
 _TAG_END = "think>"
 _DISGUISE = secrets.token_hex(16)
 
