@@ -13,9 +13,9 @@ from tokenyard.worker.backends.cuda.linears import Product
 from tokenyard.worker.backends.cuda.ops import KernelOps
 from tokenyard.worker.backends.cuda.programs import Tile
 from tokenyard.worker.backends.cuda.runner import CudaRunner
+from tokenyard.worker.backends.dtypes import BFLOAT16
 from tokenyard.worker.backends.interface import Attention, StepLimits
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.dtypes import BFLOAT16
 from tokenyard.worker.engine.block_pool import BLOCK_SIZE
 from tokenyard.worker.engine.step import Run, Step
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.protocol.report_pb2 import Report
-from tokenyard.worker.assembly import load_model
 from tokenyard.worker.backends.cuda.gpu import Gpu
 from tokenyard.worker.engine.sequence import Sequence
+from tokenyard.worker.startup.build_engine import load_model
 
 from .gpu_shapes import Scale
 

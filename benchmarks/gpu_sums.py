@@ -19,13 +19,13 @@ def time_sums(rehearse: bool) -> dict[str, Any]:
 
 
 def _on_each_rank(group: Any) -> dict[int, list[float]]:
-    backend, team = connect(group)
+    backend, communicator = connect(group)
     scale = REAL if backend.gpu.place.type == "cuda" else TINY
 
     def sum_often(x: torch.Tensor, in_rank_order: bool) -> None:
-        team.in_rank_order = in_rank_order
+        communicator.in_rank_order = in_rank_order
         for _ in range(_SUMS_IN_A_GRAPH):
-            team.sum(x)
+            communicator.sum(x)
 
     seconds = {}
     for rows in scale.rows:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tests.support.pictures import noise, openai_turn
-from tokenyard.common import request_limits as limits
+from tokenyard.common.requests import limits
 
 CONTEXT = 16384
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"

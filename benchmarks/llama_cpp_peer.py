@@ -11,8 +11,8 @@ import llama_cpp
 import numpy as np
 
 from tokenyard.common.sources import LocalFile
+from tokenyard.worker.backends.dtypes import RawArray
 from tokenyard.worker.checkpoint.headers import DTYPE_OF_CODE, read_header
-from tokenyard.worker.dtypes import RawArray
 
 TYPES = {"f16": gguf.GGMLQuantizationType.F16, "bf16": gguf.GGMLQuantizationType.BF16}
 _MICRO_BATCH = 128

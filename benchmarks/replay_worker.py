@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 import uvloop
 
-from tokenyard.common.rpc import BEAT_SECONDS, SERVER_OPTIONS
+from tokenyard.common.net.rpc import BEAT_SECONDS, SERVER_OPTIONS
 from tokenyard.protocol import worker_pb2_grpc
 from tokenyard.protocol.worker_pb2 import RequestBatch, StepFrame, WorkerInfo
 

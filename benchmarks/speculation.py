@@ -8,12 +8,12 @@ import argparse
 import time
 from typing import NamedTuple
 
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.worker.assembly import load_model
 from tokenyard.worker.engine.sequence import Sequence
+from tokenyard.worker.startup.build_engine import load_model
 
 from .speculation_prompts import COPIES, EDITS, OTHERS
 from .table import Row, at_least

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenyard.common.tracing import Tracer
+from tokenyard.common.net.tracing import Tracer
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
 from tokenyard.worker.backends.slot_table import SlotLayout
 from tokenyard.worker.backends.step_arrays import TOKEN, flatten_step, read_results
@@ -21,8 +21,8 @@ from tokenyard.worker.engine.block_pool import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.step import Masks, Runner, Step, StepResult
-from tokenyard.worker.frames import RouterStream
-from tokenyard.worker.streams import StreamHub
+from tokenyard.worker.serving.frames import RouterStream
+from tokenyard.worker.serving.streams import StreamHub
 
 from .table import Row
 

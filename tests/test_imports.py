@@ -25,9 +25,9 @@ NEVER_NAMED = {
 NEVER_LOADED = {
     "router.service": {"torch", "transformers", "numpy", "tokenyard.worker", "tokenyard.tokenizer"},
     "tokenizer.service": {"torch", "boto3", "mistral_common", "aiohttp", "tokenyard.worker", "tokenyard.router"},
-    "worker.service": {"torch", "transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
+    "worker.serving.service": {"torch", "transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
     "worker.engine.engine": {"torch", "numpy", "llguidance"},
-    "cli.processes.supervisor": {"torch", "transformers", "grpc", "numpy"},
+    "supervision.supervisor": {"torch", "transformers", "grpc", "numpy"},
 }
 
 

@@ -6,19 +6,19 @@ import sys
 from collections.abc import Iterator
 
 from ..common.errors import Diagnosis, Problems
-from ..common.parallel_settings import ParallelSettings, refusal
-from ..common.ports import check_port
-from ..common.reporter import Reporter
-from ..common.settings import RouterSettings, TokenizerSettings, WorkerSettings
-from ..common.tracing import Tracer
+from ..common.lifecycle.reporter import Reporter
+from ..common.net.ports import check_port
+from ..common.net.tracing import Tracer
+from ..common.settings.parallel import ParallelSettings, refusal
+from ..common.settings.services import RouterSettings, TokenizerSettings, WorkerSettings
 from ..protocol import report_pb2
-from ..worker.hardware import Hardware, imagine_hardware
-from ..worker.preflight import preflight
+from ..supervision.child import Child, Events
+from ..worker.startup.hardware import Hardware, imagine_hardware
+from ..worker.startup.preflight import preflight
 from .arguments.flags import to_arguments
 from .check_report import print_report
 from .check_settings import CheckSettings, gpu_sizes
 from .front_checks import check_router, check_tokenizer_flags
-from .processes.child import Child, Events
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 

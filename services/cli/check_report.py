@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..common.errors import Diagnosis, Problems, describe_problem, printable
-from ..common.parallel_settings import ParallelSettings
+from ..common.settings.parallel import ParallelSettings
 from ..common.units import format_bytes
 
 if TYPE_CHECKING:
-    from ..worker.preflight import Findings
+    from ..worker.startup.preflight import Findings
 
 Json = dict[str, Any]
 _SIZES = {"weights": "weight_bytes", "KV cache": "kv_cache_bytes", "other": "other_bytes", "total": "total_bytes"}

@@ -1,9 +1,9 @@
 """The checks of what `serve` has besides its worker. They need no model."""
 
 from ..common.errors import Problems
-from ..common.ports import choose_grpc_port
-from ..common.settings import HubSettings, RouterSettings, TokenizerSettings
-from ..common.tls import front_identity, peer_identity
+from ..common.net.ports import choose_grpc_port
+from ..common.net.tls import front_identity, peer_identity
+from ..common.settings.services import HubSettings, RouterSettings, TokenizerSettings
 from .arguments.flags import declared
 from .arguments.vllm_flags import changes_nothing
 

@@ -15,8 +15,8 @@ from typing import Any
 from .. import __version__
 from ..common.errors import Diagnosis
 from ..common.packages import explain_import
-from ..common.parallel_settings import ParallelSettings, RankSettings
-from ..common.settings import (
+from ..common.settings.parallel import ParallelSettings, RankSettings
+from ..common.settings.services import (
     PairingSettings,
     PeerSettings,
     RouterSettings,
@@ -52,7 +52,7 @@ class Command:
 COMMANDS = {
     "serve": Command(
         "Serve a model: start a router, a tokenizer and a worker.",
-        "cli.processes.supervisor:serve",
+        "supervision.supervisor:serve",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings),
         takes_model=True,
         like_vllm=True,
@@ -76,7 +76,7 @@ COMMANDS = {
     ),
     "worker": Command(
         "Run a worker alone.",
-        "cli.processes.node:run_worker",
+        "worker.launch.main:run_worker",
         (WorkerServiceSettings, WorkerSettings, ParallelSettings),
         takes_model=True,
         is_service=True,
@@ -84,7 +84,7 @@ COMMANDS = {
     ),
     "rank": Command(
         "",
-        "cli.processes.rank:run_rank",
+        "worker.launch.rank:run_rank",
         (WorkerServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
         takes_model=True,
         is_service=True,
@@ -172,9 +172,9 @@ def _explaining(name: str) -> Iterator[None]:
     except (Diagnosis, BrokenPipeError):
         raise
     except Exception as error:
-        from ..common.reporter import Reporter
-        from .processes.log_file import LogFile
-        from .processes.postmortem import explain_exception
+        from ..common.lifecycle.reporter import Reporter
+        from ..supervision.log_file import LogFile
+        from ..supervision.postmortem import explain_exception
 
         log = LogFile()
         reporter = Reporter(lambda report: log.add(name, report.transcript))
@@ -199,7 +199,7 @@ def _start(name: str, command: Command, arguments: list[str]) -> None:
         display.say(notice)
     display.close()
     if command.is_service:
-        from .processes.service_process import run_service
+        from ..supervision.service_process import run_service
 
         run_service(name, where, call, report_fd)
     try:

@@ -7,8 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ..common.ports import is_loopback, join_address
-from ..common.settings import RouterSettings
+from ..common.net.ports import is_loopback, join_address
+from ..common.settings.services import RouterSettings
 from ..protocol import report_pb2
 
 

@@ -111,15 +111,15 @@ def quoted(value: object) -> str:
 
 
 class Failure(enum.Enum):
-    """Each front door has its own status for each of these."""
+    """Why a request was refused. The HTTP and gRPC APIs each have a status for each kind."""
 
-    INVALID = enum.auto()
-    NOT_FOUND = enum.auto()
-    UNAUTHENTICATED = enum.auto()
-    OVERLOADED = enum.auto()
-    DEADLINE = enum.auto()
-    UNAVAILABLE = enum.auto()
-    INTERNAL = enum.auto()
+    INVALID = common_pb2.Refusal.KIND_INVALID
+    NOT_FOUND = common_pb2.Refusal.KIND_NOT_FOUND
+    UNAUTHENTICATED = common_pb2.Refusal.KIND_UNAUTHENTICATED
+    OVERLOADED = common_pb2.Refusal.KIND_OVERLOADED
+    DEADLINE = common_pb2.Refusal.KIND_DEADLINE
+    UNAVAILABLE = common_pb2.Refusal.KIND_UNAVAILABLE
+    INTERNAL = common_pb2.Refusal.KIND_INTERNAL
 
 
 class RequestError(Exception):
@@ -132,11 +132,18 @@ class RequestError(Exception):
 
     @classmethod
     def from_proto(cls, refusal: common_pb2.Refusal) -> "RequestError":
-        return cls(refusal.field, refusal.reason, Failure.INVALID if refusal.field else Failure.INTERNAL)
+        if refusal.kind == common_pb2.Refusal.KIND_UNSPECIFIED:  # From a service of an earlier release.
+            return cls(refusal.field, refusal.reason, Failure.INVALID if refusal.field else Failure.INTERNAL)
+        return cls(refusal.field, refusal.reason, Failure(refusal.kind))
 
     def to_proto(self) -> common_pb2.Refusal:
-        return common_pb2.Refusal(field=self.field, reason=self.reason)
+        return common_pb2.Refusal(field=self.field, reason=self.reason, kind=self.failure.value)
 
 
 def unavailable(reason: str) -> RequestError:
     return RequestError("", reason, Failure.UNAVAILABLE, retry_after=1)
+
+
+def internal(reason: str) -> RequestError:
+    """The request was valid, and the service failed it."""
+    return RequestError("", reason, Failure.INTERNAL)

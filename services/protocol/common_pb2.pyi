@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -155,9 +156,29 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., seed: _Optional[int] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., logprobs: _Optional[int] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., min_tokens: _Optional[int] = ..., bad_words: _Optional[_Iterable[str]] = ..., prompt_logprobs: _Optional[int] = ..., structured_output: _Optional[_Union[StructuredOutput, _Mapping]] = ..., thinking_token_budget: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("field", "reason")
+    __slots__ = ("field", "reason", "kind")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Refusal.Kind]
+        KIND_INVALID: _ClassVar[Refusal.Kind]
+        KIND_NOT_FOUND: _ClassVar[Refusal.Kind]
+        KIND_UNAUTHENTICATED: _ClassVar[Refusal.Kind]
+        KIND_OVERLOADED: _ClassVar[Refusal.Kind]
+        KIND_DEADLINE: _ClassVar[Refusal.Kind]
+        KIND_UNAVAILABLE: _ClassVar[Refusal.Kind]
+        KIND_INTERNAL: _ClassVar[Refusal.Kind]
+    KIND_UNSPECIFIED: Refusal.Kind
+    KIND_INVALID: Refusal.Kind
+    KIND_NOT_FOUND: Refusal.Kind
+    KIND_UNAUTHENTICATED: Refusal.Kind
+    KIND_OVERLOADED: Refusal.Kind
+    KIND_DEADLINE: Refusal.Kind
+    KIND_UNAVAILABLE: Refusal.Kind
+    KIND_INTERNAL: Refusal.Kind
     FIELD_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     field: str
     reason: str
-    def __init__(self, field: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    kind: Refusal.Kind
+    def __init__(self, field: _Optional[str] = ..., reason: _Optional[str] = ..., kind: _Optional[_Union[Refusal.Kind, str]] = ...) -> None: ...

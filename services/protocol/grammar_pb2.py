@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenyard/v1/grammar.proto\x12\x0ctokenyard.v1\"\xb1\x01\n\x0b\x43onstraints\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x14\n\x0cstarts_after\x18\x02 \x01(\x0c\x12)\n\tbad_words\x18\x03 \x03(\x0b\x32\x16.tokenyard.v1.TokenRun\x12\x35\n\x0fthinking_budget\x18\x04 \x01(\x0b\x32\x1c.tokenyard.v1.ThinkingBudget\x12\x19\n\x11\x61llowed_token_ids\x18\x05 \x03(\x05\"b\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12/\n\x07markers\x18\x02 \x01(\x0b\x32\x1e.tokenyard.v1.ReasoningMarkers\x12\x0f\n\x07\x65nd_ids\x18\x03 \x03(\x05\"?\n\x10ReasoningMarkers\x12\x0f\n\x07is_open\x18\x01 \x01(\x08\x12\r\n\x05start\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x0c\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"0\n\tSpellings\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenyard/v1/grammar.proto\x12\x0ctokenyard.v1\"\xb1\x01\n\x0b\x43onstraints\x12\x0f\n\x07grammar\x18\x01 \x01(\t\x12\x14\n\x0cstarts_after\x18\x02 \x01(\x0c\x12)\n\tbad_words\x18\x03 \x03(\x0b\x32\x16.tokenyard.v1.TokenRun\x12\x35\n\x0fthinking_budget\x18\x04 \x01(\x0b\x32\x1c.tokenyard.v1.ThinkingBudget\x12\x19\n\x11\x61llowed_token_ids\x18\x05 \x03(\x05\"b\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12/\n\x07markers\x18\x02 \x01(\x0b\x32\x1e.tokenyard.v1.ReasoningMarkers\x12\x0f\n\x07\x65nd_ids\x18\x03 \x03(\x05\"?\n\x10ReasoningMarkers\x12\x0f\n\x07is_open\x18\x01 \x01(\x08\x12\r\n\x05start\x18\x02 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x0c\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"1\n\nTokenBytes\x12\x0e\n\x06tokens\x18\x01 \x03(\x0c\x12\x13\n\x0bspecial_ids\x18\x02 \x03(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,6 +29,6 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_REASONINGMARKERS']._serialized_end=387
   _globals['_TOKENRUN']._serialized_start=389
   _globals['_TOKENRUN']._serialized_end=418
-  _globals['_SPELLINGS']._serialized_start=420
-  _globals['_SPELLINGS']._serialized_end=468
+  _globals['_TOKENBYTES']._serialized_start=420
+  _globals['_TOKENBYTES']._serialized_end=469
 # @@protoc_insertion_point(module_scope)

@@ -45,7 +45,7 @@ class TokenRun(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Spellings(_message.Message):
+class TokenBytes(_message.Message):
     __slots__ = ("tokens", "special_ids")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SPECIAL_IDS_FIELD_NUMBER: _ClassVar[int]

@@ -33,7 +33,7 @@ class EncodeRequest(_message.Message):
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ..., only_ids: bool = ..., thinking_token_budget: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class GetSpellingsRequest(_message.Message):
+class TokenBytesRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -145,7 +145,7 @@ class TokenFrame(_message.Message):
     def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TextFrame(_message.Message):
-    __slots__ = ("info", "texts", "stopped", "spellings", "leaving", "parsed", "stop_strings", "reasoning_tokens")
+    __slots__ = ("info", "texts", "stopped", "token_bytes", "leaving", "parsed", "stop_strings", "reasoning_tokens")
     class StoppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -177,7 +177,7 @@ class TextFrame(_message.Message):
     INFO_FIELD_NUMBER: _ClassVar[int]
     TEXTS_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
-    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     PARSED_FIELD_NUMBER: _ClassVar[int]
     STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
@@ -185,12 +185,12 @@ class TextFrame(_message.Message):
     info: TokenizerInfo
     texts: _containers.RepeatedScalarFieldContainer[str]
     stopped: _containers.ScalarMap[int, int]
-    spellings: _containers.RepeatedScalarFieldContainer[bytes]
+    token_bytes: _containers.RepeatedScalarFieldContainer[bytes]
     leaving: bool
     parsed: _containers.MessageMap[int, Parsed]
     stop_strings: _containers.ScalarMap[int, str]
     reasoning_tokens: _containers.ScalarMap[int, int]
-    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., spellings: _Optional[_Iterable[bytes]] = ..., leaving: bool = ..., parsed: _Optional[_Mapping[int, Parsed]] = ..., stop_strings: _Optional[_Mapping[int, str]] = ..., reasoning_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[TokenizerInfo, _Mapping]] = ..., texts: _Optional[_Iterable[str]] = ..., stopped: _Optional[_Mapping[int, int]] = ..., token_bytes: _Optional[_Iterable[bytes]] = ..., leaving: bool = ..., parsed: _Optional[_Mapping[int, Parsed]] = ..., stop_strings: _Optional[_Mapping[int, str]] = ..., reasoning_tokens: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Parsed(_message.Message):
     __slots__ = ("reasoning", "tool_calls", "ends_with_calls")

@@ -28,8 +28,8 @@ class TokenizerStub(object):
                 )
         self.GetSpellings = channel.unary_unary(
                 '/tokenyard.v1.Tokenizer/GetSpellings',
-                request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.SerializeToString,
-                response_deserializer=tokenyard_dot_v1_dot_grammar__pb2.Spellings.FromString,
+                request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.TokenBytesRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_grammar__pb2.TokenBytes.FromString,
                 )
         self.Stream = channel.stream_stream(
                 '/tokenyard.v1.Tokenizer/Stream',
@@ -55,7 +55,8 @@ class TokenizerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetSpellings(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Routers of earlier releases call it by this name.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -84,8 +85,8 @@ def add_TokenizerServicer_to_server(servicer, server):
             ),
             'GetSpellings': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSpellings,
-                    request_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.FromString,
-                    response_serializer=tokenyard_dot_v1_dot_grammar__pb2.Spellings.SerializeToString,
+                    request_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.TokenBytesRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_grammar__pb2.TokenBytes.SerializeToString,
             ),
             'Stream': grpc.stream_stream_rpc_method_handler(
                     servicer.Stream,
@@ -148,8 +149,8 @@ class Tokenizer(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Tokenizer/GetSpellings',
-            tokenyard_dot_v1_dot_tokenizer__pb2.GetSpellingsRequest.SerializeToString,
-            tokenyard_dot_v1_dot_grammar__pb2.Spellings.FromString,
+            tokenyard_dot_v1_dot_tokenizer__pb2.TokenBytesRequest.SerializeToString,
+            tokenyard_dot_v1_dot_grammar__pb2.TokenBytes.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -36,7 +36,7 @@ class WorkerInfo(_message.Message):
     def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ...) -> None: ...
 
 class WorkRequest(_message.Message):
-    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "trial_tokens", "traceparent", "constraints", "image_places", "constraints_id", "trial_group")
+    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -45,12 +45,12 @@ class WorkRequest(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    TRIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUARANTINE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_PLACES_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_ID_FIELD_NUMBER: _ClassVar[int]
-    TRIAL_GROUP_FIELD_NUMBER: _ClassVar[int]
+    QUARANTINE_GROUP_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -59,16 +59,16 @@ class WorkRequest(_message.Message):
     vocab_size: int
     priority: int
     cache_salt: bytes
-    trial_tokens: int
+    quarantine_tokens: int
     traceparent: str
     constraints: _grammar_pb2.Constraints
     image_places: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImagePlace]
     constraints_id: int
-    trial_group: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., trial_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., trial_group: _Optional[int] = ...) -> None: ...
+    quarantine_group: int
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., quarantine_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., quarantine_group: _Optional[int] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "cancelled", "spellings", "released_constraints", "constraints")
+    __slots__ = ("requests", "cancelled", "token_bytes", "released_constraints", "constraints")
     class ConstraintsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -78,15 +78,15 @@ class RequestBatch(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ...) -> None: ...
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
-    SPELLINGS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[WorkRequest]
     cancelled: _containers.RepeatedScalarFieldContainer[int]
-    spellings: _grammar_pb2.Spellings
+    token_bytes: _grammar_pb2.TokenBytes
     released_constraints: _containers.RepeatedScalarFieldContainer[int]
     constraints: _containers.MessageMap[int, _grammar_pb2.Constraints]
-    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., spellings: _Optional[_Union[_grammar_pb2.Spellings, _Mapping]] = ..., released_constraints: _Optional[_Iterable[int]] = ..., constraints: _Optional[_Mapping[int, _grammar_pb2.Constraints]] = ...) -> None: ...
+    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., token_bytes: _Optional[_Union[_grammar_pb2.TokenBytes, _Mapping]] = ..., released_constraints: _Optional[_Iterable[int]] = ..., constraints: _Optional[_Mapping[int, _grammar_pb2.Constraints]] = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("sequences", "blocks", "received", "yields_below")
@@ -147,17 +147,17 @@ class StepFrame(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class StepDetail(_message.Message):
-    __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "on_trial", "prompt_logprobs")
+    __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "quarantined", "prompt_logprobs")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
-    ON_TRIAL_FIELD_NUMBER: _ClassVar[int]
+    QUARANTINED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
     cached_tokens: int
     finish_reason: str
     refusal: _common_pb2.Refusal
-    on_trial: bool
+    quarantined: bool
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
-    def __init__(self, logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish_reason: _Optional[str] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., on_trial: bool = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish_reason: _Optional[str] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., quarantined: bool = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...

@@ -72,7 +72,7 @@ class Prompt:
     model: str = ""
     text_rules: str = ""  # Those of the tokenizer that encoded it. Only the same can decode.
     images: Mapping[bytes, bytes] = field(default_factory=dict)  # Serialized, by hash.
-    spellings: grammar_pb2.Spellings | None = None  # If it has a grammar, or logprobs of its own.
+    vocabulary: grammar_pb2.TokenBytes | None = None  # If it has a grammar, or logprobs of its own.
     is_cut: bool = False  # It may have lost tokens to `truncate_prompt_tokens`.
     named_stop_ids: frozenset[int] = frozenset()  # Those that are given as an answer's stop_reason.
     constraints: SharedConstraints | None = None
@@ -80,7 +80,7 @@ class Prompt:
 
     @property
     def token_bytes(self) -> Sequence[bytes] | None:
-        return self.spellings.tokens if self.spellings else None
+        return self.vocabulary.tokens if self.vocabulary else None
 
 
 class Answer:

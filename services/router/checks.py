@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..common import request_limits as limits
 from ..common.errors import RequestError, quoted
+from ..common.requests import limits
 from ..protocol.common_pb2 import ChatOptions, Sampling
 from ..protocol.inference_pb2 import GenerateRequest, TokenizeRequest
 from .model import Model

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from ..common.errors import brief
-from ..common.ports import join_address
-from ..common.reporter import Reporter
+from ..common.lifecycle.reporter import Reporter
+from ..common.net.ports import join_address
 from .link import Link
 
 _SECONDS_BETWEEN_LOOKUPS = 1

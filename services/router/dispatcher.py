@@ -4,7 +4,7 @@ import math
 import time
 
 from ..common.errors import Failure, RequestError, unavailable
-from ..common.settings import RouterSettings
+from ..common.settings.services import RouterSettings
 from ..protocol import worker_pb2
 from .absences import Absences
 from .answer import Answer, Piece
@@ -179,7 +179,7 @@ class Dispatcher:
 
     def _requeue(self, answer: Answer, cause: str, worker: str) -> None:
         acquit_if_further(answer)
-        answer.suspicion.is_on_trial = False
+        answer.suspicion.is_quarantined = False
         answer.observation.moved(cause, worker)
         self.queue.add(answer)
 

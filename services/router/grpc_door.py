@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from ..common.api_keys import ApiKeys
 from ..common.errors import Failure, RequestError
+from ..common.net.api_keys import ApiKeys
 from ..protocol import inference_pb2 as api
 from .answer import Answer, Piece, join_calls
 from .grpc_parsing import parse

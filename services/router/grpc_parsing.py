@@ -7,7 +7,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from ..common.errors import RequestError
-from ..common.request_limits import MAX_PROTOBUF_FIELDS
+from ..common.requests.limits import MAX_PROTOBUF_FIELDS
 
 M = TypeVar("M", bound=Message)
 

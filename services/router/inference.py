@@ -6,9 +6,9 @@ import itertools
 import random
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
-from ..common import request_limits as limits
 from ..common.errors import Failure, RequestError, unavailable
-from ..common.settings import RouterSettings
+from ..common.requests import limits
+from ..common.settings.services import RouterSettings
 from ..protocol import inference_pb2, tokenizer_pb2
 from .answer import Generation, Prompt
 from .checks import check_input, check_request
@@ -93,7 +93,7 @@ class Inference:
         self._find(name).text(field)
 
     async def token_bytes(self, name: str) -> Sequence[bytes]:
-        return (await self._find(name).text("Tokenize").spellings()).tokens
+        return (await self._find(name).text("Tokenize").token_bytes()).tokens
 
     async def detokenize(self, request: inference_pb2.DetokenizeRequest) -> str:
         model = self._find(request.model)

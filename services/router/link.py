@@ -8,9 +8,9 @@ from typing import Any
 
 import grpc
 
-from ..common.reporter import Reporter
-from ..common.rpc import BEAT_SECONDS, open_channel
-from ..common.tls import Identity
+from ..common.lifecycle.reporter import Reporter
+from ..common.net.rpc import BEAT_SECONDS, open_channel
+from ..common.net.tls import Identity
 from ..protocol import report_pb2
 from .answer import Answer
 

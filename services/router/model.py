@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..common import request_limits as limits
 from ..common.errors import RequestError, unavailable
+from ..common.requests import limits
 from ..protocol import inference_pb2, tokenizer_pb2, worker_pb2
 from .dispatcher import Dispatcher
 from .text_relay import TextRelay

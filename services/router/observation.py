@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..common.errors import Failure, RequestError
-from ..common.reporter import Reporter
-from ..common.request_limits import MAX_REQUEST_ID_LENGTH
-from ..common.tracing import Tracer
+from ..common.lifecycle.reporter import Reporter
+from ..common.net.tracing import Tracer
+from ..common.requests.limits import MAX_REQUEST_ID_LENGTH
 from ..protocol import common_pb2, inference_pb2
 from .meters import Meters
 

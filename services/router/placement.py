@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from ..common.block_hashes import block_key, extend_hashes
+from ..common.requests.block_hashes import block_key, extend_hashes
 from .answer import Answer
 
 # A wholly cached prompt is worth joining a worker with this many more requests, and half as many again.

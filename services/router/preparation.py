@@ -1,10 +1,10 @@
 """From a checked request to the record of its prompt: tokens, images, constraints and settled defaults."""
 
-from ..common import request_limits as limits
-from ..common.block_hashes import hash_salt
-from ..common.chats import starts_a_turn
-from ..common.constraints import needs_spellings
 from ..common.errors import RequestError
+from ..common.requests import limits
+from ..common.requests.block_hashes import hash_salt
+from ..common.requests.chats import starts_a_turn
+from ..common.requests.constraints import needs_token_bytes
 from ..protocol import common_pb2, grammar_pb2, tokenizer_pb2, worker_pb2
 from ..protocol.inference_pb2 import GenerateRequest
 from .answer import Prompt, SharedConstraints
@@ -94,13 +94,13 @@ class Preparation:
         shared = self._constraints(first.constraints, encoded.constraints)
         text = model.dispatcher.text
         images = {image.hash: self._claim.keep(image.hash, image.SerializeToString) for image in encoded.images}
-        spellings = (
-            await text.spellings() if text and (is_scored or (shared and needs_spellings(shared.message))) else None
+        token_bytes = (
+            await text.token_bytes() if text and (is_scored or (shared and needs_token_bytes(shared.message))) else None
         )
         rules = text.text_rules if text else ""
         named = frozenset(sampling.stop_token_ids).difference(model.usual_end_ids)
         name, is_cut = model.dispatcher.name, len(ids) == kept
-        return Prompt(work, opening, name, rules, images, spellings, is_cut, named, shared, self._stops)
+        return Prompt(work, opening, name, rules, images, token_bytes, is_cut, named, shared, self._stops)
 
     def _constraints(self, first: grammar_pb2.Constraints, own: grammar_pb2.Constraints) -> SharedConstraints | None:
         """Only the thinking budget can differ from the first prompt's."""

@@ -9,16 +9,17 @@ import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
-from ..common import rpc, shutdown
-from ..common.api_keys import ApiKeys
 from ..common.errors import Diagnosis
-from ..common.ports import cannot_listen, choose_grpc_port
-from ..common.reporter import Reporter
-from ..common.request_limits import MAX_REQUEST_BYTES
-from ..common.settings import PeerSettings, RouterSettings
-from ..common.tls import front_identity
-from ..common.tracing import Tracer
-from ..common.watchdog import watch_loop
+from ..common.lifecycle import shutdown
+from ..common.lifecycle.reporter import Reporter
+from ..common.lifecycle.watchdog import watch_loop
+from ..common.net import rpc
+from ..common.net.api_keys import ApiKeys
+from ..common.net.ports import cannot_listen, choose_grpc_port
+from ..common.net.tls import front_identity
+from ..common.net.tracing import Tracer
+from ..common.requests.limits import MAX_REQUEST_BYTES
+from ..common.settings.services import PeerSettings, RouterSettings
 from .fleet import Fleet
 from .grpc_door import SERVICE, InferenceService, KeyCheck
 from .http.app import SECONDS_FOR_LAST_WRITES, make_runner

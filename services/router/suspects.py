@@ -35,7 +35,7 @@ class Suspicion:
     excuses: int = 0
     group: int = 0  # 0 until it is a suspect.
     is_alone: bool = False
-    is_on_trial: bool = False  # Its worker has said that nothing runs but its group.
+    is_quarantined: bool = False  # Its worker has said that nothing runs but its group.
 
 
 class Suspect(Protocol):
@@ -80,14 +80,14 @@ def judge_crash(lost: Sequence[S], recent_crashes: int = 0) -> list[S]:
         acquit_if_further(answer)
         _excuse_if_elsewhere(answer)
     guilty, ungrouped = [], []
-    for answer in [each for each in lost if each.suspicion.is_on_trial] or lost:
+    for answer in [each for each in lost if each.suspicion.is_quarantined] or lost:
         own, length = answer.suspicion, len(answer.generated)
-        was_alone = own.is_on_trial and own.is_alone
+        was_alone = own.is_quarantined and own.is_alone
         own.crashes, own.crashes_alone = own.crashes + 1, own.crashes_alone + was_alone
         doubts = min(max(recent_crashes - own.crashes, 0), _MOST_DOUBTS)
         if was_alone and own.crashes_alone >= doubts + (1 if length == own.length else _MOST_CRASHES_ALONE):
             guilty.append(answer)
-        elif own.is_on_trial or (own.crashes >= _CRASHES_BEFORE_TRIAL and not own.group):
+        elif own.is_quarantined or (own.crashes >= _CRASHES_BEFORE_TRIAL and not own.group):
             ungrouped.append(own)
         own.length, own.prompt_steps_at_crash = length, own.prompt_steps
     for group in (ungrouped[first::_GROUPS] for first in range(_GROUPS)):

@@ -23,8 +23,8 @@ class TextRelay:
         self._stranded: dict[Answer, Piece] = {}  # Tokens for which there is no tokenizer.
         self._settled = asyncio.Event()  # There is a tokenizer, or no more hope of one.
         self._trial = asyncio.Lock()
-        self._spellings: tuple[str, grammar_pb2.Spellings] | None = None  # With the text rules that they are of.
-        self._asking_for_spellings = asyncio.Lock()
+        self._token_bytes: tuple[str, grammar_pb2.TokenBytes] | None = None  # With the text rules that they are of.
+        self._asking_for_token_bytes = asyncio.Lock()
 
     @property
     def given_up(self) -> bool:
@@ -64,13 +64,13 @@ class TextRelay:
                 await asyncio.sleep(_SECONDS_TO_NOTICE_A_LOSS)
         raise RequestError("", "three tokenizers crashed or hung on this request", Failure.INTERNAL)
 
-    async def spellings(self) -> grammar_pb2.Spellings:
+    async def token_bytes(self) -> grammar_pb2.TokenBytes:
         """The same object each time, for as long as the tokenizers' rules stay the same."""
-        async with self._asking_for_spellings:
-            if self._spellings is None or self._spellings[0] != self.text_rules:
-                spellings = await self.call("GetSpellings", tokenizer_pb2.GetSpellingsRequest())
-                self._spellings = (self.text_rules, spellings)
-            return self._spellings[1]
+        async with self._asking_for_token_bytes:
+            if self._token_bytes is None or self._token_bytes[0] != self.text_rules:
+                token_bytes = await self.call("GetSpellings", tokenizer_pb2.TokenBytesRequest())
+                self._token_bytes = (self.text_rules, token_bytes)
+            return self._token_bytes[1]
 
     def push(self, answer: Answer, piece: Piece) -> None:
         if link := self._link_of.get(answer.id):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import grpc
 
 from ..common.errors import Failure, RequestError
-from ..common.request_limits import SHORT_PROMPT_BYTES
+from ..common.requests.limits import SHORT_PROMPT_BYTES
 from ..protocol import tokenizer_pb2, tokenizer_pb2_grpc
 from .agreement import text_rules
 from .answer import Answer, Piece
@@ -171,7 +171,7 @@ class TokenizerLink(Link):
 
     def _hand_back(self, frame: tokenizer_pb2.TokenFrame, reply: tokenizer_pb2.TextFrame) -> None:
         pieces, self._under_way = self._under_way, {}
-        spellings = dict(zip(frame.spell, reply.spellings, strict=True))
+        token_bytes = dict(zip(frame.spell, reply.token_bytes, strict=True))
         stopped, parsed = dict(reply.stopped), dict(reply.parsed)
         for opened in frame.opened:
             if survivor := self.answers.get(opened.id):
@@ -193,7 +193,7 @@ class TokenizerLink(Link):
                 if more.ends_with_calls and piece.finish_reason:
                     piece.finish_reason = "tool_calls"
             if piece.logprobs:
-                spell(piece.logprobs, spellings)
+                spell(piece.logprobs, token_bytes)
             if answer.deliver(piece):
                 self._listener.on_enough(answer)
 

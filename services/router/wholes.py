@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ..common.errors import RequestError
-from ..common.request_limits import MAX_RESPONSE_BYTES
+from ..common.requests.limits import MAX_RESPONSE_BYTES
 from ..protocol.inference_pb2 import GenerateResponse, TokenLogprobs
 from .answer import Answer, Generation, Piece
 

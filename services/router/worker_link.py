@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from ..common.constraints import needs_spellings
 from ..common.errors import Failure, RequestError
+from ..common.requests.constraints import needs_token_bytes
 from ..common.units import ceil_div
 from ..protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from .answer import Answer, Piece, SharedConstraints
@@ -44,7 +44,7 @@ class WorkerLink(Link):
     _sent: int
     _sequences: int  # What is left of the credit.
     _blocks: int
-    _spellings: grammar_pb2.Spellings | None  # Those that this stream has had.
+    _token_bytes: grammar_pb2.TokenBytes | None  # Those that this stream has had.
 
     def __init__(self, address: str, name: str, context: LinkContext, admit: Admit) -> None:
         super().__init__(address, name, context)
@@ -80,13 +80,13 @@ class WorkerLink(Link):
         request = answer.start_in(self._outgoing)
         answer.suspicion.prompt_steps = 0
         if group := answer.suspicion.group:
-            request.trial_tokens, request.trial_group = TRIAL_TOKENS, group
+            request.quarantine_tokens, request.quarantine_group = TRIAL_TOKENS, group
         if answer.max_length > self.context:
             sampling = request.sampling
             sampling.max_tokens = self.context - len(request.prompt_ids)
             sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
         if shared := answer.prompt.constraints:
-            self._constrain(request, shared, answer.prompt.spellings)
+            self._constrain(request, shared, answer.prompt.vocabulary)
         answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
         self._cancelled.discard(answer.id)  # That would end this attempt, which ends the earlier one by itself.
         self._wake.set()
@@ -100,7 +100,7 @@ class WorkerLink(Link):
         return True
 
     def _constrain(
-        self, request: worker_pb2.WorkRequest, shared: SharedConstraints, spellings: grammar_pb2.Spellings | None
+        self, request: worker_pb2.WorkRequest, shared: SharedConstraints, token_bytes: grammar_pb2.TokenBytes | None
     ) -> None:
         if not self.info.shares_constraints:
             request.constraints.CopyFrom(shared.message)
@@ -110,9 +110,9 @@ class WorkerLink(Link):
             if shared.id not in self._shared:
                 self._shared.add(shared.id)
                 self._outgoing.constraints[shared.id].CopyFrom(shared.message)
-        if spellings and spellings is not self._spellings and needs_spellings(shared.message):
-            self._outgoing.spellings.CopyFrom(spellings)
-            self._spellings = spellings
+        if token_bytes and token_bytes is not self._token_bytes and needs_token_bytes(shared.message):
+            self._outgoing.token_bytes.CopyFrom(token_bytes)
+            self._token_bytes = token_bytes
 
     def _beat(self) -> None:
         if not (self.leaving and self.listener and self.listener.needs(self)):
@@ -133,7 +133,7 @@ class WorkerLink(Link):
         self.load = inference_pb2.WorkerLoad()
         self.cached: set[int] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
-        self._spellings = None
+        self._token_bytes = None
         self._shared: set[int] = set()  # The ids of the constraints that the worker holds.
         self._wanted: dict[bytes, None] = {}  # The hashes of the images to send, in order.
         self._wants = asyncio.Event()
@@ -231,8 +231,8 @@ class WorkerLink(Link):
         self, answer: Answer, piece: Piece, detail: worker_pb2.StepDetail, listener: WorkerListener
     ) -> bool:
         """Return whether the entry is a piece of the answer."""
-        if detail.on_trial:
-            answer.suspicion.is_on_trial = True
+        if detail.quarantined:
+            answer.suspicion.is_quarantined = True
             return False
         if detail.finish_reason or detail.HasField("refusal"):
             del self.answers[answer.id]

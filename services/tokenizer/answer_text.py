@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..common.reasoning_span import ReasoningSpan
+from ..common.requests.reasoning_span import ReasoningSpan
 from ..protocol import tokenizer_pb2
 from .mistral import MistralTokenizer
 from .parsing.answer_parser import AnswerParser

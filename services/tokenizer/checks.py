@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from ..common.errors import Diagnosis, as_notice, brief
-from ..common.reporter import Reporter
-from ..common.settings import TokenizerSettings
+from ..common.lifecycle.reporter import Reporter
+from ..common.settings.services import TokenizerSettings
 from ..common.sources import CONFIGS, ModelSource, open_source
 from .mistral import MistralTokenizer
 

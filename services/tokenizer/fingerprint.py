@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from ..common.settings import TokenizerSettings
+from ..common.settings.services import TokenizerSettings
 
 
 def fingerprint(tokenizer: Any) -> dict[str, str]:

@@ -36,11 +36,11 @@ class MistralTokenizer:
         self.special_ids = frozenset[int](self.text.special_ids)
         self._is_tekken = tekken.is_tekken(path)
         if self._is_tekken:
-            self._spellings = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
+            self._token_bytes = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
         else:
-            self._spellings = [_piece_bytes(piece) for piece in self.text.vocab()]
-        self._special_names = {self._spellings[token]: token for token in self.special_ids}
-        self.longest_token = max(map(len, self._spellings))
+            self._token_bytes = [_piece_bytes(piece) for piece in self.text.vocab()]
+        self._special_names = {self._token_bytes[token]: token for token in self.special_ids}
+        self.longest_token = max(map(len, self._token_bytes))
         self.fingerprint = {
             "vocabulary": hashlib.sha256(path.read_bytes()).hexdigest(),
             "chat template": f"mistral-common {self.text.version.value}",
@@ -55,7 +55,7 @@ class MistralTokenizer:
 
     def spell(self, token: int) -> bytes:
         """A model may have more rows than its tokenizer has tokens."""
-        return bytes(self._spellings[token]) if 0 <= token < self.size else b""
+        return bytes(self._token_bytes[token]) if 0 <= token < self.size else b""
 
     def spell_first(self, token: int) -> bytes:
         spelling = self.spell(token)

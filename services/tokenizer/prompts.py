@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from ..common.chats import starts_a_turn
 from ..common.errors import RequestError, quoted
-from ..common.request_limits import MAX_TOKENIZE_TOKENS
-from ..common.settings import TokenizerSettings
+from ..common.requests.chats import starts_a_turn
+from ..common.requests.limits import MAX_TOKENIZE_TOKENS
+from ..common.settings.services import TokenizerSettings
 from ..protocol import common_pb2, inference_pb2
 from .images import NO_IMAGES, PromptImages
 from .json_text import load_object

@@ -11,14 +11,14 @@ from typing import Any
 import grpc
 
 from ..common.errors import Diagnosis, RequestError
-from ..common.pairing import source_of
-from ..common.reporter import Reporter
-from ..common.request_limits import SHORT_PROMPT_BYTES
-from ..common.rpc import InternalServer
-from ..common.settings import PairingSettings, ServiceSettings, TokenizerSettings
+from ..common.lifecycle.reporter import Reporter
+from ..common.lifecycle.watchdog import Mark, watch
+from ..common.net.rpc import InternalServer
+from ..common.net.tracing import Span, Tracer
+from ..common.requests.limits import SHORT_PROMPT_BYTES
+from ..common.requests.pairing import source_of
+from ..common.settings.services import PairingSettings, ServiceSettings, TokenizerSettings
 from ..common.sources import open_source
-from ..common.tracing import Span, Tracer
-from ..common.watchdog import Mark, watch
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
 from .answer_text import AnswerText, Stops
@@ -45,7 +45,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._jobs: dict[int, int] = {}  # The thread of each that is under way, oldest first.
         self._job_ids = itertools.count()
         self._loaded = threading.Event()
-        self._spellings = functools.cache(self._spell_all)
+        self._token_bytes = functools.cache(self._spell_all)
         # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
         self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
         self._image_lane = ThreadPoolExecutor(_IMAGE_PROMPTS_AT_ONCE)  # A small file can take long to decode.
@@ -62,7 +62,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         _check_template_variables(self._encoder)
         parts, self._images = with_settings(parts, settings) | images.fingerprint, images
         self._rules = AnswerRules(settings, self._vocabulary)
-        self._checker = GrammarChecker(self._spellings, tokenizer.eos_token_id)
+        self._checker = GrammarChecker(self._token_bytes, tokenizer.eos_token_id)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._info.MergeFrom(
             tokenizer_pb2.TokenizerInfo(
@@ -102,9 +102,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             return tokenizer_pb2.EncodeResponse()
         return response
 
-    def GetSpellings(self, _: tokenizer_pb2.GetSpellingsRequest, __: grpc.ServicerContext) -> grammar_pb2.Spellings:
+    def GetSpellings(self, _: tokenizer_pb2.TokenBytesRequest, __: grpc.ServicerContext) -> grammar_pb2.TokenBytes:
         self._loaded.wait()
-        return self._spellings()
+        return self._token_bytes()
 
     def Decode(
         self, request: inference_pb2.DetokenizeRequest, _: grpc.ServicerContext
@@ -140,9 +140,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         finally:
             del self._jobs[job]
 
-    def _spell_all(self) -> grammar_pb2.Spellings:
+    def _spell_all(self) -> grammar_pb2.TokenBytes:
         special_ids = sorted({*self._vocabulary.special_ids, *self._rules.marker_ids.values()})
-        return grammar_pb2.Spellings(
+        return grammar_pb2.TokenBytes(
             tokens=map(self._vocabulary.spell, range(self._vocabulary.size)), special_ids=special_ids
         )
 
@@ -211,11 +211,11 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             answers.pop(answer_id, None)
             if span := spans.pop(answer_id, None):
                 span.end()
-        spellings = [self._vocabulary.spell(token) for token in frame.spell]
+        token_bytes = [self._vocabulary.spell(token) for token in frame.spell]
         return tokenizer_pb2.TextFrame(
             texts=texts,
             stopped=stopped,
-            spellings=spellings,
+            token_bytes=token_bytes,
             leaving=self._server.leaving,
             parsed=parsed,
             stop_strings=stop_strings,

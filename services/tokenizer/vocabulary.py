@@ -28,7 +28,7 @@ class Vocabulary:
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.decode(self._anchor))
-        self._spellings: dict[int, bytes] = {}
+        self._token_bytes: dict[int, bytes] = {}
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
@@ -42,9 +42,9 @@ class Vocabulary:
 
     def spell(self, token: int) -> bytes:
         """What the token adds to a text that has already begun."""
-        if (spelling := self._spellings.get(token)) is None:
+        if (spelling := self._token_bytes.get(token)) is None:
             text = self.decode([*self._anchor, token])[self._anchor_length :]
-            spelling = self._spellings[token] = self._exact_bytes(token, text)
+            spelling = self._token_bytes[token] = self._exact_bytes(token, text)
         return spelling
 
     def spell_first(self, token: int) -> bytes:

@@ -6,15 +6,15 @@ A `Model` comes from the config, a `Blueprint` from that and the headers, and `W
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..common.parallel_settings import ParallelSettings
+from ..common.settings.parallel import ParallelSettings
+from .backends.dtypes import DType
 from .backends.interface import Backend, CacheShape, Forward
 from .checkpoint.headers import StoredTensor
 from .checkpoint.reading import Read
 from .checkpoint.ties import CanTie, are_one_tensor
-from .dtypes import DType
 
 if TYPE_CHECKING:
-    from .parallel.team import Team
+    from .parallel.communicator import Communicator
 
 
 class Place(NamedTuple):
@@ -71,7 +71,7 @@ class Blueprint(Protocol):
 
     def portion(self, place: Place) -> Portion: ...
 
-    def allocate(self, place: Place, backend: Backend, team: "Team | None") -> Weights: ...
+    def allocate(self, place: Place, backend: Backend, communicator: "Communicator | None") -> Weights: ...
 
     def identity(self, place: Place, length: int) -> object:
         """Terms for the fingerprint: all that can change a logit, but for the weights, their type and the back end."""

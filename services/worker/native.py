@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..common.parallel_settings import ParallelSettings
+from ..common.settings.parallel import ParallelSettings
+from .backends.dtypes import BFLOAT16, DTYPES, DType
 from .backends.interface import Backend, CacheShape, Forward
 from .blueprint import Place, Portion
 from .checkpoint import quantized
@@ -18,7 +19,6 @@ from .checkpoint.output_head import settle_tied_head
 from .checkpoint.plan import Plan, make_plan, random_plan
 from .checkpoint.reading import Read
 from .checkpoint.ties import CanTie, are_one_tensor
-from .dtypes import BFLOAT16, DTYPES, DType
 from .models import describe_model
 from .models.architecture import Architecture
 from .models.config import Config
@@ -29,7 +29,7 @@ from .vision import new_encoder
 from .vision.encoder import TowerEncoder
 
 if TYPE_CHECKING:
-    from .parallel.team import Team
+    from .parallel.communicator import Communicator
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,9 @@ class NativeBlueprint:
         parity = model.hidden_size * (attention + 3 * mlp) // (2 * len(share.heads) * model.head_size)
         return Portion(share.layers, cache, len(share.heads), ends + layers, ends, width, images, parity)
 
-    def allocate(self, place: Place, backend: Backend, team: "Team | None") -> "NativeWeights":
+    def allocate(self, place: Place, backend: Backend, communicator: "Communicator | None") -> "NativeWeights":
         share = self._share(place)
-        return NativeWeights(self._placed(place), share, self._plan_of(share), backend, team)
+        return NativeWeights(self._placed(place), share, self._plan_of(share), backend, communicator)
 
     def identity(self, place: Place, length: int) -> object:
         return self._placed(place).terms(length, is_split=place.parts > 1)
@@ -138,8 +138,16 @@ class NativeBlueprint:
 
 
 class NativeWeights:
-    def __init__(self, model: Architecture, share: Share, plan: Plan, backend: Backend, team: "Team | None") -> None:
-        self._model, self._share, self._plan, self._backend, self._team = model, share, plan, backend, team
+    def __init__(
+        self, model: Architecture, share: Share, plan: Plan, backend: Backend, communicator: "Communicator | None"
+    ) -> None:
+        self._model, self._share, self._plan, self._backend, self._communicator = (
+            model,
+            share,
+            plan,
+            backend,
+            communicator,
+        )
         self._weights = allocate_weights(plan, backend)
 
     def randomize(self) -> None:
@@ -154,4 +162,4 @@ class NativeWeights:
 
     def forward(self, length: int) -> Forward:
         table = self._backend.new_vector(self._model.rotary.for_length(length).table(length))
-        return Decoder(self._model, self._share, self._weights, table, self._backend, self._team).forward
+        return Decoder(self._model, self._share, self._weights, table, self._backend, self._communicator).forward

@@ -16,10 +16,10 @@ from tests.support.programs import need
 from tests.support.real_shapes import write_qwen
 from tokenyard.cli.main import main
 from tokenyard.common import host
-from tokenyard.common.parallel_settings import ParallelSettings
-from tokenyard.worker import host_checks
+from tokenyard.common.settings.parallel import ParallelSettings
 from tokenyard.worker.backends.cuda import packages
-from tokenyard.worker.hardware import Hardware
+from tokenyard.worker.startup import host_checks
+from tokenyard.worker.startup.hardware import Hardware
 
 GIB = 1 << 30
 QWEN_PARAMETERS = 72_706_203_648
@@ -116,7 +116,7 @@ def test_a_misspelt_override_gets_a_suggestion(check, tiny):
 
 def test_an_exception_that_nobody_foresaw_is_a_diagnosis_too(check, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("tokenyard.worker.preflight.describe", lambda *_: 1 / 0)
+    monkeypatch.setattr("tokenyard.worker.startup.preflight.describe", lambda *_: 1 / 0)
     said = check(tiny, as_json=False)
     assert "because: ZeroDivisionError" in said and "Traceback" not in said
     assert "Traceback" in Path(re.search("log: (.*)", said)[1]).read_text()

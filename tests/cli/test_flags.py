@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import COMMANDS, main, parse
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.loader_options import LoaderOptions
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.settings.loader import LoaderOptions
+from tokenyard.common.settings.services import WorkerSettings
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tokenyard.cli.processes import postmortem
-from tokenyard.cli.processes.log_file import LogFile
-from tokenyard.cli.processes.vigil import Usage, Vigil
-from tokenyard.common import shutdown
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.watchdog import watch_loop
+from tokenyard.common.lifecycle import shutdown
+from tokenyard.common.lifecycle.watchdog import watch_loop
 from tokenyard.protocol.report_pb2 import Heartbeat
+from tokenyard.supervision import postmortem
+from tokenyard.supervision.log_file import LogFile
+from tokenyard.supervision.vigil import Usage, Vigil
 
 
 def seconds_until_hung(beat=None, usage=lambda second: Usage(), is_ready=False, may_wait=False):

@@ -19,11 +19,11 @@ from tests.support.engines import SILENT, load
 from tests.support.saving import pickled_copy, save_pickle, save_tensors, tensors_of, without_weights
 from tests.support.servers import wait_for
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.heartbeat import heart
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.lifecycle.heartbeat import heart
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.common.sources import hub_cache, open_source
-from tokenyard.worker.description import describe
+from tokenyard.worker.startup.description import describe
 
 NAME, WEIGHTS = "acme/tiny", "model.safetensors"
 pytestmark = pytest.mark.filterwarnings("ignore:Not enough free disk space")

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.common.reasoning_span import ReasoningSpan
+from tokenyard.common.requests.reasoning_span import ReasoningSpan
 from tokenyard.protocol.grammar_pb2 import ReasoningMarkers, ThinkingBudget
 from tokenyard.worker.guidance.budget import Budget
 

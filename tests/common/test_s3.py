@@ -12,11 +12,11 @@ from tests.support.s3 import BUCKET, SECRET, STRANGER, Proxy, aws_environment, s
 from tests.support.saving import pickled_copy
 from tests.support.servers import free_port
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.loader_options import LoaderOptions
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.settings.loader import LoaderOptions
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.common.sources import open_pinned, open_source
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.worker.assembly import load_model
+from tokenyard.worker.startup.build_engine import load_model
 
 TINY = f"s3://{BUCKET}/models/tiny"
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16}

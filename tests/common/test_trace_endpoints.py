@@ -10,8 +10,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 
 from tests.support.otlp import Receiver
 from tests.support.servers import wait_for
-from tokenyard.common import shutdown
-from tokenyard.common.tracing import Tracer
+from tokenyard.common.lifecycle import shutdown
+from tokenyard.common.net.tracing import Tracer
 
 
 @pytest.fixture(autouse=True)

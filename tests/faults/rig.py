@@ -11,18 +11,18 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-FORKER = "tokenyard.cli.processes.forker"
+FORKER = "tokenyard.worker.launch.forker"
 # By whose it is and by phase, a function that is called then.
 POINTS = {
     ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
-    ("rank 1", "probing the links"): "worker.parallel.team:Team.try_out",
+    ("rank 1", "probing the links"): "worker.parallel.communicator:Communicator.try_out",
     ("rank 1", "loading the weights"): "common.reporter:Reporter.progress",
     ("rank 1", "serving"): "worker.backends.cpu.recording:Recording.feed",
     ("worker", "loading the weights"): "common.reporter:Reporter.progress",
     ("worker", "serving"): "worker.backends.cpu.recording:Recording.feed",
     ("tokenizer", "starting"): "common.reporter:Reporter.listening",
     ("router", "starting"): "common.reporter:Reporter.listening",
-    ("forker", "starting"): "cli.processes.service_process:enable_stack_dumps",
+    ("forker", "starting"): "supervision.service_process:enable_stack_dumps",
 }
 
 
@@ -91,7 +91,7 @@ def send_signal(process, number):
 def install():
     if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
         return
-    from tokenyard.cli.processes import postmortem, vigil
+    from tokenyard.supervision import postmortem, vigil
     from tokenyard.worker.parallel import watch
 
     vigil._PATIENCE_AT_START = watch._PATIENCE_AT_START = watch._PATIENCE_IN_THE_PROBE = 2
@@ -115,7 +115,7 @@ def _emulate_gpus():
 
 
 def _plant(who, phase, harm):
-    from tokenyard.common.heartbeat import heart
+    from tokenyard.common.lifecycle.heartbeat import heart
 
     if (FORKER if who in ("rank 1", "forker") else who) not in sys.orig_argv:
         return

@@ -10,7 +10,7 @@ from openai import types
 
 from tests.support.checkpoints import EOS
 from tokenyard.common.errors import RequestError
-from tokenyard.common.request_limits import check_sampling
+from tokenyard.common.requests.limits import check_sampling
 from tokenyard.router.http.body import decode_json
 from tokenyard.router.http.declarations import ChatRequest, CompletionRequest
 from tokenyard.router.http.ignored import IgnoredFields

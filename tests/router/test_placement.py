@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.support.servers import Processes, wait_for
-from tokenyard.common.block_hashes import block_key, extend_hashes, hash_salt
+from tokenyard.common.requests.block_hashes import block_key, extend_hashes, hash_salt
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.protocol.worker_pb2 import WorkRequest
 from tokenyard.router.answer import Generation, Prompt

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.programs import need
 from tests.support.servers import PATIENCE, Processes, free_port, health
-from tokenyard.common.api_keys import peer_token
+from tokenyard.common.net.api_keys import peer_token
 from tokenyard.protocol import inference_pb2, tokenizer_pb2, worker_pb2
 
 KEY, SECOND_KEY, ORIGIN = "first-secret", "second-secret", "https://app.example.com"

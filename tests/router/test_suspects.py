@@ -18,7 +18,7 @@ class Held:
 def crash(held):
     guilty = judge_crash(held)
     for each in held:
-        each.suspicion.is_on_trial = False
+        each.suspicion.is_quarantined = False
     return guilty
 
 
@@ -29,7 +29,7 @@ def groups_of(held):
 
 def begin_trial(group):
     for each in group:
-        each.suspicion.is_on_trial = True
+        each.suspicion.is_quarantined = True
 
 
 @pytest.mark.parametrize("count", [1, 2, 4, 5, 37, 256])
@@ -49,7 +49,7 @@ def test_the_culprit_is_found_in_few_crashes_and_few_trials(count):
         assert guilty == [held[culprit]] and crashes <= 2 + rounds and trials <= 4 * rounds
 
 
-def test_crashes_with_progress_between_them_put_nobody_on_trial():
+def test_crashes_with_progress_between_them_put_nobody_quarantined():
     held = [Held() for _ in range(100)]
     for _ in range(10):
         assert not crash(held) and not groups_of(held)
@@ -85,5 +85,5 @@ def test_while_workers_die_of_other_causes_it_takes_more_crashes_to_blame_a_requ
     for _ in range(2):  # A culprit's own crashes raise no doubt about the next.
         (answer,) = held = [Held()]
         while not history.judge(held):
-            answer.suspicion.is_on_trial = bool(answer.suspicion.group)
+            answer.suspicion.is_quarantined = bool(answer.suspicion.group)
         assert answer.suspicion.crashes == crashes

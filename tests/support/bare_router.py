@@ -7,25 +7,25 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenyard.common.tracing import Tracer
-from tokenyard.protocol.grammar_pb2 import Spellings
+from tokenyard.common.net.tracing import Tracer
+from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.protocol.image_pb2 import Image, ImagePlace
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkRequest
-from tokenyard.worker.frames import RouterStream
-from tokenyard.worker.streams import StreamHub
+from tokenyard.worker.serving.frames import RouterStream
+from tokenyard.worker.serving.streams import StreamHub
 
 EOS = 257
 # Token ids below 256 are bytes.
 LONGER = [b"<s>", b"</s>", b"</think>", b"", b'{"', b'":', b"true", b"</", b"think", b">{", b">no", b"k>\n\n", b"ab"]
-SPELLINGS = Spellings(tokens=[*(bytes([byte]) for byte in range(256)), *LONGER], special_ids=[256, 257, 258])
+TOKEN_BYTES = TokenBytes(tokens=[*(bytes([byte]) for byte in range(256)), *LONGER], special_ids=[256, 257, 258])
 
 
 def spell(tokens):
-    return b"".join(SPELLINGS.tokens[token] for token in tokens)
+    return b"".join(TOKEN_BYTES.tokens[token] for token in tokens)
 
 
 def token_of(text):
-    return list(SPELLINGS.tokens).index(text)
+    return list(TOKEN_BYTES.tokens).index(text)
 
 
 def work(prompt, max_tokens=8, *, generated=(), constraints=None, places=(), vocab_size=None, **sampling):
@@ -33,7 +33,7 @@ def work(prompt, max_tokens=8, *, generated=(), constraints=None, places=(), voc
         prompt_ids=prompt,
         generated_ids=generated,
         sampling={"max_tokens": max_tokens, "seed": 0} | sampling,
-        vocab_size=vocab_size or len(SPELLINGS.tokens),
+        vocab_size=vocab_size or len(TOKEN_BYTES.tokens),
         constraints=constraints,
         image_places=places,
     )
@@ -86,13 +86,13 @@ class _AtOnce:
 
 
 class BareRouter:
-    def __init__(self, engine, info, images=(), spellings=SPELLINGS, hub=None):
+    def __init__(self, engine, info, images=(), token_bytes=TOKEN_BYTES, hub=None):
         """It sends those of `images` that the worker wants."""
         self.engine, self.info, self.hub = engine, info, hub or StreamHub(Tracer("worker", None))
         self.images = {image.hash: image for image in images}
         self.stream, self.replies, self.live, self.wanted, self.load = RouterStream(self), [], {}, [], None
         self._shared = {}
-        self.hub.post(self.stream, RequestBatch(spellings=spellings))
+        self.hub.post(self.stream, RequestBatch(token_bytes=token_bytes))
 
     def without_threads(self):
         """Grammars and images are then ready at the same turn in every run."""

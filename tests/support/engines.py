@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
-from tokenyard.worker.assembly import load_model
 from tokenyard.worker.backends.cpu import native
 from tokenyard.worker.engine.sequence import Sequence
+from tokenyard.worker.startup.build_engine import load_model
 
 NATIVE = [
     pytest.param({"backend": "cpu", "cpu_instructions": name}, id=name) for name in native.supported_instruction_sets()

@@ -6,14 +6,14 @@ from tests.emulator import nccl
 from tests.support.engines import SILENT
 from tests.support.programs import absent
 from tests.support.ranks import ROOT, run_group
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.worker.backends import choose_backend
-from tokenyard.worker.dtypes import BFLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16
 
 
 def connect(group):
-    """For a job that has no model: a rank's back end and its team."""
-    backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.seat.gpu)(BFLOAT16)
+    """For a job that has no model: a rank's back end and its communicator."""
+    backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.local_rank.gpu)(BFLOAT16)
     return backend, group.connect(backend, reproducible=True)
 
 

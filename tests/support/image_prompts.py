@@ -2,9 +2,9 @@
 
 import json
 
-from tokenyard.common.settings import TokenizerSettings
+from tokenyard.common.net.tracing import Tracer
+from tokenyard.common.settings.services import TokenizerSettings
 from tokenyard.common.sources import FolderSource
-from tokenyard.common.tracing import Tracer
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, TokenizerInfo
 from tokenyard.tokenizer.images import load_images
 from tokenyard.tokenizer.loading import load_tokenizer

@@ -8,8 +8,8 @@ import types
 import llguidance
 import tokenizers
 
-from tokenyard.common.settings import TokenizerSettings
-from tokenyard.protocol.grammar_pb2 import Spellings
+from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, OpenAnswer
 from tokenyard.tokenizer.answer_rules import AnswerRules
 from tokenyard.tokenizer.answer_text import AnswerText
@@ -78,9 +78,9 @@ class Language:
             (backend.add_special_tokens if markers == "special" else backend.add_tokens)(MARKERS)
         self._backend, self.vocabulary = backend, Vocabulary(backend)
         tokens = [self.vocabulary.spell(token) for token in range(self.vocabulary.size)]
-        self.spellings = Spellings(tokens=tokens, special_ids=range(EOS, len(tokens)))
+        self.token_bytes = TokenBytes(tokens=tokens, special_ids=range(EOS, len(tokens)))
         self._ids = {spelling: token for token, spelling in enumerate(tokens)}
-        self.checker = GrammarChecker(lambda: self.spellings, EOS)
+        self.checker = GrammarChecker(lambda: self.token_bytes, EOS)
         wrapped = types.new_class("Tokens", exec_body=lambda body: body.update(__call__=self._encode_bytes))()
         vars(wrapped).update(
             tokens=tokens, eos_token_id=EOS, bos_token_id=None, special_token_ids=range(EOS, len(tokens))

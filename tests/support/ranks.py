@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.parallel_settings import ParallelSettings
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.parallel import ParallelSettings
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.protocol import group_pb2
 from tokenyard.worker.parallel.coordinator import Coordinator
 from tokenyard.worker.parallel.layout import Layout
@@ -66,7 +66,7 @@ def _fork_ranks(scratch, environments):
     _end_with_parent()  # The test may be killed for taking too long.
     gc.disable()
     task = pickle.loads(Path(scratch, "task").read_bytes())
-    for module in ("torch", "tokenyard.worker.assembly", *(name[0] for name in task[:2] if name)):
+    for module in ("torch", "tokenyard.worker.startup.build_engine", *(name[0] for name in task[:2] if name)):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
@@ -79,8 +79,8 @@ def _fork_ranks(scratch, environments):
 
 
 def _run_rank(scratch, rank, job, prepare, folder, parallel, settings):
-    from tokenyard.worker.assembly import load_model
     from tokenyard.worker.parallel.rank_group import RankGroup
+    from tokenyard.worker.startup.build_engine import load_model
 
     def call(name, argument):
         return getattr(importlib.import_module(name[0]), name[1])(argument)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tests.support.engines import SILENT
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.backends import choose_backend
+from tokenyard.worker.backends.dtypes import FLOAT32, RawArray
 from tokenyard.worker.backends.interface import StepLimits
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.dtypes import FLOAT32, RawArray
 from tokenyard.worker.engine.step import Admission, Run, Step
 
 BATCH = 64

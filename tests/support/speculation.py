@@ -2,7 +2,7 @@
 
 from tests.support.engines import make_sequence, run
 from tests.support.scenarios import one_by_one, sequences
-from tokenyard.common.speculation_options import SpeculationOptions
+from tokenyard.common.settings.speculation import SpeculationOptions
 
 NGRAM = {"speculative_config": SpeculationOptions(method="ngram", prompt_lookup_min=1)}
 

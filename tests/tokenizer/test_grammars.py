@@ -232,7 +232,7 @@ def test_auto_needs_the_flags_and_none_looks_for_no_calls():
 
 def test_a_costly_grammar_holds_up_no_other_and_is_ended_at_the_limit():
     words, before = language("text"), set(psutil.Process().children())
-    checker = GrammarChecker(lambda: words.spellings, EOS, seconds=0.5)
+    checker = GrammarChecker(lambda: words.token_bytes, EOS, seconds=0.5)
     costly = words.plan(
         output={"grammar": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(9000)) + 'r9000 ::= "a"'}
     )

@@ -18,7 +18,7 @@ import tokenizers
 from tests.support.checkpoints import EOS, TEMPLATE
 from tests.support.parsed_answers import MARKERS, Joined, closed
 from tests.support.servers import Processes
-from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, GetSpellingsRequest, TokenFrame
+from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, TokenBytesRequest, TokenFrame
 from tokenyard.protocol.tokenizer_pb2_grpc import TokenizerStub
 
 ID = {marker: EOS + 1 + index for index, marker in enumerate(MARKERS)}
@@ -198,8 +198,8 @@ def test_another_stream_goes_on_from_replayed_tokens_with_the_same_calls(serve):
         stub = TokenizerStub(channel)
         parsing = stub.Encode(EncodeRequest(input={"messages": ASK, "chat": {"tools": [{"name": "f"}]}})).parsing
         tokens = stub.Encode(EncodeRequest(input={"prompt": text, "add_special_tokens": False})).token_ids
-        spellings = stub.GetSpellings(GetSpellingsRequest())
-        assert b"".join(spellings.tokens[token] for token in tokens).decode() == text
+        token_bytes = stub.GetSpellings(TokenBytesRequest())
+        assert b"".join(token_bytes.tokens[token] for token in tokens).decode() == text
 
         def read(cut):
             joined = Joined()

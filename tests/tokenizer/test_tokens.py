@@ -13,7 +13,7 @@ from transformers.integrations.mistral.tokenizer import MistralConverter
 from tests.support.checkpoints import edit_json
 from tests.support.engines import SILENT
 from tests.support.mistral_layout import TOKENIZERS
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.tokenizer.prompts import PromptEncoder

@@ -6,7 +6,7 @@ import safetensors.torch
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, make_sequence, run
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.worker.backends.interface import Backend, Memory
 
 

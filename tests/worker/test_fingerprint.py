@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from tokenyard.worker.fingerprint import digest
 from tokenyard.worker.models.architecture import Architecture, Experts
 from tokenyard.worker.models.rotary import Rotary
+from tokenyard.worker.startup.fingerprint import digest
 from tokenyard.worker.vision.idefics3 import Idefics3Tower
 from tokenyard.worker.vision.minicpmv import MiniCpmvTower
 from tokenyard.worker.vision.ops import Activation

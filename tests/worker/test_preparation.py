@@ -10,8 +10,8 @@ import pytest
 from tests.support.bare_router import BareRouter, picture, place, work
 from tests.worker.engine.toy_model import toy_router
 from tokenyard.protocol.image_pb2 import ImagePlace
-from tokenyard.worker import preparation
 from tokenyard.worker.engine.images import FeatureCache
+from tokenyard.worker.serving import preparation
 
 CAT, DOG, OWL = PICTURES = [picture(name, 20) for name in ("cat", "dog", "owl")]
 
@@ -90,11 +90,11 @@ def test_each_router_is_asked_so_that_one_may_leave():
     assert silent.wanted == other.wanted == [CAT.hash] and reply.ending == "length"
 
 
-def test_a_suspect_is_on_trial_and_alone_while_its_image_is_encoded():
+def test_a_suspect_is_quarantined_and_alone_while_its_image_is_encoded():
     router, suspect = toy_router(), about(CAT)
     (other,) = router.send(work([1], 30))
     router.turn()
-    suspect.trial_tokens = 4
+    suspect.quarantine_tokens = 4
     (reply,) = router.send(suspect)
     router.turn()
     assert router.wanted == [CAT.hash] and len(other.tokens) == 1

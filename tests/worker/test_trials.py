@@ -5,10 +5,10 @@ import threading
 import pytest
 
 from tests.worker.engine.test_scheduler import VOCABULARY, make_engine
-from tokenyard.common.tracing import Tracer
+from tokenyard.common.net.tracing import Tracer
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
-from tokenyard.worker.frames import RouterStream
-from tokenyard.worker.streams import StreamHub
+from tokenyard.worker.serving.frames import RouterStream
+from tokenyard.worker.serving.streams import StreamHub
 
 INFO = WorkerInfo(model={"vocab_size": VOCABULARY, "max_model_len": 96})
 OTHER, SUSPECT, TRIAL_TOKENS = 1, 2, 4
@@ -18,21 +18,21 @@ class SlowRouter:
     """An outbox whose frames arrive only when the step loop waits for them."""
 
     def __init__(self):
-        self.unsent, self.on_trial, self.tokens, self.finished = [], False, 0, False
+        self.unsent, self.quarantined, self.tokens, self.finished = [], False, 0, False
 
     def put(self, item):
         if not isinstance(item, threading.Event):
             return self.unsent.append(item)
         for frame in self.unsent:
             self.tokens += len(frame.token_ids)
-            self.on_trial |= any(detail.on_trial for detail in frame.details.values())
+            self.quarantined |= any(detail.quarantined for detail in frame.details.values())
             self.finished |= any(detail.finish_reason for detail in frame.details.values())
         self.unsent.clear()
         item.set()
 
     @property
     def would_blame(self):
-        return self.on_trial and self.tokens < TRIAL_TOKENS and not self.finished
+        return self.quarantined and self.tokens < TRIAL_TOKENS and not self.finished
 
 
 def batch(token, max_tokens, **more):
@@ -51,7 +51,7 @@ def test_a_group_is_tried_together_and_apart_from_the_next():
 
     runner.launch, suspects = noted_launch, RequestBatch()
     for token in (1, 2, 3):
-        suspects.MergeFrom(batch(token, 6, id=token, trial_tokens=TRIAL_TOKENS, trial_group=1 + token % 2))
+        suspects.MergeFrom(batch(token, 6, id=token, quarantine_tokens=TRIAL_TOKENS, quarantine_group=1 + token % 2))
     hub.post(stream, suspects)
     while not steps or stream.received < 3 or stream.sequences:
         hub.turn(engine, INFO)
@@ -78,7 +78,7 @@ def test_no_other_request_runs_while_a_router_would_blame_its_suspect(shape, max
     for request_id in (1, 2):  # One for each stage.
         hub.post(bystanders, batch(OTHER, 20, id=request_id))
     hub.turn(engine, INFO)
-    hub.post(suspects, batch(SUSPECT, max_tokens, trial_tokens=TRIAL_TOKENS))
+    hub.post(suspects, batch(SUSPECT, max_tokens, quarantine_tokens=TRIAL_TOKENS))
     while bystanders.sequences or suspects.sequences:
         hub.turn(engine, INFO)
-    assert router.on_trial and not router.would_blame
+    assert router.quarantined and not router.would_blame

@@ -14,7 +14,7 @@ from google.protobuf import json_format
 
 from ...client import AsyncClient, ClientError
 from ...common.errors import Diagnosis, brief
-from ...common.tls import read_authorities
+from ...common.net.tls import read_authorities
 from ...protocol import inference_pb2
 from .client_settings import ServerSettings, TargetSettings
 

@@ -19,9 +19,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from tqdm import tqdm
 
 from ..errors import Diagnosis
-from ..heartbeat import heart
-from ..reporter import Reporter
-from ..settings import HubSettings
+from ..lifecycle.heartbeat import heart
+from ..lifecycle.reporter import Reporter
+from ..settings.services import HubSettings
 from ..units import format_bytes
 from .base import StoredFile, not_opened
 from .folder import FolderSource, LocalFile

@@ -20,7 +20,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from ..errors import Diagnosis, brief, quoted
-from ..loader_options import MAX_CONCURRENCY
+from ..settings.loader import MAX_CONCURRENCY
 from .base import not_opened
 
 T = TypeVar("T")

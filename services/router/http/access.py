@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Middleware
 
-from ...common.api_keys import ApiKeys
 from ...common.errors import RequestError
+from ...common.net.api_keys import ApiKeys
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

@@ -17,11 +17,11 @@ from google.protobuf.json_format import MessageToDict
 from prometheus_client import CollectorRegistry, generate_latest
 
 from ... import __version__
-from ...common.api_keys import ApiKeys
 from ...common.errors import RequestError
-from ...common.reporter import Reporter
-from ...common.request_limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
-from ...common.settings import RouterSettings
+from ...common.lifecycle.reporter import Reporter
+from ...common.net.api_keys import ApiKeys
+from ...common.requests.limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
+from ...common.settings.services import RouterSettings
 from ...protocol.inference_pb2 import DetokenizeRequest, GetModelInfoResponse
 from ..answer import Generation
 from ..inference import Inference

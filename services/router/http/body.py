@@ -12,12 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ...common.errors import RequestError, quoted
-from ...common.request_limits import (
-    MAX_BODY_SILENCE_SECONDS,
-    MAX_JSON_DEPTH,
-    MAX_JSON_ITEMS,
-    MAX_JSON_STRUCTURES,
-)
+from ...common.requests.limits import MAX_BODY_SILENCE_SECONDS, MAX_JSON_DEPTH, MAX_JSON_ITEMS, MAX_JSON_STRUCTURES
 from ..media.memory import Claim
 
 _LARGE_BODY_BYTES = 1024 * 1024

@@ -10,7 +10,7 @@ import ssl
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ...common import rpc
+from ...common.net import rpc
 from .sending import _has_unsent
 
 _BACKLOG = 4096

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from ...common import request_limits as limits
+from ...common.requests import limits
 from .fields import Declaration
 
 Json = dict[str, Any]

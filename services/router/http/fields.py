@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 import msgspec
 
 from ...common.errors import RequestError, brief, quoted
-from ...common.request_limits import check_count
+from ...common.requests.limits import check_count
 from .ignored import IgnoredFields
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ... import __version__
-from ...common.request_limits import RANGES
+from ...common.requests.limits import RANGES
 from .access import Handler
 from .declarations import Json
 from .fields import Declaration

@@ -6,7 +6,7 @@ import uuid
 
 from aiohttp import web
 
-from ...common.request_limits import MAX_REQUEST_ID_LENGTH
+from ...common.requests.limits import MAX_REQUEST_ID_LENGTH
 from ..observation import REQUEST_ID_HEADER, id_in_headers
 
 _ID = web.RequestKey("id", str)

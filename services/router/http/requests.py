@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ...common.errors import RequestError
-from ...common.request_limits import MAX_CHOICES, MAX_REQUEST_ID_LENGTH, check_count, check_range
+from ...common.requests.limits import MAX_CHOICES, MAX_REQUEST_ID_LENGTH, check_count, check_range
 from ...protocol import common_pb2, inference_pb2
 from . import declarations as declared
 from .fields import read

@@ -164,14 +164,14 @@ class CompletionResponder(Responder[CompletionRequest]):
     def _echoed_columns(self, answer: Answer, scores: Sequence[TokenLogprobs], length: int) -> list[Iterable[Any]]:
         """Nothing comes before the first token to predict it. `length` is that of the prompt's text."""
         ids, table = answer.prompt.work.prompt_ids, answer.prompt.token_bytes or ()
-        spellings = [table[token] for token in ids]
-        added = max(0, _characters(b"".join(spellings)) - length)  # By the tokenizer, in front: BOS, or a space.
+        token_bytes = [table[token] for token in ids]
+        added = max(0, _characters(b"".join(token_bytes)) - length)  # By the tokenizer, in front: BOS, or a space.
         own = (TokenLogprobs(chosen=Logprob(token_id=token)) for token in ids)
         return [
             (self._key(entry.chosen) for entry in spelled(own, table)),
             itertools.chain([None], (entry.chosen.logprob for entry in scores)),
             itertools.chain([None], map(self._alternatives, spelled(scores, table))),
-            _offsets(spellings, -added),
+            _offsets(token_bytes, -added),
         ]
 
     def _alternatives(self, entry: TokenLogprobs) -> Json:
@@ -275,8 +275,8 @@ def _characters(utf8: bytes) -> int:
     return len(utf8.translate(None, _CONTINUATIONS))
 
 
-def _offsets(spellings: Iterable[bytes], offset: int) -> Iterator[int]:
-    for utf8 in spellings:
+def _offsets(token_bytes: Iterable[bytes], offset: int) -> Iterator[int]:
+    for utf8 in token_bytes:
         yield max(0, offset)
         offset += _characters(utf8)
 

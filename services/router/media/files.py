@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from ...common.request_limits import MAX_IMAGE_BYTES
+from ...common.requests.limits import MAX_IMAGE_BYTES
 
 _LONGEST_HEADER = 256
 _DIGITS_AT_ONCE = 256 * 1024  # No other thread runs while they are decoded.

@@ -10,7 +10,7 @@ from yarl import URL
 
 from ... import __version__
 from ...common.errors import quoted
-from ...common.request_limits import MAX_REDIRECTS
+from ...common.requests.limits import MAX_REDIRECTS
 from .addresses import is_public
 from .files import BadImage, check_size
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ...common.errors import Failure, RequestError, brief
-from ...protocol.grammar_pb2 import Spellings
+from ...protocol.grammar_pb2 import TokenBytes
 from .lark import USERS_GRAMMAR
 from .loosening import Leniency
 
@@ -40,8 +40,10 @@ class Draft:
 class GrammarChecker:
     """Safe to use from several threads. A process starts only when all the others are busy."""
 
-    def __init__(self, spellings: Callable[[], Spellings], eos: int | None, seconds: float = MAX_CPU_SECONDS) -> None:
-        self._spellings, self._eos, self._seconds = spellings, eos, seconds
+    def __init__(
+        self, token_bytes: Callable[[], TokenBytes], eos: int | None, seconds: float = MAX_CPU_SECONDS
+    ) -> None:
+        self._token_bytes, self._eos, self._seconds = token_bytes, eos, seconds
         self._idle = queue.LifoQueue[subprocess.Popen[bytes] | None]()
         for _ in range(_PROCESSES):
             self._idle.put(None)
@@ -78,9 +80,9 @@ class GrammarChecker:
     def _start(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", f"{__package__}.checking_process"]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        spellings = self._spellings()
-        tokens = [token.hex() for token in spellings.tokens]
-        if not _exchange(process, [tokens, list(spellings.special_ids), self._eos, self._seconds, MAX_MEBIBYTES]):
+        token_bytes = self._token_bytes()
+        tokens = [token.hex() for token in token_bytes.tokens]
+        if not _exchange(process, [tokens, list(token_bytes.special_ids), self._eos, self._seconds, MAX_MEBIBYTES]):
             raise _lost(process)
         return process
 

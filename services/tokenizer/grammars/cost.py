@@ -29,10 +29,10 @@ def fault_of(matcher: LLMatcher) -> str:
 class Sampler:
     """Its choices are seeded, so a grammar's verdict is the same every time."""
 
-    def __init__(self, spellings: Sequence[bytes], eos: int) -> None:
+    def __init__(self, token_bytes: Sequence[bytes], eos: int) -> None:
         self._eos = eos
-        self._quotes = [token for token, text in enumerate(spellings) if text == b'"']
-        self._marks = [token for token, text in enumerate(spellings) if len(text) == 1 and text in b"',:;()[]{}<>\n"]
+        self._quotes = [token for token, text in enumerate(token_bytes) if text == b'"']
+        self._marks = [token for token, text in enumerate(token_bytes) if len(text) == 1 and text in b"',:;()[]{}<>\n"]
 
     def find_costly_mask(self, start: LLMatcher) -> str:
         """Return the fault, or nothing."""

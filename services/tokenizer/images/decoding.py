@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from ...common.errors import brief
-from ...common.request_limits import MAX_IMAGE_BYTES
+from ...common.requests.limits import MAX_IMAGE_BYTES
 from .family import Size
 
 MOST_PIXELS = 64_000_000

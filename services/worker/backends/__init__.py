@@ -6,13 +6,13 @@ from pathlib import Path
 
 from ...common.errors import Diagnosis
 from ...common.host import usable_cores
+from ...common.lifecycle.reporter import Reporter
 from ...common.packages import need
-from ...common.reporter import Reporter
-from ...common.settings import WorkerSettings
-from ..dtypes import DType
+from ...common.settings.services import WorkerSettings
 from ..engine.block_pool import BLOCK_SIZE
 from .cpu import native
 from .cuda import driver
+from .dtypes import DType
 from .interface import Backend, CacheShape
 
 MakeBackend = Callable[[DType], Backend]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import FLOAT32, DType, RawArray
+from .dtypes import FLOAT32, DType, RawArray
 
 SMALLEST_GROUP = 32
 

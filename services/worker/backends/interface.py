@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.host import available_memory, total_memory
-from ..dtypes import FLOAT32, DType, RawArray
 from ..engine.step import Runner
 from .composite import Composite, PackedRows, PieceForm, Router, WideNorm, random_rows
+from .dtypes import FLOAT32, DType, RawArray
 from .slot_table import SlotLayout
 
 # Each back end has its own type for each of these.

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.request_limits import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES
+from ...common.requests.limits import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..engine.block_pool import BLOCK_SIZE
 from ..engine.step import Admission, Step

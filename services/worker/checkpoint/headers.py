@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import Diagnosis, brief, quoted
 from ...common.sources import StoredFile
-from ..dtypes import DTYPES
+from ..backends.dtypes import DTYPES
 
 _FIRST_READ_BYTES = 64 << 10  # Most headers need no second.
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ...common.host import usable_cores
 from ..backends.composite import Composite, PackedRows
+from ..backends.dtypes import DType, RawArray
 from ..backends.interface import Backend
-from ..dtypes import DType, RawArray
 from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
 from .parameters import Kind, Parameter, Source
 from .pieces import pieces_of

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ...common.errors import Problems, quoted
-from ..dtypes import DType
+from ..backends.dtypes import DType
 from ..models.config import Config
 from . import quantized
 from .headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault, likewise

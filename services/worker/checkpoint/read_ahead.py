@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.loader_options import LoaderOptions
+from ...common.settings.loader import LoaderOptions
 from ...common.sources import Pace, StoredFile
 from ...common.units import ceil_div, round_up
 

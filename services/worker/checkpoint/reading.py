@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.loader_options import LoaderOptions
+from ...common.settings.loader import LoaderOptions
 from ...common.sources import Pace
 from .headers import ELEMENT_BYTES, StoredTensor
 from .read_ahead import Span, read_ahead

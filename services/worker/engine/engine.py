@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, internal
 from .images import Encoder
 from .scheduler import Scheduled, Scheduler
 from .sequence import Rows, Sequence
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
 MASK_SECONDS = 0.02
 
-_OVERFLOW = RequestError("", "the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
+_OVERFLOW = internal("the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ...common.block_hashes import extend_hashes
+from ...common.requests.block_hashes import extend_hashes
 from ...common.units import ceil_div
 from .block_pool import BLOCK_SIZE, BlockPool
 from .images import features_between, lacking

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ...common.reasoning_span import ReasoningSpan
+from ...common.requests.reasoning_span import ReasoningSpan
 from ...protocol.grammar_pb2 import ThinkingBudget
 
 
 class Budget:
-    def __init__(self, budget: ThinkingBudget, spellings: Sequence[bytes]) -> None:
-        self._tokens, self._end_ids, self._spellings = budget.tokens, list(budget.end_ids), spellings
+    def __init__(self, budget: ThinkingBudget, token_bytes: Sequence[bytes]) -> None:
+        self._tokens, self._end_ids, self._token_bytes = budget.tokens, list(budget.end_ids), token_bytes
         self._span = ReasoningSpan(budget.markers)
         self._written = 0  # How many of the end's tokens the answer ends in.
 
@@ -24,5 +24,5 @@ class Budget:
             if self._span.is_over:
                 break
             self._written = self._written + 1 if [token] == self._end_ids[self._written :][:1] else 0
-            self._span.push(self._spellings[token] if token < len(self._spellings) else b"")
+            self._span.push(self._token_bytes[token] if token < len(self._token_bytes) else b"")
         return not self._span.is_over

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import RequestError
-from ...protocol.grammar_pb2 import Spellings
+from ...protocol.grammar_pb2 import TokenBytes
 from .matcher import Matcher, Vocabulary
 
 _KEPT = 32
@@ -20,7 +20,7 @@ class Opening(NamedTuple):
     """The marker after which a grammar starts. A token may hold any part of it, and the grammar's first bytes too."""
 
     marker: bytes
-    spellings: list[bytes]
+    token_bytes: list[bytes]
     byte_tokens: dict[int, int]  # The token that is just this byte.
     # For each length of the marker's start that an answer may end in: the tokens that would complete it, and go on
     # with bytes that the grammar refuses.
@@ -95,9 +95,9 @@ class Follower:
         self._prepared = None
         if not (opening := self._opening):
             return bool(tokens) and self._matcher.consume(tokens)
-        marker, spellings = opening.marker, opening.spellings
+        marker, token_bytes = opening.marker, opening.token_bytes
         for count, token in enumerate(tokens, 1):
-            text = marker[: self._matched] + (spellings[token] if token < len(spellings) else b"")
+            text = marker[: self._matched] + (token_bytes[token] if token < len(token_bytes) else b"")
             if marker in text:
                 self._opening = None
                 return self.advance([*(opening.rest(text) or ()), *tokens[count:]])
@@ -108,8 +108,8 @@ class Follower:
 class Grammars:
     """Those of one tokenizer. Any thread may call `follow`, which is slow the first time for each grammar."""
 
-    def __init__(self, spellings: Spellings) -> None:
-        self.spellings = spellings
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self.token_bytes = token_bytes
         self._lock = threading.Lock()
         self._compile = functools.lru_cache(_KEPT)(self._compile_anew)
 
@@ -125,15 +125,15 @@ class Grammars:
 
     @functools.cached_property
     def _tokens(self) -> list[bytes]:
-        return list(self.spellings.tokens)
+        return list(self.token_bytes.tokens)
 
     @functools.cached_property
     def _indexed(self) -> Vocabulary:
-        return Vocabulary(self._tokens, self.spellings.special_ids)
+        return Vocabulary(self._tokens, self.token_bytes.special_ids)
 
     @functools.cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        special = set(self.spellings.special_ids)
+        special = set(self.token_bytes.special_ids)
         return {text[0]: token for token, text in enumerate(self._tokens) if len(text) == 1 and token not in special}
 
     def _find_opening(self, matcher: Matcher, marker: bytes) -> Opening:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...common.errors import RequestError
+from ...common.errors import RequestError, internal
 from ...common.units import ceil_div
 
 _SPECIAL = b"\xff"  # No UTF-8 has it, so no text matches a token that starts with it.
@@ -97,23 +97,23 @@ def _library() -> ctypes.CDLL:
             function = getattr(library, f"llg_{name}")
             function.restype, function.argtypes = result, arguments
     except (ImportError, OSError, AttributeError) as error:
-        raise RequestError("", f"the worker cannot follow a grammar: install llguidance there ({error})") from None
+        raise internal(f"the worker cannot follow a grammar: install llguidance there ({error})") from None
     return library
 
 
 class Vocabulary:
     """Any thread may use it. llguidance's end of sequence is one more id, after the last."""
 
-    def __init__(self, spellings: Sequence[bytes], special_ids: Sequence[int]) -> None:
-        marked, library = [*spellings, _SPECIAL + b"<end of the grammar>"], _library()
+    def __init__(self, token_bytes: Sequence[bytes], special_ids: Sequence[int]) -> None:
+        marked, library = [*token_bytes, _SPECIAL + b"<end of the grammar>"], _library()
         for token in special_ids:
-            marked[token] = _SPECIAL + spellings[token]
-        self.size = len(spellings)
+            marked[token] = _SPECIAL + token_bytes[token]
+        self.size = len(token_bytes)
         lengths, error = np.fromiter(map(len, marked), np.uint32), ctypes.create_string_buffer(_ERROR_LENGTH)
         init = _TokenizerInit(len(marked), self.size, lengths.ctypes.data, b"".join(marked))
         init.use_approximate_greedy_tokenize_fn = True
         if not (handle := library.llg_new_tokenizer(init, error, len(error))):
-            raise RequestError("", f"llguidance does not take the vocabulary: {error.value.decode(errors='replace')}")
+            raise internal(f"llguidance does not take the vocabulary: {error.value.decode(errors='replace')}")
         weakref.finalize(self, library.llg_free_tokenizer, handle).atexit = False
         self._init = _ConstraintInit()
         library.llg_constraint_init_set_defaults(self._init, handle)
@@ -156,7 +156,7 @@ class Matcher:
         words = np.empty(ceil_div(self._vocab_size + 1, 32), np.uint32)
         if self._library.llg_matcher_compute_mask_into(self._handle, words.ctypes.data, words.nbytes):
             self.check()
-            raise RequestError("", "llguidance gave no mask")
+            raise internal("llguidance gave no mask")
         words[-1] &= (1 << self._vocab_size % 32) - 1
         return words.view(np.int32)
 

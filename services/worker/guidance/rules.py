@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Collection
 
-from ...common.constraints import needs_spellings
 from ...common.errors import RequestError
-from ...common.request_limits import check_token_ids
+from ...common.requests.constraints import needs_token_bytes
+from ...common.requests.limits import check_token_ids
 from ...protocol.common_pb2 import Sampling
 from ...protocol.grammar_pb2 import Constraints
 from ..engine.step import Mask
@@ -20,8 +20,8 @@ class Rules:
 
     def __init__(self, constraints: Constraints) -> None:
         self._constraints, self._grammar = constraints, constraints.grammar
-        self.needs_spellings = needs_spellings(constraints)
-        self.is_empty = not (self.needs_spellings or constraints.bad_words or constraints.allowed_token_ids)
+        self.needs_token_bytes = needs_token_bytes(constraints)
+        self.is_empty = not (self.needs_token_bytes or constraints.bad_words or constraints.allowed_token_ids)
         self._lock = threading.Lock()
         self._indexed: tuple[BadWords, Mask | None] | None = None
 
@@ -34,7 +34,7 @@ class Rules:
         if grammars and self._grammar:
             follower = grammars.follow(self._grammar, self._constraints.starts_after)
         if grammars and self._constraints.HasField("thinking_budget"):
-            budget = Budget(self._constraints.thinking_budget, grammars.spellings.tokens)
+            budget = Budget(self._constraints.thinking_budget, grammars.token_bytes.tokens)
         return Guide(sampling, vocab_size, stop_ids, bad_words, follower, budget, allowed)
 
     def _index(self, vocab_size: int) -> "tuple[BadWords, Mask | None]":

@@ -9,7 +9,7 @@ from ..parallel.layout import Share
 from .architecture import Architecture
 
 if TYPE_CHECKING:
-    from ..parallel.team import Team
+    from ..parallel.communicator import Communicator
 
 
 class Decoder:
@@ -20,11 +20,11 @@ class Decoder:
         weights: Mapping[str, Any],
         rotary_table: Vector,
         ops: Backend,
-        team: "Team | None",
+        communicator: "Communicator | None",
     ) -> None:
         self._model, self._share, self._weights, self._ops = model, share, weights, ops
-        self._team = team
-        self._tensor_team = team if len(share.heads) < model.heads else None
+        self._communicator = communicator
+        self._tensor_communicator = communicator if len(share.heads) < model.heads else None
         self._attention = {
             layer: Attention(
                 head_starts=share.head_starts,
@@ -53,18 +53,18 @@ class Decoder:
             x = self._summed(self._linear(x, f"{layer}.out"))
             x = ops.add_norm(residual, x, weights[f"{layer}.mlp_norm"], eps)
             x = self._summed(self._mlp(x, layer, batch))
-        if self._team and not self._share.outputs:
-            return ops.between_ranks(self._team.pass_on, residual, x)
+        if self._communicator and not self._share.outputs:
+            return ops.between_ranks(self._communicator.pass_on, residual, x)
         return self._logits(ops.add_norm(residual, x, weights["final_norm"], eps), batch)
 
     def _first_residual(self, batch: Batch) -> Activations:
         ops = self._ops
-        if self._team and not self._share.embeds:
-            ops.between_ranks(self._team.take_over, residual := ops.new_rows(batch, self._model.hidden_size))
+        if self._communicator and not self._share.embeds:
+            ops.between_ranks(self._communicator.take_over, residual := ops.new_rows(batch, self._model.hidden_size))
             return residual
         residual = ops.embed(self._weights["embedding"], batch, self._share.vocab.start)
-        if self._tensor_team:
-            ops.between_ranks(self._tensor_team.merge, residual)
+        if self._tensor_communicator:
+            ops.between_ranks(self._tensor_communicator.merge, residual)
         return residual
 
     def _norm_across_heads(self, qkv: Activations, weight: Vector) -> None:
@@ -85,19 +85,19 @@ class Decoder:
         return ops.combine(x, routes)
 
     def _summed(self, x: Activations) -> Activations:
-        if self._tensor_team:
-            self._ops.between_ranks(self._tensor_team.sum, x)
+        if self._tensor_communicator:
+            self._ops.between_ranks(self._tensor_communicator.sum, x)
         return x
 
     def _logits(self, x: Activations, batch: Batch) -> Activations:
         ops, model = self._ops, self._model
         own = ops.logits(x, self._weights["embedding" if model.tied_embeddings else "output"], batch)
-        if not self._tensor_team:
+        if not self._tensor_communicator:
             return own
         if self._share.part:
-            return ops.between_ranks(self._tensor_team.gather_logits, own)
+            return ops.between_ranks(self._tensor_communicator.gather_logits, own)
         whole = ops.new_rows(batch, model.vocab_size, sampled_only=True)
-        ops.between_ranks(self._tensor_team.gather_logits, own, whole)
+        ops.between_ranks(self._tensor_communicator.gather_logits, own, whole)
         return whole
 
     def _linear(self, x: Activations, name: str, gated: bool = False) -> Activations:

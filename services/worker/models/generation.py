@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...common.errors import Diagnosis, RequestError
-from ...common.request_limits import check_sampling
-from ...common.settings import WorkerSettings
+from ...common.requests.limits import check_sampling
+from ...common.settings.services import WorkerSettings
 from ...common.sources import FolderSource, ModelSource
 from ...protocol.common_pb2 import Sampling
 from .config import Config

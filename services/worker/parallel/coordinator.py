@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from ...common.errors import Diagnosis
-from ...common.ports import cannot_listen, check_port, join_address
+from ...common.net.ports import cannot_listen, check_port, join_address
 from ...protocol import group_pb2, group_pb2_grpc
 from .vitals import PULSE_SECONDS
 from .watch import Watch, Who

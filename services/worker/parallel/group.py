@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...common.heartbeat import heart
+from ...common.lifecycle.heartbeat import heart
 from ..backends.interface import Backend
 from ..engine.step import Runner
 from .layout import Layout
 
 if TYPE_CHECKING:  # It imports torch, which one rank on the CPU does without.
-    from .team import Team
+    from .communicator import Communicator
 
 
-class Seat(NamedTuple):
+class LocalRank(NamedTuple):
     """A process's place among all that share its machine."""
 
     replica: int = 0
@@ -31,8 +31,8 @@ class Group:
     whole_experts = False
     way = ""  # How the ranks exchange data, in words.
 
-    def __init__(self, seat: Seat | None = None) -> None:
-        self.seat = seat or Seat()
+    def __init__(self, local_rank: LocalRank | None = None) -> None:
+        self.local_rank = local_rank or LocalRank()
 
     def enter(self, phase: str) -> None:
         """Say what this rank now does, or that it is still getting on with it."""
@@ -42,7 +42,7 @@ class Group:
         """Wait for every rank's value, which goes as JSON."""
         return [value]
 
-    def connect(self, backend: Backend, reproducible: bool) -> "Team | None":
+    def connect(self, backend: Backend, reproducible: bool) -> "Communicator | None":
         """Also gives the back end its role."""
         return None
 

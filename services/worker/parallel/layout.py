@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...common.parallel_settings import ParallelSettings, refusal
+from ...common.settings.parallel import ParallelSettings, refusal
 from ...common.units import ceil_div
 from ..models.architecture import Architecture
 
@@ -16,7 +16,7 @@ _UNITS = {64: 1024, 32: 32, 8: 8, 1: 1}  # Each with the least share that it sui
 class Layout:
     """Ranks count through a stage first, so that those that exchange the most share a machine."""
 
-    parts: int = 1  # Tensor ranks in each stage.
+    tp_size: int = 1  # Tensor ranks in each stage.
     stages: int = 1
     machines: int = 1
 
@@ -26,11 +26,11 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.parts * self.stages
+        return self.tp_size * self.stages
 
     @property
     def sampler(self) -> int:
-        return self.ranks - self.parts
+        return self.ranks - self.tp_size
 
     def machine_of(self, rank: int) -> int:
         return rank * self.machines // self.ranks
@@ -40,10 +40,10 @@ class Layout:
         return range(machine * count, (machine + 1) * count)
 
     def in_stage(self, stage: int) -> range:
-        return range(stage * self.parts, (stage + 1) * self.parts)
+        return range(stage * self.tp_size, (stage + 1) * self.tp_size)
 
     def name(self, rank: int) -> str:
-        places = [f"stage {rank // self.parts}"] * (self.stages > 1 and self.parts > 1)
+        places = [f"stage {rank // self.tp_size}"] * (self.stages > 1 and self.tp_size > 1)
         places += [f"machine {self.machine_of(rank)}"] * (self.machines > 1)
         return f"rank {rank}" + (f" ({', '.join(places)})" if places else "")
 
@@ -130,7 +130,7 @@ def given_partition(settings: ParallelSettings) -> list[int]:
 def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | None) -> None:
     """Refuse what cannot work, and name what would. `gpus` is this machine's number, if they will be used."""
     layout, replicas, partition = Layout.of(settings), settings.data_parallel_size, given_partition(settings)
-    parts, stages, machines = layout.parts, layout.stages, layout.machines
+    parts, stages, machines = layout.tp_size, layout.stages, layout.machines
     typed = layout_flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
     needed, ranks, other = replicas * ceil_div(layout.ranks, machines), layout.ranks, ""
     if settings.enable_expert_parallel and not model.experts:

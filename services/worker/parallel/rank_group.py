@@ -11,20 +11,20 @@ from typing import Any, NoReturn
 import torch
 
 from ...common.errors import Diagnosis, brief
-from ...common.parallel_settings import ParallelSettings
-from ...common.ports import join_address
+from ...common.net.ports import join_address
+from ...common.settings.parallel import ParallelSettings
 from ...protocol import group_pb2
 from ..backends.cpu.backend import CpuBackend
 from ..backends.cuda.backend import CudaBackend
 from ..backends.interface import Backend, Role
 from ..engine.step import Runner
 from .collectives import Collectives, Muted
-from .group import Group, Seat
+from .communicator import Communicator
+from .group import Group, LocalRank
 from .layout import Layout, given_partition
 from .member import Member
 from .nccl import NcclCollectives, mapped_library, open_nccl
 from .steps import Leader, Wire, follow
-from .team import Team
 from .torch_collectives import TorchWorld
 from .vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, PeerLost
 
@@ -37,14 +37,16 @@ class RankGroup(Group):
         """The settings name the coordinator's address and port."""
         self.layout, self.rank, self.partition = Layout.of(settings), rank, given_partition(settings)
         local = self.layout.on_machine(self.layout.machine_of(rank))
-        seat = Seat(settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local))
-        super().__init__(seat)
+        local_rank = LocalRank(
+            settings.data_parallel_rank or 0, settings.data_parallel_size, local.index(rank), len(local)
+        )
+        super().__init__(local_rank)
         self._master, self._attempt = (settings.master_addr or "", settings.master_port or 0), attempt
         self._probe = {state: threading.Event() for state in (group_pb2.PROBE_RUNNING, group_pb2.PROBE_PASSED)}
         self.whole_experts, self._wanted = settings.enable_expert_parallel, settings.collectives
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
-        self._team: Team | None = None
+        self._communicator: Communicator | None = None
         self._failure: PeerLost | None = None
         self._aborted = False
         self._rounds = itertools.count()
@@ -61,7 +63,7 @@ class RankGroup(Group):
         self.member.put(f"{turn}/{self.rank}", json.dumps(value).encode())
         return [json.loads(self.member.get(f"{turn}/{rank}")) for rank in range(self.layout.ranks)]
 
-    def connect(self, backend: Backend, reproducible: bool) -> Team:
+    def connect(self, backend: Backend, reproducible: bool) -> Communicator:
         layout, on_gpu = self.layout, backend.on_gpu
         gpu = backend.gpu if isinstance(backend, CudaBackend) else None
         if not on_gpu and self._wanted == "nccl":  # There is a GPU, but torch turned out to have no support for it.
@@ -77,22 +79,24 @@ class RankGroup(Group):
             open_nccl()
         self._tell_of_probe(group_pb2.Word(probing=mapped_library()), group_pb2.PROBE_RUNNING)
         stage, pipeline = self._open_collectives(address, gpu.stream if gpu else 0)
-        team = Team(stage, pipeline, backend, reproducible)
+        communicator = Communicator(stage, pipeline, backend, reproducible)
         shares, on_stream = layout.stages == 1, self._used == "NCCL"
-        backend.role = Role(self.rank == layout.sampler, team.share_tokens if shares else None, on_stream, on_stream)
-        self._team = team
+        backend.role = Role(
+            self.rank == layout.sampler, communicator.share_tokens if shares else None, on_stream, on_stream
+        )
+        self._communicator = communicator
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
         self.enter(PROBING)
         try:
-            team.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
+            communicator.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
         except RuntimeError as error:  # A fault in NCCL's kernel comes to light in torch's next call.
             raise PeerLost(f"a test exchange failed: {brief(error)}") from None
         self.gather(None)
         self._tell_of_probe(group_pb2.Word(passed=True), group_pb2.PROBE_PASSED)
         self.way = self._used + " through the host" * (on_gpu and self._used == "gloo")
-        if layout.parts > 1:
-            self.way += ", summing in rank order" if team.in_rank_order else ", with its own all-reduce"
-        return team
+        if layout.tp_size > 1:
+            self.way += ", summing in rank order" if communicator.in_rank_order else ", with its own all-reduce"
+        return communicator
 
     def lead(self, runner: Runner) -> Runner:
         vitals = self.member.vitals
@@ -130,15 +134,15 @@ class RankGroup(Group):
             self._leader.group_progress = ruling.progress
         if ruling and ruling.failing and self.rank == 0 and not self._failure:
             self.report_echo(PeerLost("another rank's exchange failed"))
-        if ruling and ruling.halted and self._team and not self._aborted:
+        if ruling and ruling.halted and self._communicator and not self._aborted:
             self._aborted = True
-            self._team.abort()
+            self._communicator.abort()
 
     def _check(self) -> None:
         if self._failure:
             raise self._failure
-        if self._team:
-            self._team.check()
+        if self._communicator:
+            self._communicator.check()
 
     def _poll(self) -> None:
         """The step's own thread may be waiting for a GPU that waits for a dead rank."""
@@ -152,7 +156,7 @@ class RankGroup(Group):
     def _open_collectives(self, address: str, stream: int) -> tuple[Collectives, Collectives]:
         layout = self.layout
         stages = [layout.in_stage(stage) for stage in range(layout.stages)]
-        pipelines = [range(part, layout.ranks, layout.parts) for part in range(layout.parts)]
+        pipelines = [range(part, layout.ranks, layout.tp_size) for part in range(layout.tp_size)]
         world = None
         if self._used != "NCCL":
             world = TorchWorld(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...common import heartbeat
+from ...common.lifecycle import heartbeat
 from ...protocol import group_pb2
 
 PULSE_SECONDS = 0.25

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...common.errors import Diagnosis, quoted
-from ...common.parallel_settings import ParallelSettings
-from ...common.reporter import Reporter
-from ...common.settings import WorkerSettings
+from ...common.lifecycle.reporter import Reporter
+from ...common.settings.parallel import ParallelSettings
+from ...common.settings.services import WorkerSettings
+from ...common.settings.speculation import refusal, unused_options
 from ...common.sources import ModelSource, open_source
-from ...common.speculation_options import refusal, unused_options
-from ..description import Description, describe
 from ..native import NativeModel
+from ..startup.description import Description, describe
 
 _TOKENIZER = "tokenizer.json"
 _ANOTHER = "name a draft model that has the same tokenizer, or use the method ngram"

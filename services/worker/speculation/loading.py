@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from ...common.reporter import Reporter
+from ...common.lifecycle.reporter import Reporter
 from ...common.units import format_bytes
 from ..backends import choose_backend
 from ..backends.interface import Backend, StepLimits
 from ..backends.slot_table import SlotLayout
 from ..blueprint import Place
-from ..description import Description
-from ..parallel.group import Seat
+from ..parallel.group import LocalRank
+from ..startup.description import Description
 from .checks import about_the_draft_model
 from .draft_model import DraftModel
 
@@ -17,10 +17,12 @@ from .draft_model import DraftModel
 class DraftLoader:
     """Call its methods in the order in which they stand."""
 
-    def __init__(self, described: Description, beside: Backend, seat: Seat) -> None:
+    def __init__(self, described: Description, beside: Backend, local_rank: LocalRank) -> None:
         self._described, settings = described, described.settings
         # A back end's notices are about the device, and have been given, or about answers, which no guess changes.
-        make_backend = choose_backend(settings, Reporter(lambda _: None), seat.gpu, seat.replicas * seat.ranks)
+        make_backend = choose_backend(
+            settings, Reporter(lambda _: None), local_rank.gpu, local_rank.replicas * local_rank.ranks
+        )
         self._backend = make_backend(described.blueprint.dtype)
         self._backend.share_threads(beside)
         self._portion = described.blueprint.portion(Place())

@@ -71,14 +71,14 @@ class Speculator:
         size = len(scheduler.running)
         if not (scheduler.has_room_for_drafts and self._knows_plain(size)) or self._since_plain >= _PLAIN_STEP_EVERY:
             return False
-        if on_trial := self.draft_tokens < _ON_TRIAL:
+        if quarantined := self.draft_tokens < _ON_TRIAL:
             self._balance = max(self._balance, 0)
         chances, may_invest = {}, self._balance >= 0
         for sequence in scheduler.running:
             if sequence.takes_drafts and (own := self._drafter.chances(sequence, may_invest)):
                 chances[sequence] = own
         lengths = _best_lengths(chances, size, self._costs[size.bit_length()].value)
-        is_probe_due = on_trial or self._since_guess >= _PROBE_EVERY  # What was measured may have changed.
+        is_probe_due = quarantined or self._since_guess >= _PROBE_EVERY  # What was measured may have changed.
         if not lengths and may_invest and is_probe_due:
             lengths = {sequence: min(len(own), 2) for sequence, own in chances.items()}
         if lengths and not has_steps_in_flight:

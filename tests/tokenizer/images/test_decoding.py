@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support.pictures import noise, saved
-from tokenyard.common.request_limits import MAX_IMAGE_BYTES
+from tokenyard.common.requests.limits import MAX_IMAGE_BYTES
 from tokenyard.tokenizer.images.decoding import BadImage, decode, measure
 
 WHITE, RED = [255, 255, 255], [255, 0, 0]

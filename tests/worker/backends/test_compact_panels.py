@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenyard.worker.backends.cpu import native
 from tokenyard.worker.backends.cpu.backend import CpuBackend
 from tokenyard.worker.backends.cpu.recording import Program
-from tokenyard.worker.dtypes import BFLOAT16, RawArray
+from tokenyard.worker.backends.dtypes import BFLOAT16, RawArray
 
 
 @pytest.fixture(scope="module", params=native.supported_instruction_sets())

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import generate, load
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.sources import LocalFile
 from tokenyard.worker.checkpoint.headers import read_header
 

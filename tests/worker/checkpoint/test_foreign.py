@@ -7,9 +7,9 @@ import pytest
 from tests.support.engines import SILENT, load
 from tests.support.saving import without_weights
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.settings import WorkerSettings
+from tokenyard.common.settings.services import WorkerSettings
 from tokenyard.common.sources import open_source
-from tokenyard.worker.description import describe
+from tokenyard.worker.startup.description import describe
 
 ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 

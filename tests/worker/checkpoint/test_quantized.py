@@ -13,7 +13,7 @@ from tests.support.engines import BACKENDS, generate, load, random_tokens
 from tests.support.quantized import quantize
 from tests.support.scenarios import alone_and_together
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 
 WHOLE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
 MODELS = {

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.loader_options import LoaderOptions
+from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.sources import FolderSource, LocalFile, Pace
 from tokenyard.worker.checkpoint.headers import read_header
 from tokenyard.worker.checkpoint.read_ahead import Span, read_ahead

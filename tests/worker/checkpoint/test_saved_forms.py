@@ -25,10 +25,10 @@ from tests.support.saving import (
 )
 from tests.support.scenarios import REQUESTS, only_alone
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.parallel_settings import ParallelSettings
-from tokenyard.common.reporter import Reporter
-from tokenyard.common.settings import WorkerSettings
-from tokenyard.worker.preflight import preflight
+from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.parallel import ParallelSettings
+from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.worker.startup.preflight import preflight
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 PROMPT = [5, 150, 9, 200]

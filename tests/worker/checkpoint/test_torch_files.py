@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.engines import load
 from tests.support.saving import PICKLE, pickled_copy, save_pickle, tensors_of, without_weights
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.loader_options import LoaderOptions
+from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.sources import FolderSource, LocalFile
 from tokenyard.worker.checkpoint.reading import Part, read_in_order
 from tokenyard.worker.checkpoint.torch_files import read_torch_header

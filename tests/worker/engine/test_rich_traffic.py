@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.bare_router import EOS, NoiseEncoder, Reply, picture, place, spell, token_of, work
 from tests.worker.engine.toy_model import MAX_LENGTH, choose, toy_router
-from tokenyard.common.block_hashes import extend_hashes
-from tokenyard.worker import preparation
+from tokenyard.common.requests.block_hashes import extend_hashes
 from tokenyard.worker.engine import engine
 from tokenyard.worker.guidance.guide import Guide
+from tokenyard.worker.serving import preparation
 
 A, B, C, END = b"abc."
 GRAMMAR = r"start: /[abc]{2,20}\.?/"
@@ -81,8 +81,8 @@ def random_request(rng, stem):
         min_tokens=min(max_tokens, rng.choice([0, 0, 6])),
         **sampling,
     )
-    request.priority, request.trial_tokens = rng.choice([0, 0, 0, -1]), 3 * (rng.random() < 0.15)
-    request.trial_group = rng.randint(0, 2)
+    request.priority, request.quarantine_tokens = rng.choice([0, 0, 0, -1]), 3 * (rng.random() < 0.15)
+    request.quarantine_group = rng.randint(0, 2)
     return request
 
 

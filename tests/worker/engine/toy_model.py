@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.bare_router import SPELLINGS, BareRouter, NoiseEncoder
+from tests.support.bare_router import TOKEN_BYTES, BareRouter, NoiseEncoder
 from tokenyard.protocol.worker_pb2 import WorkerInfo
 from tokenyard.worker.engine.block_pool import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
@@ -67,11 +67,11 @@ class ToyRunner:
 
 
 def toy_router(
-    blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, images=(), spellings=SPELLINGS, rows=0
+    blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, images=(), token_bytes=TOKEN_BYTES, rows=0
 ):
     runner = ToyRunner(max(depth, stages), rows or sequences, tokens, stages > 1)
     engine = Engine(Scheduler(blocks, sequences, tokens, caching, stages, rows), runner, NoiseEncoder(1))
     info = WorkerInfo(model={"vocab_size": 1 << 16, "max_model_len": min(blocks * BLOCK_SIZE, 512)})
-    router = BareRouter(engine, info, images, spellings)
+    router = BareRouter(engine, info, images, token_bytes)
     router.runner = runner
     return router

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 from tokenyard.common.errors import RequestError
-from tokenyard.protocol.grammar_pb2 import Spellings
+from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.tokenizer.grammars.checker import Draft, GrammarChecker
 from tokenyard.tokenizer.grammars.lark import Lark
 from tokenyard.tokenizer.grammars.loosening import Leniency
@@ -21,15 +21,15 @@ MANY_OPTIONAL = {"type": "object", "properties": {f"p{index}": {"type": "integer
 
 
 @pytest.fixture(scope="module")
-def spellings(smol):
+def token_bytes(smol):
     """A mask's cost comes of a real vocabulary's long tokens."""
     words = Vocabulary(tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json")))
-    return Spellings(tokens=map(words.spell, range(words.size)), special_ids=sorted(words.special_ids))
+    return TokenBytes(tokens=map(words.spell, range(words.size)), special_ids=sorted(words.special_ids))
 
 
 @pytest.fixture(scope="module")
-def checker(spellings):
-    return GrammarChecker(lambda: spellings, 2)
+def checker(token_bytes):
+    return GrammarChecker(lambda: token_bytes, 2)
 
 
 def schema_draft(schema, leniency=Leniency.STRICT):
@@ -56,18 +56,18 @@ def resumed_mask(grammars, text, tokens):
 
 
 @pytest.mark.parametrize(("regex", "length", "stride"), [(POEM, 60, 3), (r"([^\n]{1,200}\n?){1,20}", 40, 39)])
-def test_an_answer_has_the_same_masks_wherever_it_is_resumed(spellings, regex, length, stride):
-    text, other_worker = f"start: /{regex}/", Grammars(spellings)
-    tokens, masks = wander(Grammars(spellings).follow(text, b""), length)
+def test_an_answer_has_the_same_masks_wherever_it_is_resumed(token_bytes, regex, length, stride):
+    text, other_worker = f"start: /{regex}/", Grammars(token_bytes)
+    tokens, masks = wander(Grammars(token_bytes).follow(text, b""), length)
     for count in range(0, len(tokens), stride):
         assert (resumed_mask(other_worker, text, tokens[:count]) == masks[count]).all()
 
 
-def test_a_full_automaton_is_begun_again_and_harms_no_other_answer(spellings, monkeypatch):
+def test_a_full_automaton_is_begun_again_and_harms_no_other_answer(token_bytes, monkeypatch):
     text = "start: /[a-z]*[a-m][a-z]{14}/"  # Each mask visits hundreds of states that the answer does not.
-    expected = wander(Grammars(spellings).follow(text, b""), 40)
+    expected = wander(Grammars(token_bytes).follow(text, b""), 40)
     monkeypatch.setattr(matcher, "MAX_LEXER_STATES", 9000)
-    grammars, restarts, restart = Grammars(spellings), [], grammar.RestartingMatcher._restart
+    grammars, restarts, restart = Grammars(token_bytes), [], grammar.RestartingMatcher._restart
     monkeypatch.setattr(grammar.RestartingMatcher, "_restart", lambda self: restarts.append(1) or restart(self))
     for _ in range(2):
         tokens, masks = wander(grammars.follow(text, b""), 40)
@@ -75,9 +75,9 @@ def test_a_full_automaton_is_begun_again_and_harms_no_other_answer(spellings, mo
     assert restarts
 
 
-def test_an_object_of_600_optional_properties_is_finished(spellings, checker):
-    follower, text = Grammars(spellings).follow(checker.check(schema_draft(MANY_OPTIONAL)), b""), b'{"p7":1,"p599":2}'
-    ids = {spelling: token for token, spelling in enumerate(spellings.tokens)}
+def test_an_object_of_600_optional_properties_is_finished(token_bytes, checker):
+    follower, text = Grammars(token_bytes).follow(checker.check(schema_draft(MANY_OPTIONAL)), b""), b'{"p7":1,"p599":2}'
+    ids = {spelling: token for token, spelling in enumerate(token_bytes.tokens)}
     for token in (ids[bytes([byte])] for byte in text):
         assert follower.mask()[token // 32] >> token % 32 & 1
         is_whole = follower.advance([token])

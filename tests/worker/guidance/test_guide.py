@@ -9,9 +9,9 @@ import threading
 import jsonschema
 import pytest
 
-from tests.support.bare_router import EOS, SPELLINGS, BareRouter, spell, token_of, work
+from tests.support.bare_router import EOS, TOKEN_BYTES, BareRouter, spell, token_of, work
 from tests.worker.engine.toy_model import toy_router
-from tokenyard.protocol.grammar_pb2 import Spellings
+from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.worker.guidance.grammar import Grammars
 from tokenyard.worker.guidance.matcher import Vocabulary
 
@@ -30,11 +30,11 @@ def ask(grammar="", max_tokens=30, starts_after=b"", bad_words=(), **sampling):
 
 
 def allowed(grammar, marker, *pieces):
-    """The spellings of the tokens that may follow these."""
+    """The token_bytes of the tokens that may follow these."""
     router, constraints = toy_router(), {"grammar": grammar, "starts_after": marker}
     generated = [token_of(piece) for piece in pieces]
     router.ask(work([1], len(pieces) + 1, generated=generated, constraints=constraints, stop_token_ids=[EOS]))
-    return {SPELLINGS.tokens[token] for token in router.runner.allowed[0]}
+    return {TOKEN_BYTES.tokens[token] for token in router.runner.allowed[0]}
 
 
 @pytest.mark.parametrize("stops", [[EOS], []], ids=["eos", "ignore_eos"])
@@ -63,7 +63,7 @@ def test_a_stop_token_is_allowed_exactly_where_the_grammar_accepts():
 
 
 def test_a_grammar_starts_after_its_marker_however_tokens_split_that():
-    grammar, marker, everything = r'start: /\s*/ "{}"', b"</think>", set(SPELLINGS.tokens)
+    grammar, marker, everything = r'start: /\s*/ "{}"', b"</think>", set(TOKEN_BYTES.tokens)
     assert allowed(grammar, marker, b"a") == everything - {b"</s>"}
     assert allowed(grammar, marker, b"<", b"</", b"think") == everything - {b"</s>", b">no"}
     for pieces in ([b"</think>"], [b"</", b"think", b">"], [b"</", b"t", b"h", b"i", b"n", b"k>\n\n"]):
@@ -122,14 +122,14 @@ def test_a_request_that_cannot_go_on_is_told_why(settings, tokens, said):
     assert reply.tokens == tokens and re.match(said, reply.ending), reply.ending
 
 
-def test_a_grammar_without_spellings_is_refused():
-    (reply,) = toy_router(spellings=None).ask(work([1], constraints={"grammar": 'start: "a"'}))
-    assert "before the tokens' spellings" in reply.ending
+def test_a_grammar_without_token_bytes_is_refused():
+    (reply,) = toy_router(token_bytes=None).ask(work([1], constraints={"grammar": 'start: "a"'}))
+    assert "before the tokens' bytes" in reply.ending
 
 
-def test_each_router_has_its_own_spellings():
+def test_each_router_has_its_own_token_bytes():
     first, request = toy_router(), work([1], constraints={"grammar": 'start: "c"'})
-    second = BareRouter(first.engine, first.info, spellings=Spellings(tokens=[b"x", b"c"]), hub=first.hub)
+    second = BareRouter(first.engine, first.info, token_bytes=TokenBytes(tokens=[b"x", b"c"]), hub=first.hub)
     assert [router.ask(request)[0].tokens for router in (first, second, first)] == [[C], [1], [C]]
 
 
@@ -153,11 +153,11 @@ def test_others_are_served_while_a_grammar_compiles_and_a_cancel_leaves_nothing(
 
 def test_indexing_a_vocabulary_and_compiling_let_other_threads_run():
     """No thread is made to hand over the GIL here, so the waiting one runs only if a call gives it up."""
-    spellings, interval = [b"%d" % number for number in range(20_000)], sys.getswitchinterval()
-    vocabulary, grammar = Vocabulary(spellings, []), "start: " + " | ".join(f'"{n}"' for n in range(3000))
+    token_bytes, interval = [b"%d" % number for number in range(20_000)], sys.getswitchinterval()
+    vocabulary, grammar = Vocabulary(token_bytes, []), "start: " + " | ".join(f'"{n}"' for n in range(3000))
     sys.setswitchinterval(100)
     try:
-        for slow in (lambda: Vocabulary(spellings, []), lambda: vocabulary.compile(grammar)):
+        for slow in (lambda: Vocabulary(token_bytes, []), lambda: vocabulary.compile(grammar)):
             (other := threading.Thread(target=(start := threading.Event()).wait)).start()
             start.set()
             assert any(slow() and not other.is_alive() for _ in range(100))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.parallel_settings import ParallelSettings
+from tokenyard.common.settings.parallel import ParallelSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.engine.step import Admission, Run, Step
 from tokenyard.worker.models import describe_model

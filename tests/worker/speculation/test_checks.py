@@ -11,7 +11,7 @@ from tests.support.engines import load
 from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import parse
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.speculation_options import SpeculationOptions
+from tokenyard.common.settings.speculation import SpeculationOptions
 
 # ruff: noqa: F811
 

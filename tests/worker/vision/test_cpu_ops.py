@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tokenyard.worker.backends.cpu import native
 from tokenyard.worker.backends.cpu.backend import CpuBackend
-from tokenyard.worker.dtypes import FLOAT32
+from tokenyard.worker.backends.dtypes import FLOAT32
 from tokenyard.worker.vision.cpu_ops import CpuOps, _new_rows
 from tokenyard.worker.vision.ops import Activation
 from tokenyard.worker.vision.torch_ops import TorchOps

@@ -7,9 +7,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from ....common.units import round_up
-from ...dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ...engine.block_pool import BLOCK_SIZE
 from ..composite import Composite, PackedRows, PieceForm, Router, WideNorm
+from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
 from . import native
 from .memory import Arena

@@ -7,8 +7,8 @@ from ctypes import POINTER, c_float, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ...dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..composite import Code
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 PANEL = 32
 TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5}

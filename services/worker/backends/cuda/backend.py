@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
-from ....common.reporter import Reporter
-from ....common.settings import WorkerSettings
-from ...dtypes import FLOAT32, DType, RawArray
+from ....common.lifecycle.reporter import Reporter
+from ....common.settings.services import WorkerSettings
 from ..composite import PieceForm, random_rows
+from ..dtypes import FLOAT32, DType, RawArray
 from ..interface import CacheShape, Forward, Memory, StepLimits
 from ..reference.backend import ReferenceBackend
 from ..reference.pieces import TorchPiece

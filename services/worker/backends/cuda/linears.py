@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....common.units import ceil_div
-from ...dtypes import DType
+from ..dtypes import DType
 from .gpu import Gpu
 from .launch import Library
 from .programs import TILES, KernelError, Tile, program

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ....common.units import ceil_div
-from ...dtypes import DType
 from ..composite import Composite, PieceForm, Router
+from ..dtypes import DType
 from ..reference.pieces import Routes, TorchPiece
 from ..reference.runner import TorchBatch
 from .launch import Library

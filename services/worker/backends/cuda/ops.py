@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ....common.request_limits import MAX_LOGIT_BIASES
+from ....common.requests.limits import MAX_LOGIT_BIASES
 from ....common.units import ceil_div, round_up
-from ...dtypes import DType
 from ..composite import Composite, WideNorm
+from ..dtypes import DType
 from ..interface import Attention, add_in_order
 from .gpu import Gpu
 from .launch import Library

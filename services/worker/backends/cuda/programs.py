@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from ...dtypes import BFLOAT16, DType
 from ...engine.block_pool import BLOCK_SIZE
 from ..composite import Code
+from ..dtypes import BFLOAT16, DType
 
 KERNELS = Path(__file__).parent / "kernels"
 HEAD_SIZES = (64, 128)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....common.request_limits import DEFAULT_MAX_LOGPROBS
+from ....common.requests.limits import DEFAULT_MAX_LOGPROBS
 from ....common.units import ceil_div
 from ....protocol.common_pb2 import Sampling
 from ...engine.block_pool import BLOCK_SIZE

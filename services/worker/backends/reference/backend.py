@@ -6,10 +6,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ...dtypes import DType, RawArray
 from ...engine.block_pool import BLOCK_SIZE
 from ...engine.step import Runner
 from ..composite import Composite, PackedRows, PieceForm, Router, WideNorm
+from ..dtypes import DType, RawArray
 from ..interface import Attention, Backend, CacheShape, Forward, StepLimits
 from ..step_arrays import TOKEN
 from .device import Device

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ....common.errors import Diagnosis
 from ....common.units import ceil_div, round_up
 from ...backends.composite import SMALLEST_GROUP, Code, PackedRows, Packing, scale_words
-from ...dtypes import DTYPES, RawArray
+from ...backends.dtypes import DTYPES, RawArray
 from ...models.config import Config
 from ..headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 

@@ -5,7 +5,7 @@ import pytest
 from tests.emulator.gpu import EmulatedGpu
 from tests.support.kernels import Bench
 from tokenyard.worker.backends.cuda import gpu as real
-from tokenyard.worker.dtypes import BFLOAT16, FLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
 
 
 @pytest.fixture(scope="module")

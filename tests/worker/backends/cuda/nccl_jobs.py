@@ -13,16 +13,16 @@ from tokenyard.worker.backends.cuda.runner import CudaRunner
 
 def sum_rows(group):
     """For each way to sum: whether a row's sum is the same bits in batches of every size, and is close to the truth."""
-    (backend, team), size, verdicts = connect(group), group.layout.parts, {}
+    (backend, communicator), size, verdicts = connect(group), group.layout.tp_size, {}
     every = torch.randn(size, 700, 164, generator=torch.Generator().manual_seed(0)).to(
         backend.gpu.place, torch.bfloat16
     )
-    for team.in_rank_order in (True, False):
+    for communicator.in_rank_order in (True, False):
         sums = [every[group.rank, :rows].clone() for rows in (1, 2, 3, 699, 700)]
         for each in sums:
-            team.sum(each)
+            communicator.sum(each)
         same = all(torch.equal(a, b[: len(a)]) for a, b in itertools.pairwise(sums))
-        verdicts[team.in_rank_order] = [same, bool((sums[-1] - every.float().sum(0)).abs().max() < 0.04 * size)]
+        verdicts[communicator.in_rank_order] = [same, bool((sums[-1] - every.float().sum(0)).abs().max() < 0.04 * size)]
     gathered = group.gather(list(verdicts.values()))
     assert all(each == gathered[0] for each in gathered)
     return verdicts

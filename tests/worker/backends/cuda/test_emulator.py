@@ -16,7 +16,7 @@ from tests.support.programs import absent
 from tests.support.sampler import Sampler
 from tokenyard.worker.backends.cuda.linears import Product
 from tokenyard.worker.backends.cuda.programs import Tile, sources
-from tokenyard.worker.dtypes import BFLOAT16, FLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
 
 
 def linear(bench):

@@ -12,7 +12,7 @@ from tests.support.checkpoints import edit_json, load_oracle, worst_error, write
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
 from tests.support.quantized import quantize
 from tests.worker import test_reproducible as common
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 
 SMALL = {"hidden_size": 72, "intermediate_size": 88, "num_attention_heads": 4, "head_dim": 64}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.sampler import Sampler, make_backend
 from tests.worker.backends import test_sampling as common
-from tokenyard.worker.dtypes import BFLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16
 
 globals().update({name: test for name, test in vars(common).items() if name.startswith("test_")})
 

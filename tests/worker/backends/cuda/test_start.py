@@ -8,7 +8,7 @@ import torch
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.reporter import Reporter
+from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.worker.backends.cuda import linears
 from tokenyard.worker.backends.cuda.gpu import Gpu
 from tokenyard.worker.backends.interface import Memory

@@ -14,7 +14,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.worker.backends.cuda import driver
 from tokenyard.worker.backends.cuda.packages import check_packages
 from tokenyard.worker.backends.cuda.programs import all_programs
-from tokenyard.worker.dtypes import BFLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16
 
 ROOT = Path(__file__).parents[4]
 PRELUDE = """

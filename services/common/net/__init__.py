@@ -1,0 +1,1 @@
+"""Ports, gRPC servers and channels, API keys, TLS and traces."""

@@ -1,0 +1,37 @@
+"""Who may call a service."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..errors import Failure, RequestError
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+def peer_token(key: str) -> str:
+    """What a router shows to the other services. Their links may be in the clear, so it does not give away the key."""
+    return hmac.new(key.encode(), b"tokenyard peer", "sha256").hexdigest()
+
+
+class ApiKeys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [_digest(key) for key in keys]
+
+    def refusal(self, authorization: str) -> RequestError | None:
+        """Why a caller with this header is turned away, if it is. The time taken says nothing of the keys."""
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            return RequestError("", "this server needs an API key, sent as a bearer token", Failure.UNAUTHENTICATED)
+        shown = _digest(token.strip())
+        if not sum(hmac.compare_digest(shown, digest) for digest in self._digests):
+            return RequestError("", "the API key is not valid", Failure.UNAUTHENTICATED)
+        return None
+
+    def call_refusal(self, method: str, metadata: Iterable[tuple[str, Any]] | None) -> RequestError | None:
+        return None if method.startswith(_HEALTH) else self.refusal(dict(metadata or ()).get("authorization", ""))
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

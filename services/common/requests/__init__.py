@@ -1,0 +1,1 @@
+"""What two services must read alike from a request."""

@@ -1,0 +1,49 @@
+"""The names of prefixes. A worker finds cached blocks by them, and a router finds the worker."""
+
+import bisect
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+from ...protocol.image_pb2 import ImagePlace
+
+_DIGEST_BYTES = 16
+
+
+def extend_hashes(
+    hashes: list[bytes],
+    tokens: Sequence[int],
+    blocks: int,
+    block_size: int,
+    salt: bytes,
+    images: Sequence[ImagePlace] = (),
+) -> None:
+    """Grow `hashes` to `blocks` entries. Each names the salt, and all the tokens and images up to its block's end.
+
+    The hash is a cryptographic one, so that nobody can craft a prompt that reads another's blocks.
+    """
+    for index in range(len(hashes), blocks):
+        start, end = index * block_size, (index + 1) * block_size
+        own = array("i", tokens[start:end]).tobytes()
+        hashes.append(hashlib.blake2b((hashes[-1] if hashes else salt) + own, digest_size=_DIGEST_BYTES).digest())
+        for run in _runs_between(images, start, end) if images else ():
+            hashes[-1] = hashlib.blake2b(hashes[-1] + run, digest_size=_DIGEST_BYTES, person=b"image").digest()
+
+
+def _runs_between(images: Sequence[ImagePlace], start: int, end: int) -> Iterator[bytes]:
+    """A name for each run of features that reaches into these positions. Earlier runs are in earlier hashes."""
+    for place in images:
+        starts = place.starts
+        for run in range(max(bisect.bisect_right(starts, start) - 1, 0), bisect.bisect_left(starts, end)):
+            if starts[run] + place.counts[run] > start:
+                yield array("i", (run, starts[run], place.counts[run])).tobytes() + place.hash
+
+
+def hash_salt(salt: str) -> bytes:
+    """By another function than blocks are, so that no salt can stand for a prefix."""
+    return hashlib.blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest() if salt else b""
+
+
+def block_key(digest: bytes) -> int:
+    """The short form that routers get. A collision only costs a cache miss."""
+    return int.from_bytes(digest[:8], "little")

@@ -1,0 +1,1 @@
+"""Every setting, declared once. Its flag, its help and its row in docs/settings.md come from here."""

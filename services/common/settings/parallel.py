@@ -1,0 +1,163 @@
+"""The settings that spread a model over processes and machines."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Diagnosis, quoted
+from ..net.ports import is_loopback
+from ..units import parse_count
+from .services import parse_port, setting
+
+DEFAULT_MASTER_PORT = 29501
+
+
+def parse_index(text: str) -> int:
+    if not (text.isascii() and text.strip().isdecimal() and len(text) < 10):
+        raise ValueError("it must be a whole number, from 0 up")
+    return int(text)
+
+
+def parse_partition(text: str) -> str:
+    try:
+        return ",".join(str(parse_count(part)) for part in text.split(","))
+    except ValueError:
+        raise ValueError("it must give each stage's number of layers, at least 1, as in 4,19,7") from None
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    tensor_parallel_size: int = setting(
+        1, "Split each layer over this many ranks: any number up to the model's heads.", parse_count, short="-tp"
+    )
+    pipeline_parallel_size: int = setting(1, "Split the layers into this many stages.", parse_count, short="-pp")
+    pp_layer_partition: str | None = setting(
+        None,
+        "Each stage's number of layers, such as 4,19,7. Default: VLLM_PP_LAYER_PARTITION, or else by each device's "
+        "free memory.",
+        parse_partition,
+    )
+    enable_expert_parallel: bool = setting(
+        False,
+        "In a mixture of experts, give each tensor rank whole experts, and not a slice of every one.",
+        short="-ep",
+    )
+    data_parallel_size: int = setting(
+        1,
+        "How many replicas share this machine, each with its own GPUs or share of the cores. `serve` starts them all, "
+        "behind its one router.",
+        parse_count,
+        short="-dp",
+    )
+    data_parallel_rank: int | None = setting(
+        None,
+        "Be only this one of those replicas, counting from 0. `worker` needs it with -dp.",
+        parse_index,
+        short="-dpn",
+    )
+    nnodes: int | None = setting(
+        None, "How many machines share the ranks, equally. Default: LWS_GROUP_SIZE, or 1.", parse_count, short="-n"
+    )
+    node_rank: int | None = setting(
+        None,
+        "Which machine this is. Only machine 0 takes requests. Default: LWS_WORKER_INDEX, or 0.",
+        parse_index,
+        short="-r",
+    )
+    master_addr: str | None = setting(
+        None, "The name or address of machine 0, the same on every machine. Default: LWS_LEADER_ADDRESS."
+    )
+    master_port: int | None = setting(
+        None,
+        f"Where the ranks meet on machine 0. Default: {DEFAULT_MASTER_PORT}, or a free port on one machine.",
+        parse_port,
+    )
+    headless: bool = setting(False, "Run ranks and nothing else. A --node-rank above 0 implies it, and it needs one.")
+    collectives: str = setting(
+        "auto",
+        "How ranks exchange data. `auto` is nccl on GPUs and gloo on the CPU. On GPUs, gloo goes through the host's "
+        "memory, which is slow.",
+        choices=("auto", "nccl", "gloo"),
+    )
+    rank_timeout_seconds: int = setting(
+        10,
+        "End the group when a rank or a machine is silent for this long, or a step stands still. The probe of the "
+        "collectives gets six times as long.",
+        parse_count,
+    )
+    distributed_timeout_seconds: int = setting(
+        600, "At start: how long to wait for the other machines, or for a rank that makes no progress.", parse_count
+    )
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def meeting_place(self) -> tuple[str, int]:
+        """Once resolved: the host and the port on which machine 0 listens for the ranks."""
+        if self.nnodes == 1:
+            return "127.0.0.1", self.master_port or 0
+        host = self.master_addr or ""
+        return host if is_loopback(host) else "0.0.0.0", self.master_port or DEFAULT_MASTER_PORT
+
+    def resolved(self) -> "ParallelSettings":
+        """With the environment's defaults filled in. Refuses what contradicts itself, whatever the model."""
+        filled = {
+            name: _from_environment(*source) for name, source in _VARIABLES.items() if getattr(self, name) is None
+        }
+        self = dataclasses.replace(self, **filled)
+        self = dataclasses.replace(self, nnodes=self.nnodes or 1, node_rank=self.node_rank or 0)
+        self._check(self.nnodes or 1, self.node_rank or 0)
+        return self
+
+    def _check(self, nodes: int, node: int) -> None:
+        replicas, replica = self.data_parallel_size, self.data_parallel_rank
+        if node >= nodes:
+            because = f"--nnodes is {nodes}, and machines count from 0"
+            raise refusal(f"--node-rank {node} is out of range", because, "correct one of them")
+        if replica is not None and replica >= replicas:
+            because = f"--data-parallel-size is {replicas}, and replicas count from 0"
+            raise refusal(f"--data-parallel-rank {replica} is out of range", because, "correct one of them")
+        if self.headless and not node:
+            because = "machine 0 takes the requests"
+            raise refusal("--headless needs a --node-rank above 0", because, "for a worker alone, run tokenyard worker")
+        if nodes > 1 and not self.master_addr:
+            because = "the ranks meet on machine 0, and neither --master-addr nor LWS_LEADER_ADDRESS says where it is"
+            raise refusal(f"--nnodes {nodes} needs --master-addr", because, "give its address on every machine")
+        if nodes > 1 and self.master_port == 0:
+            raise refusal("--master-port is 0", "the other machines could not know the port", "give a port, or none")
+        if replicas > 1 and nodes > 1:
+            fix = "start each replica with tokenyard worker, and give them all to one tokenyard router"
+            raise refusal(f"-dp {replicas} cannot be used with --nnodes {nodes}", "-dp divides one machine", fix)
+        if replicas > 1 and replica is None and self.master_port:
+            because = "each replica needs a port of its own"
+            raise refusal(f"-dp {replicas} cannot be used with --master-port", because, "leave --master-port out")
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    rank: int = setting(0, "Which rank this process is.", parse_index)
+
+
+_VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "pp_layer_partition": ("VLLM_PP_LAYER_PARTITION", parse_partition),
+    "nnodes": ("LWS_GROUP_SIZE", parse_count),
+    "node_rank": ("LWS_WORKER_INDEX", parse_index),
+    "master_addr": ("LWS_LEADER_ADDRESS", str),
+}
+
+
+def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
+    if not (text := os.environ.get(name)):
+        return None
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise refusal(f"cannot use {name}={quoted(text)}", str(error), "correct it, or unset it") from None
+
+
+def refusal(error: str, because: str, fix: str) -> Diagnosis:
+    return Diagnosis(error, where="checking the layout", because=because, fix=fix)

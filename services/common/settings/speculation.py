@@ -1,0 +1,143 @@
+"""What --speculative-config holds, and the flags that stand for its keys."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import Diagnosis, quoted
+
+MAX_GUESSES = 64
+NGRAM, DRAFT_MODEL = METHODS = ("ngram", "draft_model")
+_COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
+_KEYS = ("method", "model", "revision", *_COUNTS)
+# vLLM tells these methods from the name of a model that is given with no method.
+_HEAD = re.compile(r"(eagle3?|medusa|dflash)[^/]*/*$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class SpeculationOptions:
+    """As they were given: None is a key that was left out."""
+
+    method: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int | None = None
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
+    draft_tensor_parallel_size: int | None = None
+    other_keys: tuple[str, ...] = ()  # vLLM has many more, which tune how it guesses.
+
+    def __str__(self) -> str:
+        return json.dumps({key: getattr(self, key) for key in _KEYS} | dict.fromkeys(self.other_keys, True))
+
+    @property
+    def guesses(self) -> int:
+        """The most for one sequence in one step."""
+        return self.num_speculative_tokens or (4 if self.model else 8)
+
+    @property
+    def lookup_lengths(self) -> range:
+        shortest = self.prompt_lookup_min or min(2, self.prompt_lookup_max or 2)
+        return range(shortest, 1 + (self.prompt_lookup_max or max(5, shortest)))
+
+
+def parse_speculation_options(text: str) -> SpeculationOptions:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict):
+        raise ValueError('it must be a JSON object, such as {"method": "ngram", "num_speculative_tokens": 8}')
+    given = {key: value for key, value in values.items() if value is not None}
+    if isinstance(method := given.get("method"), str) and _is_lacking(method):
+        return SpeculationOptions(method)
+    known = {key: value for key, value in given.items() if key in _KEYS}
+    for key, value in known.items():
+        if key in _COUNTS and not (type(value) is int and value >= 1):
+            raise ValueError(f"{key} must be a whole number from 1 to {MAX_GUESSES}")
+        if key not in _COUNTS and not (isinstance(value, str) and value):
+            raise ValueError(f"{key} must be a text that is not empty")
+    return SpeculationOptions(**known, other_keys=tuple(key for key in given if key not in known))
+
+
+def resolve_speculation(
+    config: SpeculationOptions | None, method: str | None, model: str | None, tokens: int | None
+) -> SpeculationOptions | None:
+    """Join the flags, and check them. The result has a `model` exactly if a model drafts.
+
+    No method changes an answer, so one that Tokenyard lacks gives None, and `unused_options` says so.
+    """
+    if not (options := _join(config, method, model, tokens)) or _is_lacking(options.method):
+        return None
+    _check(options)
+    return options
+
+
+def unused_options(
+    config: SpeculationOptions | None, method: str | None, model: str | None, tokens: int | None
+) -> Iterator[str]:
+    """A sentence for each thing that the flags ask for, and that is not done."""
+    if not (options := _join(config, method, model, tokens)):
+        return
+    if options.method and _is_lacking(options.method):
+        yield (
+            f"There is no speculation method {quoted(options.method)} here, only {' and '.join(METHODS)}, so the "
+            "server runs without speculation. That changes no answer."
+        )
+        return
+    if options.other_keys:
+        yield f"Speculation here has no use for {', '.join(map(quoted, options.other_keys))}."
+    if options.draft_tensor_parallel_size not in (None, 1):
+        yield "A draft model runs whole on the first rank, whatever draft_tensor_parallel_size is."
+
+
+def _join(
+    config: SpeculationOptions | None, method: str | None, model: str | None, tokens: int | None
+) -> SpeculationOptions | None:
+    if not (config or method or model or tokens):
+        return None
+    options = config or SpeculationOptions()
+    flags = ("method", "method", method), ("model", "model", model), ("tokens", "num_speculative_tokens", tokens)
+    for flag, key, value in flags:
+        if value and getattr(options, key) not in (None, value):
+            raise refusal(f"--spec-{flag} differs from the {key} of --speculative-config", "give it once")
+        options = replace(options, **{key: value}) if value else options  # type: ignore[arg-type]
+    if options.model in (NGRAM, "[ngram]"):  # An older way to name the method.
+        return replace(options, method=options.method or NGRAM, model=None)
+    if options.model and not options.method:
+        return replace(options, method=head[1].lower() if (head := _HEAD.search(options.model)) else DRAFT_MODEL)
+    return options
+
+
+def _is_lacking(method: str | None) -> bool:
+    """vLLM gains methods with each release, so any name counts but one of ours, or a misspelling of one."""
+    return bool(method and not _nearest(method, METHODS))
+
+
+def _nearest(word: str, known: Sequence[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), known, 1, 0.8)), None)
+
+
+def _check(options: SpeculationOptions) -> None:
+    if (method := options.method) not in METHODS:
+        because = f"there is no method {quoted(method)}" if method else "it names no method and no model"
+        raise refusal(because, f"give the method {NGRAM}, or {DRAFT_MODEL} and a model")
+    for key in options.other_keys:
+        if meant := _nearest(key, _KEYS):
+            raise refusal(f"speculation has no option {quoted(key)}", f"write {meant}, or leave it out")
+    if method == DRAFT_MODEL and not options.model:
+        raise refusal(f"the method {DRAFT_MODEL} needs a model", "name a small one that has the same tokenizer")
+    for key in ("model", "revision") if method == NGRAM else ("prompt_lookup_min", "prompt_lookup_max"):
+        if getattr(options, key):
+            raise refusal(f"the method {method} takes no {key}", "leave that out")
+    for key in _COUNTS:
+        if (count := getattr(options, key) or 0) > MAX_GUESSES:
+            raise refusal(f"{count} is too many for {key}", f"ask for at most {MAX_GUESSES}")
+    if not options.lookup_lengths:
+        raise refusal("prompt_lookup_min is above prompt_lookup_max", "lower it")
+
+
+def refusal(because: str, fix: str) -> Diagnosis:
+    return Diagnosis("cannot decode speculatively", where="checking --speculative-config", because=because, fix=fix)

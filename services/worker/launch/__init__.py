@@ -1,0 +1,1 @@
+"""The worker's entry point, and its ranks' processes."""

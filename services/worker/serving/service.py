@@ -1,0 +1,69 @@
+"""The worker's gRPC service. Its threads only pass messages to and from the step loop."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from ...common.lifecycle.reporter import Reporter
+from ...common.lifecycle.watchdog import watch
+from ...common.net.rpc import InternalServer
+from ...common.net.tracing import Tracer
+from ...common.requests.pairing import source_of
+from ...common.settings.services import WorkerServiceSettings
+from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
+from ..startup.build_engine import LoadedModel
+from .frames import RouterStream
+from .streams import StreamHub
+
+
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    def __init__(self, hub: StreamHub, server: InternalServer) -> None:
+        self._hub, self._server = hub, server
+
+    def Stream(
+        self, batches: Iterator[worker_pb2.RequestBatch], context: grpc.ServicerContext
+    ) -> Iterator[worker_pb2.StepFrame]:
+        stream = RouterStream()
+        with self._server.router_stream(context):
+            threading.Thread(target=self._read, args=(stream, batches), daemon=True).start()
+            while (item := stream.outbox.get()) is not None:
+                if isinstance(item, threading.Event):
+                    item.set()
+                else:
+                    item.leaving = self._server.leaving
+                    yield item
+
+    def PutImage(self, image: image_pb2.Image, context: grpc.ServicerContext) -> worker_pb2.PutImageResponse:
+        self._hub.post_image(image)
+        return worker_pb2.PutImageResponse()
+
+    def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
+        self._hub.post(stream, worker_pb2.RequestBatch())
+        try:
+            with contextlib.suppress(grpc.RpcError):  # The router has gone.
+                for batch in batches:
+                    self._hub.post(stream, batch)
+        finally:
+            self._hub.post(stream, None)
+            stream.outbox.put(None)
+
+
+def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, reporter: Reporter, model: str) -> None:
+    """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in.
+
+    `model` is MODEL as it was typed, by which a router finds this worker's tokenizers.
+    """
+    hub = StreamHub(Tracer("worker", where.otlp_traces_endpoint))
+    server = InternalServer("tokenyard.v1.Worker", where)
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hub, server), server.grpc)
+    reporter.listening(server.start())
+    loaded, step_loop = load(), threading.get_ident()
+    engine, loaded.info.source = loaded.engine, source_of(model)
+    tower = [engine.encoder.mark] if engine.encoder else []
+    watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), *tower, beat=hub.beat)
+    server.set_loaded(hub.beat, where.shutdown_timeout)
+    reporter.ready(loaded.summary)
+    while True:
+        hub.turn(engine, loaded.info)

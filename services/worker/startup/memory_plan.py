@@ -1,0 +1,199 @@
+"""How the layers are spread, and how large a KV cache and a context fit. The ranks and `check` both plan with this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...common import host
+from ...common.errors import Diagnosis, Problems
+from ...common.settings.services import WorkerSettings
+from ...common.settings.speculation import refusal as speculation_refusal
+from ...common.units import ceil_div, format_bytes
+from ..backends.interface import Memory
+from ..blueprint import Blueprint, Model, Place, Portion
+from ..engine.block_pool import BLOCK_SIZE
+from ..parallel.layout import Layout, split_layers
+
+_USUAL_CPU_CACHE = 4 << 30
+USUAL_GPU_SHARE = 0.9
+_LARGE_GPU = 70 << 30
+_ROWS_WITH_GUESSES = 256  # In a step that samples more, there is no spare arithmetic for a guess to use.
+_LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
+
+
+class DoesNotFit(Diagnosis):
+    """Another layout, or more memory, may help."""
+
+
+class Pool(NamedTuple):
+    """One memory, and the ranks that draw on it: a GPU's one, or on the CPU all of a machine's."""
+
+    ranks: range
+    memory: Memory
+    budget: int  # How much of it the worker may take, all told.
+    name: str  # To end a sentence with. Empty if there is only one.
+
+
+class Cache(NamedTuple):
+    blocks: int
+    length: int  # The longest context.
+    notice: str = ""
+
+
+def check_settings(settings: WorkerSettings, model_limit: int | None) -> None:
+    """Refuse what no amount of memory would make possible."""
+    problems = Problems()
+    if model_limit and settings.max_model_len is not None and not 2 <= settings.max_model_len <= model_limit:
+        error = f"--max-model-len {settings.max_model_len} is out of range"
+        because = f"the config gives this model positions for {model_limit} tokens, and a prompt and an answer take 2"
+        problems.add(_refusal(error, because, f"give a value from 2 to {model_limit}, or leave it out"))
+    for name, limit in _LIMITS.items():
+        if (value := getattr(settings, name) or 0) > limit:
+            error = f"--{name.replace('_', '-')} {value} is too large"
+            problems.add(_refusal(error, f"the limit is {limit}", "lower it"))
+    if settings.kv_cache_memory_bytes and settings.num_gpu_blocks_override:
+        error = "--kv-cache-memory-bytes and --num-gpu-blocks-override were both given"
+        problems.add(_refusal(error, "each sets the size of the KV cache", "leave one out"))
+    if problems.attempt(lambda: settings.speculation) and settings.max_num_batched_tokens == 1:
+        problems.add(
+            speculation_refusal("a step of one token has no room for a guess", "raise --max-num-batched-tokens")
+        )
+    problems.raise_any()
+
+
+def sampled_rows(settings: WorkerSettings) -> int:
+    """The most rows of logits in a step: one for each sequence, and room for guesses even if the sequences are few."""
+    sequences, guesses = settings.max_num_seqs, options.guesses if (options := settings.speculation) else 0
+    return max(sequences, min(sequences * (1 + guesses), _ROWS_WITH_GUESSES))
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A model over its ranks' memories."""
+
+    settings: WorkerSettings
+    model_limit: int
+    on_gpu: bool
+    pools: list[Pool]
+    places: list[Place]
+    portions: list[Portion]
+    step_tokens: int
+
+    def check_weights(self) -> None:
+        self._left("the weights", [portion.weight_bytes for portion in self.portions])
+
+    def size_cache(self, block_bytes: Sequence[int], peaks: Sequence[int] | None = None) -> Cache:
+        """Each has an entry for each rank. A GPU's peak is that of its weights and the largest step together."""
+        if peaks is None:
+            rooms = self._left("the weights", [portion.weight_bytes for portion in self.portions])
+        else:
+            rooms = self._left("the weights and the largest step", peaks)
+        sizes = [sum(block_bytes[rank] for rank in pool.ranks) for pool in self.pools]
+        counts = [self._count_blocks(*each) for each in zip(self.pools, sizes, rooms, strict=True)]
+        tightest = counts.index(min(counts))
+        return self._fit_context(self.pools[tightest], counts[tightest], sizes[tightest])
+
+    def _left(self, what: str, taken: Sequence[int]) -> list[int]:
+        """Of each pool's budget. `what` is a plural."""
+        rooms = [pool.budget - sum(taken[rank] for rank in pool.ranks) for pool in self.pools]
+        if (least := min(rooms)) > 0:
+            return rooms
+        _, (available, _), budget, name = self.pools[rooms.index(least)]
+        needed, because = budget - least, f"{format_bytes(available)} is available"
+        fix = "free some memory, use more GPUs or machines with -tp or -pp, or serve a quantized checkpoint"
+        if budget < available:
+            because += f", of which --gpu-memory-utilization allows {format_bytes(budget)}"
+        if needed < available:
+            fix = "raise --gpu-memory-utilization, or lower --max-num-batched-tokens and --max-num-seqs"
+        elif not self.on_gpu and (limit := host.memory_limit()):
+            because += f" under the cgroup's limit of {format_bytes(limit)}"
+            fix = f"raise the container's memory limit above {format_bytes(limit + needed - available)}, or {fix}"
+        raise _misfit(f"{what} do not fit in memory", f"they take {format_bytes(needed)}{name}, and {because}", fix)
+
+    def _count_blocks(self, pool: Pool, block_bytes: int, free: int) -> int:
+        settings = self.settings
+        one_sequence = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * block_bytes
+        size = min(free, one_sequence * settings.max_num_seqs * 16)
+        if not self.on_gpu:  # A length that the user asked for may take more than the usual half.
+            room = max(free // 2, one_sequence) if settings.max_model_len else free // 2
+            size = min(size, room, max(_USUAL_CPU_CACHE, one_sequence))
+        blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or size) // block_bytes
+        if (size := blocks * block_bytes) > free:
+            because = f"it would take {format_bytes(size)}{pool.name}, and the model leaves {format_bytes(free)}"
+            raise _misfit("the KV cache does not fit in memory", because, "ask for a smaller one")
+        return blocks
+
+    def _fit_context(self, pool: Pool, blocks: int, block_bytes: int) -> Cache:
+        """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
+        asked, tokens, size = self.settings.max_model_len, blocks * BLOCK_SIZE, format_bytes(blocks * block_bytes)
+        if tokens >= (length := asked or self.model_limit):
+            return Cache(blocks, length)
+        if asked or not blocks:
+            needed = format_bytes(ceil_div(length, BLOCK_SIZE) * block_bytes)
+            raise _misfit(
+                f"the KV cache cannot hold one sequence of {length} tokens",
+                f"that takes {needed}{pool.name}, and the cache has {size}, for {tokens} tokens",
+                "lower --max-model-len, or give the cache more, by --gpu-memory-utilization or --kv-cache-memory-bytes",
+            )
+        notice = f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
+        return Cache(blocks, tokens, notice)
+
+
+def spread(
+    model: Model,
+    blueprint: Blueprint,
+    settings: WorkerSettings,
+    layout: Layout,
+    given: Place,
+    memories: Sequence[Memory],
+    on_gpu: bool,
+    draft_bytes: int = 0,
+) -> Spread:
+    """`memories` is what each rank sees. `given` has the user's partition, or none. Rank 0 holds a draft model too."""
+    if on_gpu:
+        owners = {layout.name(rank): range(rank, rank + 1) for rank in range(layout.ranks)}
+    else:
+        owners = {f"machine {machine}": layout.on_machine(machine) for machine in range(layout.machines)}
+    pools = []
+    for owner, ranks in owners.items():
+        memory, name = min(memories[rank] for rank in ranks), f" on {owner}" * (len(owners) > 1)
+        pools.append(Pool(ranks, memory, _budget(settings, memory, on_gpu, name), name))
+
+    def places(partition: Sequence[int]) -> list[Place]:
+        return [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
+
+    partition = given.partition or split_layers(model.layers, [1] * layout.stages)
+    if layout.stages > 1 and not given.partition:
+        budgets = [pool.budget // len(pool.ranks) for pool in pools for _ in pool.ranks]
+        rooms = [budgets[each.rank] - blueprint.portion(each).end_bytes for each in places(partition)]
+        rooms[0] -= draft_bytes
+        stages = [min(rooms[rank] for rank in layout.in_stage(stage)) for stage in range(layout.stages)]
+        partition = split_layers(model.layers, stages)
+    usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
+    portions = [blueprint.portion(each) for each in places(partition)]
+    portions[0] = portions[0]._replace(weight_bytes=portions[0].weight_bytes + draft_bytes)
+    tokens = settings.max_num_batched_tokens or usual
+    return Spread(settings, model.max_length, on_gpu, pools, places(partition), portions, tokens)
+
+
+def _budget(settings: WorkerSettings, memory: Memory, on_gpu: bool, name: str) -> int:
+    if (share := settings.gpu_memory_utilization) is None:
+        sized = settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override
+        return int(memory.available * USUAL_GPU_SHARE) if on_gpu and not sized else memory.available
+    asked = int(memory.total * share)
+    if on_gpu and asked > memory.available:
+        raise _refusal(
+            f"--gpu-memory-utilization {share} asks for more than is free",
+            f"that is {format_bytes(asked)}{name}, and {format_bytes(memory.available)} of the GPU's "
+            f"{format_bytes(memory.total)} is free",
+            "end the other programs that use it (nvidia-smi lists them), lower the flag, or leave it out",
+        )
+    return min(asked, memory.available)
+
+
+def _refusal(error: str, because: str, fix: str) -> Diagnosis:
+    return Diagnosis(error, where="planning memory and lengths", because=because, fix=fix)
+
+
+def _misfit(error: str, because: str, fix: str) -> DoesNotFit:
+    return DoesNotFit(error, where="planning memory and lengths", because=because, fix=fix)
