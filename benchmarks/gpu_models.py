@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.protocol.report_pb2 import Report
 from tokenyard.worker.backends.cuda.gpu import Gpu

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.worker.engine.sequence import Sequence

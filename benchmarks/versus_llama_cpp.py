@@ -20,7 +20,7 @@ from tokenyard.cli.clients.bench import measure
 from tokenyard.cli.clients.client_settings import BenchSettings, TargetSettings
 from tokenyard.common.host import usable_cores
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.engine.sequence import Sequence as EngineSequence
 from tokenyard.worker.startup.build_engine import load_model

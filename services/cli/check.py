@@ -10,7 +10,9 @@ from ..common.lifecycle.reporter import Reporter
 from ..common.net.ports import check_port
 from ..common.net.tracing import Tracer
 from ..common.settings.parallel import ParallelSettings, refusal
-from ..common.settings.services import RouterSettings, TokenizerSettings, WorkerSettings
+from ..common.settings.router import RouterSettings
+from ..common.settings.tokenizer import TokenizerSettings
+from ..common.settings.worker import WorkerSettings
 from ..protocol import report_pb2
 from ..supervision.child import Child, Events
 from ..worker.startup.hardware import Hardware, imagine_hardware

@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING, TextIO, cast
 
 from ..common.errors import Diagnosis, printable
-from ..common.settings.services import RouterSettings
+from ..common.settings.router import RouterSettings
 from ..common.units import format_bytes
 from ..protocol import report_pb2
 from .log_formats import JsonFormatter, TextFormatter

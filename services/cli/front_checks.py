@@ -3,7 +3,9 @@
 from ..common.errors import Problems
 from ..common.net.ports import choose_grpc_port
 from ..common.net.tls import front_identity, peer_identity
-from ..common.settings.services import HubSettings, RouterSettings, TokenizerSettings
+from ..common.settings.router import RouterSettings
+from ..common.settings.shared import HubSettings
+from ..common.settings.tokenizer import TokenizerSettings
 from .arguments.flags import declared
 from .arguments.vllm_flags import changes_nothing
 

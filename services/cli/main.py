@@ -16,15 +16,10 @@ from .. import __version__
 from ..common.errors import Diagnosis
 from ..common.packages import explain_import
 from ..common.settings.parallel import ParallelSettings, RankSettings
-from ..common.settings.services import (
-    PairingSettings,
-    PeerSettings,
-    RouterSettings,
-    ServiceSettings,
-    TokenizerSettings,
-    WorkerServiceSettings,
-    WorkerSettings,
-)
+from ..common.settings.router import PeerSettings, RouterSettings
+from ..common.settings.shared import ServiceSettings
+from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
+from ..common.settings.worker import WorkerServiceSettings, WorkerSettings
 from .arguments import flags
 from .arguments.command_line import CommandLine, Parser, read_command_line
 from .check_settings import CheckSettings

@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from ..common.net.ports import is_loopback, join_address
-from ..common.settings.services import RouterSettings
+from ..common.settings.router import RouterSettings
 from ..protocol import report_pb2
 
 

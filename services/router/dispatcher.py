@@ -4,7 +4,7 @@ import math
 import time
 
 from ..common.errors import Failure, RequestError, unavailable
-from ..common.settings.services import RouterSettings
+from ..common.settings.router import RouterSettings
 from ..protocol import worker_pb2
 from .absences import Absences
 from .answer import Answer, Piece

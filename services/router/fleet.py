@@ -7,7 +7,7 @@ from ..common.lifecycle.reporter import Reporter
 from ..common.net.api_keys import peer_token
 from ..common.net.rpc import BEAT_SECONDS
 from ..common.net.tls import peer_identity
-from ..common.settings.services import PeerSettings, RouterSettings
+from ..common.settings.router import PeerSettings, RouterSettings
 from ..protocol import worker_pb2
 from .agreement import check_workers_agree, serves, tokenizers_differ
 from .answer import Answer, Piece

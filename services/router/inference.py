@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from ..common.errors import Failure, RequestError, unavailable
 from ..common.requests import limits
-from ..common.settings.services import RouterSettings
+from ..common.settings.router import RouterSettings
 from ..protocol import inference_pb2, tokenizer_pb2
 from .answer import Generation, Prompt
 from .checks import check_input, check_request

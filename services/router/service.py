@@ -19,7 +19,7 @@ from ..common.net.ports import cannot_listen, choose_grpc_port
 from ..common.net.tls import front_identity
 from ..common.net.tracing import Tracer
 from ..common.requests.limits import MAX_REQUEST_BYTES
-from ..common.settings.services import PeerSettings, RouterSettings
+from ..common.settings.router import PeerSettings, RouterSettings
 from .fleet import Fleet
 from .grpc_door import SERVICE, InferenceService, KeyCheck
 from .http.app import SECONDS_FOR_LAST_WRITES, make_runner

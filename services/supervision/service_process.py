@@ -19,7 +19,8 @@ from ..common.lifecycle import clearance, shutdown
 from ..common.lifecycle.heartbeat import heart
 from ..common.lifecycle.reporter import Reporter, write_report
 from ..common.lifecycle.shutdown import Ending
-from ..common.settings.services import RouterSettings, ServiceSettings
+from ..common.settings.router import RouterSettings
+from ..common.settings.shared import ServiceSettings
 from ..protocol import report_pb2
 from .child import on_parents_end
 from .keeper import keep

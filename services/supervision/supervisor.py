@@ -16,7 +16,9 @@ from ..cli.front_checks import check_router, check_tokenizer_flags
 from ..common.errors import Diagnosis, Problems
 from ..common.lifecycle.heartbeat import STARTING
 from ..common.settings.parallel import ParallelSettings
-from ..common.settings.services import PeerSettings, RouterSettings, TokenizerSettings, WorkerSettings
+from ..common.settings.router import PeerSettings, RouterSettings
+from ..common.settings.tokenizer import TokenizerSettings
+from ..common.settings.worker import WorkerSettings
 from ..protocol import report_pb2
 from .backoff import Backoff
 from .child import PROGRAM, SECONDS_TO_STOP, Child, Events

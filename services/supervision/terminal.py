@@ -3,7 +3,8 @@
 from ..cli.display import open_display
 from ..common.errors import Diagnosis
 from ..common.net.ports import join_address
-from ..common.settings.services import RouterSettings, ServiceSettings
+from ..common.settings.router import RouterSettings
+from ..common.settings.shared import ServiceSettings
 from ..protocol import report_pb2
 from .log_file import LogFile
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.errors import Diagnosis, RequestError
-from ..common.settings.services import TokenizerSettings
+from ..common.settings.tokenizer import TokenizerSettings
 from ..protocol import common_pb2, tokenizer_pb2
 from ..protocol.grammar_pb2 import ThinkingBudget
 from .grammars.checker import Draft

@@ -7,7 +7,7 @@ import jinja2
 
 from ..common.errors import Diagnosis, as_notice, brief
 from ..common.lifecycle.reporter import Reporter
-from ..common.settings.services import TokenizerSettings
+from ..common.settings.tokenizer import TokenizerSettings
 from ..common.sources import CONFIGS, ModelSource, open_source
 from .mistral import MistralTokenizer
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..common.errors import Diagnosis, as_notice, brief
 from ..common.lifecycle.reporter import Reporter
-from ..common.settings.services import TokenizerSettings
+from ..common.settings.tokenizer import TokenizerSettings
 from ..common.sources import CONFIGS, FolderSource, ModelSource, StoredFile, open_source
 from ..common.sources.remote_code import remote_class
 from . import mistral

@@ -9,7 +9,7 @@ from typing import Any, cast
 from ..common.errors import RequestError, quoted
 from ..common.requests.chats import starts_a_turn
 from ..common.requests.limits import MAX_TOKENIZE_TOKENS
-from ..common.settings.services import TokenizerSettings
+from ..common.settings.tokenizer import TokenizerSettings
 from ..protocol import common_pb2, inference_pb2
 from .images import NO_IMAGES, PromptImages
 from .json_text import load_object

@@ -17,7 +17,8 @@ from ..common.net.rpc import InternalServer
 from ..common.net.tracing import Span, Tracer
 from ..common.requests.limits import SHORT_PROMPT_BYTES
 from ..common.requests.pairing import source_of
-from ..common.settings.services import PairingSettings, ServiceSettings, TokenizerSettings
+from ..common.settings.shared import ServiceSettings
+from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.sources import open_source
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags

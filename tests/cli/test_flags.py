@@ -10,7 +10,7 @@ from tokenyard.cli.arguments import flags
 from tokenyard.cli.main import COMMANDS, main, parse
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.loader import LoaderOptions
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 
 ROOT = Path(__file__).parents[2]
 

@@ -20,7 +20,7 @@ from tokenyard.cli.arguments.vllm_flags import flags_of
 from tokenyard.cli.arguments.vllm_table import CHANGES_NOTHING, FOR_THE_ROUTER, FOREIGN, NOT_APPLIED, REFUSED, WORKS
 from tokenyard.cli.main import COMMANDS, parse
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.tokenizer.given_template import read_template
 from tokenyard.tokenizer.loading import load_tokenizer

@@ -21,7 +21,7 @@ from tests.support.servers import wait_for
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle.heartbeat import heart
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import hub_cache, open_source
 from tokenyard.worker.startup.description import describe
 

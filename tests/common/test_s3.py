@@ -13,7 +13,7 @@ from tests.support.saving import pickled_copy
 from tests.support.servers import free_port
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.loader import LoaderOptions
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_pinned, open_source
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.worker.startup.build_engine import load_model

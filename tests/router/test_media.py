@@ -12,7 +12,7 @@ import uvloop
 
 from tokenyard.common.errors import Diagnosis, Failure, RequestError
 from tokenyard.common.requests.limits import MAX_IMAGE_BYTES, MAX_REDIRECTS
-from tokenyard.common.settings.services import RouterSettings
+from tokenyard.common.settings.router import RouterSettings
 from tokenyard.protocol.common_pb2 import Message
 from tokenyard.router.media import images, web
 from tokenyard.router.media.addresses import is_public

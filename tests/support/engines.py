@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.backends.cpu import native
 from tokenyard.worker.engine.sequence import Sequence

@@ -6,7 +6,7 @@ from tests.emulator import nccl
 from tests.support.engines import SILENT
 from tests.support.programs import absent
 from tests.support.ranks import ROOT, run_group
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.worker.backends import choose_backend
 from tokenyard.worker.backends.dtypes import BFLOAT16
 

@@ -3,7 +3,7 @@
 import json
 
 from tokenyard.common.net.tracing import Tracer
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.common.sources import FolderSource
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, TokenizerInfo
 from tokenyard.tokenizer.images import load_images

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tests.support.engines import SILENT
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.units import ceil_div
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.backends.composite import Composite, PieceForm, Router

@@ -8,7 +8,7 @@ import types
 import llguidance
 import tokenizers
 
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, OpenAnswer
 from tokenyard.tokenizer.answer_rules import AnswerRules

@@ -17,7 +17,7 @@ from pathlib import Path
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.parallel import ParallelSettings
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol import group_pb2
 from tokenyard.worker.parallel.coordinator import Coordinator
 from tokenyard.worker.parallel.layout import Layout

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.engines import SILENT
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.backends import choose_backend
 from tokenyard.worker.backends.dtypes import FLOAT32, RawArray

@@ -11,7 +11,7 @@ from tests.support.checkpoints import edit_json
 from tests.support.engines import SILENT
 from tests.support.mistral_layout import TOKENIZERS
 from tokenyard.common.errors import Diagnosis, RequestError
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.tokenizer.answer_text import AnswerText

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.parsed_answers import MARKERS, closed, language, parse, tool
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.tokenizer_pb2 import Parsing
 from tokenyard.tokenizer.parsing.answer_parser import AnswerParser, Ending
 from tokenyard.tokenizer.parsing.formats import FORMATS

@@ -14,7 +14,7 @@ from tests.support.histories import ANY_HISTORY, HISTORIES, ODD_TOOLS, TOOLS, me
 from tests.support.mistral_layout import TOKENIZERS
 from tests.support.programs import clients
 from tokenyard.common.errors import RequestError
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.tokenizer.mistral import MistralPromptEncoder

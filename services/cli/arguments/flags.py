@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ...common.errors import Diagnosis, quoted
-from ...common.settings.services import Flag
+from ...common.settings.fields import Flag
 
 T = TypeVar("T")
 

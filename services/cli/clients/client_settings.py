@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ...common.settings.services import setting
+from ...common.settings.fields import setting
 from ...common.units import parse_count
 
 

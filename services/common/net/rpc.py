@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..lifecycle import shutdown
-from ..settings.services import ServiceSettings
+from ..settings.shared import ServiceSettings
 from .api_keys import ApiKeys, peer_token
 from .ports import cannot_listen, check_port, join_address
 from .tls import Identity, peer_identity

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..errors import Diagnosis
-from ..settings.services import RouterSettings, SharedSettings
+from ..settings.router import RouterSettings
+from ..settings.shared import SharedSettings
 
 
 @dataclass(frozen=True)

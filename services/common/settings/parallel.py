@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import Diagnosis, quoted
 from ..net.ports import is_loopback
 from ..units import parse_count
-from .services import parse_port, setting
+from .fields import setting
+from .parsers import parse_port
 
 DEFAULT_MASTER_PORT = 29501
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..lifecycle.reporter import Reporter
-from ..settings.services import HubSettings
+from ..settings.shared import HubSettings
 from .base import ModelSource, Pace, StoredFile, not_opened
 from .folder import FolderSource, LocalFile
 from .foreign import GGUF_MAGIC, gguf_refusal, is_gguf_name

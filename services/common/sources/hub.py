@@ -21,7 +21,7 @@ from tqdm import tqdm
 from ..errors import Diagnosis
 from ..lifecycle.heartbeat import heart
 from ..lifecycle.reporter import Reporter
-from ..settings.services import HubSettings
+from ..settings.shared import HubSettings
 from ..units import format_bytes
 from .base import StoredFile, not_opened
 from .folder import FolderSource, LocalFile

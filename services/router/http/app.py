@@ -21,7 +21,7 @@ from ...common.errors import RequestError
 from ...common.lifecycle.reporter import Reporter
 from ...common.net.api_keys import ApiKeys
 from ...common.requests.limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
-from ...common.settings.services import RouterSettings
+from ...common.settings.router import RouterSettings
 from ...protocol.inference_pb2 import DetokenizeRequest, GetModelInfoResponse
 from ..answer import Generation
 from ..inference import Inference

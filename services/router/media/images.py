@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...common.errors import Diagnosis, RequestError, quoted
 from ...common.requests.limits import MAX_FETCH_SECONDS, MAX_IMAGES, MAX_REQUEST_BYTES
-from ...common.settings.services import RouterSettings
+from ...common.settings.router import RouterSettings
 from ...protocol.common_pb2 import ContentPart, Message
 from .files import BadImage, check_size, read_data_url, read_file_url
 from .memory import Claim, Memory

@@ -4,7 +4,7 @@ import importlib
 import json
 from typing import Any
 
-from ...common.settings.services import TokenizerSettings
+from ...common.settings.tokenizer import TokenizerSettings
 from ...common.sources import ModelSource
 from .options import Options, bad_flag
 from .prompt import ImageSupport, PromptImages

@@ -8,7 +8,7 @@ from ...common.errors import Diagnosis
 from ...common.host import usable_cores
 from ...common.lifecycle.reporter import Reporter
 from ...common.packages import need
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ..engine.block_pool import BLOCK_SIZE
 from .cpu import native
 from .cuda import driver

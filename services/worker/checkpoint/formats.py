@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...common.errors import Diagnosis, quoted
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import refuse_foreign
 from ..models import standard_class_name

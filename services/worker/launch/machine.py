@@ -19,7 +19,7 @@ from ...common.lifecycle.heartbeat import SERVING, STARTING, heart
 from ...common.lifecycle.reporter import Reporter
 from ...common.net.ports import is_loopback, join_address
 from ...common.settings.parallel import ParallelSettings, RankSettings
-from ...common.settings.services import WorkerServiceSettings, WorkerSettings
+from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ...protocol import group_pb2, report_pb2
 from ...supervision.child import SECONDS_TO_STOP, Child, Events
 from ...supervision.postmortem import explain_exception

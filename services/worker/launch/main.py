@@ -3,7 +3,7 @@
 from ...common.errors import as_notice
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.parallel import ParallelSettings, refusal
-from ...common.settings.services import WorkerServiceSettings, WorkerSettings
+from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ..parallel.group import Group, LocalRank
 from ..serving.service import serve_model
 from ..startup.build_engine import LoadedModel, assemble

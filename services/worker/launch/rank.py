@@ -8,7 +8,7 @@ from ...common.lifecycle import shutdown
 from ...common.lifecycle.heartbeat import heart
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.parallel import ParallelSettings, RankSettings
-from ...common.settings.services import WorkerServiceSettings, WorkerSettings
+from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ...common.sources import open_pinned
 from ...protocol import group_pb2
 from ...supervision.child import SECONDS_TO_STOP

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...common.errors import Diagnosis, RequestError
 from ...common.requests.limits import check_sampling
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import FolderSource, ModelSource
 from ...protocol.common_pb2 import Sampling
 from .config import Config
@@ -19,13 +19,13 @@ _DEFAULTS = {"top_k": int, "max_new_tokens": int} | dict.fromkeys(
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenerationConfig:
     eos_ids: list[int] = field(default_factory=list)
     default_sampling: Sampling = field(default_factory=Sampling)
     max_new_tokens: int = 0  # No answer is longer. 0 for no limit.
 
 
-def read_generation(source: ModelSource, config: Config, vocab_size: int, settings: WorkerSettings) -> Generation:
+def read_generation(source: ModelSource, config: Config, vocab_size: int, settings: WorkerSettings) -> GenerationConfig:
     """As in vLLM, the model's own end tokens always count, and its own max_new_tokens is a default but no limit."""
     own = Config(source.read_json(_FILE) or {}, _FILE)
     choice = settings.generation_config
@@ -40,7 +40,7 @@ def read_generation(source: ModelSource, config: Config, vocab_size: int, settin
     defaults.MergeFrom(read_default_sampling(overrides))
     is_limit = chosen is not own or "max_new_tokens" in overrides.values
     eos_ids = read_eos_ids(vocab_size, config, own, chosen, overrides)
-    return Generation(eos_ids, defaults, defaults.max_tokens if is_limit else 0)
+    return GenerationConfig(eos_ids, defaults, defaults.max_tokens if is_limit else 0)
 
 
 def read_eos_ids(vocab_size: int, *configs: Config) -> list[int]:

@@ -11,7 +11,7 @@ from ...common.lifecycle.watchdog import watch
 from ...common.net.rpc import InternalServer
 from ...common.net.tracing import Tracer
 from ...common.requests.pairing import source_of
-from ...common.settings.services import WorkerServiceSettings
+from ...common.settings.worker import WorkerServiceSettings
 from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
 from ..startup.build_engine import LoadedModel
 from .frames import RouterStream

@@ -8,8 +8,8 @@ from typing import Any
 from ...common.errors import Diagnosis, quoted
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.parallel import ParallelSettings
-from ...common.settings.services import WorkerSettings
 from ...common.settings.speculation import refusal, unused_options
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ..native import NativeModel
 from ..startup.description import Description, describe

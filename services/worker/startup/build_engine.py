@@ -11,7 +11,7 @@ from typing import Any
 
 from ...common.errors import Diagnosis
 from ...common.lifecycle.reporter import Reporter
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ...common.units import format_bytes
 from ...protocol import inference_pb2, worker_pb2

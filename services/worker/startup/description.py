@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...common.errors import Diagnosis, Problems
 from ...common.settings.loader import LoaderOptions
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import ADAPTER_CONFIG, MERGE_THE_ADAPTER
 from ...common.sources.overrides import likely_slips
@@ -22,7 +22,7 @@ from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..models import FAMILIES
 from ..models import transformers as fallback
-from ..models.generation import Generation, read_generation
+from ..models.generation import GenerationConfig, read_generation
 from ..native import NativeModel, describe_native
 
 
@@ -30,7 +30,7 @@ from ..native import NativeModel, describe_native
 class Description:
     source: ModelSource
     model: Model
-    generation: Generation
+    generation: GenerationConfig
     config: FoundConfig
     settings: WorkerSettings
     notice: str  # What the user should hear once, if anything.
@@ -87,7 +87,7 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     if settings.hf_overrides:
         slips = likely_slips(source.read_json(config_name) or {}, json.loads(settings.hf_overrides))
         notice = " ".join(filter(None, (notice, *slips)))
-    generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or Generation()
+    generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or GenerationConfig()
     if not problems:
         found.raise_any()
     return Description(source, model, generation, found_config, settings, notice)

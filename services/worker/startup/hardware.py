@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...common import host
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ..backends import look_for_wanted_gpu
 from ..backends.cuda import driver
 from ..backends.cuda.packages import can_use_gpu

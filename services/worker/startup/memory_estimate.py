@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...common.errors import Diagnosis
 from ...common.settings.parallel import ParallelSettings
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.units import format_bytes
 from ..backends import block_sizer
 from ..backends.interface import Memory

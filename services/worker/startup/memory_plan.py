@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ...common import host
 from ...common.errors import Diagnosis, Problems
-from ...common.settings.services import WorkerSettings
 from ...common.settings.speculation import refusal as speculation_refusal
+from ...common.settings.worker import WorkerSettings
 from ...common.units import ceil_div, format_bytes
 from ..backends.interface import Memory
 from ..blueprint import Blueprint, Model, Place, Portion

@@ -7,7 +7,7 @@ from ...common.errors import Diagnosis, Problems
 from ...common.lifecycle.reporter import Reporter
 from ...common.packages import need
 from ...common.settings.parallel import ParallelSettings, refusal
-from ...common.settings.services import WorkerSettings
+from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ..backends import check_cpu_backend
 from ..backends.dtypes import DTYPES

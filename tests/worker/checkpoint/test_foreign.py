@@ -7,7 +7,7 @@ import pytest
 from tests.support.engines import SILENT, load
 from tests.support.saving import without_weights
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_source
 from tokenyard.worker.startup.description import describe
 

@@ -15,7 +15,7 @@ from tests.support.mistral_layout import TOKENIZERS, write_mistral
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import FolderSource
 from tokenyard.worker.checkpoint.formats import read_config
 

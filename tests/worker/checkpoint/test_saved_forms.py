@@ -27,7 +27,7 @@ from tests.support.scenarios import REQUESTS, only_alone
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.parallel import ParallelSettings
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.worker.startup.preflight import preflight
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
 from ....common.lifecycle.reporter import Reporter
-from ....common.settings.services import WorkerSettings
+from ....common.settings.worker import WorkerSettings
 from ..composite import PieceForm, random_rows
 from ..dtypes import FLOAT32, DType, RawArray
 from ..interface import CacheShape, Forward, Memory, StepLimits

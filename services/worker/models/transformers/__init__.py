@@ -7,7 +7,7 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from ....common.errors import Diagnosis, brief, quoted
-from ....common.settings.services import WorkerSettings
+from ....common.settings.worker import WorkerSettings
 from ....common.sources import ModelSource
 from ..config import Config
 from .refusals import WHERE

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from ....common.settings.parallel import ParallelSettings
-from ....common.settings.services import WorkerSettings
+from ....common.settings.worker import WorkerSettings
 from ....common.sources import ModelSource
 from ...backends.dtypes import DType
 from ...checkpoint.headers import StoredTensor

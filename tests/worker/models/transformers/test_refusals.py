@@ -13,7 +13,7 @@ from tests.support.engines import SILENT
 from tests.worker.models.transformers.remote_model import AUTO_MAP
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.parallel import ParallelSettings
-from tokenyard.common.settings.services import WorkerSettings
+from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_source
 from tokenyard.worker.startup.description import describe
 

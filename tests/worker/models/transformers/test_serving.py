@@ -7,7 +7,7 @@ import transformers
 from tests.support.checkpoints import TOKENS, edit_json
 from tests.support.engines import SILENT
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.settings.services import TokenizerSettings
+from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.tokenizer.loading import load_tokenizer
 
 OWN_TOKENIZER = {"AutoTokenizer": [None, "tokenization_heron.HeronTokenizer"]}
