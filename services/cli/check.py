@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..common.errors import Diagnosis, Problems
 from ..common.lifecycle.reporter import Reporter
-from ..common.net.ports import check_port
+from ..common.net.ports import check_port, rendezvous_address
 from ..common.net.tracing import Tracer
 from ..common.settings.parallel import ParallelSettings, refusal
 from ..common.settings.router import RouterSettings
@@ -55,7 +55,7 @@ def check(
     if not own.plan_for and not parallel.node_rank:
         check_router(router, problems)
         if parallel.ranks > 1:
-            problems.attempt(check_port, *parallel.meeting_place, "--master-port")
+            problems.attempt(check_port, *rendezvous_address(parallel), "--master-port")
     print_report(model, found, parallel, problems, notices, own.json)
     sys.exit(1 if problems.errors else 0)
 

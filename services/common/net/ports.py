@@ -4,6 +4,7 @@ import errno
 import socket
 
 from ..errors import Diagnosis
+from ..settings.parallel import DEFAULT_MASTER_PORT, ParallelSettings
 
 DEFAULT_GRPC_PORT = 50051
 
@@ -14,6 +15,14 @@ def join_address(host: str, port: int) -> str:
 
 def is_loopback(host: str) -> bool:
     return host.startswith("127.") or host in ("localhost", "::1")
+
+
+def rendezvous_address(parallel: ParallelSettings) -> tuple[str, int]:
+    """The host and port on which node 0 listens for the ranks. The settings must have been resolved."""
+    if parallel.nnodes == 1:
+        return "127.0.0.1", parallel.master_port or 0
+    host = parallel.master_addr or ""
+    return host if is_loopback(host) else "0.0.0.0", parallel.master_port or DEFAULT_MASTER_PORT
 
 
 def check_port(host: str, port: int, flag: str) -> None:

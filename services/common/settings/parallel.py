@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Diagnosis, quoted
-from ..net.ports import is_loopback
 from ..units import parse_count
 from .fields import setting
 from .parsers import parse_port
@@ -95,14 +94,6 @@ class ParallelSettings:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
-
-    @property
-    def meeting_place(self) -> tuple[str, int]:
-        """Once resolved: the host and the port on which machine 0 listens for the ranks."""
-        if self.nnodes == 1:
-            return "127.0.0.1", self.master_port or 0
-        host = self.master_addr or ""
-        return host if is_loopback(host) else "0.0.0.0", self.master_port or DEFAULT_MASTER_PORT
 
     def resolved(self) -> "ParallelSettings":
         """With the environment's defaults filled in. Refuses what contradicts itself, whatever the model."""

@@ -17,7 +17,7 @@ from ...common.errors import Diagnosis
 from ...common.lifecycle import clearance, shutdown
 from ...common.lifecycle.heartbeat import SERVING, STARTING, heart
 from ...common.lifecycle.reporter import Reporter
-from ...common.net.ports import is_loopback, join_address
+from ...common.net.ports import is_loopback, join_address, rendezvous_address
 from ...common.settings.parallel import ParallelSettings, RankSettings
 from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ...protocol import group_pb2, report_pb2
@@ -290,7 +290,7 @@ def _meet(
     layout: Layout, terms: dict[str, str], parallel: ParallelSettings, failure: Diagnosis | None = None
 ) -> tuple[Coordinator | None, ParallelSettings]:
     """On machine 0, start the coordinator. Return it, and settings that say where this machine finds it."""
-    host, port = parallel.meeting_place
+    host, port = rendezvous_address(parallel)
     if parallel.node_rank:
         return None, dataclasses.replace(parallel, master_port=port)
     repair = Repair(
