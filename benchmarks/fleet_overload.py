@@ -10,7 +10,7 @@ import time
 import aiohttp
 import uvloop
 
-from tokenyard.cli.clients.bench import percentiles
+from tokenyard.cli.commands.clients.bench import percentiles
 
 from .local_server import local_server
 

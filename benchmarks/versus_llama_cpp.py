@@ -16,8 +16,8 @@ from pathlib import Path
 
 import uvloop
 
-from tokenyard.cli.clients.bench import measure
-from tokenyard.cli.clients.client_settings import BenchSettings, TargetSettings
+from tokenyard.cli.commands.clients.bench import measure
+from tokenyard.cli.commands.clients.client_settings import BenchSettings, TargetSettings
 from tokenyard.common.host import usable_cores
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.worker import WorkerSettings

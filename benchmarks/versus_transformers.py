@@ -19,8 +19,8 @@ import psutil
 import uvloop
 
 from tests.support.servers import free_port
-from tokenyard.cli.clients.bench import measure
-from tokenyard.cli.clients.client_settings import BenchSettings, TargetSettings
+from tokenyard.cli.commands.clients.bench import measure
+from tokenyard.cli.commands.clients.client_settings import BenchSettings, TargetSettings
 from tokenyard.common.units import format_bytes
 
 from .table import Row, at_least, at_most

@@ -1,1 +1,1 @@
-"""The `tokenyard` command, and the supervisor behind `tokenyard serve`."""
+"""The `tokenyard` command: its arguments and its commands."""

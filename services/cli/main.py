@@ -20,10 +20,11 @@ from ..common.settings.router import PeerSettings, RouterSettings
 from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.settings.worker import WorkerServiceSettings, WorkerSettings
+from ..supervision.console.display import open_display
 from .arguments import flags
 from .arguments.command_line import CommandLine, Parser, read_command_line
-from .check_settings import CheckSettings
-from .clients.client_settings import (
+from .commands.check_settings import CheckSettings
+from .commands.clients.client_settings import (
     BenchSettings,
     ChatSettings,
     PromptSettings,
@@ -31,7 +32,6 @@ from .clients.client_settings import (
     StatusSettings,
     TargetSettings,
 )
-from .display import open_display
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ COMMANDS = {
     ),
     "check": Command(
         "Say whether `serve` would start with these flags, and what each rank would hold. It reads no weight.",
-        "cli.check:check",
+        "cli.commands.check:check",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings, CheckSettings),
         takes_model=True,
         like_vllm=True,
@@ -85,18 +85,22 @@ COMMANDS = {
         is_service=True,
     ),
     "chat": Command(
-        "Chat with a running server.", "cli.clients.talk:chat", (TargetSettings, PromptSettings, ChatSettings)
+        "Chat with a running server.", "cli.commands.clients.talk:chat", (TargetSettings, PromptSettings, ChatSettings)
     ),
     "complete": Command(
-        "Have a running server continue a text.", "cli.clients.talk:complete", (TargetSettings, PromptSettings)
+        "Have a running server continue a text.", "cli.commands.clients.talk:complete", (TargetSettings, PromptSettings)
     ),
     "status": Command(
-        "Show a router's workers, load and cache.", "cli.clients.status:status", (ServerSettings, StatusSettings)
+        "Show a router's workers, load and cache.",
+        "cli.commands.clients.status:status",
+        (ServerSettings, StatusSettings),
     ),
     "bench": Command(
-        "Measure a server's throughput and latency.", "cli.clients.bench:bench", (TargetSettings, BenchSettings)
+        "Measure a server's throughput and latency.",
+        "cli.commands.clients.bench:bench",
+        (TargetSettings, BenchSettings),
     ),
-    "env": Command("Print what a bug report needs, without secrets.", "cli.environment:print_environment", ()),
+    "env": Command("Print what a bug report needs, without secrets.", "cli.commands.env:print_environment", ()),
 }
 
 
@@ -153,7 +157,7 @@ def _run(arguments: list[str]) -> None:
             _start(name, command, arguments[1:])
     except Diagnosis as diagnosis:
         if name == "check":
-            from .check_report import report_only
+            from .commands.check_report import report_only
 
             report_only(diagnosis, as_json="--json" in arguments)
         raise
@@ -168,8 +172,8 @@ def _explaining(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         from ..common.lifecycle.reporter import Reporter
-        from ..supervision.log_file import LogFile
-        from ..supervision.postmortem import explain_exception
+        from ..supervision.children.postmortem import explain_exception
+        from ..supervision.console.log_file import LogFile
 
         log = LogFile()
         reporter = Reporter(lambda report: log.add(name, report.transcript))

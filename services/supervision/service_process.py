@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from ..cli.log_writer import unblock_stderr
 from ..common.errors import Diagnosis
 from ..common.lifecycle import clearance, shutdown
 from ..common.lifecycle.heartbeat import heart
@@ -22,10 +21,11 @@ from ..common.lifecycle.shutdown import Ending
 from ..common.settings.router import RouterSettings
 from ..common.settings.shared import ServiceSettings
 from ..protocol import report_pb2
-from .child import on_parents_end
-from .keeper import keep
-from .postmortem import explain_exception
-from .terminal import Terminal
+from .children.child import on_parents_end
+from .children.postmortem import explain_exception
+from .console.log_writer import unblock_stderr
+from .console.service_console import Terminal
+from .worker_supervisor import keep
 
 _SECONDS_BETWEEN_LOOKS = 0.25  # The kernel may hand a signal to another thread, which would not wake the main one.
 

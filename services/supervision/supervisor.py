@@ -11,8 +11,7 @@ import time
 from collections.abc import Callable
 
 from ..cli.arguments.flags import to_arguments
-from ..cli.display import Display, open_display
-from ..cli.front_checks import check_router, check_tokenizer_flags
+from ..cli.commands.serve_checks import check_router, check_tokenizer_flags
 from ..common.errors import Diagnosis, Problems
 from ..common.lifecycle.heartbeat import STARTING
 from ..common.settings.parallel import ParallelSettings
@@ -20,10 +19,11 @@ from ..common.settings.router import PeerSettings, RouterSettings
 from ..common.settings.tokenizer import TokenizerSettings
 from ..common.settings.worker import WorkerSettings
 from ..protocol import report_pb2
-from .backoff import Backoff
-from .child import PROGRAM, SECONDS_TO_STOP, Child, Events
-from .log_file import LogFile
-from .vigil import too_slow
+from .children.backoff import Backoff
+from .children.child import PROGRAM, SECONDS_TO_STOP, Child, Events
+from .children.monitor import too_slow
+from .console.display import Display, open_display
+from .console.log_file import LogFile
 
 _SECONDS_FOR_OTHER_CHECKS = 20  # They take a few, unless a download is slow.
 _SECONDS_BETWEEN_LOOKS = 0.1  # The kernel may hand a signal to another thread, which would not wake this one.

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from tests.support.servers import free_port
-from tokenyard.cli.clients.bench import percentiles, token_gaps
-from tokenyard.cli.clients.client_settings import PromptSettings, TargetSettings
-from tokenyard.cli.clients.talk import complete
+from tokenyard.cli.commands.clients.bench import percentiles, token_gaps
+from tokenyard.cli.commands.clients.client_settings import PromptSettings, TargetSettings
+from tokenyard.cli.commands.clients.talk import complete
 
 
 @pytest.fixture(params=["http", "grpc"])

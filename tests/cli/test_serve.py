@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.programs import need
 from tests.support.servers import has_ended, only_diagnosis, wait_for
-from tokenyard.supervision.backoff import Backoff
+from tokenyard.supervision.children.backoff import Backoff
 
 
 def test_the_request_that_it_prints_works_when_pasted(smol_server):

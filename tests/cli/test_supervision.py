@@ -11,9 +11,9 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle import shutdown
 from tokenyard.common.lifecycle.watchdog import watch_loop
 from tokenyard.protocol.report_pb2 import Heartbeat
-from tokenyard.supervision import postmortem
-from tokenyard.supervision.log_file import LogFile
-from tokenyard.supervision.vigil import Usage, Vigil
+from tokenyard.supervision.children import postmortem
+from tokenyard.supervision.children.monitor import Usage, Vigil
+from tokenyard.supervision.console.log_file import LogFile
 
 
 def seconds_until_hung(beat=None, usage=lambda second: Usage(), is_ready=False, may_wait=False):

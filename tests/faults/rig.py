@@ -16,12 +16,12 @@ FORKER = "tokenyard.worker.launch.forker"
 POINTS = {
     ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
     ("rank 1", "probing the links"): "worker.parallel.communicator:Communicator.try_out",
-    ("rank 1", "loading the weights"): "common.reporter:Reporter.progress",
+    ("rank 1", "loading the weights"): "common.lifecycle.reporter:Reporter.progress",
     ("rank 1", "serving"): "worker.backends.cpu.recording:Recording.feed",
-    ("worker", "loading the weights"): "common.reporter:Reporter.progress",
+    ("worker", "loading the weights"): "common.lifecycle.reporter:Reporter.progress",
     ("worker", "serving"): "worker.backends.cpu.recording:Recording.feed",
-    ("tokenizer", "starting"): "common.reporter:Reporter.listening",
-    ("router", "starting"): "common.reporter:Reporter.listening",
+    ("tokenizer", "starting"): "common.lifecycle.reporter:Reporter.listening",
+    ("router", "starting"): "common.lifecycle.reporter:Reporter.listening",
     ("forker", "starting"): "supervision.service_process:enable_stack_dumps",
 }
 
@@ -91,8 +91,9 @@ def send_signal(process, number):
 def install():
     if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
         return
-    from tokenyard.supervision import postmortem, vigil
-    from tokenyard.worker.parallel import watch
+    from tokenyard.supervision.children import monitor as vigil
+    from tokenyard.supervision.children import postmortem
+    from tokenyard.worker.parallel.membership import failure_attribution as watch
 
     vigil._PATIENCE_AT_START = watch._PATIENCE_AT_START = watch._PATIENCE_IN_THE_PROBE = 2
     if folder := os.environ.get("RIG_CGROUPS"):

@@ -12,8 +12,8 @@ import pytest
 from tests.support.checkpoints import EOS, RAGGED
 from tests.support.programs import need
 from tests.support.servers import Processes
-from tokenyard.cli.clients.client_settings import TargetSettings
-from tokenyard.cli.clients.connections import connect
+from tokenyard.cli.commands.clients.client_settings import TargetSettings
+from tokenyard.cli.commands.clients.connections import connect
 from tokenyard.protocol import inference_pb2 as api
 
 WHY = "needs a tokenizer, and this server runs with --skip-tokenizer-init"

@@ -19,11 +19,11 @@ from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.parallel import ParallelSettings
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol import group_pb2
-from tokenyard.worker.parallel.coordinator import Coordinator
 from tokenyard.worker.parallel.layout import Layout
-from tokenyard.worker.parallel.member import Member
+from tokenyard.worker.parallel.membership.coordinator import Coordinator
+from tokenyard.worker.parallel.membership.failure_attribution import Patience, Watch
+from tokenyard.worker.parallel.membership.member import Member
 from tokenyard.worker.parallel.vitals import IDLE, PeerLost
-from tokenyard.worker.parallel.watch import Patience, Watch
 
 ROOT = Path(__file__).parents[2]
 PR_SET_PDEATHSIG = 1

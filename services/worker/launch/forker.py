@@ -22,8 +22,8 @@ from typing import NoReturn
 from ...cli.main import main
 from ...common.lifecycle.reporter import Reporter, write_report
 from ...protocol import report_pb2
-from ...supervision.child import Child, Events, Streams, on_parents_end, spawn
-from ...supervision.postmortem import explain_exception
+from ...supervision.children.child import Child, Events, Streams, on_parents_end, spawn
+from ...supervision.children.postmortem import explain_exception
 from ...supervision.service_process import enable_stack_dumps
 
 CAN_FORK = sys.platform == "linux"  # macOS's system libraries do not survive it.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from ...protocol import report_pb2
-from ...supervision.child import Child, Events, Launch, spawn
+from ...supervision.children.child import Child, Events, Launch, spawn
 from ..parallel.layout import Layout
 from . import forker
 

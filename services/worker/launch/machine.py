@@ -21,14 +21,14 @@ from ...common.net.ports import is_loopback, join_address, rendezvous_address
 from ...common.settings.parallel import ParallelSettings, RankSettings
 from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ...protocol import group_pb2, report_pb2
-from ...supervision.child import SECONDS_TO_STOP, Child, Events
-from ...supervision.postmortem import explain_exception
-from ..parallel.coordinator import Coordinator
+from ...supervision.children.child import SECONDS_TO_STOP, Child, Events
+from ...supervision.children.postmortem import explain_exception
 from ..parallel.layout import Layout
-from ..parallel.member import Member, folder_key
-from ..parallel.repair import Repair, notebook_for, variables_set_by_user
+from ..parallel.membership.coordinator import Coordinator
+from ..parallel.membership.failure_attribution import Patience, Watch, lost
+from ..parallel.membership.member import Member, folder_key
+from ..parallel.membership.nccl_repair import Repair, notebook_for, variables_set_by_user
 from ..parallel.vitals import IDLE, PULSE_SECONDS, PeerLost
-from ..parallel.watch import Patience, Watch, lost
 from ..startup.description import Description
 from .local_ranks import LocalRanks
 

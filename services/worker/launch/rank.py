@@ -11,10 +11,10 @@ from ...common.settings.parallel import ParallelSettings, RankSettings
 from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ...common.sources import open_pinned
 from ...protocol import group_pb2
-from ...supervision.child import SECONDS_TO_STOP
-from ..parallel.member import folder_key
+from ...supervision.children.child import SECONDS_TO_STOP
+from ..parallel.membership.member import folder_key
+from ..parallel.membership.nccl_repair import variables_set_by_user
 from ..parallel.rank_group import RankGroup
-from ..parallel.repair import variables_set_by_user
 from ..parallel.vitals import PeerLost
 from ..serving.service import serve_model
 from ..startup.build_engine import LoadedModel, load_model

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...common.units import ceil_div, round_up
 from ..backends.interface import Backend
-from .collectives import Collectives, Muted
+from .collectives.interface import Collectives, Muted
 from .layout import split_width
 from .vitals import PeerLost, Vitals
 

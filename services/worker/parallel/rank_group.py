@@ -18,14 +18,14 @@ from ..backends.cpu.backend import CpuBackend
 from ..backends.cuda.backend import CudaBackend
 from ..backends.interface import Backend, Role
 from ..engine.step import Runner
-from .collectives import Collectives, Muted
+from .collectives.interface import Collectives, Muted
+from .collectives.nccl import NcclCollectives, mapped_library, open_nccl
+from .collectives.torch_distributed import TorchWorld
 from .communicator import Communicator
 from .group import Group, LocalRank
 from .layout import Layout, given_partition
-from .member import Member
-from .nccl import NcclCollectives, mapped_library, open_nccl
+from .membership.member import Member
 from .steps import Leader, Wire, follow
-from .torch_collectives import TorchWorld
 from .vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, PeerLost
 
 _GREETING_BYTES = 32

@@ -7,8 +7,8 @@ import pytest
 from tokenyard.common.errors import Diagnosis
 from tokenyard.protocol.group_pb2 import PROBE_PASSED, Word
 from tokenyard.worker.parallel.layout import Layout
-from tokenyard.worker.parallel.repair import SWITCHES, Repair, notebook_for, variables_set_by_user
-from tokenyard.worker.parallel.watch import Patience, Watch, Who
+from tokenyard.worker.parallel.membership.failure_attribution import Patience, Watch, Who
+from tokenyard.worker.parallel.membership.nccl_repair import SWITCHES, Repair, notebook_for, variables_set_by_user
 
 NAMES = [each.variable for each in SWITCHES]
 FAULT = Diagnosis("it broke", where="", because="", fix="")

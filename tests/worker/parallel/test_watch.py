@@ -5,8 +5,8 @@ import pytest
 from tokenyard.common.errors import Diagnosis
 from tokenyard.protocol.group_pb2 import Pulse, Word
 from tokenyard.worker.parallel.layout import Layout
+from tokenyard.worker.parallel.membership.failure_attribution import Patience, Watch, Who
 from tokenyard.worker.parallel.vitals import CONNECTING, IDLE, PULSE_SECONDS, SERVING, WAITING, WORKING
-from tokenyard.worker.parallel.watch import Patience, Watch, Who
 
 MACHINES, RANKS = [Who("machine", n) for n in range(2)], [Who("rank", n) for n in range(4)]
 

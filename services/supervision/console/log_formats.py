@@ -4,7 +4,7 @@ import datetime
 import json
 import logging
 
-from ..common.errors import printable
+from ...common.errors import printable
 
 
 class TextFormatter(logging.Formatter):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..protocol import report_pb2
+from ...protocol import report_pb2
 
 _PATIENCE_AT_START = 5
 # How long a process may compute with nothing to show for it. A native call can keep its heart from beating.

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from ...common.errors import Diagnosis
-from ...common.net.ports import cannot_listen, check_port, join_address
-from ...protocol import group_pb2, group_pb2_grpc
-from .vitals import PULSE_SECONDS
-from .watch import Watch, Who
+from ....common.errors import Diagnosis
+from ....common.net.ports import cannot_listen, check_port, join_address
+from ....protocol import group_pb2, group_pb2_grpc
+from ..vitals import PULSE_SECONDS
+from .failure_attribution import Watch, Who
 
 _SECONDS_TO_TELL_ALL = 4 * PULSE_SECONDS
 

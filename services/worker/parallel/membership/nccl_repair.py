@@ -14,8 +14,8 @@ from typing import NamedTuple
 import psutil
 import xxhash
 
-from ...common.errors import Diagnosis
-from .layout import Layout
+from ....common.errors import Diagnosis
+from ..layout import Layout
 
 
 class Switch(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from ...protocol import group_pb2, group_pb2_grpc
-from .vitals import PULSE_SECONDS, PeerLost, Vitals
+from ....protocol import group_pb2, group_pb2_grpc
+from ..vitals import PULSE_SECONDS, PeerLost, Vitals
 
 _FOLDER = "folder/"
 _OPTIONS = [

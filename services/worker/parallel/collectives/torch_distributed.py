@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 from torch import Tensor, distributed
 
-from ...common.errors import brief
-from .collectives import Collectives, Transfers
-from .member import Member
-from .vitals import PeerLost, Vitals
+from ....common.errors import brief
+from ..membership.member import Member
+from ..vitals import PeerLost, Vitals
+from .interface import Collectives, Transfers
 
 _NEVER = datetime.timedelta(days=365)  # The group's watch has the deadlines, and knows whom to blame.
 

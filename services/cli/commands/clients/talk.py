@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from ...common.errors import Diagnosis, encodable
+from ....common.errors import Diagnosis, encodable
 from .client_settings import ChatSettings, PromptSettings, TargetSettings
 from .connections import Prompt, connect
 

@@ -9,10 +9,10 @@ import logging
 import sys
 from typing import TYPE_CHECKING, TextIO, cast
 
-from ..common.errors import Diagnosis, printable
-from ..common.settings.router import RouterSettings
-from ..common.units import format_bytes
-from ..protocol import report_pb2
+from ...common.errors import Diagnosis, printable
+from ...common.settings.router import RouterSettings
+from ...common.units import format_bytes
+from ...protocol import report_pb2
 from .log_formats import JsonFormatter, TextFormatter
 from .log_writer import LogWriter
 from .ready_message import ready_message

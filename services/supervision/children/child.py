@@ -15,12 +15,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..common.errors import Diagnosis
-from ..common.lifecycle.heartbeat import SERVING, STARTING
-from ..common.lifecycle.reporter import read_reports
-from ..protocol import report_pb2
+from ...common.errors import Diagnosis
+from ...common.lifecycle.heartbeat import SERVING, STARTING
+from ...common.lifecycle.reporter import read_reports
+from ...protocol import report_pb2
 from . import postmortem
-from .vigil import Vigil
+from .monitor import Vigil
 
 # -P keeps the current folder, which may be a model's, off the import path.
 PROGRAM = (sys.executable, "-P", "-m", "tokenyard")

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..common.errors import Diagnosis, Problems, describe_problem, printable
-from ..common.settings.parallel import ParallelSettings
-from ..common.units import format_bytes
+from ...common.errors import Diagnosis, Problems, describe_problem, printable
+from ...common.settings.parallel import ParallelSettings
+from ...common.units import format_bytes
 
 if TYPE_CHECKING:
-    from ..worker.startup.preflight import Findings
+    from ...worker.startup.preflight import Findings
 
 Json = dict[str, Any]
 _SIZES = {"weights": "weight_bytes", "KV cache": "kv_cache_bytes", "other": "other_bytes", "total": "total_bytes"}

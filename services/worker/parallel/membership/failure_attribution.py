@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...common.errors import Diagnosis, quoted
-from ...protocol import group_pb2
-from .layout import Layout
-from .repair import Repair
-from .vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, STARTING, WAITING, WORKING
+from ....common.errors import Diagnosis, quoted
+from ....protocol import group_pb2
+from ..layout import Layout
+from ..vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, STARTING, WAITING, WORKING
+from .nccl_repair import Repair
 
 _SECONDS_FOR_A_FIRST_CAUSE = 2
 _PATIENCE_AT_START, _PATIENCE_IN_THE_PROBE = 5, 6  # As multiples of that while serving.

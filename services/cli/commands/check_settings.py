@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..common.settings.fields import setting
+from ...common.settings.fields import setting
 
 _MOST_GPUS = 1024
 

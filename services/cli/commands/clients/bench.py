@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 
 import uvloop
 
-from ...common.errors import Diagnosis, printable
+from ....common.errors import Diagnosis, printable
 from .client_settings import BenchSettings, TargetSettings
 from .connections import Connection, Prompt, connect
 

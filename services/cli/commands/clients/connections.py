@@ -12,10 +12,10 @@ import grpc
 import msgspec
 from google.protobuf import json_format
 
-from ...client import AsyncClient, ClientError
-from ...common.errors import Diagnosis, brief
-from ...common.net.tls import read_authorities
-from ...protocol import inference_pb2
+from ....client import AsyncClient, ClientError
+from ....common.errors import Diagnosis, brief
+from ....common.net.tls import read_authorities
+from ....protocol import inference_pb2
 from .client_settings import ServerSettings, TargetSettings
 
 Prompt = str | list[int] | list[dict[str, str]]  # A text, token ids, or messages.

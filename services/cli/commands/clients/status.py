@@ -12,8 +12,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ...common.errors import Diagnosis, printable
-from ...protocol.inference_pb2 import GetStatusResponse, ModelStatus, PeerStatus
+from ....common.errors import Diagnosis, printable
+from ....protocol.inference_pb2 import GetStatusResponse, ModelStatus, PeerStatus
 from .client_settings import ServerSettings, StatusSettings
 from .connections import Connection, open_connection
 

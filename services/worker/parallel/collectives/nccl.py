@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...common.errors import Diagnosis, brief
-from .collectives import Collectives, Transfers
-from .member import Member
-from .vitals import PeerLost
+from ....common.errors import Diagnosis, brief
+from ..membership.member import Member
+from ..vitals import PeerLost
+from .interface import Collectives, Transfers
 
 
 def open_nccl() -> Any:

@@ -1,11 +1,11 @@
 """Shows the reports of a service that runs alone."""
 
-from ..cli.display import open_display
-from ..common.errors import Diagnosis
-from ..common.net.ports import join_address
-from ..common.settings.router import RouterSettings
-from ..common.settings.shared import ServiceSettings
-from ..protocol import report_pb2
+from ...common.errors import Diagnosis
+from ...common.net.ports import join_address
+from ...common.settings.router import RouterSettings
+from ...common.settings.shared import ServiceSettings
+from ...protocol import report_pb2
+from .display import open_display
 from .log_file import LogFile
 
 

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import IO
 
-from ..common.errors import Diagnosis, printable
+from ...common.errors import Diagnosis, printable
 
 _MOST_BYTES = 1 << 20
 

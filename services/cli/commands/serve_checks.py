@@ -1,13 +1,13 @@
 """The checks of what `serve` has besides its worker. They need no model."""
 
-from ..common.errors import Problems
-from ..common.net.ports import choose_grpc_port
-from ..common.net.tls import front_identity, peer_identity
-from ..common.settings.router import RouterSettings
-from ..common.settings.shared import HubSettings
-from ..common.settings.tokenizer import TokenizerSettings
-from .arguments.flags import declared
-from .arguments.vllm_flags import changes_nothing
+from ...common.errors import Problems
+from ...common.net.ports import choose_grpc_port
+from ...common.net.tls import front_identity, peer_identity
+from ...common.settings.router import RouterSettings
+from ...common.settings.shared import HubSettings
+from ...common.settings.tokenizer import TokenizerSettings
+from ..arguments.flags import declared
+from ..arguments.vllm_flags import changes_nothing
 
 
 def check_router(router: RouterSettings, problems: Problems) -> None:
@@ -16,8 +16,8 @@ def check_router(router: RouterSettings, problems: Problems) -> None:
     problems.attempt(front_identity, router)
     problems.attempt(peer_identity, router)
     if router.allowed_media_domains or router.allowed_local_media_path:
-        from ..router.media.images import Images  # aiohttp is slow to import.
-        from ..router.media.memory import Memory
+        from ...router.media.images import Images  # aiohttp is slow to import.
+        from ...router.media.memory import Memory
 
         problems.attempt(Images, router, Memory(0))
 

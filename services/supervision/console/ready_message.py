@@ -7,9 +7,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ..common.net.ports import is_loopback, join_address
-from ..common.settings.router import RouterSettings
-from ..protocol import report_pb2
+from ...common.net.ports import is_loopback, join_address
+from ...common.settings.router import RouterSettings
+from ...protocol import report_pb2
 
 
 def ready_message(

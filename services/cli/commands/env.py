@@ -9,12 +9,12 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import __version__
-from ..common import host
-from ..common.errors import printable
-from ..common.units import format_bytes
-from ..worker.backends.cpu import native
-from ..worker.backends.cuda import driver, packages
+from ... import __version__
+from ...common import host
+from ...common.errors import printable
+from ...common.units import format_bytes
+from ...worker.backends.cpu import native
+from ...worker.backends.cuda import driver, packages
 
 _PACKAGES = re.compile(
     r"torch|transformers|tokenizers|mistral-common|huggingface-hub|llguidance|numpy|pillow|grpcio|protobuf|aiohttp|"

@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..common.errors import Diagnosis, brief
-from ..common.host import CGROUPS, total_memory
-from ..common.lifecycle.reporter import Reporter
-from ..common.packages import explain_import
-from ..common.units import format_bytes
+from ...common.errors import Diagnosis, brief
+from ...common.host import CGROUPS, total_memory
+from ...common.lifecycle.reporter import Reporter
+from ...common.packages import explain_import
+from ...common.units import format_bytes
 
 _MOST_FRAMES, _MOST_LAST_WORDS, _MOST_COLUMNS = 5, 3, 200
 # What faulthandler prints.
@@ -19,7 +19,9 @@ _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FATAL = "Fatal Python error"
 _OF_A_DUMP = re.compile(rf"{_THREAD.pattern}|{_FRAME.pattern}|{_FATAL}|Extension modules|Traceback|  <no Python|\s*$")
-_SCAFFOLDING = re.compile(r"^<frozen |/(threading|contextlib|cli/(main|service_process|keeper))\.py$")
+_SCAFFOLDING = re.compile(
+    r"^<frozen |/(threading|contextlib|cli/main|service_process|worker_supervisor)\.py$"
+)
 
 Frame = tuple[str, int, str]  # A file, a line and a function.
 

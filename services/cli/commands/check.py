@@ -5,22 +5,22 @@ import queue
 import sys
 from collections.abc import Iterator
 
-from ..common.errors import Diagnosis, Problems
-from ..common.lifecycle.reporter import Reporter
-from ..common.net.ports import check_port, rendezvous_address
-from ..common.net.tracing import Tracer
-from ..common.settings.parallel import ParallelSettings, refusal
-from ..common.settings.router import RouterSettings
-from ..common.settings.tokenizer import TokenizerSettings
-from ..common.settings.worker import WorkerSettings
-from ..protocol import report_pb2
-from ..supervision.child import Child, Events
-from ..worker.startup.hardware import Hardware, imagine_hardware
-from ..worker.startup.preflight import preflight
-from .arguments.flags import to_arguments
+from ...common.errors import Diagnosis, Problems
+from ...common.lifecycle.reporter import Reporter
+from ...common.net.ports import check_port, rendezvous_address
+from ...common.net.tracing import Tracer
+from ...common.settings.parallel import ParallelSettings, refusal
+from ...common.settings.router import RouterSettings
+from ...common.settings.tokenizer import TokenizerSettings
+from ...common.settings.worker import WorkerSettings
+from ...protocol import report_pb2
+from ...supervision.children.child import Child, Events
+from ...worker.startup.hardware import Hardware, imagine_hardware
+from ...worker.startup.preflight import preflight
+from ..arguments.flags import to_arguments
 from .check_report import print_report
 from .check_settings import CheckSettings, gpu_sizes
-from .front_checks import check_router, check_tokenizer_flags
+from .serve_checks import check_router, check_tokenizer_flags
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ...common.settings.fields import setting
-from ...common.units import parse_count
+from ....common.settings.fields import setting
+from ....common.units import parse_count
 
 
 def _parse_url(text: str) -> str:

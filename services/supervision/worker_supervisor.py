@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ..protocol import report_pb2
-from .child import Child, Events, Streams
-from .terminal import Terminal
+from .children.child import Child, Events, Streams
+from .console.service_console import Terminal
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
