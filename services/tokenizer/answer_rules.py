@@ -14,14 +14,14 @@ from .grammars.lark import Lark, literal
 from .grammars.loosening import Leniency
 from .grammars.simplifier import simplify
 from .grammars.structured import FIELD, structured_grammar
-from .json_text import dump, load_object
-from .mistral import MistralTokenizer
+from .loading.mistral import MistralTokenizer
+from .loading.vocabulary import Vocabulary
+from .messages.json_text import dump, load_object
+from .messages.turns import allows_several_calls, text_of, tool_choice
 from .parsing.answer_parser import markers_of
 from .parsing.formats import FORMATS, CallFormat
 from .parsing.formats.base import Function, Inexpressible
 from .parsing.reasoning import GAP, REASONING_PARSERS
-from .turns import allows_several_calls, text_of, tool_choice
-from .vocabulary import Vocabulary
 
 _PROMPT_END_TOKENS = 16  # Room for a marker and some whitespace, at a byte a token.
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -22,16 +22,17 @@ from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.sources import open_source
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
-from .answer_text import AnswerText, Stops
-from .checks import check_tokenizer
-from .fingerprint import fingerprint, with_settings
+from .detokenizing.answer_text import AnswerText, Stops
 from .grammars.checker import Draft, GrammarChecker
 from .images import ImageSupport, load_images
 from .loading import block_torch, load_tokenizer, open_tokenizer_source
-from .mistral import MistralPromptEncoder, MistralTokenizer
+from .loading.checks import check_tokenizer
+from .loading.fingerprint import fingerprint, with_settings
+from .loading.mistral import MistralTokenizer
+from .loading.vocabulary import Vocabulary
 from .parsing.answer_parser import AnswerParser, Ending
-from .prompts import PromptEncoder
-from .vocabulary import Vocabulary
+from .prompts.encoder import PromptEncoder
+from .prompts.mistral_encoder import MistralPromptEncoder
 
 _SHORT_PROMPTS_AT_ONCE = 4
 _IMAGE_PROMPTS_AT_ONCE = 2

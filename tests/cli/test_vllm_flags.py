@@ -22,8 +22,8 @@ from tokenyard.cli.main import COMMANDS, parse
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.common_pb2 import Sampling
-from tokenyard.tokenizer.given_template import read_template
 from tokenyard.tokenizer.loading import load_tokenizer
+from tokenyard.tokenizer.loading.given_template import read_template
 
 ROOT = Path(__file__).parents[2]
 SAVED_AS = {

@@ -12,10 +12,10 @@ from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, OpenAnswer
 from tokenyard.tokenizer.answer_rules import AnswerRules
-from tokenyard.tokenizer.answer_text import AnswerText
+from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
 from tokenyard.tokenizer.grammars.checker import GrammarChecker
+from tokenyard.tokenizer.loading.vocabulary import Vocabulary
 from tokenyard.tokenizer.parsing.answer_parser import AnswerParser, Ending
-from tokenyard.tokenizer.vocabulary import Vocabulary
 
 MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>"),

@@ -42,7 +42,7 @@ def rig_worker():
 
 
 def rig_tokenizer():
-    from tokenyard.tokenizer.prompts import PromptEncoder
+    from tokenyard.tokenizer.prompts.encoder import PromptEncoder
 
     encode = PromptEncoder.encode
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ...common.errors import Diagnosis, Problems, encodable, quoted
 from . import flags
-from .spellings import normalize
+from .aliases import normalize
 from .vllm_flags import add_foreign_flags, apply_text_only, foreign_flags, judge
 
 _WHERE = "reading the command line"

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from ...common.errors import Diagnosis, brief, quoted
-from ...tokenizer.given_template import decode_text
+from ...tokenizer.loading.given_template import decode_text
 from .vllm_table import RENAMED
 
 _MOST_BYTES = 1 << 20

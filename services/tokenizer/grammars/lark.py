@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..json_text import dump
+from ..messages.json_text import dump
 from .loosening import Leniency
 
 # Enough for JSON on one line or indented. Without a bound, a small model may write whitespace for ever.

@@ -2,7 +2,7 @@
 
 from ...common.errors import RequestError
 from ...protocol.common_pb2 import StructuredOutput
-from ..json_text import load_object
+from ..messages.json_text import load_object
 from .lark import USERS_GRAMMAR, Lark, literal
 from .loosening import Leniency
 from .simplifier import simplify

@@ -6,7 +6,7 @@ llguidance does the same, but does not look through a `$ref`, and pydantic puts 
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from ..json_text import kind_of_value
+from ..messages.json_text import kind_of_value
 from .keywords import Schema, kinds_of, names_in, typed, values_of
 
 # The branch that `nullable` adds. Its author means null to be valid, however many branches allow it.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ...common.errors import RequestError
 from ...protocol.common_pb2 import Message
 from ...protocol.image_pb2 import Image, ImagePlace
-from ..turns import prompt_order
+from ..messages.turns import prompt_order
 from .cache import ImageCache
 from .family import Family, Size
 

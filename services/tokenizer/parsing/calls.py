@@ -5,7 +5,7 @@ import string
 from collections.abc import Callable
 
 from ...protocol import common_pb2, tokenizer_pb2
-from ..json_text import kind_of
+from ..messages.json_text import kind_of
 from .reader import Malformed, Reader, Reading
 
 _ID_CHARACTERS = string.ascii_letters + string.digits

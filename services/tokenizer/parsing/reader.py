@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
-from ..json_text import escape_controls, escape_controls_in_string
+from ..messages.json_text import escape_controls, escape_controls_in_string
 
 _T = TypeVar("_T")
 # It yields when it needs more text.

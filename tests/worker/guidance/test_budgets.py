@@ -11,7 +11,7 @@ from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.tokenizer.grammars.checker import Draft, GrammarChecker
 from tokenyard.tokenizer.grammars.lark import Lark
 from tokenyard.tokenizer.grammars.loosening import Leniency
-from tokenyard.tokenizer.vocabulary import Vocabulary
+from tokenyard.tokenizer.loading.vocabulary import Vocabulary
 from tokenyard.worker.guidance import grammar, matcher
 from tokenyard.worker.guidance.grammar import Grammars
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...grammars.lark import Lark, literal
-from ...json_text import dump, escape_controls, kind_of, load
+from ...messages.json_text import dump, escape_controls, kind_of, load
 from ..calls import Calls
 from ..reader import Malformed, Reader, Reading
 from .base import Function

@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from ...grammars.lark import Lark, literal
-from ...json_text import dump, kind_of, load, load_object
+from ...messages.json_text import dump, kind_of, load, load_object
 from ..calls import Calls
 from ..reader import Malformed, Reader, Reading, Sink
 from .base import CallFormat, Function, Inexpressible

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...grammars.lark import Lark
-from ...json_text import dump
+from ...messages.json_text import dump
 from ..calls import Calls
 from ..reader import Reader, Reading
 from .base import CallFormat, Function

@@ -7,7 +7,7 @@ from typing import Any
 from ...grammars.keywords import typed, values_of
 from ...grammars.lark import Lark, literal
 from ...grammars.simplifier import DEFINED
-from ...json_text import dump, escape_controls, kind_of, kind_of_value
+from ...messages.json_text import dump, escape_controls, kind_of, kind_of_value
 from .base import Function
 
 _DEFINITIONS = {"$defs", "definitions"}

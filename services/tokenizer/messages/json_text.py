@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NoReturn
 
-from ..common.errors import RequestError, brief
+from ...common.errors import RequestError, brief
 
 _MAX_DEPTH = 100  # Well within what llguidance reads, and what Python does from any depth of its stack.
 _STRING = re.compile(r'"(?:[^"\\]+|\\.)*+"?', re.DOTALL)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..turns import Turn
+from ...messages.turns import Turn
 from .rewriting import Conversation, rewrite
 from .style import Style
 from .tool_text import ToolText

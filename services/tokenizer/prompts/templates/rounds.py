@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..json_text import dump
-from ..parsing.formats.mistral import mistral_id
-from ..turns import Turn
+from ...messages.json_text import dump
+from ...messages.turns import Turn
+from ...parsing.formats.mistral import mistral_id
 from .content import join
 from .style import Style
 from .tool_text import ToolText

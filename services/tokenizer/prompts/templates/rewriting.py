@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..json_text import dump
-from ..turns import Turn
+from ...messages.json_text import dump
+from ...messages.turns import Turn
 from .content import as_parts, join
 from .rounds import rewrite_rounds
 from .style import Style

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..json_text import dump
-from ..parsing.formats import FORMATS
+from ...messages.json_text import dump
+from ...parsing.formats import FORMATS
 from .content import Content, join
 
 

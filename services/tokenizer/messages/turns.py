@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..common.errors import RequestError, quoted
-from ..protocol import common_pb2
+from ...common.errors import RequestError, quoted
+from ...protocol import common_pb2
 from .json_text import load, load_object
 
 Turn = dict[str, Any]

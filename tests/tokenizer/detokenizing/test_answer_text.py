@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tests.support.engines import SILENT
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer, Parsing
-from tokenyard.tokenizer.answer_text import AnswerText
+from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
+from tokenyard.tokenizer.detokenizing.stop_strings import StopMatcher
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.mistral import MistralTokenizer
+from tokenyard.tokenizer.loading.mistral import MistralTokenizer
+from tokenyard.tokenizer.loading.vocabulary import Vocabulary
 from tokenyard.tokenizer.parsing.answer_parser import AnswerParser
-from tokenyard.tokenizer.stop_strings import StopMatcher
-from tokenyard.tokenizer.vocabulary import Vocabulary
 
 EMOJI, COLOURS = [10813, 116, 119], [455, 28, 543, 272, 28, 4231]
 

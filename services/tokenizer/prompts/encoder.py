@@ -6,20 +6,20 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from ..common.errors import RequestError, quoted
-from ..common.requests.chats import starts_a_turn
-from ..common.requests.limits import MAX_TOKENIZE_TOKENS
-from ..common.settings.tokenizer import TokenizerSettings
-from ..protocol import common_pb2, inference_pb2
-from .images import NO_IMAGES, PromptImages
-from .json_text import load_object
+from ...common.errors import RequestError, quoted
+from ...common.requests.chats import starts_a_turn
+from ...common.requests.limits import MAX_TOKENIZE_TOKENS
+from ...common.settings.tokenizer import TokenizerSettings
+from ...protocol import common_pb2, inference_pb2
+from ..images import NO_IMAGES, PromptImages
+from ..messages.json_text import load_object
+from ..messages.turns import Turn, read_tools, read_turns, tool_choice
 from .templates.adapter import render_whole
 from .templates.mentions import render_with_mentions
 from .templates.probing import find_style
 from .templates.rewriting import Conversation
 from .templates.style import Style
 from .templates.tool_text import ToolText
-from .turns import Turn, read_tools, read_turns, tool_choice
 
 _SLICE_CHARACTERS = 32 * 1024
 _KWARGS = "chat_template_kwargs"

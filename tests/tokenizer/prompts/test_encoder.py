@@ -8,7 +8,7 @@ from tests.support.engines import SILENT
 from tokenyard.common.errors import Diagnosis, RequestError
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.prompts import PromptEncoder
+from tokenyard.tokenizer.prompts.encoder import PromptEncoder
 
 HELLO = [{"role": "user", "content": "Hello {{ 1 + 1 }}"}]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import jinja2
 
-from ..common.errors import Diagnosis, as_notice, brief
-from ..common.lifecycle.reporter import Reporter
-from ..common.settings.tokenizer import TokenizerSettings
-from ..common.sources import CONFIGS, ModelSource, open_source
+from ...common.errors import Diagnosis, as_notice, brief
+from ...common.lifecycle.reporter import Reporter
+from ...common.settings.tokenizer import TokenizerSettings
+from ...common.sources import CONFIGS, ModelSource, open_source
 from .mistral import MistralTokenizer
 
 _WHERE = "checking the tokenizer"

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import Diagnosis, as_notice, brief
-from ..common.lifecycle.reporter import Reporter
-from ..common.settings.tokenizer import TokenizerSettings
-from ..common.sources import CONFIGS, FolderSource, ModelSource, StoredFile, open_source
-from ..common.sources.remote_code import remote_class
+from ...common.errors import Diagnosis, as_notice, brief
+from ...common.lifecycle.reporter import Reporter
+from ...common.settings.tokenizer import TokenizerSettings
+from ...common.sources import CONFIGS, FolderSource, ModelSource, StoredFile, open_source
+from ...common.sources.remote_code import remote_class
 from . import mistral
 from .given_template import decode_text, read_template
 

@@ -15,12 +15,12 @@ from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, OpenAnswer
 from tokenyard.tokenizer.answer_rules import AnswerRules
-from tokenyard.tokenizer.answer_text import AnswerText
+from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.mistral import MistralPromptEncoder
+from tokenyard.tokenizer.loading.vocabulary import Vocabulary
 from tokenyard.tokenizer.parsing.answer_parser import AnswerParser
-from tokenyard.tokenizer.prompts import PromptEncoder
-from tokenyard.tokenizer.vocabulary import Vocabulary
+from tokenyard.tokenizer.prompts.encoder import PromptEncoder
+from tokenyard.tokenizer.prompts.mistral_encoder import MistralPromptEncoder
 
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t | tojson }}{{ t.function.description }};{% endfor %}"

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ...common.errors import RequestError, brief, quoted
-from ..turns import Turn
+from ....common.errors import RequestError, brief, quoted
+from ...messages.turns import Turn
 from .content import Content
 from .rewriting import Conversation, rewrite
 from .style import Style

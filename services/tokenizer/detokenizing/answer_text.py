@@ -4,13 +4,13 @@ import codecs
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..common.requests.reasoning_span import ReasoningSpan
-from ..protocol import tokenizer_pb2
-from .mistral import MistralTokenizer
-from .parsing.answer_parser import AnswerParser
-from .parsing.reasoning import REASONING_PARSERS
+from ...common.requests.reasoning_span import ReasoningSpan
+from ...protocol import tokenizer_pb2
+from ..loading.mistral import MistralTokenizer
+from ..loading.vocabulary import Vocabulary
+from ..parsing.answer_parser import AnswerParser
+from ..parsing.reasoning import REASONING_PARSERS
 from .stop_strings import StopMatcher
-from .vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _MOST_BYTES_A_CHARACTER = 4

@@ -16,7 +16,7 @@ from tests.support.mistral_layout import TOKENIZERS
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.prompts import PromptEncoder
+from tokenyard.tokenizer.prompts.encoder import PromptEncoder
 
 PIECES = ["\n", "\r\n", "  ", "\t", "12345", "1.", "def f(x):", "'s", "'The'", "CamelCase", "e\u0301", "木", "🙂", "//"]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(st.characters(codec="utf-8"), max_size=4), max_size=12).map("".join)

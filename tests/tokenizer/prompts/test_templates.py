@@ -17,8 +17,8 @@ from tokenyard.common.errors import RequestError
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.mistral import MistralPromptEncoder
-from tokenyard.tokenizer.prompts import PromptEncoder
+from tokenyard.tokenizer.prompts.encoder import PromptEncoder
+from tokenyard.tokenizer.prompts.mistral_encoder import MistralPromptEncoder
 
 OPENAI_TOOLS = [{"type": "function", "function": TOOLS[0] | {"parameters": json.loads(TOOLS[0]["parameters"])}}]
 

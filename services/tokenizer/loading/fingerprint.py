@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from ..common.settings.tokenizer import TokenizerSettings
+from ...common.settings.tokenizer import TokenizerSettings
 
 
 def fingerprint(tokenizer: Any) -> dict[str, str]:

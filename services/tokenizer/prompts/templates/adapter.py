@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from ...common.errors import RequestError
+from ....common.errors import RequestError
 from .rewriting import Conversation, rewrite
 from .style import Style
 from .tool_text import ToolText

@@ -5,7 +5,7 @@ import json
 import os
 import re
 
-from ..common.errors import Diagnosis, brief
+from ...common.errors import Diagnosis, brief
 
 _MOST_BYTES = 1 << 20
 

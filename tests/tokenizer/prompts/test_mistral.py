@@ -14,9 +14,9 @@ from tokenyard.common.errors import Diagnosis, RequestError
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
-from tokenyard.tokenizer.answer_text import AnswerText
+from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.tokenizer.mistral import MistralPromptEncoder
+from tokenyard.tokenizer.prompts.mistral_encoder import MistralPromptEncoder
 
 FILES = {"tekken.json": "tekken_240911.json", "tokenizer.model.v7m1": "mistral_instruct_tokenizer_241114.model.v7m1"}
 CHAT = [

@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Callable
 
-from ..turns import Turn
+from ...messages.turns import Turn
 from .content import Content
 
 # The reasoning comes first. Its opening tag may have been in the prompt, and then a quoted closing one is a mention.

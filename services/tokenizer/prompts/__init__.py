@@ -1,0 +1,1 @@
+"""Turns a text or a chat into the token ids of a prompt."""
