@@ -89,9 +89,9 @@ def main() -> None:
     seconds = parser.parse_args().seconds
     model_folder()
     allow_many_connections()
-    for door, library, stream in (("HTTP", "aiohttp", _http_stream), ("gRPC", "grpc.aio", _grpc_stream)):
+    for api, library, stream in (("HTTP", "aiohttp", _http_stream), ("gRPC", "grpc.aio", _grpc_stream)):
         (ours, bare), (many, _) = (_measure(stream, streams, seconds) for streams in (_STREAMS, 10 * _STREAMS))
-        what = f"The router's time a token, {door}, {_STREAMS} streams"
+        what = f"The router's time a token, {api}, {_STREAMS} streams"
         print(Row(what, f"{ours:.1f} µs", f"bare {library}: {bare:.1f} µs", "", *at_most(ours / bare, _TARGET)))
         what = f"The same with {10 * _STREAMS:,} streams"
         print(Row(what, f"{many:.1f} µs", "the row above", "", *at_most(many / ours, _TARGET)), flush=True)

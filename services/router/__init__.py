@@ -1,1 +1,1 @@
-"""The router: both front doors, the queue, and the record of each live request. It imports no torch."""
+"""The router: the HTTP and gRPC APIs, the queue, and the record of each live request. It imports no torch."""

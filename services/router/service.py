@@ -1,4 +1,4 @@
-"""The router's process: two front doors on one event loop."""
+"""The router's process: the HTTP API and the gRPC API on one event loop."""
 
 import asyncio
 import concurrent.futures
@@ -20,16 +20,16 @@ from ..common.net.tls import front_identity
 from ..common.net.tracing import Tracer
 from ..common.requests.limits import MAX_REQUEST_BYTES
 from ..common.settings.router import PeerSettings, RouterSettings
-from .fleet import Fleet
-from .grpc_door import SERVICE, InferenceService, KeyCheck
-from .http.app import SECONDS_FOR_LAST_WRITES, make_runner
+from .grpc.service import SERVICE, InferenceService, KeyCheck
 from .http.connections import HttpPort
-from .http.sending import await_sent
-from .inference import Inference
-from .metrics import make_registry
-from .observation import Observer
+from .http.server import SECONDS_FOR_LAST_WRITES, make_runner
+from .http.unsent import await_sent
+from .requests.inference import Inference
+from .scheduling.fleet import Fleet
+from .telemetry.metrics import make_registry
+from .telemetry.request_telemetry import Telemetry
 
-# gRPC cancels calls once 1,000 wait for the event loop. Those of a burst should be served, or told why not.
+# By default gRPC cancels calls once 1,000 wait for the event loop. In a burst they should be served, or told why not.
 ROOM_FOR_BURSTS = [(f"grpc.server.max_pending_requests{limit}", 1 << 15) for limit in ("", "_hard_limit")]
 
 
@@ -58,11 +58,11 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     grpc_port = choose_grpc_port(settings.host, settings.port, settings.grpc_port)
     identity, fleet = front_identity(settings), Fleet(settings, peers, reporter)
     tracer = Tracer("router", settings.otlp_traces_endpoint)
-    observer = Observer(tracer, reporter if settings.enable_log_requests else None)
-    inference = Inference(fleet, observer, settings)
+    telemetry = Telemetry(tracer, reporter if settings.enable_log_requests else None)
+    inference = Inference(fleet, telemetry, settings)
 
     server = grpc.aio.server(
-        interceptors=[KeyCheck(ApiKeys(settings.api_key), inference.count_refusal)] if settings.api_key else [],
+        interceptors=[KeyCheck(ApiKeys(settings.api_key), telemetry.count_refusal)] if settings.api_key else [],
         options=[
             *rpc.SERVER_OPTIONS,
             *rpc.silence_limits(),
@@ -76,7 +76,7 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     rpc.add_reflection(server, SERVICE.full_name)
     grpc_port = rpc.listen(server, settings.host, grpc_port, "--grpc-port", identity)
 
-    runner = make_runner(inference, make_registry(fleet, observer), settings, reporter)
+    runner = make_runner(inference, make_registry(fleet.models.values(), telemetry), settings, reporter)
     http = HttpPort(runner)
     try:
         http_port = await http.listen(settings.host, settings.port, identity.context if identity else None)
@@ -95,8 +95,8 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
             if inference.ready and not announced:
                 announced, info = True, inference.models()[0]
                 ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
-                text = next(each.text for each in fleet.served() if info.names[0] in each.info.model.names)
-                refuses_chats = bool(text and text.info and text.info.refuses_chats)
+                pool = next(each.tokenizers for each in fleet.served() if info.names[0] in each.info.model.names)
+                refuses_chats = bool(pool and pool.info and pool.info.refuses_chats)
                 reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below, refuses_chats)
 
     async def drain() -> None:

@@ -16,10 +16,10 @@ def check_router(router: RouterSettings, problems: Problems) -> None:
     problems.attempt(front_identity, router)
     problems.attempt(peer_identity, router)
     if router.allowed_media_domains or router.allowed_local_media_path:
-        from ...router.media.images import Images  # aiohttp is slow to import.
-        from ...router.media.memory import Memory
+        from ...router.records.memory import MemoryBudget
+        from ...router.requests.media.images import Images  # aiohttp is slow to import.
 
-        problems.attempt(Images, router, Memory(0))
+        problems.attempt(Images, router, MemoryBudget(0))
 
 
 def check_tokenizer_flags(router: RouterSettings, tokenizer: TokenizerSettings, problems: Problems) -> list[str]:

@@ -1,1 +1,1 @@
-"""The HTTP front door, in OpenAI's dialect with vLLM's extra fields."""
+"""The HTTP API: the server, what every dialect shares, and a folder for each dialect."""

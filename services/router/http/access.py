@@ -1,25 +1,19 @@
-"""Who may call the HTTP API: the holders of a key, and the pages of allowed origins."""
+"""Who may call the HTTP API: the check of API keys, and CORS."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
+from aiohttp.typedefs import Handler, Middleware
 
 from ...common.errors import RequestError
 from ...common.net.api_keys import ApiKeys
+from .routing import RouteTable
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-
-def require_key(
-    keys: ApiKeys, open_routes: set[web.AbstractResource | None], on_refusal: Callable[[RequestError], None]
-) -> Middleware:
-    """It goes by the route that matched, so no spelling of a path slips past, and a new route starts out guarded."""
-
+def require_key(keys: ApiKeys, table: RouteTable, on_refusal: Callable[[RequestError], None]) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_open = request.match_info.route.resource in open_routes
-        if not is_open and (refusal := keys.refusal(request.headers.get("Authorization", ""))):
+        if table.needs_key(request) and (refusal := keys.refusal(table.dialect_of(request).authorization(request))):
             on_refusal(refusal)
             raise refusal
         return await handler(request)
@@ -42,11 +36,11 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
             headers["Access-Control-Allow-Headers"] = asked
         return web.Response(status=204, headers=headers)
 
-    async def label(request: web.Request, response: web.StreamResponse) -> None:
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
         response.headers.add("Vary", "Origin")
         if is_allowed(request):
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in origins else request.headers["Origin"]
             response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
 
     app.middlewares.append(preflight)
-    app.on_response_prepare.append(label)
+    app.on_response_prepare.append(add_headers)

@@ -1,6 +1,6 @@
-"""The HTTP port, which hangs up on connections that ask for nothing, so that they cannot use up the descriptors.
+"""The listening socket. It closes idle connections, so that they cannot use up the file descriptors.
 
-aiohttp's own `keepalive_timeout` does not cover a connection's first request in all the versions that we take, and over
+aiohttp's own `keepalive_timeout` does not cover a connection's first request in every version that we accept, and over
 TLS it then waits for a reply that a silent client never sends.
 """
 
@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...common.net import rpc
-from .sending import _has_unsent
+from .unsent import has_unsent
 
 _BACKLOG = 4096
 _SWEEPS_PER_LIMIT = 75
@@ -28,7 +28,7 @@ class HttpPort:
         runner.app.middlewares.insert(0, self._note_request)
 
     async def listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
-        """Return the port."""
+        """Return the port that was bound."""
         await self._runner.setup()
         assert self._runner.server
         self._listener = await asyncio.get_running_loop().create_server(
@@ -45,17 +45,17 @@ class HttpPort:
         self._listener.close()
 
     async def close_idle_connections(self) -> None:
-        """It runs for ever."""
+        """It runs until it is cancelled."""
         assert self._runner.server
         interval = rpc.MAX_SILENCE_SECONDS / _SWEEPS_PER_LIMIT
-        patience = rpc.MAX_SILENCE_SECONDS - 3 * interval  # It takes a sweep to see one, and another to close it.
+        max_idle = rpc.MAX_SILENCE_SECONDS - 3 * interval  # It takes a sweep to see one, and another to close it.
         while True:
             await asyncio.sleep(interval)
             now = asyncio.get_running_loop().time()
             idle = set(self._runner.server.connections).difference(self._answering.values())
             self._idle_since = {each: self._idle_since.get(each, now) for each in idle}
             for connection, since in self._idle_since.items():
-                if now - since >= patience and connection.transport and not _has_unsent(connection.transport):
+                if now - since >= max_idle and connection.transport and not has_unsent(connection.transport):
                     connection.transport.abort()
 
     @web.middleware
@@ -64,5 +64,5 @@ class HttpPort:
         assert task
         self._answering[task] = connection
         self._idle_since.pop(connection, None)
-        task.add_done_callback(self._answering.pop)  # The task goes on to write the response.
+        task.add_done_callback(self._answering.pop)  # The task outlives the handler, to write the response.
         return await handler(request)

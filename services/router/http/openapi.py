@@ -1,55 +1,48 @@
 """The OpenAPI document, made from the table of routes and the declarations of their requests."""
 
+import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from ... import __version__
 from ...common.requests.limits import RANGES
-from .access import Handler
-from .declarations import Json
-from .fields import Declaration
+from .reading.declaration import Declaration, Json
+from .route import Route
+from .routing import RouteTable
+from .writing.responses import json_response
 
 _SCHEMAS = "#/components/schemas/{name}"
 _JSON = "application/json"
 
 
-class Route(NamedTuple):
-    path: str  # As aiohttp spells it.
-    handler: Handler
-    summary: str
-    body: type[Declaration] | None = None  # With one, it is a POST.
-    is_open: bool = False  # It needs no key.
-    media_type: str = _JSON
+def openapi_route(table: RouteTable, has_key: bool) -> Route:
+    @functools.cache
+    def document() -> msgspec.Raw:
+        return msgspec.Raw(msgspec.json.encode(_describe_api(table, has_key)))
+
+    async def openapi(_: web.Request) -> web.Response:
+        return json_response(document())
+
+    return Route("GET", "/openapi.json", openapi, "This document.")
 
 
-class Error(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class ErrorResponse(msgspec.Struct):
-    error: Error
-
-
-def describe_api(routes: Sequence[Route], has_key: bool) -> Json:
-    _, schemas = msgspec.json.schema_components(
-        [ErrorResponse, *filter(None, (r.body for r in routes))], ref_template=_SCHEMAS
-    )
+def _describe_api(table: RouteTable, has_key: bool) -> Json:
+    kinds = [kind for route, dialect in table.entries for kind in (route.body, dialect.error_schema) if kind]
+    _, schemas = msgspec.json.schema_components(kinds, ref_template=_SCHEMAS)
     for declaration in _descendants(Declaration):
         if schema := schemas.get(declaration.__name__):
             _add_limits(schema["properties"], declaration)
     paths = {}
-    for route in routes:
-        operation = _operation(route)
-        if has_key and not route.is_open:
+    for route, dialect in table.entries:
+        operation = _operation(route, dialect.error_schema)
+        if has_key and route.needs_key:
             operation["security"] = [{"key": []}]
-        paths[re.sub(r":[^}]*", "", route.path)] = {"post" if route.body else "get": operation}
+        paths[re.sub(r":[^}]*", "", route.path)] = {route.method.lower(): operation}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenyard", "version": __version__},
@@ -58,7 +51,7 @@ def describe_api(routes: Sequence[Route], has_key: bool) -> Json:
     }
 
 
-def _operation(route: Route) -> Json:
+def _operation(route: Route, error: type) -> Json:
     streams = route.body and "stream" in route.body.__struct_fields__
     content: Json = {route.media_type: {}} | ({"text/event-stream": {}} if streams else {})
     operation: Json = {
@@ -66,7 +59,7 @@ def _operation(route: Route) -> Json:
         "summary": route.summary,
         "responses": {
             "200": {"description": route.summary, "content": content},
-            "default": {"description": "An error.", "content": _json_of(ErrorResponse)},
+            "default": {"description": "An error.", "content": _json_of(error)},
         },
     }
     if route.body:

@@ -1,4 +1,4 @@
-"""The X-Request-Id header."""
+"""Each request's id, and the X-Request-Id header that carries it."""
 
 import string
 import urllib.parse
@@ -7,24 +7,23 @@ import uuid
 from aiohttp import web
 
 from ...common.requests.limits import MAX_REQUEST_ID_LENGTH
-from ..observation import REQUEST_ID_HEADER, id_in_headers
+from ..telemetry.request_telemetry import REQUEST_ID_HEADER, id_in_headers
 
 _ID = web.RequestKey("id", str)
 
 
-def settle_id(http: web.Request, in_body: object = None) -> str:
-    """As in vLLM, the header wins over the body."""
+def request_id(http: web.Request, in_body: str = "") -> str:
+    """The first call fixes it. As in vLLM, the header wins over an id in the body, and the default is random."""
     if _ID not in http:
-        given = in_body[:MAX_REQUEST_ID_LENGTH] if isinstance(in_body, str) else ""
-        http[_ID] = id_in_headers(http.headers) or given or uuid.uuid4().hex
+        http[_ID] = id_in_headers(http.headers) or in_body[:MAX_REQUEST_ID_LENGTH] or uuid.uuid4().hex
     return http[_ID]
 
 
 def return_ids(app: web.Application, always: bool) -> None:
     """Without `always`, only a request that had the header gets it back."""
 
-    async def label(http: web.Request, response: web.StreamResponse) -> None:
+    async def add_header(http: web.Request, response: web.StreamResponse) -> None:
         if always or REQUEST_ID_HEADER in http.headers:  # An id from a body may hold any character.
-            response.headers["X-Request-Id"] = urllib.parse.quote(settle_id(http), string.punctuation + " ")
+            response.headers["X-Request-Id"] = urllib.parse.quote(request_id(http), string.punctuation + " ")
 
-    app.on_response_prepare.append(label)
+    app.on_response_prepare.append(add_header)

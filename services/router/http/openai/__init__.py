@@ -1,0 +1,1 @@
+"""OpenAI's chat and completions API, with vLLM's extra fields and routes."""

@@ -1,0 +1,1 @@
+"""JSON responses and server-sent events, written so that a long one holds up no other stream."""

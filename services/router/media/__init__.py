@@ -1,1 +1,0 @@
-"""Images: from the URLs in a request to bytes, and the memory that they take."""

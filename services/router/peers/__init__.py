@@ -1,0 +1,1 @@
+"""Finds workers and tokenizers, and keeps a stream open to each."""

@@ -1,0 +1,264 @@
+"""The stream to one worker, the credit that it has granted, and what it has cached."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import grpc
+
+from ...common.errors import RequestError, internal
+from ...common.requests.constraints import needs_token_bytes
+from ...common.units import ceil_div
+from ...protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
+from ..records.answer import Answer
+from ..records.delta import Delta
+from ..records.prompt import SharedConstraints
+from ..records.suspicion import QUARANTINE_TOKENS
+from ..telemetry.model_stats import ModelStats
+from .link import CONNECTION_CODES, Link, LinkContext
+
+_SEND_ORDER = itertools.count(1)
+
+
+class WorkerListener(Protocol):
+    stats: ModelStats
+
+    def on_tokens(self, answer: Answer, delta: Delta) -> None: ...
+
+    def dispatch(self) -> None: ...
+
+    def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None: ...
+
+    def still_needs(self, leaving: "WorkerLink") -> bool: ...
+
+    def fail(self, answer: Answer, error: RequestError) -> None: ...
+
+
+# Finds the listener for a worker at an address, or raises LinkBroken to turn it away.
+Accept = Callable[[str, worker_pb2.WorkerInfo], WorkerListener]
+
+
+class WorkerLink(Link):
+    """The worker grants a credit of sequences and KV cache blocks, and the router sends requests only within it.
+
+    So the long wait is in the router's queue, and the worker never waits for a round trip.
+    """
+
+    kind = "worker"
+    _sent: int  # How many requests this stream has carried.
+    _sequences: int  # This and the next are what is left of the credit.
+    _blocks: int
+    _token_bytes: grammar_pb2.TokenBytes | None  # The vocabulary that was last sent on this stream.
+
+    def __init__(self, address: str, name: str, context: LinkContext, accept: Accept) -> None:
+        super().__init__(address, name, context)
+        self.info = worker_pb2.WorkerInfo()
+        self.fingerprint, self.block_size, self.max_model_len, self.last_chosen = "", 0, 0, 0
+        self._accept = accept
+        self._put_image: Any = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized images.
+        self._reset()
+
+    @property
+    def credit(self) -> int:
+        """How many more requests may be sent, at most."""
+        return max(0, self._sequences) if self._blocks > 0 else 0
+
+    @property
+    def waiting(self) -> int:
+        return self.load.waiting + len(self._unacknowledged)
+
+    @property
+    def requests(self) -> int:
+        return self.load.running + self.waiting
+
+    def would_preempt_for(self, answer: Answer) -> bool:
+        """Whether the answer may be sent without credit, because it is more urgent than one that the worker holds."""
+        return self._yields_below is not None and answer.priority < self._yields_below and not self._unacknowledged
+
+    def send(self, answer: Answer) -> None:
+        """Start or resume an answer here. All that are sent before the event loop's next turn travel in one batch."""
+        cost = ceil_div(answer.length, self.block_size)
+        self._unacknowledged.append(cost)
+        self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
+        self.answers[answer.id], self.last_chosen = answer, next(_SEND_ORDER)
+        request = answer.start_in(self._outgoing)
+        answer.suspicion.prompt_steps = 0
+        if group := answer.suspicion.group:
+            request.quarantine_tokens, request.quarantine_group = QUARANTINE_TOKENS, group
+        if answer.max_length > self.max_model_len:
+            sampling = request.sampling
+            sampling.max_tokens = self.max_model_len - len(request.prompt_ids)
+            sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
+        if shared := answer.prompt.constraints:
+            self._constrain(request, shared, answer.prompt.vocabulary)
+        answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
+        self._cancelled.discard(answer.id)  # A pending cancel would end this attempt. The new one replaces the old.
+        self._wake.set()
+
+    def cancel(self, answer: Answer) -> bool:
+        """Return whether the answer was on this worker."""
+        if self.answers.pop(answer.id, None) is None:
+            return False
+        self._cancelled.add(answer.id)
+        self._wake.set()
+        return True
+
+    def _constrain(
+        self, request: worker_pb2.WorkRequest, shared: SharedConstraints, token_bytes: grammar_pb2.TokenBytes | None
+    ) -> None:
+        if not self.info.shares_constraints:  # A worker of an earlier release needs them in every request.
+            request.constraints.CopyFrom(shared.message)
+            request.sampling.allowed_token_ids.extend(shared.message.allowed_token_ids)
+        else:
+            request.constraints_id = shared.id
+            if shared.id not in self._constraint_ids:
+                self._constraint_ids.add(shared.id)
+                self._outgoing.constraints[shared.id].CopyFrom(shared.message)
+        if token_bytes and token_bytes is not self._token_bytes and needs_token_bytes(shared.message):
+            self._outgoing.token_bytes.CopyFrom(token_bytes)
+            self._token_bytes = token_bytes
+
+    def _on_tick(self) -> None:
+        if not (self.leaving and self.listener and self.listener.still_needs(self)):
+            super()._on_tick()
+        if self._constraint_ids:
+            self._release_constraints()
+
+    def _release_constraints(self) -> None:
+        in_use = {shared.id for answer in self.answers.values() if (shared := answer.prompt.constraints)}
+        for unused in self._constraint_ids - in_use:
+            self._constraint_ids.remove(unused)
+            self._outgoing.constraints.pop(unused, None)
+            self._outgoing.released_constraints.append(unused)
+            self._wake.set()
+
+    def _reset(self) -> None:
+        self.listener: WorkerListener | None = None
+        self.load = inference_pb2.WorkerLoad()
+        self.cached: set[int] = set()  # The keys of the blocks in its prefix cache.
+        self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
+        self._token_bytes = None
+        self._constraint_ids: set[int] = set()  # The ids of the constraints that the worker holds.
+        self._wanted_images: dict[bytes, None] = {}  # The hashes of the images to send, in order.
+        self._images_are_wanted = asyncio.Event()
+        self._sent = self._sequences = self._blocks = 0
+        self._yields_below: int | None = None
+        self._unacknowledged: deque[int] = deque()  # The blocks of each request that the last credit did not count.
+
+    async def _run_stream(self) -> None:
+        call = worker_pb2_grpc.WorkerStub(self._channel).Stream(metadata=self._context.metadata)
+        try:
+            frame = await self._read(call)
+            self.listener = listener = self._accept(self.address, frame.info)
+            self.info, self.load = frame.info, frame.load
+            self.fingerprint, self.block_size = self.info.model.fingerprint, self.info.block_size
+            self.max_model_len = self.info.model.max_model_len
+            self.clear_problem()
+            self._established()
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._write(call))
+                tasks.create_task(self._send_images(listener))
+                while True:
+                    self._read_frame(frame, listener)
+                    frame = await self._read(call)
+        finally:
+            call.cancel()
+
+    async def _write(self, call: Any) -> None:
+        while await self._wake.wait():
+            self._wake.clear()
+            batch, self._outgoing = self._outgoing, worker_pb2.RequestBatch()
+            batch.cancelled.extend(self._cancelled)
+            self._cancelled.clear()
+            await call.write(batch)
+
+    async def _send_images(self, listener: WorkerListener) -> None:
+        """Send the images that the worker asks for, one at a time since gRPC copies each. Skip those no longer used."""
+        while await self._images_are_wanted.wait():
+            self._images_are_wanted.clear()
+            while self._wanted_images:
+                del self._wanted_images[name := next(iter(self._wanted_images))]
+                if not (users := [answer for answer in self.answers.values() if name in answer.prompt.images]):
+                    continue
+                try:
+                    await self._put_image(users[0].prompt.images[name], metadata=self._context.metadata)
+                except grpc.aio.AioRpcError as error:
+                    if error.code() in CONNECTION_CODES:
+                        raise
+                    reason = f"the worker did not take an image ({error.code().name})"
+                    for answer in users:
+                        listener.fail(answer, internal(reason))
+
+    def _read_frame(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
+        if frame.ids:
+            self._read_tokens(frame, listener)
+        self.cached.difference_update(frame.evicted)
+        self.cached.update(frame.cached)
+        for answer_id in frame.prompt_steps:
+            if answer := self.answers.get(answer_id):
+                answer.suspicion.prompt_steps = frame.prompt_steps[answer_id]
+        if frame.wanted_images:
+            self._wanted_images |= dict.fromkeys(frame.wanted_images)
+            self._images_are_wanted.set()
+        if frame.leaving:
+            self._leave()
+        if frame.HasField("credit"):
+            self._read_credit(frame.credit)
+            listener.stats.count_load(self.load, frame.load)
+            self.load = frame.load
+            listener.dispatch()
+
+    def _read_credit(self, credit: worker_pb2.Credit) -> None:
+        """Requests that were still on their way when the worker granted it are taken off it."""
+        while len(self._unacknowledged) > self._sent - credit.received:
+            self._unacknowledged.popleft()
+        self._sequences = credit.sequences - len(self._unacknowledged)
+        self._blocks = credit.blocks - sum(self._unacknowledged)
+        self._yields_below = credit.yields_below if credit.HasField("yields_below") else None
+
+    def _read_tokens(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
+        tokens, details, end = list(frame.token_ids), dict(frame.details), 0
+        now, previous_token_times = time.monotonic(), []
+        columns = zip(frame.ids, frame.attempts, frame.positions, frame.counts, strict=True)
+        for answer_id, attempt, position, count in columns:
+            start, end = end, end + count
+            answer = self.answers.get(answer_id)
+            if not answer or attempt + 1 != answer.attempt or position != len(answer.generated):
+                continue  # It was sent before the answer was cancelled or resumed.
+            delta = Delta(tokens[start:end])
+            if answer_id in details and not self._read_detail(answer, delta, details[answer_id], listener):
+                continue
+            if position:
+                previous_token_times.append(answer.last_token_at)
+            answer.last_token_at = now
+            answer.generated += delta.token_ids
+            listener.on_tokens(answer, delta)
+        listener.stats.count_frame(end, now, previous_token_times)
+
+    def _read_detail(
+        self, answer: Answer, delta: Delta, detail: worker_pb2.StepDetail, listener: WorkerListener
+    ) -> bool:
+        """Return whether the frame's entry is a delta. It may be a refusal, or word that a quarantine has begun."""
+        if detail.quarantined:
+            answer.suspicion.is_quarantined = True
+            return False
+        if detail.finish_reason or detail.HasField("refusal"):
+            del self.answers[answer.id]
+        if detail.HasField("refusal"):
+            listener.fail(answer, RequestError.from_proto(detail.refusal))
+            return False
+        if not answer.generated:
+            answer.cached_tokens = detail.cached_tokens
+            answer.prompt_logprobs = detail.prompt_logprobs or answer.prompt_logprobs
+            answer.telemetry.first_token(*answer.prompt_usage)
+        delta.logprobs, delta.finish_reason = list(detail.logprobs), detail.finish_reason
+        return True
+
+    def _give_back_work(self, crashed: bool) -> None:
+        lost, listener, self.answers = list(self.answers.values()), self.listener, {}
+        self._reset()
+        if listener:
+            listener.on_worker_lost(self.address, lost, crashed)

@@ -1,0 +1,1 @@
+"""What the router holds of each live request, which is enough to resume it on another worker."""

@@ -1,0 +1,1 @@
+"""Loads a request's images from their URLs."""

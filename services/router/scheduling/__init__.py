@@ -1,0 +1,1 @@
+"""Decides which worker and which tokenizer get each answer, and moves answers when one of them fails."""

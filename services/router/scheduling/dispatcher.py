@@ -1,0 +1,232 @@
+"""Carries one model's answers from the queue to a worker, through a tokenizer, and on to their clients."""
+
+import math
+import time
+
+from ...common.errors import Failure, RequestError, internal, unavailable
+from ...common.settings.router import RouterSettings
+from ...protocol import worker_pb2
+from ..peers.worker_link import WorkerLink
+from ..records.answer import ANY_WORKER, Answer
+from ..records.delta import Delta
+from ..records.logprobs import add_token_text
+from ..telemetry.model_stats import ModelStats
+from .answer_queue import AnswerQueue
+from .outages import Outages
+from .placement import POLICIES
+from .quarantine import CrashHistory, clear_if_advanced
+from .tokenizer_pool import TokenizerPool
+
+_MAX_RETRY_AFTER_SECONDS = 30
+
+
+class Dispatcher:
+    """A live answer is queued, or on one worker, or paused, or has all its tokens and waits for their text.
+
+    It enters by `submit`, goes to a worker in `dispatch`, gains tokens in `on_tokens`, and leaves by `release`.
+    A crash, a drain and a slow client all just put it back in the queue.
+    """
+
+    def __init__(self, info: worker_pb2.WorkerInfo, settings: RouterSettings) -> None:
+        self.info = info  # From its workers. It is kept after the last one has gone.
+        self.sources: set[str] = set()  # The MODEL arguments that its workers were started with.
+        self.workers: list[WorkerLink] = []  # Those that are connected, even if they are draining.
+        self.tokenizers = None if settings.skip_tokenizer_init else TokenizerPool(settings.failover_timeout)
+        self.queue = AnswerQueue()
+        self.paused: set[Answer] = set()  # Taken off their workers until their clients catch up.
+        self.preparing = 0  # Answers that are admitted, but whose prompts are not tokenized yet.
+        self.stats = ModelStats()
+        self._settings, self._choose_worker = settings, POLICIES[settings.placement]
+        self._crashes = CrashHistory()
+        self._outages = Outages(settings.failover_timeout)
+
+    @property
+    def name(self) -> str:
+        return self.info.model.names[0]
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._workers_for(ANY_WORKER)) and (self.tokenizers is None or self.ready_tokenizers > 0)
+
+    @property
+    def ready_tokenizers(self) -> int:
+        return len(self.tokenizers.links) if self.tokenizers else 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue) + self.preparing
+
+    @property
+    def given_up(self) -> bool:
+        """Whether it has had no worker for longer than --failover-timeout."""
+        return self._outages.has_timed_out(ANY_WORKER)
+
+    def check_room(self, priority: int) -> None:
+        """Refuse a new request if the queue is full, and holds nothing less urgent that could make way for it.
+
+        Room for one of its answers is enough, or a request with many would never find room.
+        """
+        room = self._settings.max_queued_requests + sum(worker.credit for worker in self._workers_for(ANY_WORKER))
+        if self.waiting >= room and (self.preparing >= room or not self.queue.evictable_for(priority)):
+            raise self._overloaded()
+
+    def submit(self, answer: Answer) -> None:
+        self.queue.add(answer)
+        self.dispatch()
+        is_overfull = len(self.queue) > self._settings.max_queued_requests
+        if is_overfull and (evicted := self.queue.evictable_for(answer.priority)):
+            self.fail(evicted, self._overloaded())
+
+    def dispatch(self) -> None:
+        """Send queued answers to workers, in order, for as long as the workers' credit lasts."""
+        blocked_lanes: set[str] = set()
+        while answer := self.queue.first(blocked_lanes):
+            compatible = self._workers_for(answer.required_fingerprint)
+            long_enough = _with_context_for(answer, compatible)
+            if candidates := _with_room_for(answer, long_enough):
+                self.queue.discard(answer)
+                worker = self._choose_worker(answer, candidates)
+                worker.send(answer)
+                answer.telemetry.placed(worker.address)
+            elif compatible and not long_enough:
+                self.fail(answer, unavailable(f"no worker that is left has a context for {answer.length + 1} tokens"))
+            else:
+                blocked_lanes.add(answer.required_fingerprint)
+
+    def on_tokens(self, answer: Answer, delta: Delta) -> None:
+        """Pass a worker's new tokens to a tokenizer, which delivers them with their text."""
+        if answer.followers:
+            self._start_followers(answer)
+        if self.tokenizers:
+            return self.tokenizers.push(answer, delta)
+        add_token_text(delta.logprobs, None)
+        if answer.deliver(delta):
+            self.finish_or_pause(answer)
+
+    def finish_or_pause(self, answer: Answer) -> None:
+        """A paused answer holds nothing on a worker. It resumes like any other, mostly from the prefix cache."""
+        if answer.finish_reason:
+            self.release(answer)
+        elif self._withdraw(answer):
+            self.paused.add(answer)
+            answer.when_read = self._resume
+
+    def release(self, answer: Answer) -> None:
+        """End an answer's work, wherever it has got to. Calling it twice does no harm."""
+        self._withdraw(answer)
+        self.paused.discard(answer)
+        answer.when_read, answer.followers = None, []
+        if self.tokenizers:
+            self.tokenizers.drop(answer)
+
+    def fail(self, answer: Answer, error: RequestError) -> None:
+        answer.fail(error)
+        self.release(answer)
+
+    def set_workers(self, workers: list[WorkerLink]) -> None:
+        """Call it whenever a worker connects, starts to drain or goes."""
+        self.workers = workers
+        present = {worker.fingerprint for worker in workers}
+        if any(worker.open for worker in workers):
+            present.add(ANY_WORKER)
+        self._outages.note_present(present)
+        for worker in workers:
+            if worker.leaving:
+                self._drain(worker)
+        if self._workers_for(ANY_WORKER):
+            self._restart_unresumable()
+        self.dispatch()
+
+    def still_needs(self, leaving: WorkerLink) -> bool:
+        """Whether a queued or paused answer could continue only on this draining worker."""
+        fingerprint = leaving.fingerprint
+        has_paused = any(answer.required_fingerprint == fingerprint for answer in self.paused)
+        return (fingerprint in self.queue.lanes or has_paused) and leaving in self._workers_for(fingerprint)
+
+    def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
+        guilty = self._crashes.judge(answers) if crashed else []
+        for answer in answers:
+            if answer in guilty:
+                reason = f"workers crashed {answer.suspicion.crashes} times on this request, at last while it ran alone"
+                self.fail(answer, internal(reason))
+            else:
+                self._requeue(answer, "crash" if crashed else "drain", address)
+
+    def fail_overdue(self) -> None:
+        """Fail the answers that have waited --failover-timeout for a worker or a tokenizer. Call it regularly."""
+        waited = f"within {self._settings.failover_timeout:g} s"
+        for fingerprint in [each for each in self.queue.lanes if self._outages.has_timed_out(each)]:
+            did = (
+                "was ready" if fingerprint == ANY_WORKER else "with the same weights and kernels took over this answer"
+            )
+            for answer in self.queue.lanes[fingerprint].copy():
+                self.fail(answer, unavailable(f"no worker {did} {waited}"))
+        for answer in self.tokenizers.overdue() if self.tokenizers else ():
+            self.fail(answer, unavailable(f"no tokenizer took over this answer {waited}"))
+
+    def _workers_for(self, fingerprint: str) -> list[WorkerLink]:
+        """A draining worker is offered only the answers that no other worker can take."""
+        serving = [worker for worker in self.workers if worker.open and fingerprint in (ANY_WORKER, worker.fingerprint)]
+        return serving or [worker for worker in self.workers if worker.fingerprint == fingerprint]
+
+    def _drain(self, leaving: WorkerLink) -> None:
+        """Move the answers that another worker can continue. The rest stay, and may yet finish where they are."""
+        for answer in list(leaving.answers.values()):
+            others = self._workers_for(answer.required_fingerprint)
+            if any(other.open and other.max_model_len >= answer.max_length for other in others):
+                leaving.cancel(answer)
+                self._requeue(answer, "drain", leaving.address)
+
+    def _restart_unresumable(self) -> None:
+        """No worker has the fingerprint that these need. If the client has seen nothing, any worker can start again."""
+        for fingerprint in [each for each in self.queue.lanes if not self._workers_for(each)]:
+            for answer in [answer for answer in self.queue.lanes[fingerprint] if not answer.is_shown]:
+                self.release(answer)
+                answer.telemetry.started_over()
+                self.queue.add(answer.start_over())
+
+    def _start_followers(self, first: Answer) -> None:
+        """The prompt's logprobs have arrived with its first answer, so its other answers can start."""
+        followers, first.followers = first.followers, []
+        for answer in followers:
+            answer.prompt_logprobs, answer.fingerprint = first.prompt_logprobs, first.fingerprint
+            if answer.length < answer.max_length:
+                self.queue.add(answer)
+            else:  # The request asked only for the prompt's logprobs.
+                answer.deliver(Delta(finish_reason="length"))
+        self.dispatch()
+
+    def _withdraw(self, answer: Answer) -> bool:
+        """Take it off its worker or out of the queue. Return whether it was in either."""
+        return any(worker.cancel(answer) for worker in self.workers) or self.queue.discard(answer)
+
+    def _requeue(self, answer: Answer, cause: str, worker: str) -> None:
+        clear_if_advanced(answer)
+        answer.suspicion.is_quarantined = False
+        answer.telemetry.moved(cause, worker)
+        self.queue.add(answer)
+
+    def _resume(self, answer: Answer) -> None:
+        self.paused.discard(answer)
+        self._requeue(answer, "slow_reader", "")
+        self.dispatch()
+
+    def _overloaded(self) -> RequestError:
+        """The time to retry is how long the first in the queue has waited, which is about how long the queue takes."""
+        first = self.queue.first()
+        waited = time.monotonic() - first.telemetry.arrived_at if first else 0
+        seconds = min(max(1, math.ceil(waited)), _MAX_RETRY_AFTER_SECONDS)
+        reason = f"the queue of {self._settings.max_queued_requests} requests is full; try again in {seconds} s"
+        return RequestError("", reason, Failure.OVERLOADED, seconds)
+
+
+def _with_context_for(answer: Answer, workers: list[WorkerLink]) -> list[WorkerLink]:
+    """Workers with a shorter context may have come since admission. If only those are left, the answer is cut short."""
+    for_all_of_it = [worker for worker in workers if worker.max_model_len >= answer.max_length]
+    return for_all_of_it or [worker for worker in workers if worker.max_model_len > answer.length]
+
+
+def _with_room_for(answer: Answer, workers: list[WorkerLink]) -> list[WorkerLink]:
+    """Those with credit, or else those that would preempt a less urgent request."""
+    with_credit = [worker for worker in workers if worker.credit]
+    return with_credit or [worker for worker in workers if worker.would_preempt_for(answer)]

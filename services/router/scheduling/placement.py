@@ -1,0 +1,62 @@
+"""Chooses a worker for an answer, among those that can take it: by prefix cache and load, or round-robin."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from ...common.requests.block_hashes import block_key, extend_hashes
+from ..records.answer import Answer
+
+# How much busier than the least loaded worker a worker may be, and still get a prompt that it has wholly cached. If the
+# least loaded has 10 requests, the other may have up to 10 + 8 + 10 / 2. Beyond that, a popular prefix spreads.
+_FULL_HIT_EXTRA_REQUESTS, _FULL_HIT_EXTRA_SHARE = 8, 1 / 2
+# A smaller hit is ignored. A chat template's opening would draw every request to one worker, and save little.
+_MIN_CACHED_SHARE = 1 / 8
+
+
+class Candidate(Protocol):
+    cached: set[int]  # The keys of the blocks in its prefix cache.
+    block_size: int
+    last_chosen: int  # The worker that was chosen most recently has the highest.
+
+    @property
+    def requests(self) -> int:
+        """How many it holds, from all routers."""
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+def by_cache(answer: Answer, workers: Sequence[C]) -> C:
+    """The least loaded worker, after a discount for the share of the tokens that it has cached. Ties take turns."""
+    if len(workers) == 1:
+        return workers[0]
+    tokens = [*answer.prompt.work.prompt_ids, *answer.generated]
+    lightest_load = min(worker.requests for worker in workers)
+    full_discount = _FULL_HIT_EXTRA_REQUESTS + _FULL_HIT_EXTRA_SHARE * lightest_load
+
+    def cost(worker: C) -> tuple[float, int]:
+        share = _cached_tokens(answer, tokens, worker) / len(tokens)
+        discount = full_discount * share if share >= _MIN_CACHED_SHARE else 0
+        return worker.requests - discount, worker.last_chosen
+
+    return min(workers, key=cost)
+
+
+def round_robin(answer: Answer, workers: Sequence[C]) -> C:
+    return min(workers, key=lambda worker: worker.last_chosen)
+
+
+POLICIES: dict[str, Callable[[Answer, Sequence[C]], C]] = {"cache": by_cache, "round-robin": round_robin}
+
+
+def _cached_tokens(answer: Answer, tokens: list[int], worker: Candidate) -> int:
+    """Blocks are hashed only as far as some worker has them."""
+    hashes, size, blocks = answer.block_hashes, worker.block_size, 0
+    work = answer.prompt.work
+    while blocks < (len(tokens) - 1) // size:
+        if blocks == len(hashes):
+            extend_hashes(hashes, tokens, blocks + 1, size, work.cache_salt, work.image_places)
+        if block_key(hashes[blocks]) not in worker.cached:
+            break
+        blocks += 1
+    return blocks * size

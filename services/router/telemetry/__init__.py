@@ -1,0 +1,1 @@
+"""Prometheus metrics, traces and the request log."""
