@@ -1,16 +1,13 @@
-"""Requests to one bucket: their retries, and what each failure means.
+"""Requests to one bucket, and what each failure means. botocore retries them.
 
 No diagnosis quotes a server's message or a failed request, since either may repeat a key or a token.
 """
 
-import functools
 import os
-import random
 import re
-import time
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 import boto3
 import botocore.session
@@ -23,25 +20,17 @@ from ..errors import Diagnosis, brief, quoted
 from ..settings.loader import MAX_CONCURRENCY
 from .base import not_opened
 
-T = TypeVar("T")
-
-_ATTEMPTS = 10  # In a row, with no byte gained.
-_ATTEMPTS_AT_FIRST_CONTACT = 2  # A wrong endpoint should not take long to find.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_PIECE_BYTES = 256 << 10
-_CONFIG = Config(
-    connect_timeout=4,
-    read_timeout=15,
-    max_pool_connections=MAX_CONCURRENCY,
-    retries={"total_max_attempts": 1},  # botocore's retries end with the headers. Ours also cover the body.
-    response_checksum_validation="when_required",  # Some servers send the whole object's checksum with a range.
-)
+_DEFAULT_ATTEMPTS = 10
+_ATTEMPTS_AT_FIRST_CONTACT = 2
+_CHUNK_BYTES = 256 << 10
 _BROKEN_LINK = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_BUSY_CODES = ("SlowDown", "RequestTimeout", "Throttling")
 _CHECK_ENDPOINT = "check AWS_ENDPOINT_URL, with its scheme and port, and the network"
 _CHECK_REGION = "set AWS_REGION to the bucket's region"
 # By S3's error code: what it means, and the fix.
@@ -77,10 +66,10 @@ _FAILURES = (exceptions.BotoCoreError, exceptions.ClientError, ResponseParserErr
 
 
 class Bucket:
-    """Any thread may use it."""
+    """A client for one bucket. It is safe to use from several threads."""
 
     def __init__(self, name: str, model: str, has_answered: bool) -> None:
-        """Until it has answered, an endpoint that cannot be reached is taken to be wrong, and not to be down."""
+        """`has_answered` says that another process has already reached this endpoint."""
         self.name, self._model, self._has_answered = name, model, has_answered
         if "@" in model and (":" in name or "@" in name):
             fix = "give s3://BUCKET/PREFIX, and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -91,12 +80,11 @@ class Bucket:
             core = botocore.session.get_session()
             session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION") or None)
             credentials = session.get_credentials()
-            # With none, a public bucket can still be read.
-            config = _CONFIG if credentials else _CONFIG.merge(Config(signature_version=UNSIGNED))
-            self._client = session.client("s3", config=config)
-            self._attempts: int = core.get_config_variable("max_attempts") or _ATTEMPTS
+            self._attempts: int = core.get_config_variable("max_attempts") or _DEFAULT_ATTEMPTS
+            self._client = session.client("s3", config=_client_config(self._attempts, is_signed=bool(credentials)))
         except (exceptions.BotoCoreError, ValueError) as error:
             raise not_opened(model, *_explain_settings(error)) from None
+        self._client.meta.events.register_first("needs-retry.s3", self._give_up_on_a_wrong_endpoint)
         self.endpoint = _without_password(self._client.meta.endpoint_url)
         origin = credentials and _ORIGINS.get(credentials.method, credentials.method)
         self._identity = f"with credentials from {origin}" if origin else "and no credentials were found"
@@ -105,8 +93,8 @@ class Bucket:
         """The objects directly under `prefix`, by key, and the prefixes one level down."""
         objects, folders, more = dict[str, Version](), list[str](), dict[str, str]()
         while True:
-            request = functools.partial(self._list_page, Prefix=prefix, **more)
-            page = self._persist(request, f"cannot open the model {self._model!r}", "finding the model")
+            with self._diagnosing(f"cannot open the model {self._model!r}", "finding the model"):
+                page = self._list_page(Prefix=prefix, **more)
             objects |= {each["Key"]: Version(each["Size"], each["ETag"]) for each in page.get("Contents", ())}
             folders += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
             if not page.get("IsTruncated"):
@@ -115,25 +103,31 @@ class Bucket:
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
     def read_into(self, key: str, version: Version, offset: int, target: memoryview) -> None:
-        """A body that is cut short is taken up where it ended."""
-        done = 0
+        """botocore does not retry a body that breaks once its headers have arrived, so this asks for the rest."""
+        done, attempts_left = 0, self._attempts
+        with self._diagnosing(f"cannot read s3://{self.name}/{key}", "reading from S3"):
+            while done < len(target):
+                with self._open_range(key, version, offset + done, offset + len(target)) as body:
+                    try:
+                        while done < len(target):
+                            if not (chunk := body.read(min(_CHUNK_BYTES, len(target) - done))):
+                                raise exceptions.IncompleteReadError(actual_bytes=done, expected_bytes=len(target))
+                            target[done : done + len(chunk)] = chunk
+                            done, attempts_left = done + len(chunk), self._attempts
+                    except _BROKEN_LINK:
+                        if not (attempts_left := attempts_left - 1):
+                            raise
 
-        def read_the_rest() -> None:
-            nonlocal done
-            span = f"{offset + done}-{offset + len(target) - 1}"
-            reply = self._client.get_object(Bucket=self.name, Key=key, Range=f"bytes={span}", IfMatch=version.etag)
-            with closing(reply["Body"]) as body:
-                if reply.get("ETag", version.etag).strip('"') != version.etag.strip('"'):  # Not all heed If-Match.
-                    raise _Changed
-                if reply.get("ContentRange", f"bytes 0-{version.size - 1}/").partition("/")[0] != f"bytes {span}":
-                    raise _NotS3("it ignores the range of a request")
-                while done < len(target):
-                    if not (piece := body.read(min(_PIECE_BYTES, len(target) - done))):
-                        raise exceptions.IncompleteReadError(actual_bytes=done, expected_bytes=len(target))
-                    target[done : done + len(piece)] = piece
-                    done += len(piece)
-
-        self._persist(read_the_rest, f"cannot read s3://{self.name}/{key}", "reading from S3", lambda: done)
+    @contextmanager
+    def _open_range(self, key: str, version: Version, start: int, end: int) -> Iterator[Any]:
+        span = f"{start}-{end - 1}"
+        reply = self._client.get_object(Bucket=self.name, Key=key, Range=f"bytes={span}", IfMatch=version.etag)
+        with closing(reply["Body"]) as body:
+            if reply.get("ETag", version.etag).strip('"') != version.etag.strip('"'):  # Some servers ignore If-Match.
+                raise _Changed
+            if reply.get("ContentRange", f"bytes 0-{version.size - 1}/").partition("/")[0] != f"bytes {span}":
+                raise _NotS3("it ignores the range of a request")
+            yield body
 
     def _list_page(self, **request: str) -> Any:
         page = self._client.list_objects_v2(Bucket=self.name, Delimiter="/", **request)
@@ -143,40 +137,32 @@ class Bucket:
             raise _NotS3("its answer is not a bucket's listing")
         return page
 
-    def _persist(self, request: Callable[[], T], what: str, where: str, progress: Callable[[], int] = int) -> T:
-        failures = 0
-        while True:
-            before = progress()
-            try:
-                result = request()
-            except _FAILURES as error:
-                failures = 0 if progress() > before else failures + 1
-                if failures >= self._attempts_after(error):
-                    because, fix = self._explain(error)
-                    tries = f", in {failures} attempts" * (failures > 1)
-                    raise Diagnosis(what, where=where, because=because + tries, fix=fix) from None
-                if failures:
-                    time.sleep(min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1))
-            else:
-                self._has_answered = True
-                return result
+    def _give_up_on_a_wrong_endpoint(self, attempts: int, caught_exception: Exception | None, **_: Any) -> bool | None:
+        """botocore calls this after each attempt. False ends its retries, and None leaves the choice to it.
 
-    def _attempts_after(self, error: Exception) -> int:
-        if isinstance(error, exceptions.ClientError):
-            return self._attempts if _is_busy(error) else 0
-        if not isinstance(error, _BROKEN_LINK):
-            return 0
-        was_cut = isinstance(error, exceptions.ConnectionClosedError | exceptions.ResponseStreamingError)
-        return self._attempts if self._has_answered or was_cut else min(self._attempts, _ATTEMPTS_AT_FIRST_CONTACT)
+        An endpoint that has never answered is more likely mistyped than down, and the user should hear that quickly.
+        """
+        was_cut = isinstance(caught_exception, exceptions.ConnectionClosedError | exceptions.ResponseStreamingError)
+        self._has_answered |= caught_exception is None or was_cut
+        return False if not self._has_answered and attempts >= _ATTEMPTS_AT_FIRST_CONTACT else None
+
+    @contextmanager
+    def _diagnosing(self, what: str, where: str) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            because, fix = self._explain(error)
+            raise Diagnosis(what, where=where, because=because, fix=fix) from None
 
     def _explain(self, error: Exception) -> tuple[str, str]:
         endpoint = self.endpoint
         status, code = _answer(error) if isinstance(error, exceptions.ClientError) else (0, "")
-        if isinstance(error, _Changed) or status in (412, 416) or (code == "NoSuchKey" and self._has_answered):
+        is_gone = code == "NoSuchKey" and getattr(error, "operation_name", "") == "GetObject"
+        if isinstance(error, _Changed) or status in (412, 416) or is_gone:
             return "it was changed or deleted after the model was opened", "start again when the upload has finished"
         if isinstance(error, exceptions.ClientError):
             said = f"{endpoint} answered {status} {code}".rstrip()
-            if _is_busy(error):
+            if status in _BUSY_STATUSES or code in _BUSY_CODES:
                 fix = "start again later, or lower `concurrency` in --model-loader-extra-config"
                 return f"the server is busy or failing: {said}", fix
             if not code:
@@ -200,16 +186,22 @@ class Bucket:
         return _explain_settings(error)
 
 
+def _client_config(attempts: int, is_signed: bool) -> Config:
+    return Config(
+        connect_timeout=4,
+        read_timeout=15,
+        max_pool_connections=MAX_CONCURRENCY,
+        retries={"mode": "standard", "total_max_attempts": attempts},
+        signature_version=None if is_signed else UNSIGNED,  # A public bucket can be read without credentials.
+        response_checksum_validation="when_required",  # Some servers send the whole object's checksum with a range.
+    )
+
+
 def _answer(error: Any) -> tuple[int, str]:
     """The status, and S3's code if there is one. Without one, botocore repeats the status."""
     code = str(error.response.get("Error", {}).get("Code"))
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     return status, code if code.isalpha() and code != "None" else ""
-
-
-def _is_busy(error: Any) -> bool:
-    status, code = _answer(error)
-    return status in (408, 429, 500, 502, 503, 504) or code in ("SlowDown", "RequestTimeout", "Throttling")
 
 
 def _explain_settings(error: Exception) -> tuple[str, str]:
