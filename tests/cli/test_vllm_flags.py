@@ -1,4 +1,4 @@
-"""vLLM's flags, its other spellings, and the files that people write."""
+"""vLLM's flags, their aliases, and the files that people write."""
 
 import collections
 import json
@@ -164,6 +164,7 @@ def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, s
         ("tokens-only: true", "--tokens-only is not supported"),
         ("a: &a [1]\nb: *a", "aliases are not read"),
         ('host: "\\ud800"', "a value holds '\\ud800'"),
+        ("%YAML 1.9\n---\nport: 1", "cannot read --config"),
         ("port: many", "a port is a number"),
     ],
 )
@@ -187,6 +188,13 @@ def test_a_number_with_an_exponent_is_a_number_in_a_config_files_object(tmp_path
     (path := tmp_path / "flags.yaml").write_text("revision: 1e6\nhf-overrides: {rope_theta: 1e6, name: '1e6'}")
     worker = serve("m", "--config", path).values[2]
     assert (worker.revision, json.loads(worker.hf_overrides)) == ("1e6", {"rope_theta": 1e6, "name": "1e6"})
+
+
+def test_a_config_files_object_has_the_booleans_that_vllm_reads(tmp_path, recwarn):
+    (path := tmp_path / "flags.yaml").write_text("hf-overrides: {a: yes, b: Off, n: y, eps: 1e-5}\t# A comment")
+    expected = {"a": True, "b": False, "n": "y", "eps": 1e-5}
+    assert json.loads(serve("m", "--config", path).values[2].hf_overrides) == expected
+    assert not recwarn
 
 
 _NAMES = st.sampled_from(["port", "model", "api-key", "enforce-eager", "hf-overrides", "hf-overrides.a", "help", ""])

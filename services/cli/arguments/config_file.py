@@ -1,86 +1,81 @@
-"""--config FILE.yaml: flags, by their long names, as `vllm serve` takes them."""
+"""Turns the YAML file of --config into command-line arguments. Its keys are flags' long names, as in vLLM."""
 
 import argparse
-import itertools
 import json
-import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, AliasEvent, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ...common.errors import Diagnosis, brief, quoted
-from ...tokenizer.loading.given_template import decode_text
+from ...common.text_files import read_small_file
 from .vllm_table import RENAMED
 
-_MOST_BYTES = 1 << 20
-_UP_TO_A_VALUE = re.compile(r"(?m)^[ \xa0-]*(?:[\w.-]+:[ \xa0]*)?")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Editors leave tabs, and text that is copied from a web page has no-break spaces. These find the places where either
+# can only mean a space. A tab that indents is left alone, since nobody can say how deep it is.
+_BEFORE_A_VALUE = r"^[ \xa0-]*(?:[\w.-]+:[ \t\xa0]*)?"
+_AFTER_A_VALUE = r"(?<![ \t])[ \t]++(?=#|\r?$)"
 
 
-class _Loader(yaml.SafeLoader):
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # A few lines of these can stand for gigabytes.
-            raise yaml.MarkedYAMLError(problem="aliases are not read", problem_mark=self.peek_event().start_mark)
-        return super().compose_node(parent, index)
-
-    def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
-        super().scan_to_next_token()
-        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key or self._is_blank_from_here()):
-            self.forward()
-            super().scan_to_next_token()
-
-    def _is_blank_from_here(self) -> bool:
-        return next(char for char in map(self.peek, itertools.count()) if char not in " \t") in "#\r\n\0"
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        if len(values := super().construct_mapping(node, deep)) < len(node.value):
-            raise ValueError(f"the object at line {node.start_mark.line + 1} repeats a key")
-        return values
+class _Constructor(SafeConstructor):
+    """vLLM's reader takes yes, no, on and off for booleans, as YAML 1.1 does, but leaves y and n as text."""
 
 
-# A number in JSON and in today's YAML, and a text in the YAML that PyYAML reads: `rope_theta: 1e6`.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-0123456789"
-)
+_Constructor.add_constructor("tag:yaml.org,2002:bool", lambda _, node: _SWITCHES.get(node.value.lower(), node.value))
 
 
 def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[str]:
-    """The file as a command line. A value is the text that was typed: YAML itself would read the name 1.10 as 1.1."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-        if len(raw) > _MOST_BYTES:
-            raise ValueError("it is over 1 MiB")
-        # What is copied from a web page has spaces that do not break, and that YAML takes for letters.
-        text = _UP_TO_A_VALUE.sub(lambda match: match[0].replace("\xa0", " "), decode_text(raw))
-        arguments = list(_arguments(_Loader(text), actions))
-        if b"\0" in "".join(arguments).encode(sys.getfilesystemencoding()):  # As child processes will be given them.
+        with warnings.catch_warnings(action="ignore"):  # ruamel.yaml reads 1e6 as a number, but warns about it.
+            arguments = list(_arguments(_compose(read_small_file(path)), actions))
+        if b"\0" in "".join(arguments).encode(sys.getfilesystemencoding()):  # Child processes get them as arguments.
             raise ValueError("a value holds a NUL")
         return arguments
     except OSError as error:
         because, fix = error.strerror or brief(error), "check the path"
-    except yaml.MarkedYAMLError as error:
+    except DuplicateKeyError as error:
+        because, fix = f"the object at line {error.context_mark.line + 1} repeats a key", "give each key once"
+    except MarkedYAMLError as error:
         mark = error.problem_mark
         because = f"it is not valid YAML: {error.problem}" + (f", at line {mark.line + 1}" if mark else "")
         fix = "correct it; indent with spaces, and put quotes around a value that holds a colon"
     except UnicodeEncodeError as error:
         because = f"a value holds {error.object[error.start]!a}, which this locale's {error.encoding} lacks"
         fix = "take it out, or set PYTHONUTF8=1"
-    except (yaml.YAMLError, UnicodeDecodeError) as error:
+    except (YAMLError, UnicodeDecodeError) as error:
         because, fix = f"it is not UTF-8 text: {brief(error)}", "save it as UTF-8"
-    except (ValueError, TypeError, RecursionError) as error:
+    # ruamel.yaml refuses an unknown %YAML version with an assertion.
+    except (ValueError, TypeError, RecursionError, AssertionError) as error:
         because, fix = brief(error), "write a line such as `max-model-len: 4096` for each flag"
     raise Diagnosis(f"cannot read --config {path}", where="reading the command line", because=because, fix=fix)
 
 
-def _arguments(loader: _Loader, actions: Mapping[str, argparse.Action]) -> Iterator[str]:
-    if (root := loader.get_single_node()) is None:
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version, yaml.Constructor = (1, 1), _Constructor  # vLLM reads YAML 1.1.
+    return yaml
+
+
+def _compose(text: str) -> Node | None:
+    """Nodes keep each value as it was typed. Loading the file would turn the model name 1.10 into the number 1.1."""
+    for blanks in (_BEFORE_A_VALUE, _AFTER_A_VALUE):
+        text = re.sub(blanks, lambda found: re.sub("[\t\xa0]", " ", found[0]), text, flags=re.MULTILINE)
+    for event in _yaml().parse(text):
+        if isinstance(event, AliasEvent):  # A few lines of aliases can expand to gigabytes.
+            raise ValueError(f"line {event.start_mark.line + 1} has a YAML alias, and aliases are not read")
+    root: Node | None = _yaml().compose(text)
+    return root
+
+
+def _arguments(root: Node | None, actions: Mapping[str, argparse.Action]) -> Iterator[str]:
+    if root is None:
         return
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, MappingNode):
         raise ValueError("it does not hold names with values")
     seen = set()
     for key, node in root.value:
@@ -91,20 +86,24 @@ def _arguments(loader: _Loader, actions: Mapping[str, argparse.Action]) -> Itera
             raise ValueError(f"{line} gives {quoted(name)} {'a second time' if flag in seen else 'within a config'}")
         seen.add(flag)
         nargs = actions[flag].nargs if flag in actions else None
-        text = node.value.strip() if isinstance(node, yaml.ScalarNode) else None
         if nargs == 0:
-            if (is_on := _SWITCHES.get(str(text).lower())) is None:
+            if (is_on := _SWITCHES.get(_text(node).strip().lower())) is None:
                 raise ValueError(f"{line} must give {name} true or false")
-            yield flag if is_on else f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+            yield flag if is_on else _negated(flag)
         elif node.tag.endswith(":null"):
             continue
-        elif nargs == "+" and isinstance(node, yaml.SequenceNode):
-            yield from (f"{flag}={_text(loader, each)}" for each in node.value)
+        elif nargs == "+" and isinstance(node, SequenceNode):
+            yield from (f"{flag}={_text(each)}" for each in node.value)
         else:
-            yield f"{flag}={_text(loader, node)}"
+            yield f"{flag}={_text(node)}"
 
 
-def _text(loader: _Loader, node: yaml.Node) -> str:
-    if isinstance(node, yaml.ScalarNode):
+def _negated(switch: str) -> str:
+    return f"--{switch.removeprefix('--no-')}" if switch.startswith("--no-") else f"--no-{switch[2:]}"
+
+
+def _text(node: Node) -> str:
+    """A scalar as it was typed, and a list or an object as JSON."""
+    if isinstance(node, ScalarNode):
         return str(node.value if node.style in ("|", ">") else node.value.strip())
-    return json.dumps(loader.construct_object(node, deep=True))
+    return json.dumps(_yaml().constructor.construct_document(node))

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..errors import Diagnosis
+from ..errors import Diagnosis, brief
+from ..text_files import decode_text
 from .overrides import override
 
 
@@ -73,11 +74,19 @@ class ModelSource(ABC):
         values = self.read_json(filename)
         return values if values is None else override(values, json.loads(overrides or "{}"))
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
+    def read_text(self, filename: str) -> str | None:
         if (file := self.open(filename)) is None:
             return None
         try:
-            content = json.loads(file.read())  # From bytes, json honours a byte-order mark, and UTF-16.
+            return decode_text(file.read())
+        except UnicodeError as error:
+            raise self._unreadable(filename, f"it is not UTF-8 text: {brief(error)}") from None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (text := self.read_text(filename)) is None:
+            return None
+        try:
+            content = json.loads(text)
         except json.JSONDecodeError as error:
             because = f"it is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
         except (ValueError, RecursionError) as error:
@@ -86,12 +95,11 @@ class ModelSource(ABC):
             if isinstance(content, dict):
                 return content
             because = "it does not hold a JSON object"
-        raise Diagnosis(
-            f"cannot read {filename}",
-            where=f"reading {self.name}",
-            because=because,
-            fix=f"correct {self.place}/{filename}, or download it again",
-        )
+        raise self._unreadable(filename, because)
+
+    def _unreadable(self, filename: str, because: str) -> Diagnosis:
+        fix = f"correct {self.place}/{filename}, or download it again"
+        return Diagnosis(f"cannot read {filename}", where=f"reading {self.name}", because=because, fix=fix)
 
 
 def not_opened(model: str, because: str, fix: str) -> Diagnosis:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
@@ -16,6 +17,7 @@ from tests.support.mistral_layout import TOKENIZERS
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
 from tokenyard.tokenizer.loading import load_tokenizer
+from tokenyard.tokenizer.loading.fingerprint import fingerprint
 from tokenyard.tokenizer.prompts.encoder import PromptEncoder
 
 PIECES = ["\n", "\r\n", "  ", "\t", "12345", "1.", "def f(x):", "'s", "'The'", "CamelCase", "e\u0301", "木", "🙂", "//"]
@@ -89,6 +91,33 @@ def test_special_tokens_come_from_the_settings_or_else_from_the_family(smol, tmp
     added = {"49152": {"content": "<|end|>", "special": True}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "added_tokens_decoder": added}))
     assert encoder_of(tmp_path)("<|end|>") == [load_tokenizer(str(tmp_path), SILENT).eos_token_id] == [49152]
+
+
+OLD_FILES = {
+    "special_tokens_map.json": {"eos_token": {"content": "<e>", "rstrip": True}, "additional_special_tokens": ["<z>"]},
+    "added_tokens.json": {"<e>": 1000, "<plain>": 1001},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "files"),
+    [
+        ({"pad_token": {"__type": "AddedToken", "content": "<p>", "lstrip": True}, "add_eos_token": True}, {}),
+        ({"extra_special_tokens": {"boi": "<b>"}, "additional_special_tokens": ["<q>"], "image_token": "<i>"}, {}),
+        ({"extra_special_tokens": ["<r>"], "additional_special_tokens": ["<q>"], "unk_token": None}, {}),
+        ({"eos_token": "<old>"}, OLD_FILES),
+        ({"added_tokens_decoder": {"1000": {"content": "<n>", "special": False}}}, OLD_FILES),
+        ({"chat_template": [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]}, {}),
+        ({"chat_template": "a"}, {"chat_template.jinja": "b", "additional_chat_templates/tool_use.jinja": "c"}),
+    ],
+)
+def test_the_files_beside_tokenizer_json_mean_what_they_do_to_transformers(tiny, tmp_path, config, files):
+    shutil.copy(tiny / "tokenizer.json", tmp_path)
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name, content in (files | {"tokenizer_config.json": config}).items():
+        (tmp_path / name).write_text(json.dumps(content))
+    theirs = transformers.TokenizersBackend.from_pretrained(tmp_path)
+    assert fingerprint(load_tokenizer(str(tmp_path), SILENT)) == fingerprint(theirs)
 
 
 @pytest.mark.parametrize("bad", [{"hidden_size": "big"}, {"rope_scaling": {"type": "odd"}}, {"model_type": ["llama"]}])

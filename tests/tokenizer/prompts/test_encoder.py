@@ -65,7 +65,7 @@ def test_a_template_may_refuse_or_be_absent(tiny, folder):
         encode(folder, messages=HELLO)
 
 
-@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "config.json"])
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "tokenizer.json", "config.json"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(tiny, folder, name, encoding):
     (folder / name).write_text((tiny / name).read_text() + "\n", encoding, newline="\r\n")
