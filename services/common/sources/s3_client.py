@@ -17,6 +17,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from ..errors import Diagnosis, brief, quoted
+from ..lifecycle.heartbeat import heart
 from ..settings.loader import MAX_CONCURRENCY
 from .base import not_opened
 
@@ -104,18 +105,19 @@ class Bucket:
 
     def read_into(self, key: str, version: Version, offset: int, target: memoryview) -> None:
         """botocore does not retry a body that breaks once its headers have arrived, so this asks for the rest."""
-        done, attempts_left = 0, self._attempts
+        done = fruitless_attempts = 0
         with self._diagnosing(f"cannot read s3://{self.name}/{key}", "reading from S3"):
             while done < len(target):
+                fruitless_attempts += 1
                 with self._open_range(key, version, offset + done, offset + len(target)) as body:
                     try:
                         while done < len(target):
                             if not (chunk := body.read(min(_CHUNK_BYTES, len(target) - done))):
                                 raise exceptions.IncompleteReadError(actual_bytes=done, expected_bytes=len(target))
                             target[done : done + len(chunk)] = chunk
-                            done, attempts_left = done + len(chunk), self._attempts
+                            done, fruitless_attempts = done + len(chunk), 0
                     except _BROKEN_LINK:
-                        if not (attempts_left := attempts_left - 1):
+                        if fruitless_attempts >= self._attempts:
                             raise
 
     @contextmanager
@@ -149,7 +151,8 @@ class Bucket:
     @contextmanager
     def _diagnosing(self, what: str, where: str) -> Iterator[None]:
         try:
-            yield
+            with heart.waiting():  # botocore has its own timeouts, and its pauses between retries are not a hang.
+                yield
         except _FAILURES as error:
             because, fix = self._explain(error)
             raise Diagnosis(what, where=where, because=because, fix=fix) from None

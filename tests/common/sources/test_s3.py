@@ -143,6 +143,23 @@ def test_a_lasting_fault_is_named_and_retried_only_if_it_may_pass(store, monkeyp
     assert f"cannot read {TINY}/model.safetensors" in message and said in message and len(proxy.faults) == attempts
 
 
+def test_a_body_that_keeps_breaking_is_resumed_for_as_long_as_it_gains_bytes(store, monkeypatch):
+    store.put("halves/file", bytes(16))
+    with Proxy(store, lambda _, path: "cut" if path.endswith("/file") else None) as proxy:
+        use_endpoint(monkeypatch, proxy.endpoint, AWS_MAX_ATTEMPTS="3")
+        with pytest.raises(Diagnosis) as caught:
+            open_source(f"s3://{BUCKET}/halves", SILENT).open("file").read()
+    assert "broke or stalled" in str(caught.value)
+    assert len(proxy.faults) == 4 + 3, "8, 4, 2 and 1 bytes arrive, and then three attempts gain nothing"
+
+
+def test_an_endpoint_that_has_never_answered_gets_two_attempts(monkeypatch, caplog):
+    use_endpoint(monkeypatch, f"http://127.0.0.1:{free_port()}")
+    with caplog.at_level("DEBUG", "botocore.endpoint"):
+        assert "cannot connect" in diagnosis(TINY)
+    assert caplog.text.count("Sending http request") == 2
+
+
 @pytest.mark.parametrize("change", ["replaced", "deleted"])
 def test_a_rank_notices_an_object_that_changed_after_its_machine_checked_it(store, tiny, change):
     model, raw = store.upload(tiny, change), (tiny / "model.safetensors").read_bytes()
