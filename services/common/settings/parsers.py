@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+from typing import Any
 
 from ..requests.limits import MAX_LOGPROBS
 
@@ -61,12 +62,16 @@ def parse_media_limits(text: str) -> str:
     raise ValueError('give a count for image, video or audio, as image=4 or {"image": 4}')
 
 
-def parse_object(text: str) -> str:
-    """A JSON object stays text, so that settings can be hashed and handed on."""
+def load_object(text: str, example: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(values := json.loads(text), dict):
-            return json.dumps(values)
-    raise ValueError('it must be a JSON object, such as {"key": 1}')
+            return values
+    raise ValueError(f"it must be a JSON object, such as {example}")
+
+
+def parse_object(text: str) -> str:
+    """The object stays JSON text, so that settings can be hashed and passed to child processes."""
+    return json.dumps(load_object(text, '{"key": 1}'))
 
 
 def parse_seed(text: str) -> int:

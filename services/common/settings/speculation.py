@@ -3,15 +3,23 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+from msgspec import Meta
 
 from ..errors import Diagnosis, quoted
+from ..json_types import convert
+from .parsers import load_object
 
-MAX_GUESSES = 64
+MAX_DRAFT_TOKENS = 64
 NGRAM, DRAFT_MODEL = METHODS = ("ngram", "draft_model")
 _COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
-_KEYS = ("method", "model", "revision", *_COUNTS)
+# Each key's type, and how a message describes it. `_check` holds the upper bound, since flags can give a count too.
+_TEXT = Annotated[str, Meta(min_length=1)], "a text that is not empty"
+_COUNT = Annotated[int, Meta(ge=1)], f"a whole number from 1 to {MAX_DRAFT_TOKENS}"
+_KEYS = dict.fromkeys(("method", "model", "revision"), _TEXT) | dict.fromkeys(_COUNTS, _COUNT)
 # vLLM tells these methods from the name of a model that is given with no method.
 _HEAD = re.compile(r"(eagle3?|medusa|dflash)[^/]*/*$", re.IGNORECASE)
 
@@ -44,21 +52,11 @@ class SpeculationOptions:
 
 
 def parse_speculation_options(text: str) -> SpeculationOptions:
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError):
-        values = None
-    if not isinstance(values, dict):
-        raise ValueError('it must be a JSON object, such as {"method": "ngram", "num_speculative_tokens": 8}')
+    values = load_object(text, '{"method": "ngram", "num_speculative_tokens": 8}')
     given = {key: value for key, value in values.items() if value is not None}
     if isinstance(method := given.get("method"), str) and _is_lacking(method):
         return SpeculationOptions(method)
-    known = {key: value for key, value in given.items() if key in _KEYS}
-    for key, value in known.items():
-        if key in _COUNTS and not (type(value) is int and value >= 1):
-            raise ValueError(f"{key} must be a whole number from 1 to {MAX_GUESSES}")
-        if key not in _COUNTS and not (isinstance(value, str) and value):
-            raise ValueError(f"{key} must be a text that is not empty")
+    known = {key: convert(value, *_KEYS[key], name=key) for key, value in given.items() if key in _KEYS}
     return SpeculationOptions(**known, other_keys=tuple(key for key in given if key not in known))
 
 
@@ -116,7 +114,7 @@ def _is_lacking(method: str | None) -> bool:
     return bool(method and not _nearest(method, METHODS))
 
 
-def _nearest(word: str, known: Sequence[str]) -> str | None:
+def _nearest(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), known, 1, 0.8)), None)
 
 
@@ -133,8 +131,8 @@ def _check(options: SpeculationOptions) -> None:
         if getattr(options, key):
             raise refusal(f"the method {method} takes no {key}", "leave that out")
     for key in _COUNTS:
-        if (count := getattr(options, key) or 0) > MAX_GUESSES:
-            raise refusal(f"{count} is too many for {key}", f"ask for at most {MAX_GUESSES}")
+        if (count := getattr(options, key) or 0) > MAX_DRAFT_TOKENS:
+            raise refusal(f"{count} is too many for {key}", f"ask for at most {MAX_DRAFT_TOKENS}")
     if not options.lookup_lengths:
         raise refusal("prompt_lookup_min is above prompt_lookup_max", "lower it")
 

@@ -1,10 +1,12 @@
 """An image processor's settings: from --mm-processor-kwargs, or else from the model's files."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from ...common.errors import Diagnosis, quoted
+from ...common.json_types import convert
 from ...common.sources import ModelSource
 
 Colour = tuple[float, ...]
@@ -13,7 +15,7 @@ _ONLY_VALUES = {"do_resize": True, "do_rescale": True, "do_normalize": True, "do
 
 
 class Options:
-    """A family reads each setting that it has. Whatever the flag names beside those is refused."""
+    """A model family reads the settings that it supports. `refuse_unread` then refuses any other key of the flag."""
 
     def __init__(self, source: ModelSource, config: dict[str, Any], overrides: dict[str, Any]) -> None:
         self._source, self._config, self._overrides = source, config, overrides
@@ -21,46 +23,44 @@ class Options:
         self._known: list[str] = []
 
     def read_files(self) -> None:
-        """transformers 5 saves within processor_config.json what it once saved in a file of its own."""
+        """transformers 5 saves the settings in processor_config.json, and older versions in a file of their own."""
         nested = (self._source.read_json("processor_config.json") or {}).get("image_processor")
         self._stored = nested if isinstance(nested, dict) else self._source.read_json("preprocessor_config.json") or {}
         for key, only in _ONLY_VALUES.items():
             if self._stored.get(key) not in (None, only):
                 raise self.wrong(key, f"only {str(only).lower()} is supported")
-        if not math.isclose(self._checked("rescale_factor", self._stored, 1 / 255, _is_number, "a number"), 1 / 255):
+        if not math.isclose(self._checked("rescale_factor", self._stored, 1 / 255, float, "a number"), 1 / 255):
             raise self.wrong("rescale_factor", "only 1/255 is supported")
 
     def of_model(self, path: str, default: Any) -> Any:
-        """A value in the model's config, of the default's type. A fault in it is the worker's to report."""
+        """A value in the model's config. A bad one gives the default here, because the worker reports it."""
         value: Any = self._config
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else None
-        value = int(value) if type(value) is float and value.is_integer() else value
-        return value if type(value) is type(default) and not (type(value) is int and value < 1) else default
+        try:
+            return convert(value, Annotated[int, Meta(ge=1)] if type(default) is int else type(default), "valid")
+        except ValueError:
+            return default
 
     def count(self, key: str, default: int, least: int, most: int) -> int:
-        def fits(value: Any) -> bool:
-            return type(value) is int and least <= value <= most
-
-        return int(self._get(key, default, fits, f"a whole number from {least} to {most}"))
+        kind = Annotated[int, Meta(ge=least, le=most)]
+        return int(self._get(key, default, kind, f"a whole number from {least} to {most}"))
 
     def edge(self, key: str, default: int, least: int, most: int) -> int:
-        def fits(value: Any) -> bool:
-            edge = value.get("longest_edge") if isinstance(value, dict) else None
-            return type(edge) is int and least <= edge <= most and sum(each is not None for each in value.values()) == 1
-
+        """transformers saves the other ways to give a size beside `longest_edge`, as nulls."""
+        kind = dict[str, Annotated[int, Meta(ge=least, le=most)] | None]
         wanted = f'{{"longest_edge": N}}, with N from {least} to {most}'
-        return int(self._get(key, {"longest_edge": default}, fits, wanted)["longest_edge"])
+        size = self._get(key, {"longest_edge": default}, kind, wanted)
+        if [name for name, value in size.items() if value is not None] != ["longest_edge"]:
+            raise self.wrong(key, f"it is {quoted(size)}, and must be {wanted}")
+        return int(size["longest_edge"])
 
     def switch(self, key: str, default: bool) -> bool:
-        return bool(self._get(key, default, lambda value: type(value) is bool, "true or false"))
+        return bool(self._get(key, default, bool, "true or false"))
 
     def colour(self, key: str, default: Colour, least: float = -1000) -> Colour:
-        def fits(value: Any) -> bool:
-            is_three = isinstance(value, list | tuple) and len(value) == 3
-            return is_three and all(_is_number(each) and least <= each <= 1000 for each in value)
-
-        return tuple(map(float, self._get(key, default, fits, f"three numbers from {least} to 1000")))
+        kind = Annotated[list[Annotated[float, Meta(ge=least, le=1000)]], Meta(min_length=3, max_length=3)]
+        return tuple(self._get(key, default, kind, f"three numbers from {least} to 1000"))
 
     def deviation(self, key: str, default: Colour) -> Colour:
         return self.colour(key, default, least=0.001)
@@ -80,20 +80,16 @@ class Options:
             fix="correct it in preprocessor_config.json or processor_config.json, or download those again",
         )
 
-    def _get(self, key: str, default: Any, fits: Callable[[Any], bool], wanted: str) -> Any:
+    def _get(self, key: str, default: Any, kind: Any, wanted: str) -> Any:
         self._known.append(key)
-        return self._checked(key, self._overrides if key in self._overrides else self._stored, default, fits, wanted)
+        return self._checked(key, self._overrides if key in self._overrides else self._stored, default, kind, wanted)
 
-    def _checked(self, key: str, values: dict[str, Any], default: Any, fits: Callable[[Any], bool], wanted: str) -> Any:
-        value = default if values.get(key) is None else values[key]
-        if not fits(value):
-            raise self.wrong(key, f"it is {quoted(value)}, and must be {wanted}")
-        return value
+    def _checked(self, key: str, values: dict[str, Any], default: Any, kind: Any, wanted: str) -> Any:
+        try:
+            return convert(default if values.get(key) is None else values[key], kind, wanted)
+        except ValueError as error:
+            raise self.wrong(key, str(error)) from None
 
 
 def bad_flag(because: str, fix: str) -> Diagnosis:
     return Diagnosis(f"cannot use {_FLAG}", where="loading the tokenizer", because=because, fix=fix)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e9

@@ -3,43 +3,36 @@
 import math
 from typing import Any, TypeVar, cast, get_args, get_origin
 
-from ...common.errors import Diagnosis, quoted
+from ...common.errors import Diagnosis
+from ...common.json_types import convert
 
 T = TypeVar("T")
 REQUIRED: Any = object()
-# Fixes, for a variant that a family's own code lacks.
+# What to suggest when a config asks for a variant that the built-in model code lacks.
 TRY_TRANSFORMERS = "try --model-impl transformers"
 TRY_TEXT_ALONE = f"{TRY_TRANSFORMERS}, which serves text and no images"
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
+# How messages name one value of each type, and several.
+_KINDS: dict[Any, tuple[str, str]] = {
+    bool: ("true or false", "true or false"),
+    int: ("a whole number", "whole numbers"),
+    float: ("a number", "numbers"),
+    str: ("a string", "strings"),
+    list: ("a list", "lists"),
+    dict: ("an object", "objects"),
 }
 
 
-def convert(value: Any, kind: Any) -> Any:
-    """A JSON value as one of `_KINDS`, or a list or dict of them. Some writers spell 4096 as 4096.0."""
-    if type(value) is kind:
-        return value
-    outer = get_origin(kind) or kind
-    if outer is int and type(value) is float and value.is_integer():
-        return int(value)
-    if outer is float and type(value) is int and abs(value) < 1e300:
-        return float(value)
-    if kind is not Any and type(value) is not outer:
-        raise ValueError(f"expected {_KINDS[outer]}, not {quoted(value)}")
-    if outer is list:
-        return [convert(each, get_args(kind)[0]) for each in value]
-    if outer is dict:
-        return {key: convert(each, get_args(kind)[1]) for key, each in value.items()}
-    return value
+def _describe(kind: Any) -> str:
+    """For example, list[int] is "a list of whole numbers"."""
+    if (outer := get_origin(kind) or kind) not in _KINDS:
+        return " or ".join(map(_describe, get_args(kind)))  # A union.
+    inner = get_args(kind)[-1] if get_args(kind) else None
+    items = _KINDS.get(get_origin(inner) or inner)
+    return _KINDS[outer][0] + (f" of {items[1]}" if items else "")
 
 
 class Config:
-    """A JSON object. A key that is null counts as absent, unless a reader says otherwise."""
+    """A JSON object whose errors name the file and the key. A null counts as missing, except in `size_unless_null`."""
 
     def __init__(self, values: dict[str, Any], filename: str = "config.json", prefix: str = "") -> None:
         self.values, self._filename, self._prefix = values, filename, prefix
@@ -53,9 +46,9 @@ class Config:
                 raise self.wrong(key, "it is missing")
             return default
         try:
-            return cast(T, convert(value, kind))
+            return cast(T, convert(value, kind, _describe(kind)))
         except ValueError as error:
-            raise self.wrong(key, f"it is {quoted(value)}: {error}") from None
+            raise self.wrong(key, str(error)) from None
 
     def size(self, key: str, default: int = REQUIRED) -> int:
         size = self.get(key, int, default)
@@ -70,7 +63,7 @@ class Config:
         return value
 
     def size_unless_null(self, key: str, default: int) -> int | None:
-        """For the keys where transformers tells null from absent."""
+        """For keys where transformers treats null as "none" and a missing key as the default."""
         return None if key in self.values and self.values[key] is None else self.size(key, default)
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Config":

@@ -1,9 +1,10 @@
-"""What a model says about generating: where answers end, and how it likes to be sampled."""
+"""Reads generation_config.json and its flags: the EOS tokens, and the defaults for sampling."""
 
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast
 
 from ...common.errors import Diagnosis, RequestError
 from ...common.requests.limits import check_sampling
@@ -22,11 +23,11 @@ _DEFAULTS = {"top_k": int, "max_new_tokens": int} | dict.fromkeys(
 class GenerationConfig:
     eos_ids: list[int] = field(default_factory=list)
     default_sampling: Sampling = field(default_factory=Sampling)
-    max_new_tokens: int = 0  # No answer is longer. 0 for no limit.
+    max_new_tokens: int = 0  # The cap on every answer's length, or 0 for none.
 
 
 def read_generation(source: ModelSource, config: Config, vocab_size: int, settings: WorkerSettings) -> GenerationConfig:
-    """As in vLLM, the model's own end tokens always count, and its own max_new_tokens is a default but no limit."""
+    """As in vLLM, the model's own EOS tokens always count, and its own max_new_tokens is a default, not a cap."""
     own = Config(source.read_json(_FILE) or {}, _FILE)
     choice = settings.generation_config
     chosen = own if choice == "auto" else Config({}) if choice == "vllm" else _read_from(choice)
@@ -35,7 +36,7 @@ def read_generation(source: ModelSource, config: Config, vocab_size: int, settin
         fix = f"leave it out; the keys are {', '.join(_DEFAULTS)} and eos_token_id"
         raise overrides.wrong(min(unknown), "Tokenyard has no such default", fix)
     defaults = read_default_sampling(chosen)
-    for key in overrides.values.keys() & _DEFAULTS:  # So that null removes one.
+    for key in overrides.values.keys() & _DEFAULTS:  # An override of null removes the default.
         defaults.ClearField(_field(key))
     defaults.MergeFrom(read_default_sampling(overrides))
     is_limit = chosen is not own or "max_new_tokens" in overrides.values
@@ -46,10 +47,8 @@ def read_generation(source: ModelSource, config: Config, vocab_size: int, settin
 def read_eos_ids(vocab_size: int, *configs: Config) -> list[int]:
     ids: set[int] = set()
     for config in configs:
-        if isinstance(config.values.get("eos_token_id"), list | None):
-            ids.update(config.get("eos_token_id", list[int], []))
-        else:
-            ids.add(config.get("eos_token_id", int))
+        given: int | list[int] = config.get("eos_token_id", cast(Any, int | list[int]), [])
+        ids.update(given if isinstance(given, list) else [given])
     return sorted(token for token in ids if 0 <= token < vocab_size)
 
 
@@ -57,12 +56,9 @@ def read_default_sampling(generation: Config) -> Sampling:
     defaults = Sampling()
     for key, kind in _DEFAULTS.items():
         if generation.values.get(key) is not None:
+            value = generation.size(key) if key == "max_new_tokens" else generation.get(key, kind)
             try:
-                setattr(
-                    defaults,
-                    _field(key),
-                    generation.size(key) if key == "max_new_tokens" else generation.get(key, kind),
-                )
+                setattr(defaults, _field(key), value)
                 check_sampling(defaults, 1)
             except (RequestError, ValueError) as error:
                 raise generation.wrong(key, getattr(error, "reason", str(error))) from None

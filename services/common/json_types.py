@@ -1,0 +1,24 @@
+"""Checks the type of a value from a config file or a flag's JSON, with msgspec."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+
+from .errors import quoted
+
+
+def convert(value: Any, kind: Any, wanted: str, name: str = "it") -> Any:
+    """Return `value` as a `kind`, or raise a ValueError that says it must be `wanted`, such as "a whole number".
+
+    Some programs write 4096 as 4096.0, so that counts as an int. A number in quotes does not.
+    """
+    whole = [_as_int(each) for each in value] if isinstance(value, list) else _as_int(value)
+    for form in (value, whole):
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(form, kind)
+    raise ValueError(f"{name} is {quoted(value)}, and must be {wanted}")
+
+
+def _as_int(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
