@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs only when it runs: imports decide the start-up time."""
+"""The entry point of `tokenyard`. `COMMANDS` names the function that runs each command.
+
+That function's module is imported only when the command runs, because imports are most of the start-up time.
+"""
 
 import argparse
 import contextlib
@@ -15,11 +18,12 @@ from typing import Any
 from .. import __version__
 from ..common.errors import Diagnosis
 from ..common.packages import explain_import
-from ..common.settings.parallel import ParallelSettings, RankSettings
+from ..common.settings.parallel import ParallelSettings
 from ..common.settings.router import PeerSettings, RouterSettings
 from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.settings.worker import WorkerServiceSettings, WorkerSettings
+from ..supervision.children.launching import REPORT_FD_FLAG
 from ..supervision.console.display import open_display
 from .arguments import flags
 from .arguments.command_line import CommandLine, Parser, read_command_line
@@ -36,7 +40,7 @@ from .commands.clients.client_settings import (
 
 @dataclass(frozen=True)
 class Command:
-    help: str  # Empty for one that only Tokenyard itself runs.
+    help: str
     function: str  # module:name. It takes MODEL if the command does, then the settings, then a service's reporter.
     settings: tuple[type, ...]
     takes_model: bool = False
@@ -47,7 +51,7 @@ class Command:
 COMMANDS = {
     "serve": Command(
         "Serve a model: start a router, a tokenizer and a worker.",
-        "supervision.supervisor:serve",
+        "cli.commands.serve:serve",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings),
         takes_model=True,
         like_vllm=True,
@@ -76,13 +80,6 @@ COMMANDS = {
         takes_model=True,
         is_service=True,
         like_vllm=True,
-    ),
-    "rank": Command(
-        "",
-        "worker.launch.rank:run_rank",
-        (WorkerServiceSettings, WorkerSettings, ParallelSettings, RankSettings),
-        takes_model=True,
-        is_service=True,
     ),
     "chat": Command(
         "Chat with a running server.", "cli.commands.clients.talk:chat", (TargetSettings, PromptSettings, ChatSettings)
@@ -114,7 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         finally:
             if sys.stdout:
                 sys.stdout.flush()
-    except BrokenPipeError:  # The reader has had enough, as `head` does.
+    except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes once more as it exits.
         sys.exit(128 + signal.SIGPIPE)
     except Diagnosis as diagnosis:
@@ -130,15 +127,15 @@ def parse(name: str, arguments: Sequence[str]) -> CommandLine:
     epilog = "vLLM's other flags get a notice or a refusal: see docs/vllm-flags.md." if command.like_vllm else None
     others = ("check", "worker", "tokenizer", "router") if command.takes_model or command.is_service else ()
     owners = {
-        spelling: other
+        alias: other
         for other in others
         for kind in COMMANDS[other].settings
         for long, _, flag in flags.declared(kind)
-        for spelling in (long, flag.short)
+        for alias in (long, flag.short)
     }
     parser = Parser(owners, prog=f"tokenyard {name}", description=command.help, epilog=epilog)
     if command.is_service:
-        parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
+        parser.add_argument(REPORT_FD_FLAG, type=int, help=argparse.SUPPRESS)
     return read_command_line(parser, arguments, command.settings, command.takes_model, command.like_vllm)
 
 
@@ -148,8 +145,7 @@ def _run(arguments: list[str]) -> None:
         parser.add_argument("--version", action="version", version=__version__)
         commands = parser.add_subparsers(metavar="COMMAND", required=True)
         for name, command in COMMANDS.items():
-            if command.help:
-                commands.add_parser(name, help=command.help)
+            commands.add_parser(name, help=command.help)
         parser.parse_args(arguments[:1] or ["--help"])  # Whatever it is, this prints and exits, or raises.
     name, command = arguments[0], COMMANDS[arguments[0]]
     try:
@@ -165,7 +161,7 @@ def _run(arguments: list[str]) -> None:
 
 @contextlib.contextmanager
 def _explaining(name: str) -> Iterator[None]:
-    """What nobody foresaw gets a diagnosis here too, as it does in a service, and its traceback goes to a file."""
+    """Turn an unexpected exception into a diagnosis, as a service does. Its traceback goes to the log file."""
     try:
         yield
     except (Diagnosis, BrokenPipeError):

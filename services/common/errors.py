@@ -15,17 +15,36 @@ _MOST_DETAILS = 10
 _MOST_IN_FULL, _MOST_NAMED = 3, 4  # Of several problems. A screen has 25 lines, and some are printed before these.
 
 
+class DiagnosisKind(enum.Enum):
+    """For the few failures that a supervisor treats specially. report.proto describes each."""
+
+    OTHER = report_pb2.Diagnosis.KIND_UNSPECIFIED
+    NO_MODEL = report_pb2.Diagnosis.KIND_NO_MODEL
+
+
 class Diagnosis(Exception):
     """Why a service cannot go on, in words for the person who started it."""
 
     def __init__(
-        self, error: str, *, where: str, because: str, fix: str, details: Sequence[str] = (), log: str = ""
+        self,
+        error: str,
+        *,
+        where: str,
+        because: str,
+        fix: str,
+        details: Sequence[str] = (),
+        log: str = "",
+        kind: DiagnosisKind = DiagnosisKind.OTHER,
     ) -> None:
         """`details` are lines of evidence, the most telling first. `log` is a file that has the rest."""
         super().__init__(error)
-        self.message = report_pb2.Diagnosis(details=map(encodable, details))
+        self.message = report_pb2.Diagnosis(details=map(encodable, details), kind=kind.value)
         for name, text in {"error": error, "where": where, "because": because, "fix": fix, "log": log}.items():
             setattr(self.message, name, encodable(text))
+
+    @property
+    def kind(self) -> DiagnosisKind:
+        return DiagnosisKind(self.message.kind)
 
     @classmethod
     def from_proto(cls, message: report_pb2.Diagnosis) -> "Diagnosis":

@@ -8,22 +8,11 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Activity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    ACTIVITY_UNSPECIFIED: _ClassVar[Activity]
-    ACTIVITY_IDLE: _ClassVar[Activity]
-    ACTIVITY_WORKING: _ClassVar[Activity]
-    ACTIVITY_WAITING: _ClassVar[Activity]
-
 class Probe(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     PROBE_UNSPECIFIED: _ClassVar[Probe]
     PROBE_RUNNING: _ClassVar[Probe]
     PROBE_PASSED: _ClassVar[Probe]
-ACTIVITY_UNSPECIFIED: Activity
-ACTIVITY_IDLE: Activity
-ACTIVITY_WORKING: Activity
-ACTIVITY_WAITING: Activity
 PROBE_UNSPECIFIED: Probe
 PROBE_RUNNING: Probe
 PROBE_PASSED: Probe
@@ -36,12 +25,12 @@ class Entry(_message.Message):
     value: bytes
     def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
 
-class Word(_message.Message):
-    __slots__ = ("join", "pulse", "failure", "echo", "stop", "crash", "probing", "passed", "warning", "attempt")
+class MemberMessage(_message.Message):
+    __slots__ = ("join", "heartbeat", "failure", "exchange_failure", "stop", "crash", "probing", "passed", "warning", "attempt")
     JOIN_FIELD_NUMBER: _ClassVar[int]
-    PULSE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    ECHO_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FAILURE_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     CRASH_FIELD_NUMBER: _ClassVar[int]
     PROBING_FIELD_NUMBER: _ClassVar[int]
@@ -49,20 +38,20 @@ class Word(_message.Message):
     WARNING_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     join: Join
-    pulse: Pulse
+    heartbeat: _report_pb2.Heartbeat
     failure: _report_pb2.Diagnosis
-    echo: _report_pb2.Diagnosis
+    exchange_failure: _report_pb2.Diagnosis
     stop: bool
     crash: _report_pb2.Diagnosis
     probing: str
     passed: bool
     warning: str
     attempt: int
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., pulse: _Optional[_Union[Pulse, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., echo: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ..., crash: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., probing: _Optional[str] = ..., passed: bool = ..., warning: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_report_pb2.Heartbeat, _Mapping]] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., exchange_failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., stop: bool = ..., crash: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., probing: _Optional[str] = ..., passed: bool = ..., warning: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("machine", "rank", "terms", "variables", "attempt", "failure")
-    class TermsEntry(_message.Message):
+    __slots__ = ("machine", "rank", "shared_settings", "variables", "attempt", "failure")
+    class SharedSettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -71,31 +60,19 @@ class Join(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     VARIABLES_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     machine: int
     rank: int
-    terms: _containers.ScalarMap[str, str]
+    shared_settings: _containers.ScalarMap[str, str]
     variables: _containers.RepeatedScalarFieldContainer[str]
     attempt: int
     failure: _report_pb2.Diagnosis
-    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., terms: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Iterable[str]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ...) -> None: ...
+    def __init__(self, machine: _Optional[int] = ..., rank: _Optional[int] = ..., shared_settings: _Optional[_Mapping[str, str]] = ..., variables: _Optional[_Iterable[str]] = ..., attempt: _Optional[int] = ..., failure: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ...) -> None: ...
 
-class Pulse(_message.Message):
-    __slots__ = ("phase", "activity", "progress", "steps")
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
-    PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    phase: str
-    activity: Activity
-    progress: int
-    steps: int
-    def __init__(self, phase: _Optional[str] = ..., activity: _Optional[_Union[Activity, str]] = ..., progress: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
-
-class Ruling(_message.Message):
+class GroupState(_message.Message):
     __slots__ = ("missing_machines", "stopping", "ended", "diagnosis", "progress", "failing", "halted", "attempt", "switches", "probe", "notices", "culprit")
     class SwitchesEntry(_message.Message):
         __slots__ = ("key", "value")

@@ -6,7 +6,7 @@ from . import group_pb2 as tokenyard_dot_v1_dot_group__pb2
 
 
 class GroupStub(object):
-    """Machine 0 serves this. Its members are the ranks, and on each machine the process that started them.
+    """Machine 0 serves this. The group's members are the ranks, and on each machine the parent process of its ranks.
     """
 
     def __init__(self, channel):
@@ -17,8 +17,8 @@ class GroupStub(object):
         """
         self.Attend = channel.stream_stream(
                 '/tokenyard.v1.Group/Attend',
-                request_serializer=tokenyard_dot_v1_dot_group__pb2.Word.SerializeToString,
-                response_deserializer=tokenyard_dot_v1_dot_group__pb2.Ruling.FromString,
+                request_serializer=tokenyard_dot_v1_dot_group__pb2.MemberMessage.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_group__pb2.GroupState.FromString,
                 )
         self.Put = channel.unary_unary(
                 '/tokenyard.v1.Group/Put',
@@ -33,18 +33,18 @@ class GroupStub(object):
 
 
 class GroupServicer(object):
-    """Machine 0 serves this. Its members are the ranks, and on each machine the process that started them.
+    """Machine 0 serves this. The group's members are the ranks, and on each machine the parent process of its ranks.
     """
 
     def Attend(self, request_iterator, context):
-        """A member's first word is `join`. It then pulses several times a second, and gets a ruling for every word.
+        """A member first sends `join`, and then several heartbeats a second. Each message is answered with the group's state.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Put(self, request, context):
-        """A store, for what ranks must know of each other before they can exchange tensors.
+        """A key-value store, for what ranks must know of each other before they can exchange tensors.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,8 +62,8 @@ def add_GroupServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Attend': grpc.stream_stream_rpc_method_handler(
                     servicer.Attend,
-                    request_deserializer=tokenyard_dot_v1_dot_group__pb2.Word.FromString,
-                    response_serializer=tokenyard_dot_v1_dot_group__pb2.Ruling.SerializeToString,
+                    request_deserializer=tokenyard_dot_v1_dot_group__pb2.MemberMessage.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_group__pb2.GroupState.SerializeToString,
             ),
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
@@ -83,7 +83,7 @@ def add_GroupServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Group(object):
-    """Machine 0 serves this. Its members are the ranks, and on each machine the process that started them.
+    """Machine 0 serves this. The group's members are the ranks, and on each machine the parent process of its ranks.
     """
 
     @staticmethod
@@ -98,8 +98,8 @@ class Group(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_stream(request_iterator, target, '/tokenyard.v1.Group/Attend',
-            tokenyard_dot_v1_dot_group__pb2.Word.SerializeToString,
-            tokenyard_dot_v1_dot_group__pb2.Ruling.FromString,
+            tokenyard_dot_v1_dot_group__pb2.MemberMessage.SerializeToString,
+            tokenyard_dot_v1_dot_group__pb2.GroupState.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -11,8 +11,8 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from ..common.errors import Diagnosis
 from ..common.lifecycle import shutdown
+from ..common.lifecycle.liveness import check_event_loop
 from ..common.lifecycle.reporter import Reporter
-from ..common.lifecycle.watchdog import watch_loop
 from ..common.net import rpc
 from ..common.net.api_keys import ApiKeys
 from ..common.net.ports import cannot_listen, choose_grpc_port
@@ -112,5 +112,5 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     loop, longest = asyncio.get_running_loop(), settings.shutdown_timeout + 3 * SECONDS_FOR_LAST_WRITES
     shutdown.before_exit(lambda: concurrent.futures.wait([asyncio.run_coroutine_threadsafe(drain(), loop)], longest))
     reporter.listening(grpc_port, http_port)
-    watchdog = watch_loop("router", settings.hang_timeout)
-    await asyncio.gather(fleet.run(), follow_peers(), http.close_idle_connections(), watchdog)
+    liveness = check_event_loop("router", settings.hang_timeout)
+    await asyncio.gather(fleet.run(), follow_peers(), http.close_idle_connections(), liveness)

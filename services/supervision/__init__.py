@@ -1,1 +1,1 @@
-"""The services' processes: starting, watching, restarting and ending them, and saying why one ended."""
+"""Runs the services' processes: starts them, detects hangs, restarts them, and explains why one ended."""

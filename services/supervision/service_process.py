@@ -1,8 +1,11 @@
-"""The life of one service's process: who hears from it, and how it ends."""
+"""The main thread of a router, tokenizer, worker or rank. It sends heartbeats, takes signals, and ends the process.
+
+The service itself runs on another thread, so that a signal is handled at once, even during a long call into compiled
+code. SIGTERM first runs the hooks given to `shutdown.before_exit`. SIGINT, and the end of the parent, wait for nothing.
+"""
 
 import contextlib
 import faulthandler
-import functools
 import logging
 import os
 import queue
@@ -14,106 +17,107 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from ..common.errors import Diagnosis
-from ..common.lifecycle import clearance, shutdown
-from ..common.lifecycle.heartbeat import heart
-from ..common.lifecycle.reporter import Reporter, write_report
+from ..common.lifecycle import shutdown
+from ..common.lifecycle.channel import Parent
+from ..common.lifecycle.heartbeat import HEARTBEAT_SECONDS, heart
+from ..common.lifecycle.reporter import Reporter
 from ..common.lifecycle.shutdown import Ending
 from ..common.settings.router import RouterSettings
 from ..common.settings.shared import ServiceSettings
 from ..protocol import report_pb2
-from .children.child import on_parents_end
+from .children.launching import signal_when_parent_ends
 from .children.postmortem import explain_exception
 from .console.log_writer import unblock_stderr
-from .console.service_console import Terminal
-from .worker_supervisor import keep
+from .console.service_console import ServiceConsole
+from .worker_supervisor import supervise_worker
 
-_SECONDS_BETWEEN_LOOKS = 0.25  # The kernel may hand a signal to another thread, which would not wake the main one.
+Service = Callable[[Reporter], None]
 
 
-def run_service(
-    name: str, where: RouterSettings | ServiceSettings, service: Callable[[Reporter], None], report_fd: int | None
-) -> NoReturn:
-    """Run `service` until it fails or is told to stop.
-
-    It runs on its own thread, so that this one can take a signal at once, even during a long native call. SIGTERM
-    first runs what was given to `shutdown.before_exit`. SIGINT, and the end of the parent, do not wait for anything.
-    """
-    terminal = Terminal(name, where)
-    if report_fd is None and name == "worker":
-        keep(name, terminal, where.hang_timeout, functools.partial(run_service, name, where, service))
-    enable_stack_dumps()
-    if report_fd is None:
-        unblock_stderr()
-        reporter = Reporter(terminal.show)
-    else:
-        on_parents_end(signal.SIGKILL)
-        reporter = Reporter(functools.partial(write_report, os.fdopen(report_fd, "wb")))
-        heart.listener = reporter.send
-        if name == "worker":
-            clearance.given.clear()
-    logging.basicConfig(handlers=[_LibraryLog(reporter)])
-    logging.captureWarnings(True)
+def run_service(name: str, where: RouterSettings | ServiceSettings, service: Service, channel: int | None) -> NoReturn:
+    """Run `service` until it fails or is told to stop. `channel` is given if this process is a child of `serve`."""
     if where.log_format == "json":
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its C++ writes a line of plain text for each bad handshake.
+    if channel is not None:
+        run_as_child(name, service, Parent(channel))
+    console = ServiceConsole(name, where)
+    if name == "worker":
+        supervise_worker(console, where.hang_timeout, lambda channel: run_as_child(name, service, Parent(channel)))
+    unblock_stderr()
+    status = _run(name, service, Reporter(console.show), has_parent=False)
+    console.display.close()
+    os._exit(status)
+
+
+def run_as_child(name: str, service: Service, parent: Parent) -> NoReturn:
+    """Run `service` with its reports and heartbeats going to `parent`, which this process does not outlive."""
+    signal_when_parent_ends(signal.SIGKILL)
+    heart.listener = parent.send
+    status = _run(name, service, Reporter(parent.send, parent.load_permit), has_parent=True)
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.flush()  # What a library printed belongs in the parent's log file.
+    os._exit(status)
+
+
+def enable_stack_dumps() -> None:
+    """Print every thread's stack to stderr on a crash, and on SIGUSR1. This works even while Python hangs."""
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGUSR1, 2)
+
+
+def _run(name: str, service: Service, reporter: Reporter, has_parent: bool) -> int:
+    """Returns the exit status."""
+    enable_stack_dumps()
+    logging.basicConfig(handlers=[_LibraryLog(reporter)])
+    logging.captureWarnings(True)
 
     def start(work: Callable[[], None]) -> None:
-        """The process ends when any of these does."""
+        """Run `work` on a thread. The process ends when it returns or raises."""
 
         def run() -> None:
             try:
                 work()
                 shutdown.requests.put(Ending.AT_ONCE)
             except BaseException as error:
-                who = "the worker" if name == "rank" else f"the {name}"  # Its machine adds which rank.
-                shutdown.requests.put(explain_exception(who, heart.phase, error, reporter))
+                shutdown.requests.put(explain_exception(f"the {name}", heart.phase, error, reporter))
 
         threading.Thread(target=run, name=name, daemon=True).start()
 
-    def work() -> None:
+    def serve() -> None:
         heart.thread = threading.get_ident()
         heart.beat()
         service(reporter)
 
     signal.signal(signal.SIGINT, lambda *_: shutdown.requests.put(Ending.AT_ONCE))
     signal.signal(signal.SIGTERM, lambda *_: shutdown.requests.put(Ending.GRACEFUL))
-    start(work)
-    if report_fd is not None:
-        start(_await_parents_end)
-    if (ending := _next_request()) is Ending.GRACEFUL:
+    start(serve)
+    if has_parent:
+        start(_wait_for_stdin_to_close)
+    if (ending := _beat_until_asked_to_end()) is Ending.GRACEFUL:
         start(shutdown.run_hooks)
-        while (ending := _next_request()) is Ending.GRACEFUL:  # A parent and its own parent may both send it.
+        while (ending := _beat_until_asked_to_end()) is Ending.GRACEFUL:  # Both its parent and systemd may send it.
             pass
     if isinstance(ending, Diagnosis):
         reporter.send(report_pb2.Report(diagnosis=ending.message))
-    if report_fd is None:
-        terminal.display.close()
-    else:
-        with contextlib.suppress(BrokenPipeError):
-            sys.stdout.flush()  # What a library printed, for the parent's log file.
-    os._exit(1 if isinstance(ending, Diagnosis) else 0)
+        return 1
+    return 0
 
 
-def enable_stack_dumps() -> None:
-    """Every thread's stack goes to stderr on a crash, and on SIGUSR1. That needs no help from a Python that hangs."""
-    faulthandler.enable(2)
-    faulthandler.register(signal.SIGUSR1, 2)
-
-
-def _next_request() -> Ending | Diagnosis:
+def _beat_until_asked_to_end() -> Ending | Diagnosis:
     while True:
         with contextlib.suppress(queue.Empty):
-            return shutdown.requests.get(timeout=_SECONDS_BETWEEN_LOOKS)
+            return shutdown.requests.get(timeout=HEARTBEAT_SECONDS)
         heart.beat()
 
 
-def _await_parents_end() -> None:
+def _wait_for_stdin_to_close() -> None:
+    """The parent holds the other end and never writes to it. It closes even if the parent is killed."""
     with contextlib.suppress(ConnectionError):
-        while os.read(0, 1):  # The parent holds the other end, which closes even if it is killed.
-            clearance.given.set()
+        os.read(0, 1)
 
 
 class _LibraryLog(logging.Handler):
-    """Other libraries' warnings, in the format of our own lines. An exception's message may quote a prompt."""
+    """Reports libraries' warnings as our own log lines. An exception's text is left out: it may quote a prompt."""
 
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(logging.WARNING)

@@ -1,59 +1,67 @@
-"""The parent of a worker that runs alone. A process that crashes, is killed or freezes cannot say so itself."""
+"""The supervisor of a `tokenyard worker` that runs alone. A process that crashes or freezes cannot say so itself.
+
+It forks the worker, prints its reports, and explains its end. Restarting is left to systemd or Kubernetes.
+"""
 
 import os
 import queue
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from ..protocol import report_pb2
-from .children.child import Child, Events, Streams
-from .console.service_console import Terminal
+from .children.child import POLL_SECONDS, Child, Events
+from .children.launching import Launched, Streams
+from .console.service_console import ServiceConsole
 
-_SECONDS_BETWEEN_LOOKS = 0.1
 
+def supervise_worker(console: ServiceConsole, hang_timeout: float, run: Callable[[int], NoReturn]) -> NoReturn:
+    """Call `run` in a forked child, with the descriptor of its channel. This process must have no other thread yet."""
 
-def keep(name: str, terminal: Terminal, hang_timeout: float, run: Callable[[int], NoReturn]) -> NoReturn:
-    """Call `run` in a forked child, with the pipe for its reports. This process must have no thread yet."""
-
-    def fork(_: Sequence[str], streams: Streams) -> tuple[int, Callable[[], int]]:
+    def fork(streams: Streams) -> Launched:
         if pid := os.fork():
-            return pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            return Launched(pid, lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
         os.setpgid(0, 0)
         streams.adopt()
-        run(streams.reports)
+        run(streams.channel)
 
     events: Events = queue.SimpleQueue()
-    child, diagnosis = Child(name, (), events, fork), None
-    passed_on: list[int] = []
+    child = Child("worker", events, fork)
+    child.permit_loading()
+    forwarded: list[int] = []
 
-    def stop(number: int, _: object) -> None:
-        passed_on.append(signal.SIGTERM if number == signal.SIGTERM else signal.SIGKILL)  # Ctrl-C waits for nothing.
-        child.send_signal(passed_on[-1])
+    def forward(number: int, _: object) -> None:
+        forwarded.append(signal.SIGTERM if number == signal.SIGTERM else signal.SIGKILL)  # Ctrl-C waits for nothing.
+        child.send_signal(forwarded[-1])
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, forward)
+    signal.signal(signal.SIGTERM, forward)
+    diagnosis = _follow(child, events, console, 2 * hang_timeout)  # The worker's own liveness check waits as long.
+    if not diagnosis and child.status and -child.status not in forwarded:
+        diagnosis = child.explain_death().message
+    if diagnosis:
+        console.show(report_pb2.Report(diagnosis=diagnosis))
+    console.display.close()
+    sys.exit(1 if diagnosis else 0)
+
+
+def _follow(child: Child, events: Events, console: ServiceConsole, timeout: float) -> report_pb2.Diagnosis | None:
+    """Print the child's reports until it has ended. Its first diagnosis is returned, so that it can be printed last."""
+    diagnosis = None
     while True:
-        if why := child.look(2 * hang_timeout):  # As long as its own watchdog waits.
+        if why := child.poll(timeout):
             diagnosis = diagnosis or child.explain_hang(why, "--hang-timeout").message
             child.kill()
         try:
-            report = events.get(timeout=_SECONDS_BETWEEN_LOOKS)[1]
+            _, report = events.get(timeout=POLL_SECONDS)
         except queue.Empty:
             continue
         if report is None:
-            break
+            return diagnosis
         if report.HasField("ready"):
             child.ready = report.ready
         if report.HasField("diagnosis"):
             diagnosis = diagnosis or report.diagnosis
         else:
-            terminal.show(report)
-
-    if not diagnosis and child.status and -child.status not in passed_on:
-        diagnosis = child.explain_death().message
-    if diagnosis:
-        terminal.show(report_pb2.Report(diagnosis=diagnosis))
-    terminal.display.close()
-    sys.exit(1 if diagnosis else 0)
+            console.show(report)

@@ -11,8 +11,9 @@ from typing import Any
 import grpc
 
 from ..common.errors import Diagnosis, RequestError
+from ..common.lifecycle.heartbeat import thread_heartbeat
+from ..common.lifecycle.liveness import start_liveness_check
 from ..common.lifecycle.reporter import Reporter
-from ..common.lifecycle.watchdog import Mark, watch
 from ..common.net.rpc import InternalServer
 from ..common.net.tracing import Span, Tracer
 from ..common.requests.limits import SHORT_PROMPT_BYTES
@@ -20,7 +21,7 @@ from ..common.requests.pairing import source_of
 from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.sources import open_source
-from ..protocol import common_pb2, grammar_pb2, inference_pb2, tokenizer_pb2, tokenizer_pb2_grpc
+from ..protocol import common_pb2, grammar_pb2, inference_pb2, report_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
 from .detokenizing.answer_text import AnswerText, Stops
 from .grammars.checker import Draft, GrammarChecker
@@ -76,8 +77,10 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._loaded.set()
         return self._info
 
-    def mark(self) -> Mark:
-        return next(((thread, job) for job, thread in self._jobs.copy().items()), None)
+    def heartbeat(self) -> report_pb2.Heartbeat:
+        """That of the oldest job under way. It shows progress when that job ends."""
+        job, thread = next(iter(self._jobs.copy().items()), (0, None))
+        return thread_heartbeat(thread, job)
 
     def Encode(
         self, request: tokenizer_pb2.EncodeRequest, context: grpc.ServicerContext
@@ -271,7 +274,7 @@ def run_tokenizer(
     images = load_images(config_source, tokenizer, settings)
     check_tokenizer(model, source, tokenizer, settings, reporter)
     info = service.load(tokenizer, images, settings)
-    watch("tokenizer", server, where.hang_timeout, service.mark)
+    start_liveness_check("tokenizer", where.hang_timeout, [service.heartbeat], server.set_hung)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")
     server.grpc.wait_for_termination()

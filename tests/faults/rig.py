@@ -1,4 +1,4 @@
-"""Makes one process of a real `tokenyard` come to harm in a given phase."""
+"""Injects a fault into one process of a real `tokenyard`, in a given phase."""
 
 import ctypes
 import importlib
@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 HERE = Path(__file__).parent
-FORKER = "tokenyard.worker.launch.forker"
-# By whose it is and by phase, a function that is called then.
+FORK_SERVER = "tokenyard.worker.launch.fork_server"
+# For each process and phase, a function that is called in that phase. The fault is injected there.
 POINTS = {
     ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
     ("rank 1", "probing the links"): "worker.parallel.communicator:Communicator.try_out",
@@ -22,7 +22,7 @@ POINTS = {
     ("worker", "serving"): "worker.backends.cpu.recording:Recording.feed",
     ("tokenizer", "starting"): "common.lifecycle.reporter:Reporter.listening",
     ("router", "starting"): "common.lifecycle.reporter:Reporter.listening",
-    ("forker", "starting"): "supervision.service_process:enable_stack_dumps",
+    ("fork server", "starting"): "supervision.service_process:enable_stack_dumps",
 }
 
 
@@ -46,7 +46,7 @@ def hang():
 
 
 def deadlock():
-    """In a native call that keeps Python's lock, so that no thread runs."""
+    """Block in a C call that holds the GIL, so that no thread runs."""
     while True:
         ctypes.PyDLL(None).pause()
 
@@ -89,13 +89,13 @@ def send_signal(process, number):
 
 
 def install():
-    if "tokenyard" not in sys.orig_argv and FORKER not in sys.orig_argv:
+    if "tokenyard" not in sys.orig_argv and FORK_SERVER not in sys.orig_argv:
         return
-    from tokenyard.supervision.children import monitor as vigil
+    from tokenyard.common.lifecycle import hang_detector
     from tokenyard.supervision.children import postmortem
-    from tokenyard.worker.parallel.membership import failure_attribution as watch
+    from tokenyard.worker.parallel.membership import roster
 
-    vigil._PATIENCE_AT_START = watch._PATIENCE_AT_START = watch._PATIENCE_IN_THE_PROBE = 2
+    hang_detector._START_FACTOR = roster._PROBE_FACTOR = 2
     if folder := os.environ.get("RIG_CGROUPS"):
         postmortem.CGROUPS = Path(folder)
     if "NCCL_DOUBLE_FAULTS" in os.environ:
@@ -108,7 +108,7 @@ def _emulate_gpus():
     from tokenyard.worker.backends.cuda import driver
 
     driver.look_for_gpu = lambda: driver.Found(True, cuda=13, oldest_card=(9, 0))
-    if FORKER in sys.orig_argv:
+    if FORK_SERVER in sys.orig_argv:
         from tests.emulator import nccl
 
         nccl.installed()
@@ -118,7 +118,7 @@ def _emulate_gpus():
 def _plant(who, phase, harm):
     from tokenyard.common.lifecycle.heartbeat import heart
 
-    if (FORKER if who in ("rank 1", "forker") else who) not in sys.orig_argv:
+    if (FORK_SERVER if who in ("rank 1", "fork server") else who) not in sys.orig_argv:
         return
     module, _, path = POINTS[who, phase].partition(":")
     owner, _, name = path.rpartition(".")
@@ -127,7 +127,7 @@ def _plant(who, phase, harm):
     original = getattr(target, name)
 
     def rigged(*arguments, **options):
-        if who == "forker":
+        if who == "fork server":
             original()
         if heart.phase == phase and (who != "rank 1" or psutil.Process().name() == who):
             globals()[harm]()

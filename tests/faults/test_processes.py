@@ -1,4 +1,4 @@
-"""Each process comes to harm in each phase, and the last screen names it."""
+"""A fault is injected into each process in each phase, and the last screen must name it."""
 
 import re
 import stat
@@ -13,7 +13,7 @@ SEGFAULT, KILLED = r"signal 11 \(Segmentation fault\)", r"signal 9 \(Killed\), a
 RANKS = ["worker", "-tp=2", "--rank-timeout-seconds=4"]
 ALONE, SERVE = ["worker", "--hang-timeout=2"], ["serve", "--port=0", "--grpc-port=0", "--hang-timeout=4"]
 
-# The command, whom what befalls and when, and the diagnosis's `error` and `because`.
+# The command, the process, the phase and the fault, and then the diagnosis's `error` and `because`.
 FAULTS = [
     *[
         (RANKS, "rank 1", phase, harm, "rank 1 ended unexpectedly", because)
@@ -33,7 +33,7 @@ FAULTS = [
         "the worker failed",
         "KeyError: 'layers.7",
     ),
-    (RANKS, "forker", STARTING, rig.freeze, "the parent of the ranks hangs", "suspended for 4 s"),
+    (RANKS, "fork server", STARTING, rig.freeze, "the parent of the ranks hangs", "suspended for 4 s"),
     (ALONE, "worker", LOADING, rig.segfault, "the worker ended unexpectedly", SEGFAULT),
     (ALONE, "worker", LOADING, rig.hang, "the worker hangs", "no progress for 8 s, and uses no processor"),
     (ALONE, "worker", LOADING, rig.run_out_of_memory, "the worker ran out of memory", "OOM killer .* is 3.0 GiB"),

@@ -15,15 +15,16 @@ import time
 from pathlib import Path
 
 from tokenyard.common.errors import Diagnosis
+from tokenyard.common.lifecycle.heartbeat import IDLE, Heart
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.parallel import ParallelSettings
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol import group_pb2
 from tokenyard.worker.parallel.layout import Layout
 from tokenyard.worker.parallel.membership.coordinator import Coordinator
-from tokenyard.worker.parallel.membership.failure_attribution import Patience, Watch
-from tokenyard.worker.parallel.membership.member import Member
-from tokenyard.worker.parallel.vitals import IDLE, PeerLost
+from tokenyard.worker.parallel.membership.failure_attribution import FailureAttribution
+from tokenyard.worker.parallel.membership.member import Member, PeerLost
+from tokenyard.worker.parallel.membership.roster import Roster, Timeouts
 
 ROOT = Path(__file__).parents[2]
 PR_SET_PDEATHSIG = 1
@@ -36,11 +37,11 @@ def run_group(job, folder, parallel, *, python=sys.executable, env=lambda rank: 
     """
     parallel = {"nnodes": 1, "master_addr": "127.0.0.1"} | parallel
     layout = Layout.of(ParallelSettings(**parallel))
-    watch = Watch(layout, {}, Patience(60, 120))
-    coordinator = Coordinator(watch, 2 * layout.ranks, "127.0.0.1", 0)
+    attribution = FailureAttribution(Roster(layout, {}, Timeouts(60, 120)))
+    coordinator = Coordinator(attribution, 2 * layout.ranks, "127.0.0.1", 0)
     parallel["master_port"] = coordinator.port
     for machine in range(layout.machines):
-        Member(f"127.0.0.1:{coordinator.port}", group_pb2.Join(machine=machine)).vitals.activity = IDLE
+        Member(f"127.0.0.1:{coordinator.port}", group_pb2.Join(machine=machine), Heart()).heart.activity = IDLE
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         stack.callback(coordinator.close)
         names = [each and (each.__module__, each.__name__) for each in (job, prepare)]
@@ -50,8 +51,8 @@ def run_group(job, folder, parallel, *, python=sys.executable, env=lambda rank: 
         parent = stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=os.environ | environments[0]))
         stack.callback(parent.kill)
         while not (result := Path(scratch, "result")).exists():
-            if watch.ruling.ended:
-                raise Diagnosis.from_proto(watch.ruling.diagnosis)
+            if attribution.state.ended:
+                raise Diagnosis.from_proto(attribution.state.diagnosis)
             assert parent.poll() is None, "a rank ended: see what it printed"
             time.sleep(0.02)
         return pickle.loads(result.read_bytes())
@@ -100,9 +101,9 @@ def _run_rank(scratch, rank, job, prepare, folder, parallel, settings):
             Path(scratch, "partial").write_bytes(pickle.dumps(result))
             Path(scratch, "partial").rename(Path(scratch, "result"))
     except PeerLost as error:
-        group.report_echo(error)
+        group.report_exchange_failure(error)
     except Diagnosis as error:
-        group.member.say(group_pb2.Word(failure=error.message))
+        group.member.send(group_pb2.MemberMessage(failure=error.message))
     time.sleep(600)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.bare_router import BareRouter, picture, place, work
 from tests.worker.engine.toy_model import toy_router
+from tokenyard.common.lifecycle.heartbeat import IDLE
 from tokenyard.protocol.image_pb2 import ImagePlace
 from tokenyard.worker.engine.images import FeatureCache
 from tokenyard.worker.serving import preparation
@@ -71,7 +72,7 @@ def test_others_go_on_while_an_image_is_encoded_and_a_cancelled_one_is_skipped()
         router.cancel(request_id)
     router.turn()
     (step_loop := threading.Thread(target=finish, args=(router,), daemon=True)).start()
-    while router.hub.mark(0, router.engine) is not None:  # Until the watchdog would take it as idle, and not hung.
+    while router.hub.heartbeat(0, router.engine).activity != IDLE:  # Or the liveness check would take it as hung.
         time.sleep(0.001)
     go_on.set()
     step_loop.join()

@@ -1,4 +1,4 @@
-"""`tokenyard check`: what `serve` checks before it loads, with every problem reported, and the plan."""
+"""`tokenyard check`: runs the checks of `serve` without loading, and prints every problem and the memory plan."""
 
 import contextlib
 import queue
@@ -14,15 +14,14 @@ from ...common.settings.router import RouterSettings
 from ...common.settings.tokenizer import TokenizerSettings
 from ...common.settings.worker import WorkerSettings
 from ...protocol import report_pb2
-from ...supervision.children.child import Child, Events
+from ...supervision.children.child import POLL_SECONDS, Child, Events
+from ...supervision.children.launching import spawn
 from ...worker.startup.hardware import Hardware, imagine_hardware
 from ...worker.startup.preflight import preflight
 from ..arguments.flags import to_arguments
 from .check_report import print_report
 from .check_settings import CheckSettings, gpu_sizes
 from .serve_checks import check_router, check_tokenizer_flags
-
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 def check(
@@ -45,7 +44,7 @@ def check(
         found = preflight(model, worker, parallel, Reporter(lambda _: None), elsewhere, plans=layout_is_known)
         problems.errors += found.problems.errors
         problems.warnings += found.problems.warnings
-        # Where the model itself cannot be opened, its tokenizer would only say that again.
+        # If the model cannot be opened, its tokenizer would only repeat that.
         if has_tokenizer and (found.source or tokenizer.tokenizer):
             with problems.noting():
                 notices.extend(verdict)
@@ -73,14 +72,14 @@ def _imagined(text: str, parallel: ParallelSettings, worker: WorkerSettings, pro
 
 @contextlib.contextmanager
 def _tokenizer(model: str, settings: TokenizerSettings, hang_timeout: float) -> Iterator[Iterator[str]]:
-    """The real service, on a free loopback port, while the rest is checked. It yields its notices, or raises."""
+    """Start a real tokenizer while the rest is checked. The result yields its notices, or raises."""
     events: Events = queue.SimpleQueue()
-    child = Child("tokenizer", [f"--model={model}", *to_arguments(settings)], events)
+    child = Child("tokenizer", events, spawn("tokenyard", ["tokenizer", f"--model={model}", *to_arguments(settings)]))
 
     def next_report() -> report_pb2.Report | None:
-        while not (why := child.look(hang_timeout)):
+        while not (why := child.poll(hang_timeout)):
             with contextlib.suppress(queue.Empty):
-                return events.get(timeout=_SECONDS_BETWEEN_LOOKS)[1]
+                return events.get(timeout=POLL_SECONDS)[1]
         hang = child.explain_hang(why, "--hang-timeout")
         child.kill()
         raise hang

@@ -1,4 +1,4 @@
-"""The checks of what `serve` has besides its worker. They need no model."""
+"""Checks of the router's and the tokenizer's flags, which `serve` and `check` share. They need no model."""
 
 from ...common.errors import Problems
 from ...common.net.ports import choose_grpc_port
@@ -11,7 +11,7 @@ from ..arguments.vllm_flags import changes_nothing
 
 
 def check_router(router: RouterSettings, problems: Problems) -> None:
-    """Whether one could start on this machine."""
+    """Check that a router with these settings could start on this machine."""
     problems.attempt(choose_grpc_port, router.host, router.port, router.grpc_port)
     problems.attempt(front_identity, router)
     problems.attempt(peer_identity, router)
@@ -23,7 +23,7 @@ def check_router(router: RouterSettings, problems: Problems) -> None:
 
 
 def check_tokenizer_flags(router: RouterSettings, tokenizer: TokenizerSettings, problems: Problems) -> list[str]:
-    """Return a notice, if some are for a tokenizer that will not run."""
+    """Returns a notice if some flags are for a tokenizer that will not run."""
     problems.attempt(router.check_tokenizer_flag, "--tokenizer", tokenizer.tokenizer is not None)
     others = {"--tokenizer", *(name for name, _, _ in declared(HubSettings))}
     given = [name for name, field, _ in declared(tokenizer) if getattr(tokenizer, field.name) != field.default]

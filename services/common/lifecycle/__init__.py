@@ -1,1 +1,1 @@
-"""How a service's process reports what it is doing, and how it is asked to end."""
+"""How a service's process reports what it is doing, how a hang is detected, and how the process is asked to end."""

@@ -129,11 +129,6 @@ class ParallelSettings:
             raise refusal(f"-dp {replicas} cannot be used with --master-port", because, "leave --master-port out")
 
 
-@dataclass(frozen=True)
-class RankSettings:
-    rank: int = setting(0, "Which rank this process is.", parse_index)
-
-
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "pp_layer_partition": ("VLLM_PP_LAYER_PARTITION", parse_partition),
     "nnodes": ("LWS_GROUP_SIZE", parse_count),

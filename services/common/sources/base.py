@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..errors import Diagnosis, brief
+from ..errors import Diagnosis, DiagnosisKind, brief
 from ..text_files import decode_text
 from .overrides import override
 
@@ -103,4 +103,10 @@ class ModelSource(ABC):
 
 
 def not_opened(model: str, because: str, fix: str) -> Diagnosis:
-    return Diagnosis(f"cannot open the model {model!r}", where="finding the model", because=because, fix=fix)
+    return Diagnosis(
+        f"cannot open the model {model!r}",
+        where="finding the model",
+        because=because,
+        fix=fix,
+        kind=DiagnosisKind.NO_MODEL,
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..errors import Diagnosis, quoted
+from ..errors import Diagnosis, DiagnosisKind, quoted
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_THE_ADAPTER = (
@@ -20,6 +20,7 @@ def gguf_refusal(model: str, evidence: str) -> Diagnosis:
     return Diagnosis(
         f"{model} is in GGUF format",
         where="finding the model",
+        kind=DiagnosisKind.NO_MODEL,
         because=f"{evidence}, and llama.cpp's format is not read",
         fix="serve the model that it was converted from, or a GPTQ, AWQ or FP8 version of that",
     )
@@ -31,6 +32,7 @@ def refuse_foreign(model: str, filenames: Sequence[str]) -> None:
         raise Diagnosis(
             f"{model} is a PEFT adapter, such as a LoRA, and not a whole model",
             where="finding the model",
+            kind=DiagnosisKind.NO_MODEL,
             because=f"it has {' and '.join(found)}, and adapters are not served",
             fix=MERGE_THE_ADAPTER,
         )

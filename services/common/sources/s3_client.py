@@ -16,7 +16,7 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
-from ..errors import Diagnosis, brief, quoted
+from ..errors import Diagnosis, DiagnosisKind, brief, quoted
 from ..lifecycle.heartbeat import heart
 from ..settings.loader import MAX_CONCURRENCY
 from .base import not_opened
@@ -94,7 +94,9 @@ class Bucket:
         """The objects directly under `prefix`, by key, and the prefixes one level down."""
         objects, folders, more = dict[str, Version](), list[str](), dict[str, str]()
         while True:
-            with self._diagnosing(f"cannot open the model {self._model!r}", "finding the model"):
+            with self._diagnosing(
+                f"cannot open the model {self._model!r}", "finding the model", DiagnosisKind.NO_MODEL
+            ):
                 page = self._list_page(Prefix=prefix, **more)
             objects |= {each["Key"]: Version(each["Size"], each["ETag"]) for each in page.get("Contents", ())}
             folders += [each["Prefix"] for each in page.get("CommonPrefixes", ())]
@@ -149,13 +151,13 @@ class Bucket:
         return False if not self._has_answered and attempts >= _ATTEMPTS_AT_FIRST_CONTACT else None
 
     @contextmanager
-    def _diagnosing(self, what: str, where: str) -> Iterator[None]:
+    def _diagnosing(self, what: str, where: str, kind: DiagnosisKind = DiagnosisKind.OTHER) -> Iterator[None]:
         try:
             with heart.waiting():  # botocore has its own timeouts, and its pauses between retries are not a hang.
                 yield
         except _FAILURES as error:
             because, fix = self._explain(error)
-            raise Diagnosis(what, where=where, because=because, fix=fix) from None
+            raise Diagnosis(what, where=where, because=because, fix=fix, kind=kind) from None
 
     def _explain(self, error: Exception) -> tuple[str, str]:
         endpoint = self.endpoint

@@ -1,7 +1,7 @@
-"""When to start a service again."""
+"""Exponential backoff between the restarts of a service."""
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.5, 30
-_SECONDS_TO_FORGIVE = 60
+_SECONDS_TO_RESET = 60
 _MOST_FAILED_STARTS = 5
 
 
@@ -10,9 +10,9 @@ class Backoff:
         self._delay, self._failed_starts = 0.0, 0
 
     def next_delay(self, seconds_served: float | None) -> float | None:
-        """For a service that has ended, and served for None if it never got ready. None: starting it is of no use."""
+        """`seconds_served` is None if the service never got ready. Returns None when it is time to give up."""
         self._failed_starts = self._failed_starts + 1 if seconds_served is None else 0
-        if (seconds_served or 0) >= _SECONDS_TO_FORGIVE:
+        if (seconds_served or 0) >= _SECONDS_TO_RESET:
             self._delay = 0
         self._delay = min(max(2 * self._delay, _FIRST_SECONDS), _LONGEST_SECONDS)
         return self._delay if self._failed_starts < _MOST_FAILED_STARTS else None

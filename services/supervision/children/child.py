@@ -1,144 +1,100 @@
-"""A `tokenyard` service as a child process, which reports over a pipe and cannot outlive its parent."""
+"""A parent's handle on one child process: its reports, its output, its hangs and its end."""
 
 import contextlib
-import ctypes
 import os
 import queue
 import re
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from ...common.errors import Diagnosis
-from ...common.lifecycle.heartbeat import SERVING, STARTING
-from ...common.lifecycle.reporter import read_reports
+from ...common.lifecycle.channel import Channel
+from ...common.lifecycle.hang_detector import Ticker, explain_hang
+from ...common.lifecycle.heartbeat import SERVING
 from ...protocol import report_pb2
 from . import postmortem
-from .monitor import Vigil
+from .launching import Launch, Streams
+from .monitor import ProcessMonitor, usage_of
 
-# -P keeps the current folder, which may be a model's, off the import path.
-PROGRAM = (sys.executable, "-P", "-m", "tokenyard")
-SECONDS_TO_STOP = 10  # What a worker or a tokenizer may take after SIGTERM.
+SECONDS_TO_STOP = 10  # How long a worker or a tokenizer may take to exit after SIGTERM.
+# How long a parent may block between two calls of `poll`. The kernel may deliver a signal to another thread, which
+# would not wake the main one, so this also bounds how late a signal is handled.
+POLL_SECONDS = 0.1
 
-_PR_SET_PDEATHSIG = 1
 _MOST_LINES, _MOST_LINE_BYTES = 2000, 4096
-_SECONDS_TO_OUTLIVE_A_LINE = 3
+_SECONDS_BEFORE_SHOWING_OUTPUT = 3
 _SECONDS_FOR_A_STACK, _SECONDS_BETWEEN_LINES = 3, 0.1
-_CHATTER = re.compile(r"\s*$|[NR]CCL version |\[Gloo\] Rank \d+ is connected")
+_NOISE = re.compile(r"\s*$|[NR]CCL version |\[Gloo\] Rank \d+ is connected")
 
-# A service's name with its report, or with None once it has ended.
+# A child's name with one of its reports, or with None once it has ended.
 Events = queue.SimpleQueue[tuple[str, report_pb2.Report | None]]
 
 
-class Streams(NamedTuple):
-    """A child's ends."""
-
-    lifeline: int  # Its stdin. It ends when that closes.
-    output: int
-    reports: int
-    unneeded: Sequence[int] = ()  # What a child that is forked would inherit, and must not keep open.
-
-    def adopt(self) -> None:
-        """In a process that was forked."""
-        for source, target in ((self.lifeline, 0), (self.output, 1), (self.output, 2)):
-            os.dup2(source, target)
-        for fd in (self.lifeline, self.output, *self.unneeded):
-            os.close(fd)
-
-
-# Starts a command. Returns its process id, and a function that waits for its exit status.
-Launch = Callable[[Sequence[str], Streams], tuple[int, Callable[[], int]]]
-
-
-def spawn(
-    arguments: Sequence[str], streams: Streams, program: Sequence[str] = PROGRAM, env: Mapping[str, str] | None = None
-) -> tuple[int, Callable[[], int]]:
-    process = subprocess.Popen(
-        [*program, *arguments, f"--report-fd={streams.reports}"],
-        stdin=streams.lifeline,
-        stdout=streams.output,
-        stderr=streams.output,
-        pass_fds=[streams.reports],
-        env={**os.environ, **(env or {})},
-        process_group=0,  # That keeps Ctrl-C from it, so that we stop it, in order.
-    )
-    return process.pid, process.wait
-
-
-def on_parents_end(number: int) -> None:
-    """Have the kernel send this process a signal then. One that is frozen would not see its stdin close."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
-
-
 class Child:
-    """What it writes becomes `transcript` reports. If it goes on to live, `look` passes that on for the screen too."""
+    """Everything that the child reports is put in `events`, and so is each line that it prints, as a `transcript`.
 
-    def __init__(
-        self, name: str, arguments: Sequence[str], events: Events, launch: Launch = spawn, held: bool = False
-    ) -> None:
-        """Secrets are not among `arguments`: the child finds them in the environment that it inherits.
+    A printed line is shown on the screen only if the child is ready and still alive a few seconds later. If the child
+    dies first, the line becomes evidence in the diagnosis, so a crash does not flood the screen.
+    """
 
-        A worker that is `held` reads no weight until it is released.
-        """
-        self.name, self.command = name, name.split()[0]  # A replica's name ends with its number.
-        self.title = f"the {name}"
-        self.ready: report_pb2.Ready | None = None
+    def __init__(self, name: str, events: Events, launch: Launch) -> None:
+        self.name = name
+        self.title = f"the {name}"  # What diagnoses call it.
+        self.ready: report_pb2.Ready | None = None  # The parent sets this when it handles that report.
         self.status: int | None = None
-        self._events, self._vigil, self._ended = events, Vigil(), threading.Event()
-        self._unshown: deque[tuple[float, str]] = deque(maxlen=_MOST_LINES)
-        self._oom_kills, self._is_held = postmortem.count_oom_kills(), self.command == "worker"
-        self._is_condemned = self._awaits_peers = False
+        self._events, self._ended, self._is_killed = events, threading.Event(), False
+        self._monitor, self._ticker, self._detects_hangs = ProcessMonitor(), Ticker(), True
+        self._unshown: deque[tuple[float, str]] = deque(maxlen=_MOST_LINES)  # Lines, with the time of each.
+        self._oom_kills_before = postmortem.count_oom_kills()
 
-        self.lifeline, its_end = socket.socketpair()
-        (output, its_output), (reports, its_reports) = os.pipe(), os.pipe()
-        streams = Streams(its_end.detach(), its_output, its_reports, (self.lifeline.fileno(), output, reports))
-        self.pid, reap = launch([self.command, *arguments], streams)
-        for fd in (streams.lifeline, its_output, its_reports):
+        (self._stdin, its_stdin), (channel, its_channel) = socket.socketpair(), socket.socketpair()
+        output, its_output = os.pipe()
+        self.channel = Channel(channel)
+        own_ends = (self._stdin.fileno(), output, channel.fileno())
+        streams = Streams(its_stdin.detach(), its_output, its_channel.detach(), own_ends)
+        self.pid, wait = launch(streams)
+        for fd in (streams.stdin, streams.output, streams.channel):
             os.close(fd)
-        readers = [_start(self._read_output, output), _start(self._read_reports, reports)]
-        _start(self._await_status, reap, readers)
-        if not held:
-            self.release()
+        readers = [_start(self._read_output, output), _start(self._read_reports)]
+        _start(self._await_status, wait, readers)
 
     @property
     def phase(self) -> str:
-        return SERVING if self.ready else self._vigil.beat.phase or STARTING
+        return SERVING if self.ready else self._monitor.detector.heartbeat.phase
 
-    @property
-    def is_waiting(self) -> bool:
-        return self._vigil.beat.waiting
+    def permit_loading(self) -> None:
+        """Until this is called, the child's `reporter.wait_for_load_permit()` blocks."""
+        self._instruct(report_pb2.Instruction(load_permit=True))
 
-    def release(self) -> None:
-        if self._is_held:
-            self._is_held = False
-            with contextlib.suppress(OSError):
-                self.lifeline.send(b"\n")
+    def send_payload(self, payload: bytes) -> None:
+        """The child gets it from `Parent.wait_for_payload`. It may be of any size."""
+        self._instruct(report_pb2.Instruction(payload=payload))
 
-    def look(self, timeout: float) -> str | None:
-        """Call it several times a second. Returns why the child counts as hung, if it does."""
-        if self.status is not None or self._is_condemned:
+    def poll(self, timeout: float) -> str | None:
+        """Call this every POLL_SECONDS or sooner. Returns why the child counts as hung, if it does."""
+        if self.status is not None or self._is_killed or not self._ticker.is_due():
             return None
         if self.ready:
-            self._show_output(time.monotonic() - _SECONDS_TO_OUTLIVE_A_LINE)
-        return self._vigil.look(self.pid, timeout, self.ready is not None, self._is_held or self._awaits_peers)
+            self._show_output(time.monotonic() - _SECONDS_BEFORE_SHOWING_OUTPUT)
+        return self._monitor.tick(usage_of(self.pid), timeout, self.ready is not None) if self._detects_hangs else None
+
+    def stop_detecting_hangs(self) -> None:
+        self._detects_hangs = False
 
     def dismiss(self) -> None:
-        """Tell it to end at once. Unlike SIGINT, this draws no traceback from a Python that is still starting."""
+        """Tell it to exit at once. Unlike SIGINT, this draws no traceback from a Python that is still starting."""
         with contextlib.suppress(OSError):
-            self.lifeline.shutdown(socket.SHUT_RDWR)
+            self._stdin.shutdown(socket.SHUT_RDWR)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self._is_condemned = True
+        self._is_killed = True
         self.send_signal(signal.SIGKILL)
 
     def send_signal(self, number: int) -> None:
@@ -150,22 +106,22 @@ class Child:
         return self._ended.wait(seconds)
 
     def await_end(self, seconds: float = SECONDS_TO_STOP) -> None:
-        """After `dismiss`, or after SIGTERM, which lets it hand over its work. It is killed if it takes longer."""
+        """Call this after `dismiss` or `terminate`. The child is killed if it takes longer than `seconds`."""
         if not self._ended.wait(seconds):
             self.kill()
-            self._ended.wait(6 * SECONDS_TO_STOP)  # One that is stuck in a driver may never go.
+            self._ended.wait(6 * SECONDS_TO_STOP)  # A process that is stuck in a driver may never exit.
 
     def explain_death(self) -> Diagnosis:
         self._ended.wait()
-        evidence = self._stack() + postmortem.last_words(self._lines())
-        return postmortem.explain_status(self.title, self.phase, self.status or 0, self._oom_kills, evidence)
+        evidence = self._stack() + postmortem.last_output(self._lines())
+        return postmortem.explain_status(self.title, self.phase, self.status or 0, self._oom_kills_before, evidence)
 
     def explain_hang(self, because: str, flag: str) -> Diagnosis:
-        fix = f"start again; if its work really takes that long, raise {flag}"
-        return Diagnosis(f"{self.title} hangs", where=self.phase, because=because, fix=fix, details=self.take_stack())
+        """The caller must then kill the child: see `take_stack`."""
+        return explain_hang(self.title, self.phase, because, flag, self.take_stack())
 
     def take_stack(self) -> list[str]:
-        """Only of a child that is about to be killed: one that is suspended is woken, and a young one may die of it."""
+        """Use this only before killing the child. It wakes a suspended one, and ends one that has only just started."""
         self.send_signal(signal.SIGUSR1)
         self.send_signal(signal.SIGCONT)
         for _ in range(round(_SECONDS_FOR_A_STACK / _SECONDS_BETWEEN_LINES)):
@@ -174,8 +130,11 @@ class Child:
                 break
         return self._stack()
 
+    def _instruct(self, instruction: report_pb2.Instruction) -> None:
+        _start(self.channel.send, instruction)  # On a thread, so that a frozen child cannot block its parent.
+
     def _stack(self) -> list[str]:
-        return postmortem.stack_in(self._lines(), self._vigil.beat.thread)
+        return postmortem.stack_in(self._lines(), self._monitor.detector.heartbeat.thread)
 
     def _lines(self) -> list[str]:
         return [line for _, line in self._unshown.copy()]
@@ -183,7 +142,7 @@ class Child:
     def _show_output(self, until: float) -> None:
         with contextlib.suppress(IndexError):
             while self._unshown[0][0] <= until:
-                if not _CHATTER.match(line := self._unshown.popleft()[1]):
+                if not _NOISE.match(line := self._unshown.popleft()[1]):
                     entry = report_pb2.LogEntry(message=f"{self.name}: {line}")
                     self._events.put((self.name, report_pb2.Report(log=entry, level="warning")))
 
@@ -195,22 +154,21 @@ class Child:
                 if line:
                     self._events.put((self.name, report_pb2.Report(transcript=line)))
 
-    def _read_reports(self, fd: int) -> None:
-        with os.fdopen(fd, "rb") as pipe:
-            for report in read_reports(pipe):
+    def _read_reports(self) -> None:
+        with self.channel.connection:
+            for report in self.channel.receive(report_pb2.Report):
                 if report.HasField("heartbeat"):
-                    self._vigil.hear(report.heartbeat)
+                    self._monitor.detector.hear(report.heartbeat)
                 else:
-                    self._awaits_peers |= bool(report.listening.http_port)  # A router is ready only once they are.
                     self._events.put((self.name, report))
 
-    def _await_status(self, reap: Callable[[], int], readers: Sequence[threading.Thread]) -> None:
-        self.status = reap()
+    def _await_status(self, wait: Callable[[], int], readers: Sequence[threading.Thread]) -> None:
+        self.status = wait()
         for reader in readers:
-            reader.join(_SECONDS_FOR_A_STACK)  # A process that it started may hold the pipe open.
+            reader.join(_SECONDS_FOR_A_STACK)  # A process that the child started may hold its streams open.
         if self.status == 0:
             self._show_output(time.monotonic())
-        self.lifeline.close()
+        self._stdin.close()
         self._events.put((self.name, None))
         self._ended.set()
 

@@ -1,19 +1,20 @@
-"""Tells a slow child from a dead one: by its heartbeats, and by whether it uses a processor or a disk."""
+"""Hang detection for a child process. Its time limit depends on what the operating system says that it is doing."""
 
 import contextlib
 import math
-import time
 from typing import NamedTuple
 
 import psutil
 
-from ...protocol import report_pb2
+from ...common.lifecycle.hang_detector import HangDetector, limit_at_start, no_progress
+from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS
 
-_PATIENCE_AT_START = 5
-# How long a process may compute with nothing to show for it. A native call can keep its heart from beating.
+# A process that computes gets this many times the usual limit, and at least these seconds. A long call into compiled
+# code can keep it from sending heartbeats.
+_BUSY_FACTOR = 4
 _LEAST_BUSY_SECONDS_SERVING, _LEAST_BUSY_SECONDS_STARTING = 60, 600
-_BUSY_SHARE, _BUSY_SECONDS = 0.03, 0.05  # Threads that only wait use less of a core than this.
-_SECONDS_BETWEEN_LOOKS = 0.5
+# Threads that only wait still use a little processor time: less than this share of a core, plus these seconds.
+_IDLE_SHARE, _IDLE_SECONDS = 0.03, 0.05
 
 
 class Usage(NamedTuple):
@@ -32,46 +33,33 @@ def usage_of(pid: int) -> Usage:
     return Usage()
 
 
-def too_slow(seconds: float) -> str:
-    return f"it has made no progress for {seconds:g} s"
-
-
-class Vigil:
-    """Its clock runs only while it is asked, so a parent that was itself suspended blames nobody."""
-
+class ProcessMonitor:
     def __init__(self) -> None:
-        self.beat = report_pb2.Heartbeat()
-        self._now = self._heard = self._moved = self._worked = 0.0
-        self._looked, self._usage = time.monotonic(), Usage()
-        self._cpu_seconds = 0.0  # When it last counted as at work.
+        self.detector = HangDetector()
+        self._disk_bytes = 0
+        self._idle_for = 0.0  # Seconds since the process last computed or made progress.
+        self._cpu_seconds = 0.0  # Its processor time at that moment.
 
-    def hear(self, beat: report_pb2.Heartbeat) -> None:
-        if beat.waiting or (beat.phase, beat.progress) != (self.beat.phase, self.beat.progress):
-            self._moved = self._now
-        self.beat, self._heard = beat, self._now
-
-    def look(self, pid: int, timeout: float, is_ready: bool, may_wait: bool) -> str | None:
-        """Why the process counts as hung, if it does."""
-        if (seconds := time.monotonic() - self._looked) < _SECONDS_BETWEEN_LOOKS:
-            return None
-        self._looked += seconds
-        return self.judge(min(seconds, 2 * _SECONDS_BETWEEN_LOOKS), usage_of(pid), timeout, is_ready, may_wait)
-
-    def judge(self, seconds: float, usage: Usage, timeout: float, is_ready: bool, may_wait: bool) -> str | None:
-        self._now += seconds
-        if is_ready or may_wait:  # A service's own watchdog sees whether its work moves.
-            self._moved = self._heard
-        elif usage.disk_bytes != self._usage.disk_bytes:
-            self._moved = self._now
-        idle = self._now - self._worked
-        if usage.cpu_seconds - self._cpu_seconds > _BUSY_SECONDS + _BUSY_SHARE * idle or self._moved > self._worked:
-            self._worked, self._cpu_seconds, idle = self._now, usage.cpu_seconds, 0
-        self._usage, still = usage, self._now - self._moved
-
-        if usage.is_stopped and min(idle, still) >= timeout:
+    def tick(self, usage: Usage, timeout: float, is_ready: bool) -> str | None:
+        """Call this every HEARTBEAT_SECONDS. Returns why the process counts as hung, if it does."""
+        detector = self.detector
+        detector.tick()
+        self._follow(usage, is_ready)
+        limit = timeout if is_ready else limit_at_start(timeout)
+        if usage.is_stopped and self._idle_for >= timeout and detector.check(timeout):
             return f"it has been suspended for {timeout:g} s, by a signal or a debugger"
-        limit = timeout if is_ready else _PATIENCE_AT_START * timeout
-        if min(idle, still) >= limit:
-            return f"{too_slow(limit)}, and uses no processor"
+        if self._idle_for >= limit and detector.check(limit):
+            return f"{no_progress(limit)}, and uses no processor"
         least = _LEAST_BUSY_SECONDS_SERVING if is_ready else _LEAST_BUSY_SECONDS_STARTING
-        return too_slow(math.floor(still)) if still >= max(4 * limit, least) else None
+        if detector.check(max(_BUSY_FACTOR * limit, least)):
+            return no_progress(math.floor(detector.stalled_for))
+        return None
+
+    def _follow(self, usage: Usage, is_ready: bool) -> None:
+        if usage.disk_bytes != self._disk_bytes and not is_ready:  # A start may spend minutes reading a slow disk.
+            self.detector.note_progress()
+        self._disk_bytes = usage.disk_bytes
+        self._idle_for += HEARTBEAT_SECONDS
+        has_computed = usage.cpu_seconds - self._cpu_seconds > _IDLE_SECONDS + _IDLE_SHARE * self._idle_for
+        if has_computed or self.detector.stalled_for < self._idle_for:
+            self._idle_for, self._cpu_seconds = 0, usage.cpu_seconds

@@ -13,21 +13,19 @@ from ...common.lifecycle.reporter import Reporter
 from ...common.packages import explain_import
 from ...common.units import format_bytes
 
-_MOST_FRAMES, _MOST_LAST_WORDS, _MOST_COLUMNS = 5, 3, 200
-# What faulthandler prints.
+_MOST_FRAMES, _MOST_LAST_LINES, _MOST_COLUMNS = 5, 3, 200
+# The lines of faulthandler's dump.
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FATAL = "Fatal Python error"
 _OF_A_DUMP = re.compile(rf"{_THREAD.pattern}|{_FRAME.pattern}|{_FATAL}|Extension modules|Traceback|  <no Python|\s*$")
-_SCAFFOLDING = re.compile(
-    r"^<frozen |/(threading|contextlib|cli/main|service_process|worker_supervisor)\.py$"
-)
+_SCAFFOLDING = re.compile(r"^<frozen |/(threading|contextlib|cli/main|service_process|worker_supervisor)\.py$")
 
 Frame = tuple[str, int, str]  # A file, a line and a function.
 
 
 def count_oom_kills() -> int:
-    """Of this process's control group, in either version. In a container, the root is its own."""
+    """Count the OOM kills in this process's cgroup (v1 or v2). Inside a container, that is the root cgroup."""
     folders = [CGROUPS, CGROUPS / "memory"]
     with contextlib.suppress(OSError):
         for controller, path in re.findall(r"(?m)^\d+:(memory|):/(.+)", Path("/proc/self/cgroup").read_text()):
@@ -74,7 +72,7 @@ def explain_exception(who: str, phase: str, error: BaseException, reporter: Repo
 
 
 def stack_in(output: Iterable[str], working_thread: int) -> list[str]:
-    """From faulthandler's dump: that of the thread which crashed, or else of the one at work."""
+    """Pick one stack from faulthandler's dump: that of the thread which crashed, or else of the working thread."""
     threads: dict[int, list[Frame]] = {}
     frames: list[Frame] = []
     crashed, is_fatal = None, False
@@ -85,19 +83,19 @@ def stack_in(output: Iterable[str], working_thread: int) -> list[str]:
             crashed = frames if is_fatal and header[1] == "Current thread" else crashed
         elif frame := _FRAME.fullmatch(line):
             frames.append((frame[1], int(frame[2]), frame[3]))
-    # A signal that someone sent lands on the main thread, which is last, and only waits.
+    # A signal from another process lands on the main thread. That comes last in the dump, and it only ever waits.
     if crashed and crashed is not frames:
         return _short_stack(crashed)
     return _short_stack(threads.get(working_thread) or frames)
 
 
-def last_words(output: Iterable[str]) -> list[str]:
-    """What it wrote, but for stacks and for NCCL's warnings, which the group quotes."""
+def last_output(output: Iterable[str]) -> list[str]:
+    """The last lines that a process printed, without stacks, or NCCL's warnings, which the group quotes itself."""
     lines = [line.strip() for line in output if not _OF_A_DUMP.match(line) and "NCCL WARN" not in line]
-    return [f"it wrote: {line[:_MOST_COLUMNS]}" for line in lines[-_MOST_LAST_WORDS:]]
+    return [f"it wrote: {line[:_MOST_COLUMNS]}" for line in lines[-_MOST_LAST_LINES:]]
 
 
 def _short_stack(frames: Iterable[Frame]) -> list[str]:
-    """The innermost comes first."""
+    """`frames` begins with the innermost."""
     places = [f"{name} ({Path(file).name}:{line})" for file, line, name in frames if not _SCAFFOLDING.search(file)]
     return [f"{'from' if depth else 'in'} {place}" for depth, place in enumerate(places[:_MOST_FRAMES])]

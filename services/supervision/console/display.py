@@ -30,7 +30,7 @@ class Display:
         self._formatter = formatter
         self._stdout = LogWriter(sys.stdout, self._describe_loss)
         self._stderr = LogWriter(sys.stderr, self._describe_loss)
-        # Outside the tree of loggers, whose root passes libraries' warnings to the reporter, and so to here.
+        # It has no parent. The root logger sends libraries' warnings to this display, so propagating would loop.
         self._logger = logging.Logger(service, _LEVELS[level.upper()])
         self._logger.addHandler(handler := logging.StreamHandler(self._stdout))
         handler.setFormatter(formatter)
@@ -39,12 +39,12 @@ class Display:
         self._done: dict[str, int] = {}
 
     def say(self, message: str, level: str = "info", **fields: object) -> None:
-        """`fields` are for programs. They say nothing that a person needs and `message` lacks."""
+        """`fields` appear only in the JSON format, so `message` must say everything that a person needs."""
         if _LEVELS[level.upper()] >= self._logger.level:
             self._log(message, level, **fields)
 
     def report(self, report: report_pb2.Report, service: str) -> None:
-        """A notice, or a log entry."""
+        """Print a notice or a log entry."""
         fields = json.loads(report.log.fields or "{}")
         self.say(report.notice or report.log.message, report.level or "info", service=service, **fields)
 
@@ -88,7 +88,7 @@ class Display:
         return self._formatter.format(self._record(message, "warning", {"dropped_lines": lines}))
 
     def _stop_bars(self) -> None:
-        """Leave them as they stand."""
+        """Stop redrawing the progress bars, and leave them on the screen."""
         if self._bars:
             self._bars.stop()
             self._bars, self._tasks = None, {}
@@ -132,7 +132,7 @@ class _JsonDisplay(Display):
 
 @functools.cache
 def open_display(log_format: str, log_level: str, service: str) -> Display:
-    """A process has one, so that its lines keep their order."""
+    """The result is cached, so that all of a process's lines go through one queue and keep their order."""
     if log_format == "json":
         return _JsonDisplay(service, log_level, JsonFormatter())
     return Display(service, log_level, TextFormatter())

@@ -1,4 +1,4 @@
-"""What child processes wrote, and what the screen leaves out. It is kept in memory until something fails."""
+"""The log file that a diagnosis names. It has the children's output and the tracebacks that the screen leaves out."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _MOST_BYTES = 1 << 20
 
 
 class LogFile:
-    """So a clean run leaves no file, even if it ends by SIGKILL. Of a long run, the end is kept."""
+    """The last MiB is kept in memory until something fails, so a clean run leaves no file, even after SIGKILL."""
 
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
@@ -28,7 +28,7 @@ class LogFile:
             self._bytes -= len(self._lines.popleft())
 
     def attach(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Write the file, for this user alone, and name it: if there is anything to tell, and anywhere to write."""
+        """Write the file, readable by this user only, and name it in the diagnosis. An empty log is not written."""
         if self._lines:
             with contextlib.suppress(OSError):
                 if not self._file or not os.path.exists(self._file.name):

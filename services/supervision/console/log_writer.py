@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 MAX_QUEUED_BYTES = 1 << 20
-_SECONDS_FOR_A_WRITE = 1  # After that, nobody is taken to be reading.
+_SECONDS_FOR_A_WRITE = 1  # If a write takes longer, we assume that nobody is reading.
 _SECONDS_TO_DRAIN = 3
 
 
@@ -99,7 +99,7 @@ class LogWriter:
 
 
 def unblock_stderr() -> None:
-    """Native code, such as gRPC's, writes there itself, and would wait for ever on a full pipe.
+    """Compiled code, such as gRPC's, writes to stderr directly, and would wait for ever on a full pipe.
 
     The pipe is opened anew, since O_NONBLOCK on the inherited descriptor would change it for other processes too.
     """

@@ -1,4 +1,4 @@
-"""Shows the reports of a service that runs alone."""
+"""Prints the reports of a service that runs alone, and not under `serve`."""
 
 from ...common.errors import Diagnosis
 from ...common.net.ports import join_address
@@ -9,7 +9,7 @@ from .display import open_display
 from .log_file import LogFile
 
 
-class Terminal:
+class ServiceConsole:
     def __init__(self, name: str, where: RouterSettings | ServiceSettings) -> None:
         self._name, self._where = name, where
         self.display = open_display(where.log_format, where.log_level, name)

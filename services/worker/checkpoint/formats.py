@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...common.errors import Diagnosis, quoted
+from ...common.errors import Diagnosis, DiagnosisKind, quoted
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import refuse_foreign
@@ -50,6 +50,7 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
     raise Diagnosis(
         f"{source.name} is not a model",
         where="finding the model",
+        kind=DiagnosisKind.NO_MODEL,
         because=f"there is no {' or '.join(filenames)} in {source.place}",
         fix=fix + ", or leave out --config-format" * (len(filenames) == 1),
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from ...protocol.image_pb2 import Image, ImagePlace
+from ...protocol.report_pb2 import Heartbeat
 from .sequence import Sequence
 from .step import Features, Floats
 
@@ -18,8 +19,8 @@ class Encoder(Protocol):
         """The language model's hidden size."""
         ...
 
-    def mark(self) -> tuple[int, int] | None:
-        """While it encodes: its thread, and a count that grows unless it is stuck. Any thread may call it."""
+    def heartbeat(self) -> Heartbeat:
+        """That of the thread which is encoding, for the liveness check. Any thread may call it."""
         ...
 
     def encode(self, image: Image) -> Floats:

@@ -1,1 +1,1 @@
-"""The worker's entry point, and its ranks' processes."""
+"""The worker's entry point, and the processes of its ranks. Start with main.py."""

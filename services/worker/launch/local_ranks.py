@@ -1,67 +1,67 @@
-"""One machine's rank processes, as a set that can be replaced by a fresh one."""
+"""The rank processes of one machine. They are started and killed together, and may be replaced by a new set."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Mapping
 
 from ...protocol import report_pb2
-from ...supervision.children.child import Child, Events, Launch, spawn
+from ...supervision.children.child import Child, Events
+from ...supervision.children.launching import spawn
 from ..parallel.layout import Layout
-from . import forker
-
-ATTEMPT_VARIABLE = "TOKENYARD_RANK_ATTEMPT"
+from .fork_client import CAN_FORK, ForkClient
+from .fork_server import kill_rank
+from .rank_arguments import RankArguments
 
 
 class LocalRanks:
-    """Belongs to one thread, which must live as long as they do."""
+    """Use it from one thread, which must outlive the processes: Linux signals them when their parent thread ends."""
 
     def __init__(self, layout: Layout, machine: int, events: Events) -> None:
         self._layout, self._machine, self._events = layout, machine, events
-        self._forker = forker.Forker(events) if forker.CAN_FORK else None
-        self.parent = self._forker.child if self._forker else None
-        self.children: dict[int, Child] = {}
+        self._fork_client = ForkClient(events) if CAN_FORK else None
+        self.fork_server = self._fork_client.server if self._fork_client else None
+        self.children: dict[int, Child] = {}  # By rank.
         self.attempt: int | None = None
 
     @property
     def can_start(self) -> bool:
-        return not self.parent or (self.parent.ready is not None and self.parent.status is None)
+        return not self.fork_server or (self.fork_server.ready is not None and self.fork_server.status is None)
 
     @property
-    def everyone(self) -> list[Child]:
-        return [*filter(None, [self.parent]), *self.children.values()]
+    def processes(self) -> list[Child]:
+        return [*filter(None, [self.fork_server]), *self.children.values()]
 
-    def start(self, attempt: int, switches: Mapping[str, str], arguments: Callable[[int], Sequence[str]]) -> None:
+    def start(self, attempt: int, env: Mapping[str, str], arguments: Callable[[int], RankArguments]) -> None:
         self.attempt, self.children = attempt, {}
         for rank in self._layout.on_machine(self._machine):
-            name, env = f"rank {rank}", {**switches, ATTEMPT_VARIABLE: str(attempt)}
-            launch: Launch = functools.partial(spawn, env=env)
-            if self._forker:
-                launch = functools.partial(self._forker.launch, name, env)
+            name = f"rank {rank}"
+            launch = self._fork_client.fork(name, env) if self._fork_client else spawn(f"{__package__}.rank", env=env)
             try:
-                self.children[rank] = Child(name, arguments(rank), self._events, launch)
+                child = self.children[rank] = Child(name, self._events, launch)
             except OSError:
-                if not self._forker:
+                if not self._fork_client:
                     raise
-                return  # Its end is among the events.
-            self.children[rank].title = self._layout.name(rank)
+                return  # The fork server has ended, and the event that says so is on its way.
+            child.title = self._layout.name(rank)
+            child.send_payload(pickle.dumps(arguments(rank)))
+            child.permit_loading()  # The machine waits for its own permit before it tells the ranks where the model is.
 
     def kill(self) -> None:
         for child in self.children.values():
             if child.status is None:
-                forker.kill_rank(child.pid)
+                kill_rank(child.pid)
 
     def await_end(self) -> list[tuple[str, report_pb2.Report | None]]:
-        """Their ports and GPU memory must be free for the next start. Returns the events that nobody has taken."""
-        if self._forker:
-            self._forker.wake()
+        """Wait until the killed ranks have freed their ports and GPU memory. Returns the queued events."""
+        if self._fork_client:
+            self._fork_client.wake()
         for child in self.children.values():
             child.await_end()
         events = [self._events.get() for _ in range(self._events.qsize())]
-        for event in events:
-            if event[0] == forker.NAME and not event[1]:  # That one still counts.
-                self._events.put(event)
+        if self.fork_server and (self.fork_server.name, None) in events:  # Its end concerns the next ranks too.
+            self._events.put((self.fork_server.name, None))
         return events
 
     def close(self) -> None:
-        if self.parent:
-            self.parent.kill()
-            self.parent.await_end()
+        if self.fork_server:
+            self.fork_server.kill()
+            self.fork_server.await_end()

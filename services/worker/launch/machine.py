@@ -1,6 +1,9 @@
-"""The parent of one machine's ranks. It speaks for them, and ends them all when the group ends."""
+"""The parent process of one machine's ranks.
 
-import contextlib
+It joins the group, fetches the checkpoint, and starts the ranks. It reports their failures to the coordinator, and does
+what the coordinator answers: replace the ranks for another NCCL attempt, drain, or exit with the group's diagnosis.
+"""
+
 import dataclasses
 import queue
 import re
@@ -9,40 +12,27 @@ import threading
 import time
 from collections.abc import Callable
 
-import xxhash
-
-from ... import __version__
-from ...cli.arguments.flags import declared, to_arguments
 from ...common.errors import Diagnosis
-from ...common.lifecycle import clearance, shutdown
-from ...common.lifecycle.heartbeat import SERVING, STARTING, heart
+from ...common.lifecycle import shutdown
+from ...common.lifecycle.hang_detector import Ticker
+from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS, IDLE, SERVING, STARTING, Heart, heart
 from ...common.lifecycle.reporter import Reporter
-from ...common.net.ports import is_loopback, join_address, rendezvous_address
-from ...common.settings.parallel import ParallelSettings, RankSettings
+from ...common.settings.parallel import ParallelSettings
 from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
-from ...protocol import group_pb2, report_pb2
-from ...supervision.children.child import SECONDS_TO_STOP, Child, Events
+from ...protocol import report_pb2
+from ...protocol.group_pb2 import GroupState, MemberMessage
+from ...supervision.children.child import POLL_SECONDS, SECONDS_TO_STOP, Child, Events
 from ...supervision.children.postmortem import explain_exception
 from ..parallel.layout import Layout
-from ..parallel.membership.coordinator import Coordinator
-from ..parallel.membership.failure_attribution import Patience, Watch, lost
-from ..parallel.membership.member import Member, folder_key
-from ..parallel.membership.nccl_repair import Repair, notebook_for, variables_set_by_user
-from ..parallel.vitals import IDLE, PULSE_SECONDS, PeerLost
+from ..parallel.membership.member import PeerLost, folder_key
 from ..startup.description import Description
 from .local_ranks import LocalRanks
+from .rank_arguments import RankArguments
+from .rank_reports import RankReports
+from .rendezvous import GroupConnection, announce_failure, shared_settings
 
 _SECONDS_BEFORE_A_NOTICE = 3
-_SECONDS_TO_TELL = 5
 _NCCL_WARNING = re.compile(r"NCCL WARN .{1,200}")
-# The settings that every machine must be given alike.
-_SHARED = (
-    *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
-    *("enable_expert_parallel", "config_format"),
-    *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "max_logprobs"),
-    *("speculative_config", "spec_method", "spec_model", "spec_tokens"),
-)
 
 
 class Machine:
@@ -54,254 +44,174 @@ class Machine:
         parallel: ParallelSettings,
         reporter: Reporter,
     ) -> None:
+        """Run `check`, and then join the group."""
         self._where, self._settings, self._reporter = where, settings, reporter
-        self._download_reports = 0
         self._layout, self._number = Layout.of(parallel), parallel.node_rank or 0
+        self._fetching = Heart()  # What the group hears of this machine. Fetching is its only work that can hang.
         try:
-            self._described = check(Reporter(self._count_download))
+            self._described = check(Reporter(self._forward_download_report))
         except Diagnosis as diagnosis:
             if self._layout.machines > 1:
-                _tell_the_others(self._on_this_machine(diagnosis), self._layout, parallel)
+                announce_failure(self._on_this_machine(diagnosis), parallel)
             raise
         self._events: Events = queue.SimpleQueue()
-        self._fetcher, self._is_listening = threading.Thread(target=self._fetch, daemon=True), False
-        self._loading: dict[str, report_pb2.Progress] = {}
-        self._said: set[str] = set()
-        self._own_failure: Diagnosis | None = None
-        self._ruling: group_pb2.Ruling | None = None
-        self._closed, self._ended = False, threading.Event()
-        self._waited = self._unanswered = 0.0  # Counted in pulses, so that a suspension here blames nobody.
-
-        terms = _terms(self._described, settings, parallel)
-        self._coordinator, self._parallel = _meet(self._layout, terms, parallel)
-        self._address = join_address(self._parallel.master_addr or "", self._parallel.master_port or 0)
-        join = group_pb2.Join(machine=self._number, terms=terms, variables=variables_set_by_user())
-        self._member = Member(self._address, join, self._hear)
-        self._member.vitals.more_progress = lambda: self._download_reports
+        self._reports, self._ended = RankReports(reporter), threading.Event()
+        self._fetcher = threading.Thread(target=self._fetch, daemon=True)
+        self._ticker, self._joined_at = Ticker(), time.monotonic()
+        shared = shared_settings(self._described, settings, parallel)
+        self._group = GroupConnection(parallel, shared, self._fetching, lambda: self._events.put(("", None)))
 
     def run(self) -> None:
-        shutdown.before_exit(self._stop)
+        """Return when the group has shut down cleanly, or raise its diagnosis. No rank is left either way."""
+        shutdown.before_exit(self._stop_group)
         heart.enter("starting the ranks")
         self._ranks = LocalRanks(self._layout, self._number, self._events)
-        try:
-            with heart.waiting():  # The group's watch has the deadlines.
-                while not self._has_ended():
+        with heart.waiting():  # From here on, the group has the deadlines.
+            try:
+                while not self._group.has_ended(next((each.phase for each in self._ranks.children.values()), STARTING)):
                     self._turn()
-        finally:
-            self._ranks.kill()
-            if self._coordinator:
-                self._coordinator.close()
-            self._bury_ranks()
-            self._ranks.close()
-            self._ended.set()
-
-    def _count_download(self, report: report_pb2.Report) -> None:
-        self._download_reports += 1
-        self._reporter.send(report)
-
-    def _hear(self, ruling: group_pb2.Ruling | None) -> None:
-        before = self._ruling
-        self._ruling, self._closed, self._unanswered = ruling or before, ruling is None, 0
-        if not before or not ruling or ruling.ended or ruling.attempt != before.attempt:
-            self._events.put(("", None))
-
-    def _stop(self) -> None:
-        if self._ruling:
-            self._member.say(group_pb2.Word(stop=True))
-            self._ended.wait(self._where.shutdown_timeout + SECONDS_TO_STOP)
-
-    def _has_ended(self) -> bool:
-        closed, ruling, parallel = self._closed, self._ruling, self._parallel
-        if ruling and ruling.HasField("diagnosis"):
-            diagnosis = Diagnosis.from_proto(ruling.diagnosis)
-            if ruling.HasField("culprit") and (culprit := self._ranks.children.get(ruling.culprit)):
-                if diagnosis.message.where != SERVING:  # Its last pulse may be from the phase before.
-                    diagnosis.message.where = culprit.phase
-                diagnosis.message.details.extend(culprit.take_stack())
-            raise diagnosis
-        if ruling and (ruling.ended or (closed and ruling.stopping)):
-            return True
-        if not ruling and (closed or self._unanswered >= parallel.distributed_timeout_seconds):
-            raise Diagnosis(
-                f"cannot reach machine 0 at {self._address}",
-                where="joining the group",
-                because="something else answers there" if closed else f"nothing answered in {self._unanswered:g} s",
-                fix="check that it has started, and --master-addr and --master-port; to wait longer, raise "
-                "--distributed-timeout-seconds",
-            )
-        if ruling and (closed or self._unanswered >= parallel.rank_timeout_seconds):
-            phase = next((child.phase for child in self._ranks.children.values()), STARTING)
-            name, silent_for = self._layout.machine_name(0), None if closed else self._unanswered
-            raise self._own_failure or lost("machine", name, phase, silent_for)
-        return False
+                if (state := self._group.state) and state.HasField("diagnosis"):
+                    raise self._with_culprits_stack(state)
+            finally:
+                self._ranks.kill()
+                if self._group.coordinator:
+                    self._group.coordinator.close()
+                self._reap_ranks()
+                self._ranks.close()
+                self._ended.set()
 
     def _turn(self) -> None:
-        if ruling := self._ruling:
-            self._obey(ruling)
-        if self._waited >= _SECONDS_BEFORE_A_NOTICE and (not ruling or ruling.missing_machines):
-            others = ", ".join(map(str, ruling.missing_machines)) if ruling else f"0, at {self._address}"
-            self._notice(f"Waiting for machine {others}.")
-        for child in self._ranks.everyone:
-            why = child.look(self._parallel.rank_timeout_seconds)
-            # Until a rank attends the group, nobody else would notice.
-            if why and not child.ready and not child.is_waiting and not self._own_failure:
+        if state := self._group.state:
+            self._follow(state)
+        if time.monotonic() - self._joined_at >= _SECONDS_BEFORE_A_NOTICE and (not state or state.missing_machines):
+            others = ", ".join(map(str, state.missing_machines)) if state else f"0, at {self._group.address}"
+            self._reports.notice(f"Waiting for machine {others}.")
+        if self._ticker.is_due():
+            self._group.tick()
+        for child in self._ranks.processes:
+            if (why := child.poll(self._group.parallel.rank_timeout_seconds)) and not self._group.own_failure:
                 self._fail(child.explain_hang(why, "--rank-timeout-seconds"))
         try:
-            name, report = self._events.get(timeout=PULSE_SECONDS)
+            name, report = self._events.get(timeout=POLL_SECONDS)
         except queue.Empty:
-            self._waited, self._unanswered = self._waited + PULSE_SECONDS, self._unanswered + PULSE_SECONDS
-        else:
-            for child in self._ranks.everyone:
-                if child.name == name:
-                    self._take(child, report) if report else self._mourn(child)
+            return
+        for child in self._ranks.processes:
+            if child.name == name and report:
+                self._handle_report(child, report)
+            elif child.name == name:
+                self._handle_exit(child)
 
-    def _obey(self, ruling: group_pb2.Ruling) -> None:
-        ranks = self._ranks
-        if not self._fetcher.ident:  # Meanwhile torch is imported, and rank 0 opens its port.
+    def _follow(self, state: GroupState) -> None:
+        ranks, coordinator = self._ranks, self._group.coordinator
+        if not self._fetcher.ident:  # While it runs, the fork server imports torch and rank 0 opens its port.
             self._fetcher.start()
-        for notice in ruling.notices:
-            self._notice(notice, "warning")
-        if ruling.stopping and self._coordinator:
-            ranks.children[0].terminate() if ranks.children else self._coordinator.close()
-        elif ranks.attempt != ruling.attempt and ranks.can_start:
-            ranks.kill()
-            self._bury_ranks()
-            self._own_failure = None
-            if ruling.attempt or ruling.switches:
-                switches = " ".join(f"{name}={value}" for name, value in sorted(ruling.switches.items()))
-                self._reporter.transcribe(f"starting the ranks with {switches or 'no switch'}")
-            ranks.start(ruling.attempt, ruling.switches, self._arguments)
+        for notice in state.notices:
+            self._reports.notice(notice, "warning")
+        if state.stopping and coordinator and ranks.children:
+            ranks.children[0].terminate()
+        elif state.stopping and coordinator:
+            coordinator.close()
+        elif ranks.attempt != state.attempt and ranks.can_start:
+            self._replace_ranks(state)
 
-    def _arguments(self, rank: int) -> list[str]:
-        settings = (self._where, self._settings, self._parallel, RankSettings(rank))
-        return [f"--model={self._described.source.name}", *(each for s in settings for each in to_arguments(s))]
+    def _replace_ranks(self, state: GroupState) -> None:
+        self._ranks.kill()
+        self._reap_ranks()
+        self._group.own_failure = None
+        if state.attempt or state.switches:
+            switches = " ".join(f"{name}={value}" for name, value in sorted(state.switches.items()))
+            self._reporter.transcribe(f"starting the ranks with {switches or 'no switch'}")
+        # A router may already be connecting to rank 0's port, so a new rank 0 takes the same one.
+        where = dataclasses.replace(self._where, port=self._reports.port or self._where.port)
 
-    def _bury_ranks(self) -> None:
-        """What they still had to say is only for the log."""
+        def arguments(rank: int) -> RankArguments:
+            model = self._described.source.name
+            return RankArguments(model, where, self._settings, self._group.parallel, rank, state.attempt)
+
+        self._ranks.start(state.attempt, state.switches, arguments)
+
+    def _reap_ranks(self) -> None:
+        """Wait for the killed ranks. Their last reports go only to the log file."""
         for name, report in self._ranks.await_end():
             if report and report.WhichOneof("event") in ("transcript", "diagnosis"):
-                self._transcribe(name, report.transcript or str(Diagnosis.from_proto(report.diagnosis)))
+                self._reports.transcribe(name, report.transcript or str(Diagnosis.from_proto(report.diagnosis)))
 
-    def _fetch(self) -> None:
-        vitals = self._member.vitals
-        vitals.phase = "fetching the checkpoint"
-        try:
-            with vitals:
-                clearance.given.wait()
-            if draft := self._described.draft:
-                draft.source.fetch()
-            self._member.put(folder_key(self._number), self._described.source.pin())
-        except PeerLost:
-            pass  # `_has_ended` says so.
-        except Exception as error:
-            self._fail(self._on_this_machine(explain_exception("the worker", vitals.phase, error, self._reporter)))
-        vitals.activity = IDLE
-
-    def _mourn(self, child: Child) -> None:
-        ranks = self._ranks
-        if child is ranks.children.get(0) and self._coordinator and child.status == 0:  # It has handed over.
-            return self._coordinator.close()
-        if ranks.parent and child.status == -signal.SIGKILL and ranks.parent.ends_within(PULSE_SECONDS):
-            child = ranks.parent  # It took the ranks with it.
-        death = child.explain_death()
-        if child.status == 1 and self._own_failure:  # It has said why.
-            return None
-        if child is ranks.parent:
-            self._fail(self._on_this_machine(death))
-        else:
-            self._fail(death, "failure" if child.status == -signal.SIGKILL else "crash", ranks.attempt)
-
-    def _take(self, child: Child, report: report_pb2.Report) -> None:
+    def _handle_report(self, child: Child, report: report_pb2.Report) -> None:
         ranks = self._ranks
         match report.WhichOneof("event"):
-            case "diagnosis" if child is ranks.parent:
+            case "diagnosis" if child is ranks.fork_server:
                 self._fail(self._on_this_machine(Diagnosis.from_proto(report.diagnosis)))
             case "diagnosis":
                 report.diagnosis.where += f", on {child.title}"
-                self._fail(Diagnosis.from_proto(report.diagnosis), attempt=ranks.attempt)
-            case "notice":
-                self._notice(report.notice, report.level)
-            case "transcript":
-                self._transcribe(child.name, report.transcript)
-                if warning := _NCCL_WARNING.search(report.transcript):
-                    self._member.say(group_pb2.Word(warning=f"{child.title}: {warning[0]}", attempt=ranks.attempt))
-            case "listening" if self._is_listening:
-                pass
-            case "listening":  # A router may already be calling there, so a fresh rank 0 takes the same port.
-                self._is_listening, self._where = (
-                    True,
-                    dataclasses.replace(self._where, port=report.listening.grpc_port),
-                )
-                self._reporter.send(report)
-            case "progress":
-                self._loading[child.name] = report.progress
-                if len(parts := self._loading.values()) == len(ranks.children):
-                    done, total = sum(each.done_bytes for each in parts), sum(each.total_bytes for each in parts)
-                    self._reporter.progress(report.progress.task, done, total)
-            case "ready":
+                self._fail(Diagnosis.from_proto(report.diagnosis), ranks.attempt)
+            case "ready" if child is ranks.fork_server:  # It sends no heartbeats, and has no more work that can hang.
                 child.ready = report.ready
-                if ranks.children and all(each.ready for each in ranks.children.values()):
-                    self._reporter.send(report)
+                child.stop_detecting_hangs()
+            case "joined_group":
+                child.stop_detecting_hangs()
             case _:
-                self._reporter.send(report)
+                self._reports.forward(child, report, ranks.children.values())
+        if warning := _NCCL_WARNING.search(report.transcript):
+            self._group.member.send(MemberMessage(warning=f"{child.title}: {warning[0]}", attempt=ranks.attempt))
 
-    def _fail(self, diagnosis: Diagnosis, kind: str = "failure", attempt: int | None = None) -> None:
-        if self._own_failure:
+    def _handle_exit(self, child: Child) -> None:
+        ranks, coordinator, fork_server = self._ranks, self._group.coordinator, self._ranks.fork_server
+        if child is ranks.children.get(0) and coordinator and child.status == 0:  # Rank 0 has drained its requests.
+            return coordinator.close()
+        was_killed = child.status == -signal.SIGKILL
+        if fork_server and was_killed and fork_server.ends_within(HEARTBEAT_SECONDS):
+            child = fork_server  # The ranks died because it did.
+        death = child.explain_death()
+        if child.status == 1 and self._group.own_failure:  # It has already sent a diagnosis.
+            return None
+        if child is fork_server:
+            self._fail(self._on_this_machine(death))
+        else:
+            self._fail(death, ranks.attempt, is_crash=not was_killed)
+
+    def _fail(self, diagnosis: Diagnosis, attempt: int | None = None, is_crash: bool = False) -> None:
+        """Report a failure to the coordinator, which decides whether the group ends. A rank's has an `attempt`."""
+        if self._group.own_failure:
             self._reporter.transcribe(str(diagnosis))
-        self._own_failure = self._own_failure or diagnosis
-        word = group_pb2.Word(attempt=attempt)
-        getattr(word, kind).CopyFrom(diagnosis.message)
-        self._member.say(word)
+        self._group.own_failure = self._group.own_failure or diagnosis
+        message = MemberMessage(attempt=attempt)
+        (message.crash if is_crash else message.failure).CopyFrom(diagnosis.message)
+        self._group.member.send(message)
+
+    def _with_culprits_stack(self, state: GroupState) -> Diagnosis:
+        diagnosis = Diagnosis.from_proto(state.diagnosis)
+        if state.HasField("culprit") and (culprit := self._ranks.children.get(state.culprit)):
+            if diagnosis.message.where != SERVING:  # The coordinator's last heartbeat may be from the phase before.
+                diagnosis.message.where = culprit.phase
+            diagnosis.message.details.extend(culprit.take_stack())
+        return diagnosis
 
     def _on_this_machine(self, diagnosis: Diagnosis) -> Diagnosis:
         diagnosis.message.where += f", on machine {self._number}" * (self._layout.machines > 1)
         return diagnosis
 
-    def _transcribe(self, name: str, text: str) -> None:
-        self._reporter.transcribe("\n".join(f"{name}: {line}" for line in text.splitlines()))
+    def _stop_group(self) -> None:
+        if self._group.state:
+            self._group.member.send(MemberMessage(stop=True))
+            self._ended.wait(self._where.shutdown_timeout + SECONDS_TO_STOP)
 
-    def _notice(self, text: str, level: str = "info") -> None:
-        if text not in self._said:  # Ranks say the same things.
-            self._said.add(text)
-            self._reporter.notice(text, level)
+    def _fetch(self) -> None:
+        """Download the checkpoint once for all the ranks here, and then tell them where it is."""
+        fetching = self._fetching
+        fetching.enter("fetching the checkpoint")
+        try:
+            with fetching.waiting():
+                self._reporter.wait_for_load_permit()
+            if draft := self._described.draft:
+                draft.source.fetch()
+            self._group.member.put(folder_key(self._number), self._described.source.pin())
+        except PeerLost:
+            pass  # The main loop finds that out too.
+        except Exception as error:
+            self._fail(self._on_this_machine(explain_exception("the worker", fetching.phase, error, self._reporter)))
+        fetching.activity = IDLE
 
-
-def _tell_the_others(diagnosis: Diagnosis, layout: Layout, parallel: ParallelSettings) -> None:
-    """They would wait ten minutes for a machine that has failed its checks. Those that start much later still do."""
-    with contextlib.suppress(Diagnosis):  # The port may be what is wrong.
-        coordinator, own = _meet(layout, {}, parallel, diagnosis)
-        join, answered = group_pb2.Join(machine=parallel.node_rank or 0, failure=diagnosis.message), threading.Event()
-        Member(join_address(own.master_addr or "", own.master_port or 0), join, lambda _: answered.set())
-        answered.wait(_SECONDS_TO_TELL)
-        if coordinator:
-            coordinator.await_machines(_SECONDS_TO_TELL)
-            time.sleep(PULSE_SECONDS)  # For the last answer to leave.
-
-
-def _terms(described: Description, *settings: object) -> dict[str, str]:
-    flags = {
-        name: str(getattr(s, each.name)) for s in settings for name, each, _ in declared(s) if each.name in _SHARED
-    }
-    model = xxhash.xxh3_64_hexdigest(repr(described.model).encode())
-    return {"Tokenyard's version": __version__, "the digest of config.json": model, **flags}
-
-
-def _meet(
-    layout: Layout, terms: dict[str, str], parallel: ParallelSettings, failure: Diagnosis | None = None
-) -> tuple[Coordinator | None, ParallelSettings]:
-    """On machine 0, start the coordinator. Return it, and settings that say where this machine finds it."""
-    host, port = rendezvous_address(parallel)
-    if parallel.node_rank:
-        return None, dataclasses.replace(parallel, master_port=port)
-    repair = Repair(
-        layout, notebook_for(layout, parallel.collectives, parallel.data_parallel_rank, parallel.master_addr)
-    )
-    patience = Patience(parallel.rank_timeout_seconds, parallel.distributed_timeout_seconds)
-    watch = Watch(layout, terms, patience, repair)
-    if failure:
-        watch.end(failure)
-    coordinator = Coordinator(watch, layout.ranks + layout.machines, host, port)
-    own = dataclasses.replace(
-        parallel, master_addr=host if is_loopback(host) else "127.0.0.1", master_port=coordinator.port
-    )
-    return coordinator, own
+    def _forward_download_report(self, report: report_pb2.Report) -> None:
+        """The model's source keeps the reporter that it was opened with, so its later downloads report here too."""
+        self._fetching.progress += 1
+        self._reporter.send(report)

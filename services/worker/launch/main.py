@@ -1,4 +1,11 @@
-"""`tokenyard worker`: one machine's part of a replica. One rank runs in this process, and several as its children."""
+"""The entry point of `tokenyard worker`, which is also what `tokenyard serve` starts for each replica.
+
+cli/main.py parses the flags, and supervision/service_process.py calls `run_worker` on a thread. From here:
+
+- With one rank, this process runs the checks, loads the model (startup/) and serves it (serving/service.py).
+- With several, it runs the checks and becomes their parent (machine.py). Each rank loads its share of the model in a
+  process of its own (rank.py), and rank 0 serves.
+"""
 
 from ...common.errors import as_notice
 from ...common.lifecycle.reporter import Reporter

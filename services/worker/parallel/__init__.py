@@ -1,1 +1,1 @@
-"""One replica as a group of ranks, a process each: who holds what, how they exchange data, and how they end."""
+"""Tensor and pipeline parallelism: one replica as a group of ranks, each a process with a share of the model."""

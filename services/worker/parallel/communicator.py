@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...common.lifecycle.heartbeat import Heart
 from ...common.units import ceil_div, round_up
 from ..backends.interface import Backend
 from .collectives.interface import Collectives, Muted
 from .layout import split_width
-from .vitals import PeerLost, Vitals
+from .membership.member import PeerLost
 
 # Up to this many bytes over all ranks, one round with every rank's whole tensor beats two rounds with slices.
 _SMALL_BYTES = 512 << 10
@@ -87,12 +88,12 @@ class Communicator:
         x, stage = torch.as_tensor(tokens), self._stage
         stage.exchange([], [(0, x)]) if stage.place else stage.exchange([(other, x) for other in stage.others], [])
 
-    def try_out(self, place: torch.device, vitals: Vitals) -> None:
+    def try_out(self, place: torch.device, heart: Heart) -> None:
         """Use every link, small and large, and check what arrives. NCCL also takes its memory on first use."""
         stage, pipeline = self._real
 
         def expect(arrived: list[Tensor], expected: list[Tensor]) -> None:
-            with vitals:
+            with heart.waiting():
                 right = all(map(torch.equal, arrived, expected))
             self.check()
             if not right:

@@ -1,4 +1,4 @@
-"""What loading a model needs to know of the other ranks. This class is for a worker that has none."""
+"""What loading a model needs from the other ranks. `Group` is for a worker with one rank, and `RankGroup` for more."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # It imports torch, which one rank on the CPU does without.
 
 
 class LocalRank(NamedTuple):
-    """A process's place among all that share its machine."""
+    """Which of the processes on this machine this one is. That decides its GPU."""
 
     replica: int = 0
     replicas: int = 1
@@ -27,25 +27,25 @@ class LocalRank(NamedTuple):
 
 class Group:
     layout, rank = Layout(), 0
-    partition: Sequence[int] = ()  # As the user gave it.
+    partition: Sequence[int] = ()  # Each stage's number of layers, if the user gave them.
     whole_experts = False
-    way = ""  # How the ranks exchange data, in words.
+    way = ""  # How the ranks exchange data, for the ready message.
 
     def __init__(self, local_rank: LocalRank | None = None) -> None:
         self.local_rank = local_rank or LocalRank()
 
     def enter(self, phase: str) -> None:
-        """Say what this rank now does, or that it is still getting on with it."""
+        """Begin a phase of loading, or count progress within the current one."""
         heart.enter(phase)
 
     def gather(self, value: Any) -> list[Any]:
-        """Wait for every rank's value, which goes as JSON."""
+        """Exchange a JSON value with every rank. Returns them all, in rank order."""
         return [value]
 
     def connect(self, backend: Backend, reproducible: bool) -> "Communicator | None":
-        """Also gives the back end its role."""
+        """Connect to the other ranks and test the links. This also sets the back end's `role`."""
         return None
 
     def lead(self, runner: Runner) -> Runner:
-        """Loading is over. On rank 0, return what runs a step on every rank."""
+        """Call this when loading is over. On rank 0 it returns a runner that runs each step on every rank."""
         return runner

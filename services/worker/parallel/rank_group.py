@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...common.errors import Diagnosis, brief
+from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS, IDLE, SERVING, heart
 from ...common.net.ports import join_address
 from ...common.settings.parallel import ParallelSettings
 from ...protocol import group_pb2
@@ -24,12 +25,12 @@ from .collectives.torch_distributed import TorchWorld
 from .communicator import Communicator
 from .group import Group, LocalRank
 from .layout import Layout, given_partition
-from .membership.member import Member
+from .membership.member import Member, PeerLost
+from .membership.roster import CONNECTING, PROBING
 from .steps import Leader, Wire, follow
-from .vitals import CONNECTING, IDLE, PROBING, PULSE_SECONDS, SERVING, PeerLost
 
-_GREETING_BYTES = 32
-_SECONDS_TO_GREET = 5
+_TOKEN_BYTES = 32  # A rank shows rank 0 a random token, so that a stray connection is not taken for it.
+_SECONDS_FOR_A_TOKEN = 5
 
 
 class RankGroup(Group):
@@ -50,13 +51,9 @@ class RankGroup(Group):
         self._failure: PeerLost | None = None
         self._aborted = False
         self._rounds = itertools.count()
-        self._used = ""
-        self.member = Member(join_address(*self._master), group_pb2.Join(rank=rank, attempt=attempt), self._hear)
-
-    def enter(self, phase: str) -> None:
-        super().enter(phase)
-        self.member.vitals.phase = phase
-        self.member.vitals.progress += 1
+        self._library = ""
+        join = group_pb2.Join(rank=rank, attempt=attempt)
+        self.member = Member(join_address(*self._master), join, heart, self._hear)
 
     def gather(self, value: Any) -> list[Any]:
         turn = next(self._rounds)
@@ -69,18 +66,18 @@ class RankGroup(Group):
         if not on_gpu and self._wanted == "nccl":  # There is a GPU, but torch turned out to have no support for it.
             because = f"it is for GPUs, and {layout.name(self.rank)} runs on the CPU"
             raise Diagnosis("cannot use --collectives nccl", where=CONNECTING, because=because, fix="leave it out")
-        self._used = "gloo" if self._wanted == "gloo" or not on_gpu else "RCCL" if torch.version.hip else "NCCL"
+        self._library = "gloo" if self._wanted == "gloo" or not on_gpu else "RCCL" if torch.version.hip else "NCCL"
         if isinstance(backend, CpuBackend):
             torch.set_num_threads(1)  # Its threads would spin on the kernels' cores.
         address = self._own_address()
         self.enter(CONNECTING)
         self._wires = self._accept_followers(address) if self.rank == 0 else {0: self._reach_leader()}
-        if self._used == "NCCL":
+        if self._library == "NCCL":
             open_nccl()
-        self._tell_of_probe(group_pb2.Word(probing=mapped_library()), group_pb2.PROBE_RUNNING)
+        self._tell_of_probe(group_pb2.MemberMessage(probing=mapped_library()), group_pb2.PROBE_RUNNING)
         stage, pipeline = self._open_collectives(address, gpu.stream if gpu else 0)
         communicator = Communicator(stage, pipeline, backend, reproducible)
-        shares, on_stream = layout.stages == 1, self._used == "NCCL"
+        shares, on_stream = layout.stages == 1, self._library == "NCCL"
         backend.role = Role(
             self.rank == layout.sampler, communicator.share_tokens if shares else None, on_stream, on_stream
         )
@@ -88,53 +85,53 @@ class RankGroup(Group):
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
         self.enter(PROBING)
         try:
-            communicator.try_out(gpu.place if gpu else torch.device("cpu"), self.member.vitals)
+            communicator.try_out(gpu.place if gpu else torch.device("cpu"), heart)
         except RuntimeError as error:  # A fault in NCCL's kernel comes to light in torch's next call.
             raise PeerLost(f"a test exchange failed: {brief(error)}") from None
         self.gather(None)
-        self._tell_of_probe(group_pb2.Word(passed=True), group_pb2.PROBE_PASSED)
-        self.way = self._used + " through the host" * (on_gpu and self._used == "gloo")
+        self._tell_of_probe(group_pb2.MemberMessage(passed=True), group_pb2.PROBE_PASSED)
+        self.way = self._library + " through the host" * (on_gpu and self._library == "gloo")
         if layout.tp_size > 1:
             self.way += ", summing in rank order" if communicator.in_rank_order else ", with its own all-reduce"
         return communicator
 
     def lead(self, runner: Runner) -> Runner:
-        vitals = self.member.vitals
-        vitals.phase, vitals.activity, vitals.more_progress = SERVING, IDLE, lambda: runner.progress
+        heart.activity, heart.other_progress = IDLE, lambda: runner.progress
+        self.enter(SERVING)
         if self.rank == 0:
-            self._leader = Leader(runner, self.layout, self._wires, vitals, self._check)
+            self._leader = Leader(runner, self.layout, self._wires, heart, self._check)
         return self._leader or runner
 
     def follow(self, runner: Runner) -> NoReturn:
-        follow(runner, self._wires[0], self.rank == self.layout.sampler, self.member.vitals, self._check)
+        follow(runner, self._wires[0], self.rank == self.layout.sampler, heart, self._check)
 
-    def report_echo(self, error: PeerLost) -> None:
-        """From now on, this rank takes no result."""
+    def report_exchange_failure(self, error: PeerLost) -> None:
+        """Tell the coordinator. From now on, this rank accepts no step's result."""
         self._failure = self._failure or error
         fix = "check the network between the machines, and start again"
-        if self._used in ("NCCL", "RCCL"):
+        if self._library in ("NCCL", "RCCL"):
             fix = "start again; if it recurs, NCCL_DEBUG=INFO says more, or use the slower --collectives gloo"
-        name, where = self.layout.name(self.rank), self.member.vitals.phase
+        name, where = self.layout.name(self.rank), heart.phase
         diagnosis = Diagnosis(f"{name} cannot exchange data with the others", where=where, because=str(error), fix=fix)
-        self.member.say(group_pb2.Word(echo=diagnosis.message))
+        self.member.send(group_pb2.MemberMessage(exchange_failure=diagnosis.message))
 
-    def _tell_of_probe(self, word: group_pb2.Word, answer: group_pb2.Probe) -> None:
-        """If the answer is to try other switches, this rank is killed while it waits."""
-        if self._used != "gloo":
-            self.member.say(word)
-            with self.member.vitals:
+    def _tell_of_probe(self, message: group_pb2.MemberMessage, answer: group_pb2.Probe) -> None:
+        """Wait for `answer`. If the coordinator decides on another attempt, this rank is killed while it waits."""
+        if self._library != "gloo":
+            self.member.send(message)
+            with heart.waiting():
                 self._probe[answer].wait()
 
-    def _hear(self, ruling: group_pb2.Ruling | None) -> None:
-        if ruling and ruling.attempt != self._attempt:
+    def _hear(self, state: group_pb2.GroupState | None) -> None:
+        if not state or state.attempt != self._attempt:
             return
-        if ruling and ruling.probe:
-            self._probe[ruling.probe].set()
-        if ruling and self._leader:
-            self._leader.group_progress = ruling.progress
-        if ruling and ruling.failing and self.rank == 0 and not self._failure:
-            self.report_echo(PeerLost("another rank's exchange failed"))
-        if ruling and ruling.halted and self._communicator and not self._aborted:
+        if state.probe:
+            self._probe[state.probe].set()
+        if self._leader:
+            self._leader.group_progress = state.progress
+        if state.failing and self.rank == 0 and not self._failure:
+            self.report_exchange_failure(PeerLost("another rank's exchange failed"))
+        if state.halted and self._communicator and not self._aborted:
             self._aborted = True
             self._communicator.abort()
 
@@ -145,22 +142,22 @@ class RankGroup(Group):
             self._communicator.check()
 
     def _poll(self) -> None:
-        """The step's own thread may be waiting for a GPU that waits for a dead rank."""
+        """Look for NCCL's errors. The step's thread cannot, if it waits for a GPU that waits for a dead rank."""
         try:
             while True:
-                time.sleep(PULSE_SECONDS)
+                time.sleep(HEARTBEAT_SECONDS)
                 self._check()
         except PeerLost as error:
-            self.report_echo(error)
+            self.report_exchange_failure(error)
 
     def _open_collectives(self, address: str, stream: int) -> tuple[Collectives, Collectives]:
         layout = self.layout
         stages = [layout.in_stage(stage) for stage in range(layout.stages)]
-        pipelines = [range(part, layout.ranks, layout.tp_size) for part in range(layout.tp_size)]
+        pipelines = [range(tp_rank, layout.ranks, layout.tp_size) for tp_rank in range(layout.tp_size)]
         world = None
-        if self._used != "NCCL":
+        if self._library != "NCCL":
             world = TorchWorld(
-                self.member, "gloo" if self._used == "gloo" else "nccl", self.rank, layout.ranks, address
+                self.member, "gloo" if self._library == "gloo" else "nccl", self.rank, layout.ranks, address
             )
 
         def open_own(sets: list[range]) -> Collectives:
@@ -174,32 +171,30 @@ class RankGroup(Group):
         return open_own(stages), open_own(pipelines)
 
     def _own_address(self) -> str:
-        """The one on the way to machine 0. That machine takes the one at which another found it."""
+        """The local address that routes to machine 0. Machine 0 itself uses the address that the others dialled."""
         with socket.create_connection(self._master) as probe:
             own, master = probe.getsockname()[0], probe.getpeername()[0]
         master = self.gather(master)[-1]
         if self.layout.machine_of(self.rank) == 0:
             try:
                 _listen(master).close()
-            except OSError:  # It is translated on the way.
+            except OSError:  # The others reach this machine through NAT.
                 return str(own)
             return str(master)
         return str(own)
 
     def _accept_followers(self, address: str) -> dict[int, Wire]:
-        greetings = {secrets.token_bytes(_GREETING_BYTES): rank for rank in range(1, self.layout.ranks)}
+        tokens = {secrets.token_bytes(_TOKEN_BYTES): rank for rank in range(1, self.layout.ranks)}
         wires = {}
         with _listen(address) as server:
-            for greeting, rank in greetings.items():
-                self.member.put(
-                    f"steps/{rank}", json.dumps([address, server.getsockname()[1], greeting.hex()]).encode()
-                )
-            while greetings:
-                with self.member.vitals:
+            for token, rank in tokens.items():
+                self.member.put(f"steps/{rank}", json.dumps([address, server.getsockname()[1], token.hex()]).encode())
+            while tokens:
+                with heart.waiting():
                     connection, _ = server.accept()
-                connection.settimeout(_SECONDS_TO_GREET)
+                connection.settimeout(_SECONDS_FOR_A_TOKEN)
                 try:
-                    rank = greetings.pop(connection.recv(_GREETING_BYTES, socket.MSG_WAITALL))
+                    rank = tokens.pop(connection.recv(_TOKEN_BYTES, socket.MSG_WAITALL))
                 except (OSError, KeyError):  # Not one of ours.
                     connection.close()
                 else:
@@ -207,10 +202,10 @@ class RankGroup(Group):
         return wires
 
     def _reach_leader(self) -> Wire:
-        address, port, greeting = json.loads(self.member.get(f"steps/{self.rank}"))
+        address, port, token = json.loads(self.member.get(f"steps/{self.rank}"))
         try:
-            connection = socket.create_connection((address, port), timeout=4 * _SECONDS_TO_GREET)
-            connection.sendall(bytes.fromhex(greeting))
+            connection = socket.create_connection((address, port), timeout=4 * _SECONDS_FOR_A_TOKEN)
+            connection.sendall(bytes.fromhex(token))
         except OSError as error:
             raise Diagnosis(
                 f"cannot reach rank 0 at {join_address(address, port)}",

@@ -14,11 +14,12 @@ from typing import NoReturn
 import numpy as np
 
 from ...common.errors import brief
+from ...common.lifecycle.heartbeat import IDLE, WORKING, Heart
 from ...protocol.group_pb2 import RankStep
 from ..backends.step_arrays import read_results, stack_masks
 from ..engine.step import Admission, Features, Masks, Run, Runner, Step, StepResult
 from .layout import Layout
-from .vitals import IDLE, WORKING, PeerLost, Vitals
+from .membership.member import PeerLost
 
 _LENGTH = struct.Struct("<I")
 _SECONDS_BEFORE_IDLE = 0.05
@@ -92,8 +93,8 @@ def _send_masks(wire: Wire, masks: Masks) -> None:
     wire.send(_LENGTH.pack(rows.shape[1]) + rows.tobytes())
 
 
-def _receive_masks(wire: Wire, vitals: Vitals) -> Masks:
-    with vitals:
+def _receive_masks(wire: Wire, heart: Heart) -> Masks:
+    with heart.waiting():
         body = wire.receive()
     rows = np.frombuffer(body, np.int32)[1:].reshape(-1, _LENGTH.unpack_from(body)[0])
     return {int(row[0]): row[1:] for row in rows}
@@ -103,9 +104,9 @@ class Leader(Runner):
     """The whole group, as rank 0's engine sees it. `check` raises if a result cannot be trusted."""
 
     def __init__(
-        self, own: Runner, layout: Layout, wires: Mapping[int, Wire], vitals: Vitals, check: Callable[[], None]
+        self, own: Runner, layout: Layout, wires: Mapping[int, Wire], heart: Heart, check: Callable[[], None]
     ) -> None:
-        self._own, self._wires, self._vitals, self._check = own, wires, vitals, check
+        self._own, self._wires, self._heart, self._check = own, wires, heart, check
         self._piped, self._in_flight = layout.stages > 1, 0
         self._sampler = layout.sampler
         self.depth = layout.stages if self._piped else own.depth
@@ -119,20 +120,20 @@ class Leader(Runner):
         return self.group_progress
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
-        vitals, body = self._vitals, encode(step)
-        vitals.activity, vitals.steps = WORKING, vitals.steps + 1
+        heart, body = self._heart, encode(step)
+        heart.activity, heart.steps = WORKING, heart.steps + 1
         self._in_flight += 1
-        with vitals:
+        with heart.waiting():
             for wire in self._wires.values():
                 wire.send(body)
         wait_for_own = self._own.launch(step, None if self._piped else masks)
         if masks and self._piped:  # They are made while the later stages run.
             made = masks()
-            with vitals:
+            with heart.waiting():
                 _send_masks(self._wires[self._sampler], made)
 
         def wait() -> StepResult:
-            with vitals:
+            with heart.waiting():
                 result = wait_for_own()
                 if self._piped:
                     if isinstance(sent := self._results.get(), PeerLost):
@@ -140,7 +141,7 @@ class Leader(Runner):
                     result = read_results(np.frombuffer(sent, np.int32).reshape(-1, result.words.shape[1]))
                 self._check()  # Last, so that a result which an abort let through is never taken.
             self._in_flight -= 1
-            vitals.activity = WORKING if self._in_flight else IDLE
+            heart.activity = WORKING if self._in_flight else IDLE
             return result
 
         return wait
@@ -153,19 +154,19 @@ class Leader(Runner):
             self._results.put(error)
 
 
-def follow(runner: Runner, wire: Wire, answers: bool, vitals: Vitals, check: Callable[[], None]) -> NoReturn:
+def follow(runner: Runner, wire: Wire, answers: bool, heart: Heart, check: Callable[[], None]) -> NoReturn:
     """Run rank 0's steps. On a GPU, one that is under way must not delay the launch of the next."""
     launched: deque[Callable[[], StepResult]] = deque()
     while True:
         if launched and (len(launched) >= runner.depth or not wire.has_more(0 if answers else _SECONDS_BEFORE_IDLE)):
-            with vitals:
+            with heart.waiting():
                 result = launched.popleft()()
                 check()
                 if answers:
                     wire.send(result.words.tobytes())
         else:
-            vitals.activity = WORKING if launched else IDLE
+            heart.activity = WORKING if launched else IDLE
             step = decode(bytes(wire.receive()))
-            vitals.activity, vitals.steps = WORKING, vitals.steps + 1
-            masks = functools.partial(_receive_masks, wire, vitals) if answers and step.masked else None
+            heart.activity, heart.steps = WORKING, heart.steps + 1
+            masks = functools.partial(_receive_masks, wire, heart) if answers and step.masked else None
             launched.append(runner.launch(step, masks))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from ...common.lifecycle.liveness import start_liveness_check
 from ...common.lifecycle.reporter import Reporter
-from ...common.lifecycle.watchdog import watch
 from ...common.net.rpc import InternalServer
 from ...common.net.tracing import Tracer
 from ...common.requests.pairing import source_of
@@ -51,8 +51,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
 
 def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, reporter: Reporter, model: str) -> None:
-    """The port opens first, so a taken one is found before any weight is read. Streams wait until the model is in.
+    """Open the port, call `load`, and then run the step loop on this thread for ever.
 
+    The port opens first, so that a taken one is found before any weight is read. Routers' streams wait meanwhile.
     `model` is MODEL as it was typed, by which a router finds this worker's tokenizers.
     """
     hub = StreamHub(Tracer("worker", where.otlp_traces_endpoint))
@@ -61,8 +62,11 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     reporter.listening(server.start())
     loaded, step_loop = load(), threading.get_ident()
     engine, loaded.info.source = loaded.engine, source_of(model)
-    tower = [engine.encoder.mark] if engine.encoder else []
-    watch("worker", server, where.hang_timeout, lambda: hub.mark(step_loop, engine), *tower, beat=hub.beat)
+    threads = [lambda: hub.heartbeat(step_loop, engine)]
+    if engine.encoder:
+        threads.append(engine.encoder.heartbeat)
+    # Routers get empty frames only while the threads make progress, so they notice a hang too.
+    start_liveness_check("worker", where.hang_timeout, threads, server.set_hung, on_progress=hub.beat)
     server.set_loaded(hub.beat, where.shutdown_timeout)
     reporter.ready(loaded.summary)
     while True:

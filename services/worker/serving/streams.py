@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from ...common.errors import RequestError
-from ...common.lifecycle.watchdog import Mark
+from ...common.lifecycle.heartbeat import thread_heartbeat
 from ...common.net.tracing import Tracer
 from ...common.requests.block_hashes import block_key
 from ...common.units import ceil_div
-from ...protocol import image_pb2, worker_pb2
+from ...protocol import image_pb2, report_pb2, worker_pb2
 from ..engine.block_pool import BLOCK_SIZE
 from ..engine.engine import Engine, Output
 from ..engine.scheduler import Scheduler
@@ -56,8 +56,8 @@ class StreamHub:
 
         self._inbox.put(arrive)
 
-    def mark(self, step_loop: int, engine: Engine) -> Mark:
-        return None if self._idle else (step_loop, (self._turns, engine.progress))
+    def heartbeat(self, step_loop: int, engine: Engine) -> report_pb2.Heartbeat:
+        return thread_heartbeat(None if self._idle else step_loop, self._turns + engine.progress)
 
     def beat(self) -> None:
         for stream in self._streams.copy():

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...common.lifecycle.heartbeat import thread_heartbeat
 from ...protocol.image_pb2 import Image, Slice
+from ...protocol.report_pb2 import Heartbeat
 from .ops import Floats, Ops
 from .tower import Grid, Tower
 
@@ -25,8 +27,8 @@ class TowerEncoder:
         self.identity = ops.identity
         self._thread: int | None = None  # The one that is encoding.
 
-    def mark(self) -> tuple[int, int] | None:
-        return None if (thread := self._thread) is None else (thread, self._ops.progress)
+    def heartbeat(self) -> Heartbeat:
+        return thread_heartbeat(self._thread, self._ops.progress)
 
     def encode(self, image: Image) -> Floats:
         """Raises ValueError for an image that this tower cannot take."""

@@ -19,7 +19,7 @@ from tests.support.engines import SILENT, load
 from tests.support.saving import pickled_copy, save_pickle, save_tensors, tensors_of, without_weights
 from tests.support.servers import wait_for
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.lifecycle.heartbeat import heart
+from tokenyard.common.lifecycle.heartbeat import WAITING, heart
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import hub_cache, open_source
@@ -174,9 +174,9 @@ def test_after_a_new_commit_only_the_files_that_changed_need_room(hub, tiny, lea
 def test_through_a_rate_limits_pause_the_heartbeat_says_that_it_waits(hub, monkeypatch, filename):
     hub.refusals[filename], hub.pause, beats, pauses = 2, 280, [], []
     monkeypatch.setattr(heart, "listener", lambda report: beats.append(report.heartbeat))
-    monkeypatch.setattr(time, "sleep", lambda seconds: heart.beat() or pauses.append((seconds, beats[-1].waiting)))
+    monkeypatch.setattr(time, "sleep", lambda seconds: heart.beat() or pauses.append((seconds, beats[-1].activity)))
     load(NAME)
-    assert set(pauses) == {(281, True)}
+    assert set(pauses) == {(281, WAITING)}
 
 
 @pytest.mark.parametrize("filename", ["config.json", "generation_config.json", WEIGHTS])

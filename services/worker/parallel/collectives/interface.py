@@ -36,11 +36,11 @@ class Collectives(ABC):
         """Raise PeerLost if work that was launched has failed. Any thread may call this."""
 
     def abort(self) -> None:  # noqa: B027
-        """Free the work that waits for a lost rank. It goes on with stale data, and so may other ranks' after it."""
+        """Unblock the work that waits for a lost rank. That work then runs on stale data, so its results are wrong."""
 
 
 class Muted(Collectives):
-    """Lets a rank rehearse alone, in the memory that the real exchanges take. It receives noise."""
+    """Lets a rank warm up alone, using as much memory as the real exchanges do. It receives random values."""
 
     def __init__(self, place: int, size: int) -> None:
         super().__init__(place, size)

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
-from ..membership.member import Member
-from ..vitals import PeerLost
+from ..membership.member import Member, PeerLost
 from .interface import Collectives, Transfers
 
 
@@ -44,12 +43,12 @@ def mapped_library() -> str:
 
 
 class NcclCollectives(Collectives):
-    """The current device must be this rank's. Joining has no deadline of its own: the group's watch is that."""
+    """The current device must be this rank's. NCCL has no timeout here: the group detects hangs."""
 
     def __init__(self, member: Member, name: str, place: int, size: int, stream: int) -> None:
         super().__init__(place, size)
         self._nccl = nccl = open_nccl()
-        self._stream, self._vitals = stream, member.vitals
+        self._stream, self._heart = stream, member.heart
         self._types = {
             torch.bfloat16: nccl.NCCL_BFLOAT16,
             torch.float16: nccl.NCCL_FLOAT16,
@@ -99,7 +98,7 @@ class NcclCollectives(Collectives):
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
-        with self._vitals, self._errors():
+        with self._heart.waiting(), self._errors():
             yield
 
     @contextlib.contextmanager

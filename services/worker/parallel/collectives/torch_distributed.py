@@ -11,11 +11,11 @@ import psutil
 from torch import Tensor, distributed
 
 from ....common.errors import brief
-from ..membership.member import Member
-from ..vitals import PeerLost, Vitals
+from ....common.lifecycle.heartbeat import Heart
+from ..membership.member import Member, PeerLost
 from .interface import Collectives, Transfers
 
-_NEVER = datetime.timedelta(days=365)  # The group's watch has the deadlines, and knows whom to blame.
+_NEVER = datetime.timedelta(days=365)  # The group detects hangs itself, and can tell which rank is at fault.
 
 
 class _Store(distributed.Store):  # type: ignore[name-defined, misc]
@@ -42,35 +42,35 @@ class TorchWorld:
     """All the ranks. `backend` is torch's name: gloo, or nccl, which on ROCm is RCCL."""
 
     def __init__(self, member: Member, backend: str, rank: int, ranks: int, own_address: str) -> None:
-        self._vitals, self._rank, self._staged = member.vitals, rank, backend == "gloo"
+        self._heart, self._rank, self._staged = member.heart, rank, backend == "gloo"
         # Left to itself, gloo listens where the host's name resolves, which other machines often cannot reach.
         if interface := _interface_of(own_address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         self._store = _Store(member)  # torch does not keep its Python half alive.
-        with _exchanging(self._vitals):
+        with _exchanging(self._heart):
             distributed.init_process_group(backend, store=self._store, rank=rank, world_size=ranks, timeout=_NEVER)
 
     def split(self, sets: Sequence[Sequence[int]]) -> Collectives:
-        """Every rank names all the sets, and gets its own."""
-        with _exchanging(self._vitals):
+        """Every rank must pass all the sets. It gets the collectives of the one that it belongs to."""
+        with _exchanging(self._heart):
             groups = [distributed.new_group(list(ranks), timeout=_NEVER) for ranks in sets]
         ranks, group = next(pair for pair in zip(sets, groups, strict=True) if self._rank in pair[0])
-        return (GlooCollectives if self._staged else RcclCollectives)(self._vitals, group, ranks, self._rank)
+        return (GlooCollectives if self._staged else RcclCollectives)(self._heart, group, ranks, self._rank)
 
 
 class RcclCollectives(Collectives):
-    def __init__(self, vitals: Vitals, group: Any, ranks: Sequence[int], rank: int) -> None:
+    def __init__(self, heart: Heart, group: Any, ranks: Sequence[int], rank: int) -> None:
         super().__init__(ranks.index(rank), len(ranks))
-        self._vitals, self._group, self._ranks = vitals, group, ranks
+        self._heart, self._group, self._ranks = heart, group, ranks
 
     def all_reduce(self, x: Tensor) -> None:
-        with _exchanging(self._vitals):
+        with _exchanging(self._heart):
             distributed.all_reduce(x, group=self._group)
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
         calls = [(distributed.isend, *each) for each in sends] + [(distributed.irecv, *each) for each in receives]
         transfers = [distributed.P2POp(call, tensor, self._ranks[other], self._group) for call, other, tensor in calls]
-        with _exchanging(self._vitals):
+        with _exchanging(self._heart):
             for work in distributed.batch_isend_irecv(transfers):
                 work.wait()
 
@@ -84,10 +84,10 @@ class GlooCollectives(RcclCollectives):
         x.copy_(on_host)
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """A send ends only when it is received. It goes from a copy, so that a stage can go on to its next step."""
+        """A gloo send completes only once it is received. So we send a copy, and wait for it in the next call."""
         copies = {id(tensor): tensor.to("cpu", copy=True) for _, tensor in sends}
         on_host = [tensor if tensor.is_cpu else tensor.new_empty(tensor.shape, device="cpu") for _, tensor in receives]
-        with _exchanging(self._vitals):
+        with _exchanging(self._heart):
             arriving = [self._group.recv([to], other, 0) for (other, _), to in zip(receives, on_host, strict=True)]
             earlier = self._sending
             self._sending = [self._group.send([copies[id(tensor)]], other, 0) for other, tensor in sends]
@@ -98,9 +98,9 @@ class GlooCollectives(RcclCollectives):
 
 
 @contextlib.contextmanager
-def _exchanging(vitals: Vitals) -> Iterator[None]:
+def _exchanging(heart: Heart) -> Iterator[None]:
     try:
-        with vitals:
+        with heart.waiting():
             yield
     except RuntimeError as error:
         raise PeerLost(f"torch.distributed failed: {brief(error)}") from None

@@ -23,7 +23,7 @@ class Switch(NamedTuple):
     value: str
     hint: str  # If the failure or NCCL's warnings match this, the switch is tried early.
     lasting_fix: str
-    kin: str = ""  # Another variable by which a user decides the same thing.
+    related: str = ""  # Another variable by which a user decides the same thing.
 
     def __str__(self) -> str:
         return f"{self.variable}={self.value}"
@@ -60,7 +60,7 @@ SWITCHES = (
         "1",
         r"p2p|peer access|stalled|wrong values",
         "turn off PCIe ACS, or set the IOMMU to pass-through; until then GPUs exchange data more slowly, by the host",
-        kin="NCCL_P2P_LEVEL",
+        related="NCCL_P2P_LEVEL",
     ),
     Switch(
         "NCCL_SHM_DISABLE",
@@ -73,7 +73,7 @@ _MOST_FRAMES = 3
 
 
 def variables_set_by_user() -> list[str]:
-    """In the environment, or in NCCL's own files, which the environment would override."""
+    """The NCCL variables in the environment or in NCCL's config files, which our switches would override."""
     names = {name for name in os.environ if name.startswith("NCCL_")}
     own = [os.environ.get("NCCL_CONF_FILE") or os.path.expanduser(f"~/.{each}.conf") for each in ("nccl", "rccl")]
     for file in (*own, "/etc/nccl.conf", "/etc/rccl.conf"):
@@ -82,8 +82,8 @@ def variables_set_by_user() -> list[str]:
     return sorted(name for name in names if name.isascii())
 
 
-def notebook_for(*settings: object) -> Path:
-    """Where a repair is noted. Whatever might have mended the fault, a reboot included, leads to another file."""
+def cache_file_for(*settings: object) -> Path:
+    """Where the switches that worked are saved. Any change that might fix NCCL, even a reboot, gives another file."""
     prefixes = ("NCCL_", "CUDA_VISIBLE", "HIP_VISIBLE", "NVIDIA_VISIBLE", "LD_")
     variables = sorted(each for each in os.environ.items() if each[0].startswith(prefixes))
     packages = sorted(each.name for each in Path(sysconfig.get_path("purelib")).glob("*nccl*"))
@@ -96,20 +96,23 @@ def notebook_for(*settings: object) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tokenyard", "nccl", f"{key}.json")
 
 
-class Repair:
-    """Tries what was noted before, then nothing, then each switch, then all. If only all pass, it drops what it can."""
+class NcclRepair:
+    """The search for switches. It tries the saved ones, then none, then each alone, then all together.
 
-    def __init__(self, layout: Layout, notebook: Path) -> None:
-        # Between machines, TCP in the place of RDMA is no small change.
+    If only all together pass, it drops them one at a time, and keeps those that are needed.
+    """
+
+    def __init__(self, layout: Layout, cache_file: Path) -> None:
+        # Between machines, turning InfiniBand off would cost too much speed to be done unasked.
         self._allowed = [each for each in SWITCHES if each != INFINIBAND or layout.machines == 1]
-        self._ranks, self._notebook = layout.ranks, notebook
+        self._ranks, self._cache_file = layout.ranks, cache_file
         self._left_alone: list[str] = []
-        self._failure: Diagnosis | None = None  # With no switch of ours.
+        self._failure: Diagnosis | None = None  # How the probe failed with none of our switches set.
         self._warnings: Sequence[str] = ()
         self._untried: list[list[Switch]] = []
         self._passing: list[Switch] = []  # The smallest combination so far.
         self._droppable: list[Switch] = []
-        self._trying = self._recall()
+        self._trying = self._read_cache()
         self.notices: list[str] = []
 
     @property
@@ -121,20 +124,20 @@ class Repair:
         return self._failure is not None
 
     def leave_alone(self, variables: Collection[str]) -> bool:
-        """Some machine's user has set these. Returns whether that changes `switches`."""
-        theirs = [each for each in self._allowed if each.variable in variables or each.kin in variables]
+        """Never change these variables, which a user has set. Returns whether that changes `switches`."""
+        theirs = [each for each in self._allowed if each.variable in variables or each.related in variables]
         self._allowed = [each for each in self._allowed if each not in theirs]
-        self._left_alone += [each.variable if each.variable in variables else each.kin for each in theirs]
+        self._left_alone += [each.variable if each.variable in variables else each.related for each in theirs]
         if changes := any(each in theirs for each in self._trying):
             self._trying = []
         return changes
 
     def fail(self, diagnosis: Diagnosis, warnings: Sequence[str]) -> bool:
-        """Returns whether there are other `switches` to try."""
-        if not self._failure and self._trying:  # What was noted no longer helps.
+        """Record that the probe failed. Returns whether there are other `switches` to try."""
+        if not self._failure and self._trying:  # The saved switches no longer help.
             self._trying = []
             with contextlib.suppress(OSError):
-                self._notebook.unlink()
+                self._cache_file.unlink()
             return True
         if not self._failure:
             self._failure, self._warnings = diagnosis, warnings
@@ -151,7 +154,7 @@ class Repair:
         return True
 
     def succeed(self) -> bool:
-        """Returns whether these ranks may stay. If not, there are fewer `switches` to try."""
+        """Record that the probe passed. Returns False if a smaller set of `switches` should be tried first."""
         if self._failure and len(self._trying) > 1:
             if not self._passing:
                 self._droppable = list(self._trying)
@@ -161,10 +164,11 @@ class Repair:
                 return False
             self._trying = self._passing
         if self._trying:
-            self._note()
+            self._keep()
         return True
 
-    def verdict(self, libraries: Sequence[str]) -> Diagnosis:
+    def explain(self, libraries: Sequence[str]) -> Diagnosis:
+        """The diagnosis for when no switch has helped."""
         assert self._failure
         tried = [f"no better, alone or together: {' '.join(map(str, self._allowed))}"] * bool(self._allowed)
         kept = [f"left as you set them: {' '.join(self._left_alone)}"] * bool(self._left_alone)
@@ -183,33 +187,33 @@ class Repair:
 
     def _plan(self, evidence: str) -> list[list[Switch]]:
         def lateness(switch: Switch) -> int:
-            """Each try that hangs costs a minute. NVLS is seldom used by two GPUs."""
+            """An attempt that hangs costs a minute, so likely switches go first. Two GPUs seldom use NVLS."""
             return 2 if switch == NVLS and self._ranks < 3 else 0 if re.search(switch.hint, evidence, re.I) else 1
 
         return [[each] for each in sorted(self._allowed, key=lateness)] + [self._allowed] * (len(self._allowed) > 1)
 
     def _smaller(self) -> list[Switch]:
-        """Without the largest change that may yet be needless. No single switch passed, so two is the least."""
+        """The passing set, less the largest change not yet tested. No single switch passed, so two must stay."""
         if not self._droppable or len(self._passing) == 2:
             return self._passing
         dropped = self._droppable.pop()
         return [each for each in self._passing if each != dropped]
 
-    def _recall(self) -> list[Switch]:
+    def _read_cache(self) -> list[Switch]:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            noted = json.loads(self._notebook.read_bytes())
-            return [each for each in self._allowed if str(each) in noted]
+            cached = json.loads(self._cache_file.read_bytes())
+            return [each for each in self._allowed if str(each) in cached]
         return []
 
-    def _note(self) -> None:
+    def _keep(self) -> None:
         switches = " ".join(map(str, self._trying))
         if self._failure:
             said = f" NCCL had said, on {self._warnings[0].rstrip('.')}." if self._warnings else ""
             what = f"NCCL passes its probe only with {switches}, so the ranks run with that.{said}"
             with contextlib.suppress(OSError):
-                self._notebook.parent.mkdir(parents=True, exist_ok=True)
-                self._notebook.write_text(json.dumps(list(map(str, self._trying))))
+                self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+                self._cache_file.write_text(json.dumps(list(map(str, self._trying))))
         else:
-            what = f"the ranks run with {switches}, which NCCL needed before. Delete {self._notebook} to try without."
+            what = f"the ranks run with {switches}, which NCCL needed before. Delete {self._cache_file} to try without."
         fixes = "; and ".join(each.lasting_fix for each in self._trying)
         self.notices.append(f"Warning: {what} To fix that for good, {fixes}.")

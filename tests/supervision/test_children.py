@@ -1,33 +1,39 @@
 """How a parent tells slow from dead, and what it keeps of its children's output."""
 
-import asyncio
 import os
+import queue
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
+from tests.support.servers import wait_for
 from tokenyard.common.errors import Diagnosis
-from tokenyard.common.lifecycle import shutdown
-from tokenyard.common.lifecycle.watchdog import watch_loop
+from tokenyard.common.lifecycle.heartbeat import HEARTBEAT_SECONDS, IDLE, WAITING, WORKING
 from tokenyard.protocol.report_pb2 import Heartbeat
 from tokenyard.supervision.children import postmortem
-from tokenyard.supervision.children.monitor import Usage, Vigil
+from tokenyard.supervision.children.child import Child
+from tokenyard.supervision.children.launching import spawn
+from tokenyard.supervision.children.monitor import ProcessMonitor, Usage
 from tokenyard.supervision.console.log_file import LogFile
 
 
-def seconds_until_hung(beat=None, usage=lambda second: Usage(), is_ready=False, may_wait=False):
-    vigil = Vigil()
+def seconds_until_hung(beat=None, usage=lambda second: Usage(), is_ready=False, first=None):
+    """`beat` gives each second's heartbeat. `first` is one that arrives before the process falls silent."""
+    monitor = ProcessMonitor()
+    if first:
+        monitor.detector.hear(first)
     for second in range(1, 3600):
         if beat:
-            vigil.hear(beat(second))
-        if vigil.judge(1, usage(second), 30, is_ready, may_wait):
+            monitor.detector.hear(beat(second))
+        if any(monitor.tick(usage(second), 30, is_ready) for _ in range(round(1 / HEARTBEAT_SECONDS))):
             return second
     return None
 
 
 def steady(second):
-    return Heartbeat(phase="loading")
+    return Heartbeat(phase="loading", activity=WORKING)
 
 
 def computing(second):
@@ -37,14 +43,14 @@ def computing(second):
 @pytest.mark.parametrize(
     ("life", "seconds"),
     [
-        ({"beat": lambda second: Heartbeat(progress=second // 100)}, None),
-        ({"beat": lambda second: Heartbeat(waiting=True)}, None),
-        ({"beat": steady, "may_wait": True}, None),
-        ({"beat": steady, "is_ready": True}, None),
+        ({"beat": lambda second: Heartbeat(activity=WORKING, progress=second // 100)}, None),
+        ({"beat": lambda second: Heartbeat(activity=WAITING)}, None),
+        ({"beat": lambda second: Heartbeat(activity=IDLE)}, None),
+        ({"beat": lambda second: Heartbeat(activity=IDLE), "is_ready": True}, None),
         ({"usage": lambda second: Usage(disk_bytes=second // 100)}, None),
         ({"beat": steady}, 150),
         ({"beat": steady, "usage": lambda second: Usage(cpu_seconds=second / 200)}, 150),
-        ({"may_wait": True}, 150),
+        ({"first": Heartbeat(activity=WAITING)}, 150),
         ({"beat": steady, "usage": computing}, 600),
         ({"usage": lambda second: Usage(is_stopped=True)}, 30),
         ({"is_ready": True}, 30),
@@ -55,16 +61,23 @@ def test_slow_is_told_from_dead(life, seconds):
     assert seconds_until_hung(**life) == seconds
 
 
-def test_an_event_loop_that_is_held_up_ends_its_service_and_says_where():
-    async def hold_up():
-        watching = asyncio.create_task(watch_loop("router", 0.5))
-        await asyncio.sleep(0)
-        diagnosis = shutdown.requests.get(timeout=120)
-        watching.cancel()
-        return str(diagnosis)
+def test_a_child_loads_only_once_it_is_permitted_and_its_wait_is_no_hang(tiny):
+    events = queue.SimpleQueue()
+    child = Child("worker", events, spawn("tokenyard", ["worker", f"--model={tiny}", "--max-model-len=64"]))
 
-    said = asyncio.run(hold_up())
-    assert "error: the router hangs" in said and "in hold_up" in said
+    def kinds_so_far():
+        return {events.get()[1].WhichOneof("event") for _ in range(events.qsize())}
+
+    try:
+        wait_for(lambda: child._monitor.detector.heartbeat.activity == WAITING, "the worker to wait for its permit")
+        time.sleep(1)
+        assert child._monitor.detector.heartbeat.activity == WAITING and not kinds_so_far() & {"progress", "ready"}
+        child.permit_loading()
+        wait_for(lambda: "ready" in kinds_so_far(), "the worker to load")
+    finally:
+        child.dismiss()
+        child.await_end()
+    assert child.status == 0
 
 
 def fault():
