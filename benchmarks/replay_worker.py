@@ -12,7 +12,8 @@ from typing import Any
 import grpc
 import uvloop
 
-from tokenyard.common.net.rpc import BEAT_SECONDS, SERVER_OPTIONS
+from tokenyard.common.lifecycle.heartbeat import HEARTBEAT_SECONDS
+from tokenyard.common.net.rpc import SERVER_OPTIONS
 from tokenyard.protocol import worker_pb2_grpc
 from tokenyard.protocol.worker_pb2 import RequestBatch, StepFrame, WorkerInfo
 
@@ -39,7 +40,7 @@ class _Replayer(worker_pb2_grpc.WorkerServicer):
         while not listener.done():
             frame.credit.sequences, frame.credit.blocks, frame.credit.received = _ROOM, _ROOM, len(positions)
             await context.write(frame)
-            await asyncio.sleep(min(due - loop.time(), BEAT_SECONDS))
+            await asyncio.sleep(min(due - loop.time(), HEARTBEAT_SECONDS))
             frame = StepFrame()
             if loop.time() >= due:
                 due = loop.time() + self._seconds_a_step

@@ -16,7 +16,7 @@ from ..common.lifecycle.reporter import Reporter
 from ..common.net import rpc
 from ..common.net.api_keys import ApiKeys
 from ..common.net.ports import cannot_listen, choose_grpc_port
-from ..common.net.tls import front_identity
+from ..common.net.tls import api_identity
 from ..common.net.tracing import Tracer
 from ..common.requests.limits import MAX_REQUEST_BYTES
 from ..common.settings.router import PeerSettings, RouterSettings
@@ -56,7 +56,7 @@ def allow_many_connections() -> None:
 
 async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
     grpc_port = choose_grpc_port(settings.host, settings.port, settings.grpc_port)
-    identity, fleet = front_identity(settings), Fleet(settings, peers, reporter)
+    identity, fleet = api_identity(settings), Fleet(settings, peers, reporter)
     tracer = Tracer("router", settings.otlp_traces_endpoint)
     telemetry = Telemetry(tracer, reporter if settings.enable_log_requests else None)
     inference = Inference(fleet, telemetry, settings)

@@ -2,7 +2,7 @@
 
 from ...common.errors import Problems
 from ...common.net.ports import choose_grpc_port
-from ...common.net.tls import front_identity, peer_identity
+from ...common.net.tls import api_identity, peer_identity
 from ...common.settings.router import RouterSettings
 from ...common.settings.shared import HubSettings
 from ...common.settings.tokenizer import TokenizerSettings
@@ -13,7 +13,7 @@ from ..arguments.vllm_flags import changes_nothing
 def check_router(router: RouterSettings, problems: Problems) -> None:
     """Check that a router with these settings could start on this machine."""
     problems.attempt(choose_grpc_port, router.host, router.port, router.grpc_port)
-    problems.attempt(front_identity, router)
+    problems.attempt(api_identity, router)
     problems.attempt(peer_identity, router)
     if router.allowed_media_domains or router.allowed_local_media_path:
         from ...router.records.memory import MemoryBudget

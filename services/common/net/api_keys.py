@@ -11,7 +11,7 @@ _HEALTH = "/grpc.health.v1.Health/"
 
 
 def peer_token(key: str) -> str:
-    """What a router shows to the other services. Their links may be in the clear, so it does not give away the key."""
+    """The token that a router sends to the other services. Those links may lack TLS, so it must not reveal the key."""
     return hmac.new(key.encode(), b"tokenyard peer", "sha256").hexdigest()
 
 
@@ -20,7 +20,7 @@ class ApiKeys:
         self._digests = [_digest(key) for key in keys]
 
     def refusal(self, authorization: str) -> RequestError | None:
-        """Why a caller with this header is turned away, if it is. The time taken says nothing of the keys."""
+        """Returns why a caller with this header is refused, if it is. The comparison takes constant time."""
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer":
             return RequestError("", "this server needs an API key, sent as a bearer token", Failure.UNAUTHENTICATED)

@@ -21,13 +21,12 @@ Options = list[tuple[str, int]]
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
-LIVENESS = "liveness"  # The health service's name for it. Any other name that it knows stands for readiness.
-BEAT_SECONDS = 0.25  # How often a service shows its routers that it is alive.
-_SECONDS_TO_HAND_OVER = 7
-MAX_SILENCE_SECONDS = 75.0  # The longest that a connection may hold a descriptor while its peer says nothing.
+LIVENESS = "liveness"  # The service name for liveness probes. Every other name reports readiness.
+_SECONDS_TO_DRAIN = 7
+MAX_SILENCE_SECONDS = 75.0  # A connection whose peer is silent for this long is closed, to free its descriptor.
 
 SERVER_OPTIONS: Options = [
-    ("grpc.so_reuseport", 0),  # Or a second server would share a taken port in silence.
+    ("grpc.so_reuseport", 0),  # Otherwise a second server could bind a taken port, with no error.
     # By default a server hangs up on a client that pings during a long, silent call.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -45,20 +44,21 @@ _CHANNEL_OPTIONS: Options = [
 
 
 def handshake_seconds() -> float:
-    """For TLS, and for the preface of HTTP/2."""
+    """How long a new connection may take over TLS and the HTTP/2 preface."""
     return MAX_SILENCE_SECONDS * 0.8
 
 
 def silence_limits() -> Options:
-    """For a port that clients call. Pings tell a kept channel or a quiet answer from a peer that is silent."""
+    """Options for a port that clients call. Pings close a dead peer's connection, and keep one that is only idle."""
     limit = 1000 * MAX_SILENCE_SECONDS
-    return [_handshake_limit(), *_pings(every_ms=int(limit * 0.2), patience_ms=int(limit * 0.75))]
+    return [_handshake_limit(), *_pings(every_ms=int(limit * 0.2), timeout_ms=int(limit * 0.75))]
 
 
 def _internal_silence_limits(hang_timeout: float) -> Options:
-    """Pings wait out --hang-timeout, however long. A router always has a stream open, so one with no call can go.
+    """Options for a port that routers call. A ping's timeout is longer than --hang-timeout, whatever that is.
 
-    gRPC varies that time by a tenth, and may then wait 20 s for a reply to its GOAWAY.
+    A router always has a stream open, so a connection with no call is closed. gRPC varies the idle time by a tenth, and
+    may then wait 20 s for a reply to its GOAWAY, so the limit is well below MAX_SILENCE_SECONDS.
     """
     idle = ("grpc.max_connection_idle_ms", int(1000 * MAX_SILENCE_SECONDS * 0.6))
     return [_handshake_limit(), idle, *_keepalive(hang_timeout)]
@@ -70,20 +70,20 @@ def _handshake_limit() -> tuple[str, int]:
 
 def _keepalive(hang_timeout: float) -> Options:
     """A peer whose machine vanished never closes its stream. Pings find that out, but later than heartbeats would."""
-    return _pings(every_ms=10_000, patience_ms=int(min(1000 * (hang_timeout + 10), 1 << 30)))
+    return _pings(every_ms=10_000, timeout_ms=int(min(1000 * (hang_timeout + 10), 1 << 30)))
 
 
-def _pings(every_ms: int, patience_ms: int) -> Options:
+def _pings(every_ms: int, timeout_ms: int) -> Options:
     return [
         ("grpc.keepalive_time_ms", every_ms),
-        ("grpc.keepalive_timeout_ms", patience_ms),
-        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
 
 def open_channel(address: str, name: str, identity: Identity | None, hang_timeout: float) -> grpc.aio.Channel:
-    """To one address of the service called `name`, for which its certificate must be."""
+    """Connect to one address of a service. With TLS, its certificate must be for `name`."""
     options = [*_CHANNEL_OPTIONS, *_keepalive(hang_timeout)]
     if identity is None:
         return grpc.aio.insecure_channel(address, options)
@@ -120,7 +120,7 @@ class _KeyCheck(grpc.ServerInterceptor):
         def refuse(_: Any, context: grpc.ServicerContext) -> Any:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
 
-        return grpc.stream_stream_rpc_method_handler(refuse)  # This shape suits a call of any other.
+        return grpc.stream_stream_rpc_method_handler(refuse)  # A stream-stream handler can answer any kind of call.
 
 
 class InternalServer:
@@ -152,19 +152,17 @@ class InternalServer:
             self._probed.start()
         return port
 
-    def set_loaded(
-        self, tell_routers: Callable[[], None] = lambda: None, seconds: float = _SECONDS_TO_HAND_OVER
-    ) -> None:
+    def set_loaded(self, tell_routers: Callable[[], None] = lambda: None, seconds: float = _SECONDS_TO_DRAIN) -> None:
         """Turn ready. From now on SIGTERM sets `leaving`, calls `tell_routers`, and gives them `seconds` to hang up."""
 
-        def hand_over() -> None:
+        def drain() -> None:
             with self._changed:
                 self.leaving = True
                 self._publish()
                 tell_routers()
                 self._changed.wait_for(lambda: not self._streams, seconds)
 
-        shutdown.before_exit(hand_over)
+        shutdown.before_exit(drain)
         self._loaded = True
         self._publish()
 
@@ -189,5 +187,5 @@ class InternalServer:
     def _publish(self) -> None:
         with self._changed:
             ready = self._loaded and not self._hung and not self.leaving
-            for name, is_well in (("", ready), (self._service, ready), (LIVENESS, not self._hung)):
-                self._health.set(name, SERVING if is_well else NOT_SERVING)
+            for name, is_healthy in (("", ready), (self._service, ready), (LIVENESS, not self._hung)):
+                self._health.set(name, SERVING if is_healthy else NOT_SERVING)

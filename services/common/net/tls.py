@@ -18,13 +18,15 @@ class Identity:
     authorities: bytes | None = None  # With these, the other side must show a certificate too.
 
 
-def front_identity(settings: RouterSettings) -> Identity | None:
+def api_identity(settings: RouterSettings) -> Identity | None:
+    """The certificate that the router shows to clients of the HTTP and gRPC APIs."""
     if settings.ssl_certfile is None and settings.ssl_keyfile is None:
         return None
     return _load("--ssl", settings.ssl_certfile, settings.ssl_keyfile, None)
 
 
 def peer_identity(settings: SharedSettings) -> Identity | None:
+    """The certificate for mutual TLS between the services."""
     if not (settings.mtls_certfile or settings.mtls_keyfile or settings.mtls_ca_certs):
         return None
     authorities = read_authorities("--mtls-ca-certs", settings.mtls_ca_certs)

@@ -22,10 +22,10 @@ _TLS_VARIABLE = re.compile(
 
 
 class Span:
-    """One that records nothing."""
+    """A span that records nothing."""
 
     recording = False
-    traceparent = ""  # Makes a span in another service its child. Empty, so that none is made, if this is not recorded.
+    traceparent = ""  # The W3C header for child spans in other services. It is empty if this is not recorded.
 
     def event(self, name: str, attributes: Attributes | None = None) -> None:
         pass
@@ -107,8 +107,8 @@ def _start(service: str, endpoint: str | None) -> "trace.Tracer":
     return provider.get_tracer("tokenyard", __version__)
 
 
-def _is_in_the_clear(endpoint: str | None) -> bool:
-    """As in vLLM, grpc://HOST:PORT and HOST:PORT are. OpenTelemetry decides the rest, and wants TLS for all but http://."""
+def _is_plaintext(endpoint: str | None) -> bool:
+    """As in vLLM, grpc://HOST:PORT and HOST:PORT mean no TLS. OpenTelemetry would use TLS for all but http://."""
     if not endpoint or any(_TLS_VARIABLE.fullmatch(name) for name, value in os.environ.items() if value):
         return False
     return "://" not in endpoint.removeprefix("grpc://")
@@ -119,7 +119,7 @@ def _exporter(endpoint: str | None) -> Any:
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter(endpoint, insecure=_is_in_the_clear(endpoint) or None)
+        return over_grpc.OTLPSpanExporter(endpoint, insecure=_is_plaintext(endpoint) or None)
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 

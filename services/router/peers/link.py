@@ -8,8 +8,9 @@ from typing import Any
 
 import grpc
 
+from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS
 from ...common.lifecycle.reporter import Reporter
-from ...common.net.rpc import BEAT_SECONDS, open_channel
+from ...common.net.rpc import open_channel
 from ...common.net.tls import Identity
 from ...protocol import report_pb2
 from ..records.answer import Answer
@@ -129,10 +130,10 @@ class Link(ABC):
 
     async def _detect_hangs(self) -> None:
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             if self.connected:  # Until then it may be loading, and sends no heartbeats.
                 self._silent_ticks += 1
-                if self._silent_ticks * BEAT_SECONDS > (timeout := self._context.hang_timeout):
+                if self._silent_ticks * HEARTBEAT_SECONDS > (timeout := self._context.hang_timeout):
                     self._context.reporter.send(report_pb2.Report(hung_peer=self.address))
                     raise LinkBroken(f"it has made no progress for {timeout:g} s")
                 self._on_tick()

@@ -3,9 +3,9 @@
 import asyncio
 
 from ...common.errors import Failure, RequestError, quoted, unavailable
+from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS
 from ...common.lifecycle.reporter import Reporter
 from ...common.net.api_keys import peer_token
-from ...common.net.rpc import BEAT_SECONDS
 from ...common.net.tls import peer_identity
 from ...common.settings.router import PeerSettings, RouterSettings
 from ...protocol import worker_pb2
@@ -72,7 +72,7 @@ class Fleet:
 
     async def _fail_overdue(self) -> None:
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             for model in self.models.values():
                 model.fail_overdue()
 

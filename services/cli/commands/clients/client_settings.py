@@ -42,8 +42,8 @@ class TargetSettings(ServerSettings):
 
 @dataclass(frozen=True)
 class StatusSettings:
-    watch: bool = setting(False, "Look again every second, until Ctrl-C.")
-    json: bool = setting(False, "Print JSON, one object for each look.")
+    watch: bool = setting(False, "Refresh every second, until Ctrl-C.")
+    json: bool = setting(False, "Print JSON, one object for each refresh.")
 
 
 @dataclass(frozen=True)

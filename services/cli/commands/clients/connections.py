@@ -1,4 +1,4 @@
-"""A streaming client for any OpenAI-style server, and its twin for Tokenyard's gRPC."""
+"""A streaming client for any OpenAI-style server, and one with the same interface for Tokenyard's gRPC API."""
 
 import contextlib
 import math

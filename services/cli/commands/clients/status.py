@@ -17,7 +17,7 @@ from ....protocol.inference_pb2 import GetStatusResponse, ModelStatus, PeerStatu
 from .client_settings import ServerSettings, StatusSettings
 from .connections import Connection, open_connection
 
-_SECONDS_BETWEEN_LOOKS = 1
+_REFRESH_SECONDS = 1
 _STYLES = {"ready": "green", "unusable": "red", "not ready": "red"}
 _WIDTH_OF_A_LOG = 200
 
@@ -29,7 +29,7 @@ def status(server: ServerSettings, settings: StatusSettings) -> None:
 async def _show(server: ServerSettings, settings: StatusSettings) -> None:
     console = Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_LOG)
     async with open_connection(server) as connection:
-        first = await connection.status()  # A wrong address or key ends even a watch.
+        first = await connection.status()  # With a wrong address or key, even --watch exits.
         if settings.watch:
             await _watch(connection, first, console, settings.json)
         elif settings.json:
@@ -49,7 +49,7 @@ async def _watch(connection: Connection, now: GetStatusResponse, console: Consol
                 live.update(view, refresh=True)
             else:
                 console.print(view, "")
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_REFRESH_SECONDS)
             before = {model.names[0]: model.generated_tokens for model in now.models}
             try:
                 now, failure = await connection.status(), None
