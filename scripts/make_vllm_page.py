@@ -23,7 +23,7 @@ tokenizer's flags and says whose they are. See also [Coming from vLLM](vllm.md).
 
 def names(group: Group) -> str:
     return ", ".join(
-        f"`{flag.name}`" + f" (but for {' or '.join(f'`{each}`' for each in flag.harmless)})" * bool(flag.harmless)
+        f"`{flag.name}`" + f" (except {' or '.join(f'`{each}`' for each in flag.harmless)})" * bool(flag.harmless)
         for flag in flags_of([group])
     )
 
@@ -46,7 +46,9 @@ def main() -> None:
         print(f"| {names(group)} | {group.why} |")
     print("\n## These are not applied\n\nThe server starts, with a notice that its answers may differ from vLLM's.")
     print_with_fixes(NOT_APPLIED)
-    print("\n## These are refused\n\nTo ignore one would change answers, who can reach them, or where the server runs.")
+    print(
+        "\n## These are refused\n\nIgnoring one would change the answers, who can reach them, or where the server runs."
+    )
     print("The `--no-` form of a switch gets a notice.")
     print_with_fixes(REFUSED)
 

@@ -57,7 +57,7 @@ class _Caller:
         with self._lock:
             if self._closed:
                 raise closed()
-            if self._channel is None:  # Only now, since an asynchronous one belongs to the loop that it is made in.
+            if self._channel is None:  # Made late, since an asyncio channel belongs to the loop that makes it.
                 self._channel = (
                     self._grpc.secure_channel(self._address, self._credentials, _CHANNEL_OPTIONS)
                     if self._credentials
@@ -96,7 +96,7 @@ def _trusting(path: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     if path is None:
         return grpc.ssl_channel_credentials()
     authorities = Path(path).read_bytes()
-    try:  # gRPC would only fail each handshake.
+    try:  # gRPC would accept a bad file, and then fail every handshake.
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except ssl.SSLError:
         raise ValueError(f"ssl_ca_certs: {path} holds no PEM certificate") from None
@@ -124,7 +124,7 @@ class Client(_Caller):
         return stream.answers()
 
     def stream(self, prompt: Prompt, n: int = 1, *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
-        """Like `sample`, a piece at a time."""
+        """Like `sample`, but yields each delta as it arrives."""
         return Stream(self._generate(prompt, n, timeout, options), n)
 
     def tokenize(self, prompt: str | Conversation, **options: Unpack[PromptOptions]) -> list[int]:
@@ -140,7 +140,7 @@ class Client(_Caller):
         return self._status()  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """It also cancels the calls that are under way."""
+        """Close the connection, which cancels any calls that are under way."""
         self._close()
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ import grpc
 
 
 class ClientError(Exception):
-    """A call failed. `retry_after` is the seconds that the server asks to be given, if sending it again may help."""
+    """A call failed. `retry_after` is how many seconds to wait before trying again, if that may help."""
 
     def __init__(self, code: grpc.StatusCode, message: str, retry_after: float | None = None) -> None:
         super().__init__(code, message, retry_after)

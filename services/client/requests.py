@@ -1,4 +1,4 @@
-"""From Python's values, in the shapes that OpenAI's API has them, to the protocol's messages."""
+"""Turns Python values, shaped as in OpenAI's API, into the protocol's messages."""
 
 import json
 import numbers
@@ -94,7 +94,7 @@ def _option_field(name: str, value: Any) -> Json:
     if name in ("allowed_token_ids", "cache_salt") and len(value) == 0:
         raise ValueError("it is empty, which the protocol would take for no restriction at all")
     if name in ("stop", "bad_words", "choice") and isinstance(value, str):
-        value = [value]  # Or each of its characters would be one.
+        value = [value]  # Otherwise each character would be an item.
     elif name in ("json_schema", "chat_template_kwargs"):
         value = _json_text(value)
     elif name == "tools":

@@ -1,4 +1,4 @@
-"""Answers as they arrive, and joined."""
+"""Iterators over a call's deltas, which can also join them into whole answers."""
 
 import asyncio
 from collections.abc import Iterable
@@ -11,35 +11,35 @@ from ..protocol.inference_pb2 import GenerateResponse
 from .errors import closed, translated
 
 
-class _Pieces:
+class _Deltas:
     def __init__(self, call: Any, count: int) -> None:
         self._call, self._count = call, count
-        self._pieces: list[GenerateResponse] = []
+        self._deltas: list[GenerateResponse] = []
 
     def answers(self) -> list[GenerateResponse]:
         """What has been read so far, joined: one for each of the `n` answers."""
-        answers = [_join(index, [each for each in self._pieces if each.index == index]) for index in range(self._count)]
-        if self._pieces and self._pieces[-1].HasField("usage"):
+        answers = [_join(index, [each for each in self._deltas if each.index == index]) for index in range(self._count)]
+        if self._deltas and self._deltas[-1].HasField("usage"):
             for answer in answers:
-                answer.usage.CopyFrom(self._pieces[-1].usage)
+                answer.usage.CopyFrom(self._deltas[-1].usage)
         return answers
 
     def close(self) -> None:
-        """Stop the server's work on it."""
+        """Cancel the request on the server."""
         self._call.cancel()
 
 
-class Stream(_Pieces):
+class Stream(_Deltas):
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> GenerateResponse:
         with translated():
-            piece = next(self._call, None)
-        if piece is None:
+            delta = next(self._call, None)
+        if delta is None:
             raise StopIteration
-        self._pieces.append(piece)
-        return self._pieces[-1]
+        self._deltas.append(delta)
+        return self._deltas[-1]
 
     def __enter__(self) -> Self:
         return self
@@ -48,15 +48,15 @@ class Stream(_Pieces):
         self.close()
 
 
-class AsyncStream(_Pieces):
+class AsyncStream(_Deltas):
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> GenerateResponse:
-        if (piece := await outcome(self._call.read())) is grpc.aio.EOF:
+        if (delta := await outcome(self._call.read())) is grpc.aio.EOF:
             raise StopAsyncIteration
-        self._pieces.append(piece)
-        return self._pieces[-1]
+        self._deltas.append(delta)
+        return self._deltas[-1]
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,20 +76,20 @@ async def outcome(call: Any) -> Any:
         raise closed() from None
 
 
-def _join(index: int, pieces: list[GenerateResponse]) -> GenerateResponse:
-    last = pieces[-1] if pieces else GenerateResponse()
+def _join(index: int, deltas: list[GenerateResponse]) -> GenerateResponse:
+    last = deltas[-1] if deltas else GenerateResponse()
     stop_reason: dict[str, Any] = {kind: getattr(last, kind)} if (kind := last.WhichOneof("stop_reason")) else {}
     return GenerateResponse(
         index=index,
         fingerprint=last.fingerprint,
         **stop_reason,
-        text="".join(piece.text for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        finish_reason="".join(piece.finish_reason for piece in pieces),
-        token_ids=[token for piece in pieces for token in piece.token_ids],
-        logprobs=[entry for piece in pieces for entry in piece.logprobs],
-        prompt_logprobs=[entry for piece in pieces for entry in piece.prompt_logprobs],
-        tool_calls=_join_calls(part for piece in pieces for part in piece.tool_calls),
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        finish_reason="".join(delta.finish_reason for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
+        tool_calls=_join_calls(part for delta in deltas for part in delta.tool_calls),
     )
 
 

@@ -20,7 +20,7 @@ def total_memory(cgroups: Path = CGROUPS) -> int:
 
 
 def memory_limit(cgroups: Path = CGROUPS) -> int | None:
-    """The cgroup's, if that is less than the machine has."""
+    """The cgroup's memory limit, if that is less than the machine has."""
     return limit if (limit := total_memory(cgroups)) < psutil.virtual_memory().total else None
 
 

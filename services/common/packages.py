@@ -4,7 +4,7 @@ import importlib.util
 
 from .errors import Diagnosis
 
-# Those whose name for pip is not their module's.
+# The packages whose name on PyPI differs from their module's.
 _DISTRIBUTIONS = {
     "PIL": "pillow",
     "botocore": "boto3",
@@ -13,12 +13,12 @@ _DISTRIBUTIONS = {
     "grpc_health": "grpcio-health-checking",
     "grpc_reflection": "grpcio-reflection",
     "opentelemetry": "opentelemetry-sdk opentelemetry-exporter-otlp",
-    "yaml": "pyyaml",
+    "ruamel": "ruamel.yaml",
 }
 
 
 def need(module: str, what: str) -> None:
-    """Without importing it. Each image holds only its own service's packages, and the CPU worker's has no torch."""
+    """Raise a diagnosis if the package is missing, without importing it. Each image has only its service's packages."""
     if importlib.util.find_spec(module) is None:
         raise _absent(module, f"{what} needs it, and it is not installed")
 

@@ -1,4 +1,4 @@
-"""Decides, for a request, how its answer is parsed and which grammar holds it."""
+"""Decides, for a request, how its answer is parsed and which grammar constrains it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from ..common.errors import Diagnosis, RequestError
 from ..common.settings.tokenizer import TokenizerSettings
 from ..protocol import common_pb2, tokenizer_pb2
 from ..protocol.grammar_pb2 import ThinkingBudget
-from .grammars.checker import Draft
+from .grammars.checker import UncheckedGrammar
 from .grammars.keywords import types_of
 from .grammars.lark import Lark, literal
 from .grammars.loosening import Leniency
@@ -40,8 +40,8 @@ def check_parser_flags(settings: TokenizerSettings) -> None:
 @dataclass(frozen=True)
 class Plan:
     parsing: tokenizer_pb2.Parsing | None
-    grammar: Draft | None  # Not checked yet.
-    starts_after: str
+    grammar: UncheckedGrammar | None
+    starts_after: str  # The marker after which the grammar applies, if it does not apply from the first token.
 
 
 class AnswerRules:
@@ -73,11 +73,13 @@ class AnswerRules:
         starts_after = ""
         if self._reasoning and is_thinking:
             start, starts_after = f"{literal(GAP)} ({start})", self._reasoning.end
-        elif self._reasoning and is_thinking is None:  # To wait for an end that may never come would enforce nothing.
+        elif self._reasoning and is_thinking is None:  # The model may not reason, so the grammar allows both.
             thought = f"{lark.marker(self._reasoning.start)} {lark.text_through(self._reasoning.end)} {literal(GAP)}"
             start = f"({thought})? ({start})"
         users_grammar = request.structured_output.grammar if field == FIELD else ""
-        return Plan(wanted, Draft(lark.text(start), users_grammar, field, lark.fields, lark.leniencies), starts_after)
+        return Plan(
+            wanted, UncheckedGrammar(lark.text(start), users_grammar, field, lark.fields, lark.leniencies), starts_after
+        )
 
     def thinking_budget(
         self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int], encode: Callable[[str], list[int]]
@@ -142,7 +144,7 @@ class AnswerRules:
     def _offer(
         self, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, is_forced: bool
     ) -> Sequence[Function]:
-        """The tools that may be called. They go into `parsing` too."""
+        """Return the tools that may be called, and add them to `parsing`."""
         parsing.one_call, functions = not allows_several_calls(chat), []
         for index, tool in enumerate(chat.tools):
             if chat.tool_name in ("", tool.name):

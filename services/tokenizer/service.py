@@ -15,7 +15,7 @@ from ..common.lifecycle.heartbeat import thread_heartbeat
 from ..common.lifecycle.liveness import start_liveness_check
 from ..common.lifecycle.reporter import Reporter
 from ..common.net.rpc import InternalServer
-from ..common.net.tracing import Span, Tracer
+from ..common.net.tracing import Tracer
 from ..common.requests.limits import SHORT_PROMPT_BYTES
 from ..common.requests.pairing import source_of
 from ..common.settings.shared import ServiceSettings
@@ -23,15 +23,14 @@ from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.sources import open_source
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, report_pb2, tokenizer_pb2, tokenizer_pb2_grpc
 from .answer_rules import AnswerRules, check_parser_flags
-from .detokenizing.answer_text import AnswerText, Stops
-from .grammars.checker import Draft, GrammarChecker
+from .detokenizing.stream import FrameDecoder
+from .grammars.checker import GrammarChecker, UncheckedGrammar
 from .images import ImageSupport, load_images
 from .loading import block_torch, load_tokenizer, open_tokenizer_source
 from .loading.checks import check_tokenizer
 from .loading.fingerprint import fingerprint, with_settings
 from .loading.mistral import MistralTokenizer
 from .loading.vocabulary import Vocabulary
-from .parsing.answer_parser import AnswerParser, Ending
 from .prompts.encoder import PromptEncoder
 from .prompts.mistral_encoder import MistralPromptEncoder
 
@@ -48,10 +47,10 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self._jobs: dict[int, int] = {}  # The thread of each that is under way, oldest first.
         self._job_ids = itertools.count()
         self._loaded = threading.Event()
-        self._token_bytes = functools.cache(self._spell_all)
-        # These bound the memory of encoding. A lock would not: malloc keeps what each thread has freed for that thread.
-        self._short_lane, self._long_lane = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
-        self._image_lane = ThreadPoolExecutor(_IMAGE_PROMPTS_AT_ONCE)  # A small file can take long to decode.
+        self._token_bytes = functools.cache(self._all_token_bytes)
+        # Small pools bound the memory that encoding takes. A lock would not, as malloc keeps freed memory per thread.
+        self._short_pool, self._long_pool = ThreadPoolExecutor(_SHORT_PROMPTS_AT_ONCE), ThreadPoolExecutor(1)
+        self._image_pool = ThreadPoolExecutor(_IMAGE_PROMPTS_AT_ONCE)  # A small file can take long to decode.
 
     def load(self, tokenizer: Any, images: ImageSupport, settings: TokenizerSettings) -> tokenizer_pb2.TokenizerInfo:
         if isinstance(tokenizer, MistralTokenizer):
@@ -87,10 +86,10 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
     ) -> tokenizer_pb2.EncodeResponse:
         self._loaded.wait()
         if any(part.HasField("image") for message in request.input.messages for part in message.parts):
-            lane = self._image_lane
+            pool = self._image_pool
         else:
-            lane = self._short_lane if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_lane
-        encoded = lane.submit(self._encode, request)
+            pool = self._short_pool if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_pool
+        encoded = pool.submit(self._encode, request)
 
         def give_up() -> None:
             encoded.cancel()
@@ -99,7 +98,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             give_up()
         try:
             response, grammar = encoded.result()
-            if grammar and context.is_active():  # Off the lanes, where it would hold up prompts.
+            if grammar and context.is_active():  # Checked outside the pools, so that no prompt waits for it.
                 response.constraints.grammar = self._checker.check(grammar)
         except RequestError as error:
             return tokenizer_pb2.EncodeResponse(refusal=error.to_proto())
@@ -123,19 +122,14 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         self, frames: Iterator[tokenizer_pb2.TokenFrame], context: grpc.ServicerContext
     ) -> Iterator[tokenizer_pb2.TextFrame]:
         self._loaded.wait()
-        answers: dict[int, AnswerText] = {}
-        parsers: dict[int, AnswerParser] = {}
-        spans: dict[int, Span] = {}
-        with self._server.router_stream(context):
-            try:
-                yield tokenizer_pb2.TextFrame(info=self._info)
-                for frame in frames:
-                    with self._job():
-                        reply = self._decode_frame(frame, answers, parsers, spans)
-                    yield reply
-            finally:
-                for span in spans.values():
-                    span.end()
+        decoder = FrameDecoder(self._vocabulary, self._tracer)
+        with self._server.router_stream(context), contextlib.closing(decoder):
+            yield tokenizer_pb2.TextFrame(info=self._info)
+            for frame in frames:
+                with self._job():
+                    reply = decoder.decode(frame)
+                reply.leaving = self._server.leaving
+                yield reply
 
     @contextlib.contextmanager
     def _job(self) -> Iterator[None]:
@@ -145,13 +139,15 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         finally:
             del self._jobs[job]
 
-    def _spell_all(self) -> grammar_pb2.TokenBytes:
+    def _all_token_bytes(self) -> grammar_pb2.TokenBytes:
         special_ids = sorted({*self._vocabulary.special_ids, *self._rules.marker_ids.values()})
         return grammar_pb2.TokenBytes(
-            tokens=map(self._vocabulary.spell, range(self._vocabulary.size)), special_ids=special_ids
+            tokens=map(self._vocabulary.token_bytes, range(self._vocabulary.size)), special_ids=special_ids
         )
 
-    def _encode(self, request: tokenizer_pb2.EncodeRequest) -> tuple[tokenizer_pb2.EncodeResponse, Draft | None]:
+    def _encode(
+        self, request: tokenizer_pb2.EncodeRequest
+    ) -> tuple[tokenizer_pb2.EncodeResponse, UncheckedGrammar | None]:
         span = self._tracer.child("encode", request.traceparent)
         try:
             with self._job():
@@ -162,7 +158,9 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         span.end({"tokenyard.tokens": len(response.token_ids)})
         return response, grammar
 
-    def _prepare(self, request: tokenizer_pb2.EncodeRequest) -> tuple[tokenizer_pb2.EncodeResponse, Draft | None]:
+    def _prepare(
+        self, request: tokenizer_pb2.EncodeRequest
+    ) -> tuple[tokenizer_pb2.EncodeResponse, UncheckedGrammar | None]:
         images, will_cut = self._images.open(request.input.messages), request.truncate_to > 0
         ids = self._encoder.encode(request.input, request.max_tokens, request.is_context, will_cut, images)
         response = tokenizer_pb2.EncodeResponse(token_ids=ids[-request.truncate_to :])
@@ -184,63 +182,6 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             response.images.extend(decoded)
             response.image_places.extend(places)
         return response, plan.grammar
-
-    def _decode_frame(
-        self,
-        frame: tokenizer_pb2.TokenFrame,
-        answers: dict[int, AnswerText],
-        parsers: dict[int, AnswerParser],
-        spans: dict[int, Span],
-    ) -> tokenizer_pb2.TextFrame:
-        stops = None
-        for opened in frame.opened:
-            stops = stops if opened.repeats_stops else Stops.of(opened)
-            if opened.traceparent:
-                spans[opened.id] = self._tracer.child("detokenize", opened.traceparent)
-            if opened.HasField("parsing"):
-                parsers[opened.id] = AnswerParser(opened.parsing, opened.call_id_seed)
-            answers[opened.id] = AnswerText(self._vocabulary, opened, parsers.get(opened.id), stops)
-        tokens, ended, end = list(frame.token_ids), set(frame.ended), 0
-        texts, stopped = [], {}
-        for answer_id, count in zip(frame.ids, frame.counts, strict=True):
-            start, end = end, end + count
-            text, taken = answers[answer_id].push(tokens[start:end], answer_id in ended)
-            texts.append(text)
-            if taken:
-                stopped[answer_id] = taken
-        parsed = _parse(frame, texts, stopped, parsers) if parsers else None
-        stop_strings = {answer_id: answers[answer_id].stop_string for answer_id in stopped}
-        reasoned = {each: count for each in (*ended, *stopped) if (count := answers[each].reasoning_tokens)}
-        for answer_id in (*ended, *frame.dropped):
-            parsers.pop(answer_id, None)
-            answers.pop(answer_id, None)
-            if span := spans.pop(answer_id, None):
-                span.end()
-        token_bytes = [self._vocabulary.spell(token) for token in frame.spell]
-        return tokenizer_pb2.TextFrame(
-            texts=texts,
-            stopped=stopped,
-            token_bytes=token_bytes,
-            leaving=self._server.leaving,
-            parsed=parsed,
-            stop_strings=stop_strings,
-            reasoning_tokens=reasoned,
-        )
-
-
-def _parse(
-    frame: tokenizer_pb2.TokenFrame, texts: list[str], stopped: dict[int, int], parsers: dict[int, AnswerParser]
-) -> dict[int, tokenizer_pb2.Parsed]:
-    """Leave only the content in `texts`, and return the rest."""
-    endings = dict.fromkeys(frame.ended, Ending.STOP_TOKEN) | dict.fromkeys(frame.cut_short, Ending.LENGTH)
-    endings |= dict.fromkeys(stopped, Ending.STOP_STRING)
-    parsed = {}
-    for index, answer_id in enumerate(frame.ids):
-        if parser := parsers.get(answer_id):
-            texts[index], rest = parser.push(texts[index], endings.get(answer_id))
-            if rest:
-                parsed[answer_id] = rest
-    return parsed
 
 
 def _check_template_variables(encoder: PromptEncoder) -> None:

@@ -77,9 +77,9 @@ class Language:
         if markers != "text":
             (backend.add_special_tokens if markers == "special" else backend.add_tokens)(MARKERS)
         self._backend, self.vocabulary = backend, Vocabulary(backend)
-        tokens = [self.vocabulary.spell(token) for token in range(self.vocabulary.size)]
+        tokens = [self.vocabulary.token_bytes(token) for token in range(self.vocabulary.size)]
         self.token_bytes = TokenBytes(tokens=tokens, special_ids=range(EOS, len(tokens)))
-        self._ids = {spelling: token for token, spelling in enumerate(tokens)}
+        self._ids = {raw: token for token, raw in enumerate(tokens)}
         self.checker = GrammarChecker(lambda: self.token_bytes, EOS)
         wrapped = types.new_class("Tokens", exec_body=lambda body: body.update(__call__=self._encode_bytes))()
         vars(wrapped).update(

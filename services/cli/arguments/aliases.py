@@ -1,4 +1,4 @@
-"""The other ways in which vLLM lets a flag be written."""
+"""Rewrites the other forms in which vLLM accepts a flag: underscores, older names and dotted keys."""
 
 import contextlib
 import json
@@ -36,7 +36,7 @@ def normalize(arguments: Sequence[str], long_names: Mapping[str, str]) -> list[s
 
 
 def _as_switch(argument: str, rest: list[str]) -> str:
-    """Without a value that vLLM lets a switch have. That may be the last of `rest`, which then loses it."""
+    """Turn `--switch true` or `--switch=false` into a plain switch. This may pop the value from `rest`."""
     flag, _, value = argument.partition("=")
     if flag in ONCE_TOOK_A_VALUE:
         if not value and rest and rest[-1].lower() in ("true", "false"):

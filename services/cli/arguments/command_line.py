@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
     """Its errors are diagnoses. It takes no abbreviations, which a new flag could make ambiguous."""
 
     def __init__(self, owners: Mapping[str, str] | None = None, **options: Any) -> None:
-        """`owners` has, for flags that a user may bring from another command, that command."""
+        """`owners` maps other commands' flags to those commands, so that an error can say where a flag belongs."""
         super().__init__(allow_abbrev=False, **options)
         self._owners = owners or {}
 
@@ -42,15 +42,15 @@ class Parser(argparse.ArgumentParser):
             if owner := self._owners.get(name):
                 problems.add(self.fault(f"{name}{origin} is a flag of `tokenyard {owner}`", "give it there, and"))
             else:
-                guess = " or ".join(self._guesses(name.lstrip("-").lower()))
-                hint = f"did you mean {guess}? If not," * bool(guess)
+                close = " or ".join(self._suggestions(name.lstrip("-").lower()))
+                hint = f"did you mean {close}? If not," * bool(close)
                 problems.add(self.fault(f"there is no flag {name}{origin}", hint))
         if rest and not unknown:
             problems.add(self.fault(f"{quoted(rest[0])} belongs to no flag"))
         return parsed
 
-    def _guesses(self, typed: str) -> list[str]:
-        """The flag that it misspells, or else those in --help that it is short for."""
+    def _suggestions(self, typed: str) -> list[str]:
+        """The flag that `typed` is a typo of, or else the flags in --help that it abbreviates."""
         known = self._option_string_actions
         if f"-{typed}" in known:
             return [f"-{typed}"]
@@ -98,9 +98,9 @@ def read_command_line(
             typed = {name: value for name, value in vars(parsed).items() if value is not None}
             parsed = argparse.Namespace(**vars(parser.parse_noting(in_file, problems, f" in {path}")) | typed)
             models = models or {parsed.model} - {None}
-    if takes_model and len(models) != 1 and not problems.errors:  # An unknown flag's value passes for MODEL.
+    if takes_model and len(models) != 1 and not problems.errors:  # An unknown flag's value looks like MODEL.
         problems.add(parser.fault("MODEL and --model differ") if models else _no_model(parser, parsed))
-    if like_vllm:  # There, this is how a script leaves a flag out.
+    if like_vllm:  # In vLLM, the value None leaves a flag out.
         parsed = argparse.Namespace(**{name: None if each == "None" else each for name, each in vars(parsed).items()})
         apply_text_only(parsed)
     values: list[Any] = [flags.read(parsed, each, lambda why: problems.add(parser.fault(why))) for each in settings]

@@ -1,4 +1,4 @@
-"""Between settings classes and command lines."""
+"""Converts between settings classes and command-line flags."""
 
 import argparse
 import dataclasses
@@ -68,14 +68,14 @@ def to_arguments(settings: Any) -> list[str]:
 
 
 def export_secrets(settings: Any) -> None:
-    """Put them where child processes will find them."""
+    """Put the secrets in the environment, where child processes will find them."""
     for _, field, flag in declared(settings):
         if flag.secret_variable and (secrets := getattr(settings, field.name)):
             os.environ[flag.secret_variable] = secrets if isinstance(secrets, str) else "\n".join(secrets)
 
 
 def _secrets_in(flag: Flag) -> list[str]:
-    """One a line, which also drops the line end of a secret that was kept in a file."""
+    """The variable holds one secret per line. This also drops the newline of a secret that came from a file."""
     try:
         return [flag.parse(line) for line in os.environ.get(flag.secret_variable, "").splitlines() if line]
     except ValueError as error:

@@ -31,7 +31,7 @@ def flags_of(groups: Sequence[Group]) -> Iterator[ForeignFlag]:
 
 
 def foreign_flags(settings: Container[str]) -> list[ForeignFlag]:
-    """Those of the table that are not among a command's settings."""
+    """The table's flags that are not among a command's settings."""
     return [flag for flag in flags_of(FOREIGN) if flag.name not in settings]
 
 
@@ -45,7 +45,7 @@ def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Sequence[Foreign
 
 
 def apply_text_only(parsed: argparse.Namespace) -> None:
-    """As in vLLM, it wins over any other limit. A worker alone has no limit to set: its tokenizer holds it."""
+    """As in vLLM, --language-model-only overrides any image limit. Under `worker` it sets nothing that is read."""
     if parsed.language_model_only:
         parsed.limit_mm_per_prompt = "image=0"
 

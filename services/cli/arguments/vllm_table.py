@@ -65,13 +65,13 @@ CHANGES_NOTHING = (
     Group(
         "enable-chunked-prefill disable-chunked-mm-input long-prefill-token-threshold= max-num-partial-prefills= "
         "max-long-partial-prefills= long-prefill-token-threshold-adaptive",
-        "prompts are always fed in chunks, of up to --max-num-batched-tokens",
+        "chunked prefill is always on, with chunks of up to --max-num-batched-tokens",
     ),
     Group("max-num-active-seqs=", "--max-num-seqs alone bounds the sequences that run"),
     Group("max-num-queued-tokens=", "the queue is bounded by --max-queued-requests"),
     Group(
         "speculative-disable-by-batch-size= speculative-max-model-len=",
-        "speculation stops by itself where it does not pay, and keeps a guess only if it is the token that is sampled",
+        "speculation stops by itself where it does not pay, and accepts a draft token only if it is the one sampled",
     ),
     Group(
         "compilation-config=,-cc optimization-level=,-O cudagraph-capture-sizes=* max-cudagraph-capture-size= "
@@ -94,7 +94,7 @@ CHANGES_NOTHING = (
         "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= "
         "decode-context-parallel-size=,-dcp enable-hc-sp enable-shm-tensor-arena shm-tensor-arena-slots= "
         "shm-tensor-arena-slot-mb=",
-        "ranks exchange data in one way, over --collectives",
+        "ranks always use the same collectives, over the library that --collectives names",
     ),
     Group("prefill-context-parallel-size=,-pcp", "a prompt is not split over ranks; -tp or -pp can use those GPUs"),
     Group(
@@ -106,7 +106,9 @@ CHANGES_NOTHING = (
         "enable-eplb eplb-config= expert-placement-strategy= enable-ep-weight-filter",
         "each rank reads and keeps its own experts",
     ),
-    Group("numa-bind numa-bind-nodes=* numa-bind-cpus=*", "the kernel places the ranks; numactl can bind them"),
+    Group(
+        "numa-bind numa-bind-nodes=* numa-bind-cpus=*", "the operating system places the ranks; numactl can bind them"
+    ),
     Group(
         "enable-fault-tolerance fault-tolerance-config= watchdog-config=", "`serve` always starts a dead service again"
     ),
@@ -131,7 +133,7 @@ CHANGES_NOTHING = (
         "show-hidden-metrics-for-version= collect-detailed-traces=* kv-cache-metrics kv-cache-metrics-sample= "
         "cudagraph-metrics enable-mfu-metrics enable-layerwise-nvtx-tracing profiler-config= "
         "enable-server-load-tracking custom-histogram-buckets=",
-        "/metrics and the traces have one set of contents",
+        "the contents of /metrics and the traces are fixed",
     ),
     Group("enable-prompt-tokens-details", "usage always counts cached tokens"),
     Group(
@@ -165,7 +167,7 @@ CHANGES_NOTHING = (
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= replayssm-buffer-len= "
         "use-replayssm kv-sharing-fast-prefill diffusion-config=,-dc enable-mamba-shared-prefix-checkpoint "
         "engram-config=",
-        "no model of the kind that it is for is served",
+        "Mamba, diffusion and the other kinds of model that it is for are not served",
     ),
     Group(
         "cohere-is-reasoning-model cohere-format= anthropic-disabled-thinking-effort= enable-flash-late-interaction "
@@ -190,7 +192,7 @@ NOT_APPLIED = (
     ),
     Group(
         "spec-decoding-acceptance-method=rejection_sampler",
-        "a guess is kept only if it is the token that is sampled",
+        "a draft token is accepted only if it is the one sampled",
     ),
     Group(
         "fingerprint-mode= fingerprint-value= per-request-spec-decode-metrics=none",
@@ -228,7 +230,7 @@ REFUSED = (
         "change its keys with --hf-overrides",
     ),
     Group("code-revision=", "a model's code comes from the revision of its weights", "use --revision"),
-    Group("media-io-kwargs=", "images are read in one way", "see --mm-processor-kwargs"),
+    Group("media-io-kwargs=", "there are no options for decoding media", "see --mm-processor-kwargs"),
     Group("logprobs-mode=raw_logprobs", "logprobs are always the model's own, from before any sampling setting"),
     Group(
         "logits-processors=* logits-processor-pattern= io-processor-plugin= tool-parser-plugin= "
@@ -236,7 +238,7 @@ REFUSED = (
         "model-class-overrides= tool-server=",
         "there are no plug-ins",
     ),
-    Group("reasoning-config=", "reasoning is told by the parser's own markers", "use --reasoning-parser"),
+    Group("reasoning-config=", "the reasoning parser's own markers decide what is reasoning", "use --reasoning-parser"),
     Group("reasoning-effort-map=", "a request's effort reaches the template as it is", "map it in --chat-template"),
     Group("watermark-config=", "answers are not watermarked"),
     Group(

@@ -1,1 +1,1 @@
-"""What two services must read alike from a request."""
+"""Rules about requests that two services must apply in the same way."""

@@ -1,4 +1,4 @@
-"""The names of prefixes. A worker finds cached blocks by them, and a router finds the worker."""
+"""Block hashes for prefix caching. A worker looks up cached blocks by them, and a router picks a worker by them."""
 
 import bisect
 import hashlib
@@ -18,7 +18,7 @@ def extend_hashes(
     salt: bytes,
     images: Sequence[ImagePlace] = (),
 ) -> None:
-    """Grow `hashes` to `blocks` entries. Each names the salt, and all the tokens and images up to its block's end.
+    """Grow `hashes` to `blocks` entries. Each covers the salt, and all the tokens and images up to its block's end.
 
     The hash is a cryptographic one, so that nobody can craft a prompt that reads another's blocks.
     """
@@ -40,7 +40,7 @@ def _runs_between(images: Sequence[ImagePlace], start: int, end: int) -> Iterato
 
 
 def hash_salt(salt: str) -> bytes:
-    """By another function than blocks are, so that no salt can stand for a prefix."""
+    """Salts use a different hash function from blocks, so that no salt can be made to equal a prefix."""
     return hashlib.blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest() if salt else b""
 
 

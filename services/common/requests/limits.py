@@ -8,7 +8,7 @@ from ...protocol.common_pb2 import Sampling
 from ...protocol.worker_pb2 import WorkerInfo
 from ..errors import RequestError
 
-MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request, but for its images.
+MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request without its images.
 MAX_REQUEST_BYTES = 96 * 1024 * 1024  # Room for ten photos of 6 MiB, in base64.
 MAX_IMAGE_BYTES = 20 * 1024 * 1024  # One file.
 MAX_IMAGES = 256
@@ -25,7 +25,7 @@ MAX_SALT_LENGTH = 1024
 MAX_REQUEST_ID_LENGTH = 256
 MAX_MESSAGES = 4096
 MAX_TOKENIZE_TOKENS = 128 * 1024  # For Detokenize too. A longer context raises it.
-SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts take turns to be encoded.
+SHORT_PROMPT_BYTES = 32 * 1024  # Longer prompts are encoded one at a time.
 MAX_LOGIT_BIASES = 1024
 DEFAULT_MAX_LOGPROBS = 20  # Alternatives for each token.
 MAX_LOGPROBS = 1024
@@ -128,7 +128,7 @@ def _check_bounds(field: str, value: float, low: float, high: float, low_is_allo
 
 
 def _as_typed(value: float) -> str:
-    """The fewest digits that tell it from its neighbours. A float has been through 32 bits."""
+    """Print a value as the client typed it, although protobuf has rounded it to a 32-bit float."""
     if isinstance(value, int):
         return str(value)
     texts = (f"{value:.{digits}g}" for digits in range(6, 10))

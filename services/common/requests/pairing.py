@@ -1,4 +1,4 @@
-"""How a tokenizer and a worker say that they are of one model."""
+"""How a router tells that a tokenizer and a worker serve the same model."""
 
 import os
 
@@ -6,5 +6,5 @@ from ..errors import encodable
 
 
 def source_of(model: str) -> str:
-    """The same for every spelling of a folder."""
+    """Every path to the same folder gives the same result."""
     return encodable(os.path.realpath(model)) if os.path.isdir(model) else model

@@ -1,4 +1,4 @@
-"""Which of an answer's tokens are its reasoning. A worker's budget and the usage both count by this."""
+"""Counts an answer's reasoning tokens, for both `thinking_token_budget` and the usage."""
 
 from collections import deque
 
@@ -18,18 +18,18 @@ class ReasoningSpan:
         self._tail = b""
         self._lengths = deque[int](maxlen=len(markers.end) + 1)  # Of the last tokens that were counted.
 
-    def push(self, spelling: bytes) -> None:
+    def push(self, token_bytes: bytes) -> None:
         if self.is_over:
             return
         if self.is_open:
             self.tokens += 1
-            self._lengths.append(len(spelling))
+            self._lengths.append(len(token_bytes))
         if self._head is not None:
-            spelling = self._read_start(self._head + spelling, spelling)
+            token_bytes = self._read_start(self._head + token_bytes, token_bytes)
         if self.is_open:
-            self._read_end(self._tail + spelling)
+            self._read_end(self._tail + token_bytes)
 
-    def _read_start(self, head: bytes, spelling: bytes) -> bytes:
+    def _read_start(self, head: bytes, token_bytes: bytes) -> bytes:
         """Return what the token adds to the reasoning."""
         head = head.lstrip(_BLANKS)
         if head.startswith(self._start):
@@ -38,7 +38,7 @@ class ReasoningSpan:
             return head.removeprefix(self._start)
         self._head = head if self._start.startswith(head) else None
         self.is_over = self._head is None and not self.is_open
-        return spelling
+        return token_bytes
 
     def _read_end(self, text: bytes) -> None:
         if (place := text.find(self._end)) < 0:

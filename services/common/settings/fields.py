@@ -13,7 +13,7 @@ class Flag:
     choices: tuple[str, ...] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names for choices.
     short: str = ""
-    # For a secret: the variable that gives its default, and that carries it to child processes. It is never shown.
+    # For a secret: the environment variable that gives its default and passes it to child processes. It is never shown.
     secret_variable: str = ""
 
 

@@ -30,39 +30,48 @@ def parse_partition(text: str) -> str:
 @dataclass(frozen=True)
 class ParallelSettings:
     tensor_parallel_size: int = setting(
-        1, "Split each layer over this many ranks: any number up to the model's heads.", parse_count, short="-tp"
+        1,
+        "The number of tensor-parallel ranks, over which each layer is split. It may be any number up to the model's "
+        "attention heads.",
+        parse_count,
+        short="-tp",
     )
-    pipeline_parallel_size: int = setting(1, "Split the layers into this many stages.", parse_count, short="-pp")
+    pipeline_parallel_size: int = setting(
+        1, "The number of pipeline stages, over which the layers are split.", parse_count, short="-pp"
+    )
     pp_layer_partition: str | None = setting(
         None,
-        "Each stage's number of layers, such as 4,19,7. Default: VLLM_PP_LAYER_PARTITION, or else by each device's "
-        "free memory.",
+        "The number of layers in each pipeline stage, such as 4,19,7. Default: VLLM_PP_LAYER_PARTITION, or else a "
+        "split that follows each device's free memory.",
         parse_partition,
     )
     enable_expert_parallel: bool = setting(
         False,
-        "In a mixture of experts, give each tensor rank whole experts, and not a slice of every one.",
+        "In a mixture of experts, give each tensor-parallel rank whole experts instead of a slice of every expert.",
         short="-ep",
     )
     data_parallel_size: int = setting(
         1,
-        "How many replicas share this machine, each with its own GPUs or share of the cores. `serve` starts them all, "
-        "behind its one router.",
+        "The number of replicas on this machine, each with its own GPUs or share of the cores. `serve` starts them "
+        "all behind one router.",
         parse_count,
         short="-dp",
     )
     data_parallel_rank: int | None = setting(
         None,
-        "Be only this one of those replicas, counting from 0. `worker` needs it with -dp.",
+        "Run only this replica, counting from 0. `worker` needs it with -dp.",
         parse_index,
         short="-dpn",
     )
     nnodes: int | None = setting(
-        None, "How many machines share the ranks, equally. Default: LWS_GROUP_SIZE, or 1.", parse_count, short="-n"
+        None,
+        "The number of machines, over which the ranks are divided equally. Default: LWS_GROUP_SIZE, or 1.",
+        parse_count,
+        short="-n",
     )
     node_rank: int | None = setting(
         None,
-        "Which machine this is. Only machine 0 takes requests. Default: LWS_WORKER_INDEX, or 0.",
+        "This machine's index. Only machine 0 takes requests. Default: LWS_WORKER_INDEX, or 0.",
         parse_index,
         short="-r",
     )
@@ -71,24 +80,29 @@ class ParallelSettings:
     )
     master_port: int | None = setting(
         None,
-        f"Where the ranks meet on machine 0. Default: {DEFAULT_MASTER_PORT}, or a free port on one machine.",
+        f"The rendezvous port on machine 0. Default: {DEFAULT_MASTER_PORT}, or a free port if there is only one "
+        "machine.",
         parse_port,
     )
-    headless: bool = setting(False, "Run ranks and nothing else. A --node-rank above 0 implies it, and it needs one.")
+    headless: bool = setting(
+        False, "Run only ranks, with no router or tokenizer. It needs a --node-rank above 0, which also implies it."
+    )
     collectives: str = setting(
         "auto",
-        "How ranks exchange data. `auto` is nccl on GPUs and gloo on the CPU. On GPUs, gloo goes through the host's "
-        "memory, which is slow.",
+        "The library for collectives between ranks. `auto` is nccl on GPUs and gloo on the CPU. On GPUs, gloo goes "
+        "through host memory, which is slow.",
         choices=("auto", "nccl", "gloo"),
     )
     rank_timeout_seconds: int = setting(
         10,
-        "End the group when a rank or a machine is silent for this long, or a step stands still. The probe of the "
-        "collectives gets six times as long.",
+        "Stop all ranks when a rank or a machine is silent, or a step makes no progress, for this many seconds. The "
+        "start-up probe of the collectives gets six times as long.",
         parse_count,
     )
     distributed_timeout_seconds: int = setting(
-        600, "At start: how long to wait for the other machines, or for a rank that makes no progress.", parse_count
+        600,
+        "During start-up, how many seconds to wait for the other machines, or for a rank that makes no progress.",
+        parse_count,
     )
 
     @property

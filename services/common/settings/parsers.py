@@ -53,7 +53,7 @@ def parse_origins(text: str) -> str:
 
 
 def parse_media_limits(text: str) -> str:
-    """vLLM takes a JSON object, and once took pairs."""
+    """vLLM takes a JSON object, and its older versions took pairs such as image=4."""
     with contextlib.suppress(ValueError):
         pairs = json.loads(text).items() if text.startswith("{") else (each.split("=") for each in text.split(","))
         limits = [f"{kind.strip()}={str(count).strip()}" for kind, count in pairs]

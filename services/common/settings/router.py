@@ -12,40 +12,52 @@ from .shared import SharedSettings, host_setting
 @dataclass(frozen=True)
 class RouterSettings(SharedSettings):
     host: str = host_setting()
-    port: int = setting(8000, "The HTTP port. 0 takes a free one, and prints it.", parse_port)
+    port: int = setting(8000, "The HTTP port. 0 picks a free port and prints it.", parse_port)
     grpc_port: int | None = setting(
-        None, "The gRPC port. Default: 50051, or a free port, printed, when that one is taken.", parse_port
+        None, "The gRPC port. Default: 50051, or a free port if that one is in use.", parse_port
     )
     max_queued_requests: int = setting(
-        4096, "How many requests may wait for each model's workers. Any more are refused at once.", parse_count
+        4096,
+        "The maximum number of requests that wait for each model's workers. Further requests are refused at once.",
+        parse_count,
     )
     scheduling_policy: str = setting(
         "priority",
-        "`priority` orders requests by their `priority`, and then by age. `fcfs` ignores that field.",
+        "`priority` orders requests by their `priority` field, and then by arrival. `fcfs` ignores that field.",
         choices=("priority", "fcfs"),
     )
     placement: str = setting(
         "cache",
-        "How a worker is chosen: by cached prefix and load, or in turn.",
+        "How the router picks a worker: `cache` weighs cached prefixes against load, and `round-robin` takes turns.",
         choices=("cache", "round-robin"),
     )
     failover_timeout: float = setting(
-        120, "Seconds that requests wait for a replacement, once no worker or tokenizer can serve them.", parse_seconds
+        120,
+        "How many seconds requests wait for a replacement when no worker or tokenizer is left to serve them.",
+        parse_seconds,
     )
-    shutdown_timeout: float = setting(25, "Seconds that answers under way get to finish after SIGTERM.", parse_seconds)
+    shutdown_timeout: float = setting(
+        25, "After SIGTERM, how many seconds the running requests get to finish.", parse_seconds
+    )
     ssl_certfile: str | None = setting(None, "Serve HTTP and gRPC over TLS, with this PEM certificate chain.")
-    ssl_keyfile: str | None = setting(None, "Its private key. Default: the one in --ssl-certfile.")
+    ssl_keyfile: str | None = setting(None, "The private key for --ssl-certfile. Default: the key in that file.")
     allowed_origins: str | None = setting(
         None, "Web origins whose pages may call the API (CORS), as a JSON list, or `*`. Default: none.", parse_origins
     )
     seed: int | None = setting(
-        None, "Draw the seeds of requests that have none from this, so that a run repeats. Default: random.", parse_seed
+        None,
+        "Derive the seeds of requests that give none from this number, so that a run can be repeated. Default: random.",
+        parse_seed,
     )
     allowed_media_domains: tuple[str, ...] = setting(
-        (), "Fetch images only from these hosts, whatever their addresses. Default: from any public address."
+        (),
+        "Fetch images only from these hosts, even if their addresses are private. Default: any host with a public "
+        "address.",
     )
-    allowed_local_media_path: str | None = setting(None, "A folder whose images requests may name by file: URLs.")
-    enable_log_requests: bool = setting(False, "Log a line for each request: its outcome, counts and times.")
+    allowed_local_media_path: str | None = setting(None, "A folder whose images requests may refer to with file: URLs.")
+    enable_log_requests: bool = setting(
+        False, "Log a line for each request, with its outcome, token counts and timings."
+    )
     enable_request_id_headers: bool = setting(
         False, "Give every HTTP response an X-Request-Id header: the request's own, or else a new one."
     )
@@ -68,6 +80,12 @@ class PeerSettings:
     """Where a router finds the other services."""
 
     tokenizer_address: tuple[str, ...] = setting(
-        (), "A tokenizer's HOST:PORT. Repeat it for several. A name stands for all its addresses.", parse_address
+        (),
+        "A tokenizer's HOST:PORT. Repeat the flag for several. A DNS name counts as all of its addresses.",
+        parse_address,
     )
-    worker_address: tuple[str, ...] = setting((), "A worker's HOST:PORT, likewise.", parse_address)
+    worker_address: tuple[str, ...] = setting(
+        (),
+        "A worker's HOST:PORT. Repeat the flag for several. A DNS name counts as all of its addresses.",
+        parse_address,
+    )

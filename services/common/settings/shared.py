@@ -23,30 +23,33 @@ def host_setting() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class SharedSettings:
-    """What every service takes. `serve` hands them on to all three."""
+    """The settings of every service. `serve` passes them on to all three."""
 
     api_key: tuple[str, ...] = setting(
         (),
-        "Ask for one of these bearer tokens on every route and RPC but health and metrics. Default: VLLM_API_KEY.",
+        "Require one of these bearer tokens on every route and RPC, except health checks and metrics. Default: "
+        "VLLM_API_KEY.",
         parse_key,
         secret_variable="VLLM_API_KEY",
     )
     mtls_certfile: str | None = setting(None, "This service's certificate, for mutual TLS between the services.")
-    mtls_keyfile: str | None = setting(None, "Its private key. Default: the one in --mtls-certfile.")
-    mtls_ca_certs: str | None = setting(None, "The authorities that may sign the other services' certificates.")
+    mtls_keyfile: str | None = setting(None, "The private key for --mtls-certfile. Default: the key in that file.")
+    mtls_ca_certs: str | None = setting(
+        None, "The CA certificates against which the other services' certificates are checked."
+    )
     hang_timeout: float = setting(
         30,
-        "Seconds without progress after which a service counts as hung, while it starts or later.",
+        "A service counts as hung after this many seconds without progress, during start-up or later.",
         lambda text: parse_seconds(text, least=1),
     )
     otlp_traces_endpoint: str | None = setting(
         None,
-        "Send OpenTelemetry traces there, such as http://127.0.0.1:4317. Default: OTEL_EXPORTER_OTLP_TRACES_ENDPOINT "
-        "or OTEL_EXPORTER_OTLP_ENDPOINT, or else no tracing.",
+        "Send OpenTelemetry traces to this endpoint, such as http://127.0.0.1:4317. Default: "
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT or OTEL_EXPORTER_OTLP_ENDPOINT, or else no tracing.",
     )
-    log_format: str = setting("text", "`json` prints one object a line.", choices=("text", "json"))
+    log_format: str = setting("text", "The log's format. `json` prints one object per line.", choices=("text", "json"))
     log_level: str = setting(
-        "info", "Leave out the lines below this level: debug, info, warning, error or critical.", parse_log_level
+        "info", "The lowest level that is logged: debug, info, warning, error or critical.", parse_log_level
     )
 
     def for_service(self, port: int = 0) -> "ServiceSettings":
@@ -59,9 +62,11 @@ class ServiceSettings(SharedSettings):
     """Where a tokenizer or a worker listens."""
 
     host: str = host_setting()
-    port: int = setting(0, "The gRPC port. 0 takes a free one, and prints it.", parse_port)
+    port: int = setting(0, "The gRPC port. 0 picks a free port and prints it.", parse_port)
     health_port: int | None = setting(
-        None, "A second port, with only gRPC health and no TLS, for probes that cannot show a certificate.", parse_port
+        None,
+        "A second port that serves only gRPC health checks, without TLS, for probes that have no client certificate.",
+        parse_port,
     )
 
 
@@ -73,8 +78,10 @@ class HubSettings:
         None, "The token for private and gated hub models. Default: HF_TOKEN.", parse_key, secret_variable="HF_TOKEN"
     )
     trust_remote_code: bool = setting(
-        False, "Run the Python files that come with a model, where neither Tokenyard nor transformers has its code."
+        False, "Run the Python files that come with a model, if neither Tokenyard nor transformers implements it."
     )
     hf_overrides: str | None = setting(
-        None, "A JSON object, whose keys replace those of config.json. One such as text_config is merged.", parse_object
+        None,
+        "A JSON object whose keys replace those of config.json. A nested config, such as text_config, is merged.",
+        parse_object,
     )

@@ -1,4 +1,4 @@
-"""What --speculative-config holds, and the flags that stand for its keys."""
+"""Reads --speculative-config, and the --spec-* flags that are short for its keys."""
 
 import difflib
 import json
@@ -20,13 +20,13 @@ _COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max", "
 _TEXT = Annotated[str, Meta(min_length=1)], "a text that is not empty"
 _COUNT = Annotated[int, Meta(ge=1)], f"a whole number from 1 to {MAX_DRAFT_TOKENS}"
 _KEYS = dict.fromkeys(("method", "model", "revision"), _TEXT) | dict.fromkeys(_COUNTS, _COUNT)
-# vLLM tells these methods from the name of a model that is given with no method.
+# When a model is given without a method, vLLM infers these methods from the model's name.
 _HEAD = re.compile(r"(eagle3?|medusa|dflash)[^/]*/*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class SpeculationOptions:
-    """As they were given: None is a key that was left out."""
+    """The options as the user gave them. None means that the key was left out."""
 
     method: str | None = None
     model: str | None = None
@@ -35,14 +35,14 @@ class SpeculationOptions:
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
     draft_tensor_parallel_size: int | None = None
-    other_keys: tuple[str, ...] = ()  # vLLM has many more, which tune how it guesses.
+    other_keys: tuple[str, ...] = ()  # vLLM has many more, which tune how it drafts.
 
     def __str__(self) -> str:
         return json.dumps({key: getattr(self, key) for key in _KEYS} | dict.fromkeys(self.other_keys, True))
 
     @property
     def guesses(self) -> int:
-        """The most for one sequence in one step."""
+        """The most draft tokens for one sequence in one step."""
         return self.num_speculative_tokens or (4 if self.model else 8)
 
     @property
@@ -76,7 +76,7 @@ def resolve_speculation(
 def unused_options(
     config: SpeculationOptions | None, method: str | None, model: str | None, tokens: int | None
 ) -> Iterator[str]:
-    """A sentence for each thing that the flags ask for, and that is not done."""
+    """Yield a notice for each option that Tokenyard ignores."""
     if not (options := _join(config, method, model, tokens)):
         return
     if options.method and _is_lacking(options.method):
@@ -110,7 +110,7 @@ def _join(
 
 
 def _is_lacking(method: str | None) -> bool:
-    """vLLM gains methods with each release, so any name counts but one of ours, or a misspelling of one."""
+    """vLLM gains methods with each release, so any name counts, unless it is ours or a typo of ours."""
     return bool(method and not _nearest(method, METHODS))
 
 

@@ -49,13 +49,13 @@ def open_source(
     if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         because = f"there is no folder {path.absolute()}" if model else "its name is empty"
         raise not_opened(model, because, f"check the path, or give {_A_HUB_NAME}")
-    from .hub import HubSource  # So is huggingface_hub.
+    from .hub import HubSource  # huggingface_hub is slow to import too.
 
     return HubSource(model, first_files, settings, reporter, might_be_folder=has_parent or "/" not in model)
 
 
 def open_pinned(model: str, pin: bytes) -> ModelSource:
-    """What another process of this machine has opened. A hub model is then just its folder in the cache."""
+    """Open a model that another process on this machine has pinned. A hub model is then its folder in the cache."""
     if _is_s3(model):
         from .s3 import S3Source
 

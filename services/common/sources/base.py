@@ -48,14 +48,14 @@ class ModelSource(ABC):
 
     @abstractmethod
     def pin(self) -> bytes:
-        """What lets `open_pinned`, in another process, see the files opened so far just as this one saw them."""
+        """A token for `open_pinned`, with which another process sees the same versions of the files opened so far."""
 
     @abstractmethod
     def list_files(self) -> list[str]:
-        """Those at the top, at least. If the hub cannot be asked, only those in its cache."""
+        """At least the top-level files. If the hub cannot be reached, only those in its cache."""
 
     def is_known_to_have(self, filename: str) -> bool:
-        """Unlike `open`, this never makes a start depend on a network that it could do without."""
+        """Unlike `open`, this makes no network request if the model is already cached."""
         return self.open(filename) is not None
 
     def check_room(self) -> None:
@@ -70,7 +70,7 @@ class ModelSource(ABC):
         return [self.open(filename) for filename in filenames]
 
     def read_config(self, filename: str, overrides: str | None) -> dict[str, Any] | None:
-        """With --hf-overrides applied."""
+        """Read a JSON file, and apply --hf-overrides to it."""
         values = self.read_json(filename)
         return values if values is None else override(values, json.loads(overrides or "{}"))
 

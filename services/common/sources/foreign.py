@@ -1,4 +1,4 @@
-"""What people give in the place of a model, and is not one that can be served: an adapter, or GGUF."""
+"""Recognizes adapters and GGUF files, which people give as MODEL and which cannot be served."""
 
 from collections.abc import Sequence
 

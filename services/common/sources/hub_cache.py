@@ -36,7 +36,7 @@ def partial_files(model: Path) -> list[PartialFile]:
 
 
 def abandoned_files(model: Path) -> list[PartialFile]:
-    """Those that no process is writing. It may take a few seconds to tell."""
+    """The partial files that no process is writing. It may take a few seconds to tell."""
     unlocked = {each.path: each.status.st_mtime for each in partial_files(model) if _is_unlocked(model, each.etag)}
     if not unlocked:
         return []

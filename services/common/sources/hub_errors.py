@@ -1,4 +1,4 @@
-"""What the hub's client raises, as a reason and a fix."""
+"""Turns the exceptions of the hub's client into a reason and a fix."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,10 +1,10 @@
-"""What --hf-overrides does to a config."""
+"""Applies --hf-overrides to a config."""
 
 import difflib
 from collections.abc import Iterator
 from typing import Any
 
-_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")  # Two spellings of one thing. The newer also holds the next keys.
+_ROPE_SECTIONS = ("rope_scaling", "rope_parameters")  # Aliases. The second is newer, and also holds `_ROPE_KEYS`.
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -21,7 +21,7 @@ def override(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
 
 
 def likely_slips(values: dict[str, Any], overrides: dict[str, Any]) -> Iterator[str]:
-    """Notices. A key that the file lacks may still be read, so only one that is close to another draws one."""
+    """Yield a notice for each likely typo. A new key may be meant, so only one that is close to a known key counts."""
     known = [*values, *_ROPE_SECTIONS, *_ROPE_KEYS]
     for key, value in overrides.items():
         if key not in known and (close := difflib.get_close_matches(key, known, 1, 0.9)):
@@ -31,7 +31,7 @@ def likely_slips(values: dict[str, Any], overrides: dict[str, Any]) -> Iterator[
 
 
 def _flatten_rope(values: dict[str, Any], keeps_scaling: bool) -> dict[str, Any]:
-    """So that new scaling keeps the file's theta, and a new theta is not hidden by the file's, in either spelling."""
+    """Move theta to the top level, so that new scaling keeps the file's theta, and a new theta replaces it."""
     values = dict(values)
     for name in _ROPE_SECTIONS:
         if isinstance(section := values.pop(name, None), dict):

@@ -1,4 +1,4 @@
-"""One answer's text, token by token."""
+"""Incremental detokenization of one answer."""
 
 import codecs
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _MOST_BYTES_A_CHARACTER = 4
 
 
 class Stops(NamedTuple):
-    """Read once for all the answers that share them."""
+    """A request's stop strings and stop tokens, which all its choices share."""
 
     strings: tuple[str, ...]
     token_ids: frozenset[int]
@@ -28,7 +28,7 @@ class Stops(NamedTuple):
 
 
 class AnswerText:
-    """Its state follows from the `OpenAnswer` and the tokens alone, however they were grouped into frames."""
+    """Its state depends only on the `OpenAnswer` and the tokens, and not on how the tokens were grouped into frames."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class AnswerText:
         parser: AnswerParser | None = None,
         stops: Stops | None = None,
     ) -> None:
-        """A parser is given the replayed text, and its markers are not skipped. The rest is the caller's to push."""
+        """`parser` gets a resumed answer's text here, and new text from the caller. Its markers are not skipped."""
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if opened.skip_special_tokens else frozenset()
         if parser:
@@ -76,14 +76,14 @@ class AnswerText:
             return "", 0
         text = ""
         for count, token in enumerate(tokens, 1):
-            piece = "" if token in self._silent_ids else self._decode(token)
+            delta = "" if token in self._silent_ids else self._decode(token)
             if self._span:
                 self._count_reasoning((token,))
             if last and count == len(tokens):
-                piece += self._utf8.decode(b"", final=True)
+                delta += self._utf8.decode(b"", final=True)
             if self._matcher:
-                piece, self._stopped = self._matcher.push(piece)
-            text += piece
+                delta, self._stopped = self._matcher.push(delta)
+            text += delta
             if self._stopped:
                 return text, count
         return text + self._matcher.flush() if last and self._matcher else text, 0
@@ -93,34 +93,36 @@ class AnswerText:
             if not self._span or self._span.is_over:
                 break
             if token not in self._silent_ids:
-                self._span.push(self._vocabulary.spell(token))
+                self._span.push(self._vocabulary.token_bytes(token))
 
     def _replay(self, tokens: Sequence[int], longest_stop: int) -> None:
-        """Only the end of the text bears on what follows.
+        """Restore the state of a resumed answer from its last few tokens, since only they affect what follows.
 
-        All of a lost tokenizer's answers arrive in one frame. To read them whole could take long enough to pass for a
-        hang, here and then on each tokenizer in turn.
+        When a tokenizer dies, all its answers arrive here in one frame. Reading them whole could take long enough to
+        look like a hang, and the same would then happen to each tokenizer in turn.
         """
-        tail, missing = [], _MOST_BYTES_A_CHARACTER * (longest_stop + 2)  # One may be cut at each end.
+        tail, missing = [], _MOST_BYTES_A_CHARACTER * (longest_stop + 2)  # A character may be cut at each end.
         for token in reversed(tokens):
             if token not in self._silent_ids and token not in self._skipped:
                 tail.append(token)
-                if (missing := missing - len(self._vocabulary.spell(token))) < 0:
+                if (missing := missing - len(self._vocabulary.token_bytes(token))) < 0:
                     break
         text = "".join(map(self._decode, reversed(tail)))
         if self._matcher:
             self._matcher.hold_end_of(text)
 
     def _replay_whole(self, tokens: Sequence[int], longest_stop: int) -> str:
-        """The text that has been sent. It is read in one piece, which takes a fraction of a microsecond a token."""
+        """Return the text that was already sent. Decoding it all at once takes under a microsecond a token."""
         unseen = self._silent_ids | self._skipped
         seen = [token for token in tokens if token not in unseen]
-        text = "".join(map(self._decode, seen[:1])) + self._utf8.decode(b"".join(map(self._vocabulary.spell, seen[1:])))
+        text = "".join(map(self._decode, seen[:1])) + self._utf8.decode(
+            b"".join(map(self._vocabulary.token_bytes, seen[1:]))
+        )
         return text[:-longest_stop] + self._matcher.hold_end_of(text[-longest_stop:]) if self._matcher else text
 
     def _decode(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        spelling = self._vocabulary.spell(token) if self._begun else self._vocabulary.spell_first(token)
+        raw = self._vocabulary.token_bytes(token) if self._begun else self._vocabulary.first_token_bytes(token)
         self._begun = True
-        return self._utf8.decode(spelling)
+        return self._utf8.decode(raw)

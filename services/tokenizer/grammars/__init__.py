@@ -1,1 +1,1 @@
-"""Writes and checks the grammars that a worker holds answers to."""
+"""Writes and checks the grammars for structured output and tool calls. A worker enforces them."""

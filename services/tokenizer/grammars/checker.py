@@ -1,6 +1,6 @@
 """Checks grammars in child processes.
 
-llguidance lets go of the GIL, but nothing can interrupt it, and a long chain of rules or of $refs overflows its stack.
+llguidance releases the GIL, but nothing can interrupt it, and a long chain of rules or of $refs overflows its stack.
 """
 
 import contextlib
@@ -29,12 +29,12 @@ _OPTION_ADVICE = re.compile(r"\. Enable 'coerce_one_of'.*")  # A client cannot s
 
 
 @dataclass(frozen=True)
-class Draft:
+class UncheckedGrammar:
     lark: str
     users_grammar: str  # In Lark or GBNF, if `lark` refers to one.
-    field: str  # The one to blame, unless the fault is in one of these lines:
+    field: str  # The request field that an error names, unless the error is in a line of `line_fields`.
     line_fields: Mapping[int, str]
-    leniencies: Mapping[str, Leniency]  # Of the rules that are JSON schemas.
+    leniencies: Mapping[str, Leniency]  # For each rule that is a JSON schema.
 
 
 class GrammarChecker:
@@ -49,14 +49,17 @@ class GrammarChecker:
             self._idle.put(None)
         self._verdict = functools.lru_cache(_CACHED_GRAMMARS)(self._ask)
 
-    def check(self, draft: Draft) -> str:
+    def check(self, unchecked: UncheckedGrammar) -> str:
         """Return the grammar as a worker takes it."""
-        grammar, fault = self._verdict(draft.lark, draft.users_grammar, tuple(draft.leniencies.items()))
+        grammar, fault = self._verdict(unchecked.lark, unchecked.users_grammar, tuple(unchecked.leniencies.items()))
         if not fault:
             return grammar
-        field, fault = draft.field, _OPTION_ADVICE.sub(" if their branches may overlap", _QUOTED_LINES.sub("", fault))
-        if not draft.users_grammar and (place := _PLACE.match(fault)):  # A line of ours means nothing to the client.
-            field, fault = draft.line_fields.get(int(place[1]), field), fault[place.end() :]
+        field, fault = (
+            unchecked.field,
+            _OPTION_ADVICE.sub(" if their branches may overlap", _QUOTED_LINES.sub("", fault)),
+        )
+        if not unchecked.users_grammar and (place := _PLACE.match(fault)):  # Our line numbers would only confuse.
+            field, fault = unchecked.line_fields.get(int(place[1]), field), fault[place.end() :]
         raise RequestError(field, f"it cannot be enforced: {brief(ValueError(fault))}")
 
     def _ask(self, lark: str, users_grammar: str, leniencies: tuple[tuple[str, Leniency], ...]) -> tuple[str, str]:
@@ -88,7 +91,7 @@ class GrammarChecker:
 
 
 def _exchange(process: subprocess.Popen[bytes], message: object) -> bytes:
-    """Empty if the process has died."""
+    """Return the process's reply, which is empty if it has died."""
     assert process.stdin and process.stdout
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(json.dumps(message).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""The child of `GrammarChecker`. It answers each line of JSON with one, and ends when its input does."""
+"""The child of `GrammarChecker`. It answers each line of JSON with a line of JSON, until its input ends."""
 
 import contextlib
 import json
@@ -71,7 +71,7 @@ def _as_lark(grammar: str) -> str:
 
 
 def _check(try_out: TryOut, lark: str, others: dict[str, str]) -> tuple[str, str]:
-    """The grammar, or its fault."""
+    """Return the grammar, or what is wrong with it."""
     try:
         parts = [{"name": name, "lark_grammar": _as_lark(text)} for name, text in others.items()]
     except Exception as error:  # It raises plain exceptions.
@@ -97,7 +97,7 @@ def _check_leniently(try_out: TryOut, lark: str, others: dict[str, str], lenienc
 
 
 def _tightest_that_works(try_out: TryOut, text: str, leniency: Leniency) -> str:
-    """If none does, it is the loosest, whose fault is not one that would have been let pass."""
+    """If no form compiles, return the loosest, so that the error is about something that loosening cannot fix."""
     schema = json.loads(text)
     options = {"x-guidance": schema.pop("x-guidance")}
     looser = (json.dumps(each | options, ensure_ascii=False) for each in loosened(schema, leniency, _compiles))

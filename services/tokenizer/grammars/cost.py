@@ -35,7 +35,7 @@ class Sampler:
         self._marks = [token for token, text in enumerate(token_bytes) if len(text) == 1 and text in b"',:;()[]{}<>\n"]
 
     def find_costly_mask(self, start: LLMatcher) -> str:
-        """Return the fault, or nothing."""
+        """Return what is wrong with the grammar, or an empty string."""
         chance = random.Random(0)
         for turns in map(iter, _PATTERNS):
             for _ in range(_MOST_ANSWERS):

@@ -51,18 +51,18 @@ def names_in(value: Any) -> list[str]:
 
 
 def types_of(schema: Schema) -> list[str]:
-    """Those that its `type` lets through."""
+    """The types that the schema's `type` allows."""
     named: list[Any] = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]
     return named if all(each in TYPES for each in named) else list(TYPES)
 
 
 def kinds_of(schema: Schema) -> set[str]:
-    """The same, with "number" for integers too."""
+    """Like `types_of`, but integers count as "number"."""
     return {"number" if each == "integer" else each for each in types_of(schema)}
 
 
 def values_of(schema: Schema) -> list[Any]:
-    """Those that its `const` or `enum` lists."""
+    """The values that the schema's `const` or `enum` lists."""
     return [schema["const"]] if "const" in schema else list(typed(schema.get("enum"), list))
 
 
@@ -71,7 +71,7 @@ def allows_all(schema: Any) -> bool:
 
 
 def one_of_to_any_of(schema: Schema) -> None:
-    """It keeps its place among the keywords, which decides the order of properties."""
+    """The keyword keeps its position, which decides the order of properties."""
     if "anyOf" in schema:
         schema["allOf"] = [*typed(schema.get("allOf"), list), {"anyOf": schema.pop("oneOf")}]
     else:

@@ -18,14 +18,14 @@ def literal(text: str) -> str:
 
 
 class Lark:
-    """Each method returns an expression. It adds the rules that this needs, one to a line."""
+    """Each method returns an expression. It also adds the rules that the expression needs, one per line."""
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         """`marker_ids` has the markers that are one token, which a grammar's text never matches."""
         self._marker_ids = marker_ids
-        self._names: dict[str, str] = {}  # By their bodies.
+        self._names: dict[str, str] = {}  # Each rule's name, by its body.
         self.fields: dict[int, str] = {}  # The request's field that a line comes from.
-        self.leniencies: dict[str, Leniency] = {}  # Of each rule that is a JSON schema.
+        self.leniencies: dict[str, Leniency] = {}  # For each rule that is a JSON schema.
 
     def text(self, start: str) -> str:
         return "".join(f"{name}: {body}\n" for body, name in self._names.items()) + f"start: {start}\n"

@@ -24,7 +24,7 @@ class Leniency(enum.IntEnum):
 
 
 def loosened(schema: Schema, leniency: Leniency, compiles: Callable[[Schema], bool]) -> Iterator[Schema]:
-    """Ever looser forms of it. `compiles` is asked only about small schemas, without subschemas."""
+    """Yield ever looser forms of the schema. `compiles` is asked only about small schemas, without subschemas."""
     schema = _everywhere(schema, _Pruner(schema, leniency, compiles).prune)
     yield schema
     own_type = {"type": schema["type"]} if "type" in schema else {}  # A call's arguments must stay an object.

@@ -26,7 +26,7 @@ class References:
                 waiting += ((each, base) for each in value)
 
     def target(self, schema: Schema) -> Any:
-        """What its `$ref` points to. None if that is missing, or in another document."""
+        """What the schema's `$ref` points to. None if that is missing, or in another document."""
         if id(schema) not in self._bases:
             return None
         address, fragment = _locate(self._bases[id(schema)], schema["$ref"])

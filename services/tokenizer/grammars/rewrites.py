@@ -1,10 +1,10 @@
-"""Rewrites of one schema's own keywords that let the same values through. Its subschemas are already simplified."""
+"""Rewrites one schema's own keywords into equivalent ones. Its subschemas are already simplified."""
 
 from typing import Any
 
 from .keywords import BY_TYPE, IN_PLACE, TYPES, Schema, allows_all, kinds_of, names_in, typed, types_of
 
-# JSON Schema's own. Any other, such as pydantic's "path" or OpenAPI's "password", is only an annotation.
+# The standard's formats. Any other, such as pydantic's "path" or OpenAPI's "password", is only an annotation.
 _FORMATS = (
     *(
         "date-time",
@@ -27,7 +27,7 @@ _ENDLESS_COUNT, _LARGEST_DOUBLE = 2**31 - 1, 1.797693134862315e308
 
 
 def rewrite(schema: Schema) -> Any:
-    """It may change `schema`."""
+    """This may change `schema` in place."""
     for step in (_types, _negation, _format, _limits, _conditions, _unevaluated, _arrays, _objects, _combinations):
         step(schema)
     if schema.get("anyOf") == [] or allows_all(schema.get("not")):

@@ -18,7 +18,7 @@ _SINCE_2019 = {
     *("dependentRequired", "dependentSchemas", "minContains", "maxContains", "unevaluatedItems"),
     *("unevaluatedProperties", "$recursiveRef", "$dynamicRef"),
 }
-# To an old draft, these are unknown words.
+# An old draft of JSON Schema does not know these keywords, so it ignores them.
 _LATER_KEYWORDS = {
     "draft-04": _SINCE_2019 | {"if", "contains", "propertyNames"},
     "draft-06": _SINCE_2019 | {"if"},
@@ -103,16 +103,16 @@ class _Simplifier:
         return name
 
     def _target(self, schema: Schema) -> Any:
-        """True, which allows all, if it leads nowhere."""
+        """A reference that leads nowhere gives True, the schema that allows anything."""
         return self._definitions.get(typed(schema["$ref"], str).removeprefix(DEFINED), True)
 
     def _resolve(self, schema: Any) -> Any:
-        """The definition that it only refers to, or else itself."""
+        """If the schema is only a reference, return the definition. Otherwise return the schema."""
         is_reference = isinstance(schema, dict) and schema.keys() == {"$ref"}
         return target if is_reference and isinstance(target := self._target(schema), dict) else schema
 
     def _rewrite_names(self, schema: Schema) -> None:
-        """Say a map's `propertyNames` with keywords that llguidance has."""
+        """Express a map's `propertyNames` with keywords that llguidance has."""
         names, values = self._resolve(schema["propertyNames"]), schema.get("additionalProperties", {})
         if not isinstance(names, dict) or names.get("type", "string") != "string":
             return

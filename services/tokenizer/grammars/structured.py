@@ -11,7 +11,7 @@ FIELD = "structured_output"
 
 
 def structured_grammar(lark: Lark, output: StructuredOutput) -> str:
-    """Empty if it asks for nothing."""
+    """Returns an empty string if the request asks for no structure."""
     match output.WhichOneof("constraint"):
         case "json_object" if output.json_object:
             return lark.json({"type": "object"}, FIELD)

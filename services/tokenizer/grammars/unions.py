@@ -48,7 +48,7 @@ class Unions:
         return True
 
     def _claims(self, union: Schema, schema: Schema, tag: str | None) -> Iterator[tuple[str, Hashable]]:
-        """Kinds and values that cover all that it allows. An object's value is that of its tag."""
+        """Pairs of a kind and a value that cover all that the schema allows. For an object, the value is its tag's."""
         if values := self._scalars(schema):
             yield from values
             return

@@ -23,7 +23,7 @@ _FAMILIES = {
 
 
 def load_images(source: ModelSource, tokenizer: Any, settings: TokenizerSettings) -> ImageSupport:
-    """`source` has the model's config. A tokenizer may be given the template that its image processor has."""
+    """`source` has the model's config. If the image processor has a chat template, the tokenizer gets it."""
     config, overrides = _read_config(source, settings.hf_overrides), json.loads(settings.mm_processor_kwargs or "{}")
     names = config.get("architectures")
     name = next((name for name in _FAMILIES if isinstance(names, list) and name in names), None)

@@ -1,4 +1,4 @@
-"""The images that were prepared last, by their files' hashes: a chat sends its images again with every turn."""
+"""An LRU cache of prepared images, keyed by their files' hashes. A chat sends its images again with every turn."""
 
 import hashlib
 import threading

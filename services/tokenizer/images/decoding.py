@@ -1,4 +1,4 @@
-"""From a file to the pixels that a person would see. The limits are checked on its header alone."""
+"""Decodes an image file to the pixels that a viewer would show. Size limits are checked from its header first."""
 
 import contextlib
 import io
@@ -16,12 +16,12 @@ from .family import Size
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 1000
 MOST_SCANS = 100  # Of a progressive JPEG. Each may cost a pass over all its pixels, and an ordinary one has ten.
-# Pillow walks a file's structure in Python, a read at a time, so a file made of tiny pieces would take minutes.
+# Pillow walks a file's structure in Python, a read at a time, so a file made of tiny chunks would take minutes.
 _MOST_HEADER_READS, _MOST_READS = 10_000, 100_000
-_MOST_EXIF_SEGMENTS = 100  # It joins a JPEG's in quadratic time.
+_MOST_EXIF_SEGMENTS = 100  # Pillow joins a JPEG's EXIF segments in quadratic time.
 _SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 
-# By a file's first bytes. No other decoder of Pillow's is ever tried.
+# A file's first bytes choose its decoder. Pillow's other decoders are never tried.
 _FORMATS: dict[bytes, type[ImageFile.ImageFile]] = {
     rb"\x89PNG\r\n\x1a\n": PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
@@ -41,7 +41,7 @@ _PNG_DEPTH = 24  # Where a PNG has its bits for each sample.
 
 
 class BadImage(Exception):
-    """It says why, in words for whoever sent it."""
+    """Its message is written for the client who sent the image."""
 
 
 class _CountedFile(io.BytesIO):
@@ -50,18 +50,18 @@ class _CountedFile(io.BytesIO):
     def read(self, size: int | None = -1, /) -> bytes:
         self.reads_left -= 1
         if self.reads_left < 0:
-            raise BadImage("it is made of too many small pieces")
+            raise BadImage("it is made of too many small chunks")
         return super().read(size)
 
 
 def measure(file: bytes) -> Size:
-    """As it will be decoded, upright."""
+    """The size that the image will have once it is decoded and turned upright."""
     with _opened(file) as picture:
         return Size(*picture.size[:: -1 if _orientation(picture) >= 5 else 1])
 
 
 def decode(file: bytes) -> Image.Image:
-    """In RGB. Of an animation, the first frame."""
+    """Decode to RGB. An animation gives its first frame."""
     with _opened(file) as stored:
         turn = _TURNS.get(_orientation(stored))
         stored.load()

@@ -28,14 +28,14 @@ class Family(ABC):
 
     @abstractmethod
     def words(self, size: Size, index: int) -> list[str]:
-        """What stands for the prompt's image of that index. Each placeholder is a word."""
+        """The strings that replace the prompt's image number `index`. Each placeholder is one of them."""
 
     @abstractmethod
     def slices(self, picture: "Picture") -> Iterator[Slice]:
-        """In the order of their placeholders."""
+        """The image's slices, in the order of their placeholders."""
 
     def find_ids(self, tokenizer: Any) -> dict[str, int]:
-        """By word. Only the placeholder's, unless the words never pass through the tokenizer."""
+        """Token ids by string. The placeholder's is enough, unless `words` bypass the tokenizer, as Mistral's do."""
         ids = tokenizer.backend_tokenizer.encode(self.placeholder * 2, add_special_tokens=False).ids
         token = tokenizer.backend_tokenizer.token_to_id(self.placeholder)
         if ids.count(token) != 2:

@@ -55,7 +55,7 @@ class Idefics3(Family):
 
 
 def _with_long_edge(size: Size, edge: int, multiple: int) -> Size:
-    """The arithmetic is the publisher's, to the last rounding."""
+    """This matches the publisher's arithmetic exactly, rounding included."""
     ratio, is_wide = size.width / size.height, size.width >= size.height
     short = max(1, round_up(int(edge / ratio if is_wide else edge * ratio), multiple))
     return Size(edge, short) if is_wide else Size(short, edge)

@@ -40,7 +40,7 @@ class MiniCpmv(Family):
             )
 
     def grid(self, size: Size) -> Size | None:
-        """In slices. None if the overview is enough."""
+        """The grid's size in slices, or None if the overview is enough."""
         ideal = min(math.ceil(size.width * size.height / self.resolution**2), self.most_slices)
         if ideal == 1:
             return None

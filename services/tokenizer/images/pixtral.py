@@ -1,6 +1,6 @@
 """Pixtral: one slice in the image's own shape, and a token for each patch.
 
-transformers and Mistral resize differently. Each tokenizer comes with its publisher's way.
+transformers and Mistral resize differently. We resize as the tokenizer's own library would.
 """
 
 import math
@@ -55,7 +55,7 @@ class MistralPixtral(Pixtral):
         yield Slice(height=size.height, width=size.width, pixels=steps.tobytes(), fine=True)
 
     def find_ids(self, tokenizer: Any) -> dict[str, int]:
-        """From now on mistral-common writes one token for an image, and reads none."""
+        """This also makes mistral-common write one token for each image, without decoding it."""
         from mistral_common.tokens.tokenizers.image import ImageEncoding
 
         ids = {word: tokenizer.text.get_special_token(word) for word in (self.placeholder, _BREAK, _END)}
@@ -83,7 +83,7 @@ def _cubic(values: NDArray[Any], length: int, axis: int) -> NDArray[np.float32]:
 
 
 def load(options: Options, tokenizer: Any) -> Family | None:
-    """None for Llava's other towers."""
+    """Returns None for a Llava model whose vision tower is not Pixtral's."""
     if options.of_model("vision_config.model_type", "") != "pixtral":
         return None
     patch = options.of_model("vision_config.patch_size", 16)

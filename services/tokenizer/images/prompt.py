@@ -1,4 +1,4 @@
-"""The way of a chat's images into its prompt.
+"""Puts a chat's images into its prompt.
 
 A template is made to write a secret mark where it would write the model's own word for an image. So only a real image
 gets a place, and that word is just another token when a user types it.
@@ -35,7 +35,7 @@ class _Upload(NamedTuple):
 
 
 class ImageSupport:
-    """What a model takes. With no family, that is only text. Safe to use from several threads."""
+    """The images that a model accepts: none, if it has no family. Safe to use from several threads."""
 
     def __init__(self, family: Family | None, ids: Mapping[str, int] | None = None, limit: int = 0) -> None:
         self.family, self.ids, self.limit = family, ids or {}, limit
@@ -79,7 +79,7 @@ class ImageSupport:
 
 
 class PromptImages:
-    """One prompt's. Call `adapt`, then `expand_text` or `expand_ids`, then `finish`."""
+    """The images of one prompt. Call `adapt`, then `expand_text` or `expand_ids`, then `finish`."""
 
     def __init__(self, support: ImageSupport, messages: Sequence[Message], uploads: list[_Upload]) -> None:
         self._support, self._family, self._messages, self._uploads = support, support.family, messages, uploads
@@ -111,11 +111,11 @@ class PromptImages:
     def expand_text(self, text: str) -> str:
         if not (self and self._family):
             return text
-        pieces = text.split(_MARK)
-        self._check_count(len(pieces) - 1)
-        self._typed = [piece.count(self._family.placeholder) for piece in pieces]
+        chunks = text.split(_MARK)
+        self._check_count(len(chunks) - 1)
+        self._typed = [chunk.count(self._family.placeholder) for chunk in chunks]
         expansions = ("".join(upload.words) for upload in self._uploads)
-        return "".join(piece + words for piece, words in itertools.zip_longest(pieces, expansions, fillvalue=""))
+        return "".join(chunk + words for chunk, words in itertools.zip_longest(chunks, expansions, fillvalue=""))
 
     def expand_ids(self, ids: list[int]) -> list[int]:
         """For Mistral's tokenizers, which make no special token of any text."""
@@ -128,7 +128,7 @@ class PromptImages:
         return expanded
 
     def finish(self, ids: Sequence[int], dropped: int = 0) -> tuple[list[Image], list[ImagePlace]]:
-        """Each image once, and the places, in what is left of `ids` when the first `dropped` are cut off."""
+        """Return each distinct image, and their positions in `ids` once its first `dropped` tokens are cut off."""
         if not (self and self._family):
             return [], []
         from .decoding import BadImage

@@ -1,4 +1,4 @@
-"""Whether a tokenizer, once loaded, suits its model and can make a chat's prompt."""
+"""Checks that a loaded tokenizer fits its model, and that its chat template works."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,7 @@ _GREETING = "Hello"
 def check_tokenizer(
     model: str, source: ModelSource, tokenizer: Any, settings: TokenizerSettings, reporter: Reporter
 ) -> None:
-    """`source` is the tokenizer's."""
+    """`source` holds the tokenizer's files, and may differ from the model's."""
     rows = None
     with contextlib.suppress(Diagnosis):  # The worker says what is wrong with the model, which may be out of our reach.
         rows = _embedding_rows(source if source.name == model else open_source(model, reporter, settings), settings)
@@ -52,7 +52,7 @@ def _check_templates(tokenizer: Any, settings: TokenizerSettings) -> Diagnosis |
     templates = tokenizer.chat_template
     if not templates:
         because = "neither chat_template.jinja nor tokenizer_config.json has one, as is usual for a base model"
-        fix = "give one with --chat-template, or serve the model's instruction-tuned twin"
+        fix = "give one with --chat-template, or serve the model's instruction-tuned version"
         if settings.tool_call_parser or settings.reasoning_parser or settings.default_chat_template_kwargs:
             error = "the flags for chats need a chat template"
             raise Diagnosis(error, where=_WHERE, because=because, fix=fix)
@@ -64,7 +64,7 @@ def _check_templates(tokenizer: Any, settings: TokenizerSettings) -> Diagnosis |
 
 
 def _try(tokenizer: Any, template: str, settings: TokenizerSettings) -> Diagnosis | None:
-    """One that raises on purpose may only want another kind of chat, so that is a warning."""
+    """Render a greeting. A template that raises on purpose may just want another kind of chat, so it gets a warning."""
     fix = "correct it, or " + (
         "leave out --chat-template" if settings.chat_template else "give another with --chat-template"
     )

@@ -1,4 +1,4 @@
-"""What two tokenizers must share to give the same ids and text."""
+"""Hashes everything that two tokenizers must share to give the same ids and text."""
 
 import hashlib
 import json

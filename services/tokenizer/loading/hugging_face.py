@@ -87,7 +87,7 @@ def _name_usual_special_tokens(tokenizer: Any, source: ModelSource) -> None:
 
 
 def use_tekken_pattern(backend: Any, source: ModelSource) -> None:
-    """Mistral says that some of its tokenizer.json files split text wrongly. The tekken.json beside them is right."""
+    """Some of Mistral's tokenizer.json files split text wrongly. Mistral says to trust the tekken.json beside them."""
     is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
     config = (source.read_json("tekken.json") or {}).get("config") if is_byte_level else None
     if isinstance(config, dict) and (pattern := config.get("pattern")):

@@ -10,7 +10,7 @@ FILENAMES = ("tekken.json", *(f"tokenizer.model.{version}" for version in ("v7m1
 
 
 class MistralTokenizer:
-    """It is also its own vocabulary, with the members of `Vocabulary`."""
+    """It has the same members as `Vocabulary`, so it serves as its own."""
 
     def __init__(self, path: Path) -> None:
         from mistral_common.tokens.tokenizers import base, mistral, tekken
@@ -22,11 +22,11 @@ class MistralTokenizer:
         self.special_ids = frozenset[int](self.text.special_ids)
         self._is_tekken = tekken.is_tekken(path)
         if self._is_tekken:
-            self._token_bytes = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
+            self._bytes_by_id = [self.text.id_to_byte_piece(i, base.SpecialTokenPolicy.KEEP) for i in range(self.size)]
         else:
-            self._token_bytes = [_piece_bytes(piece) for piece in self.text.vocab()]
-        self._special_names = {self._token_bytes[token]: token for token in self.special_ids}
-        self.longest_token = max(map(len, self._token_bytes))
+            self._bytes_by_id = [_piece_bytes(piece) for piece in self.text.vocab()]
+        self._special_names = {self._bytes_by_id[token]: token for token in self.special_ids}
+        self.longest_token = max(map(len, self._bytes_by_id))
         self.fingerprint = {
             "vocabulary": hashlib.sha256(path.read_bytes()).hexdigest(),
             "chat template": f"mistral-common {self.text.version.value}",
@@ -34,19 +34,21 @@ class MistralTokenizer:
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         kept = [token for token in ids if not (skip_special_tokens and token in self.special_ids)]
-        return b"".join([*map(self.spell_first, kept[:1]), *map(self.spell, kept[1:])]).decode(errors="replace")
+        return b"".join([*map(self.first_token_bytes, kept[:1]), *map(self.token_bytes, kept[1:])]).decode(
+            errors="replace"
+        )
 
     def find(self, marker: str) -> int | None:
         return self._special_names.get(marker.encode())
 
-    def spell(self, token: int) -> bytes:
-        """A model may have more rows than its tokenizer has tokens."""
-        return bytes(self._token_bytes[token]) if 0 <= token < self.size else b""
+    def token_bytes(self, token: int) -> bytes:
+        """An id beyond the vocabulary has no bytes. A model can sample one, since its embeddings may be padded."""
+        return bytes(self._bytes_by_id[token]) if 0 <= token < self.size else b""
 
-    def spell_first(self, token: int) -> bytes:
-        spelling = self.spell(token)
-        has_mark = spelling and not self._is_tekken and self.text.id_to_piece(token).startswith("▁")
-        return spelling[1:] if has_mark else spelling
+    def first_token_bytes(self, token: int) -> bytes:
+        raw = self.token_bytes(token)
+        has_mark = raw and not self._is_tekken and self.text.id_to_piece(token).startswith("▁")
+        return raw[1:] if has_mark else raw
 
 
 def _piece_bytes(piece: str) -> bytes:

@@ -28,7 +28,7 @@ class Vocabulary:
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self.decode(self._anchor))
-        self._token_bytes: dict[int, bytes] = {}
+        self._bytes_by_id: dict[int, bytes] = {}
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
@@ -36,19 +36,19 @@ class Vocabulary:
     def find(self, marker: str) -> int | None:
         """The added token that is exactly this text."""
         token: int | None = self._backend.token_to_id(marker)
-        return (
-            token if token is not None and token in self._added_ids and self.spell(token) == marker.encode() else None
-        )
+        if token is None or token not in self._added_ids:
+            return None
+        return token if self.token_bytes(token) == marker.encode() else None
 
-    def spell(self, token: int) -> bytes:
-        """What the token adds to a text that has already begun."""
-        if (spelling := self._token_bytes.get(token)) is None:
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes that the token adds in the middle of a text."""
+        if (raw := self._bytes_by_id.get(token)) is None:
             text = self.decode([*self._anchor, token])[self._anchor_length :]
-            spelling = self._token_bytes[token] = self._exact_bytes(token, text)
-        return spelling
+            raw = self._bytes_by_id[token] = self._exact_bytes(token, text)
+        return raw
 
-    def spell_first(self, token: int) -> bytes:
-        """The same at the very start of a text, where SentencePiece drops a leading space."""
+    def first_token_bytes(self, token: int) -> bytes:
+        """The token's bytes at the very start of a text, where SentencePiece drops a leading space."""
         return self._exact_bytes(token, self.decode([token]))
 
     def _exact_bytes(self, token: int, text: str) -> bytes:

@@ -26,7 +26,7 @@ def load(text: str) -> Any:
 
 
 def load_object(field: str, text: str) -> dict[str, Any]:
-    """No text stands for an empty object."""
+    """An empty text counts as an empty object."""
     try:
         value = load(text.strip() or "{}")
     except ValueError as error:
@@ -47,7 +47,7 @@ def escape_controls(text: str) -> str:
 
 
 def escape_controls_in_string(part: str) -> str:
-    """`part` is not cut after a backslash. One before a raw newline, as in a shell script, stands for itself."""
+    """`part` must not end inside an escape. A backslash before a raw newline, as in a shell script, is kept."""
     return _CONTROL_OR_BACKSLASH.sub(lambda found: found[0] if found[0] == r"\\" else dump(found[0])[1:-1], part)
 
 

@@ -23,7 +23,7 @@ def text_of(message: common_pb2.Message) -> str:
 
 
 def prompt_order(messages: Sequence[common_pb2.Message]) -> list[int]:
-    """Their places, with results in the order of their calls: most templates write no ids to pair them by."""
+    """The messages' indexes, with tool results in the order of their calls, since most templates write no call ids."""
     order: list[int] = []
     for are_results, group in itertools.groupby(range(len(messages)), lambda index: messages[index].role == "tool"):
         run = list(group)
@@ -36,7 +36,7 @@ def prompt_order(messages: Sequence[common_pb2.Message]) -> list[int]:
 
 
 def read_turns(messages: Sequence[common_pb2.Message]) -> list[Turn]:
-    """In `prompt_order`. What a message lacks is left out, or is empty: a template would write None as a word."""
+    """The turns, in `prompt_order`. A missing field is left out or empty, because a template would print None."""
     turns = []
     for index in prompt_order(messages):
         _check(message := messages[index], f"messages[{index}]")
@@ -55,7 +55,7 @@ def read_turns(messages: Sequence[common_pb2.Message]) -> list[Turn]:
 
 
 def read_tools(tools: Sequence[common_pb2.Tool]) -> list[dict[str, Any]]:
-    """In OpenAI's form."""
+    """Return the tools in OpenAI's form."""
     read = []
     for index, tool in enumerate(tools):
         if not _TOOL_NAME.fullmatch(tool.name):
@@ -100,7 +100,7 @@ def _read_call(call: common_pb2.ToolCall, default_id: str) -> dict[str, Any]:
 
 
 def _read_arguments(text: str) -> dict[str, Any]:
-    """Templates need an object. A call that was cut short has none, and must not end its conversation."""
+    """Templates need an object. Arguments that were cut short are wrapped in one, so that the chat can go on."""
     with contextlib.suppress(ValueError, RequestError):
         value = load(text.strip() or "null")
         return {} if value is None else load_object("arguments", value if isinstance(value, str) else text)

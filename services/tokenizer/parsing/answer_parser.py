@@ -1,4 +1,4 @@
-"""One answer's reasoning, content and tool calls, piece by piece."""
+"""Splits one answer into reasoning, content and tool calls as it streams."""
 
 import enum
 
@@ -24,7 +24,7 @@ def markers_of(call_format: str | None, reasoning_parser: str | None) -> tuple[s
 
 
 class AnswerParser:
-    """What it has given out follows from the text so far alone, however that was cut into pieces."""
+    """Its output depends only on the text so far, and not on how that was cut into deltas."""
 
     def __init__(self, parsing: tokenizer_pb2.Parsing, call_id_seed: int) -> None:
         self.markers = markers_of(parsing.call_format, parsing.reasoning_parser)
@@ -47,7 +47,7 @@ class AnswerParser:
         if ending:
             self._ending, self._reader.ended, self._is_over = ending, True, True
             next(self._steps, None)
-        content, thought, calls = "".join(self._content), "".join(self._thought), self._calls.take_pieces()
+        content, thought, calls = "".join(self._content), "".join(self._thought), self._calls.take_deltas()
         self._content.clear()
         self._thought.clear()
         is_done = ending not in (None, Ending.LENGTH) and self._calls.are_whole and not self._ends_within_call
@@ -69,14 +69,14 @@ class AnswerParser:
             self._content += self._spaces
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
-        """Calls that it ends with are put back, to be read as the start of the answer."""
+        """If the reasoning ends with tool calls, they are put back and read as the start of the answer."""
         reader, think, calls = self._reader, (self._thought if reasoning.splits else self._content).append, ""
         if self._format and self._format.opener:
-            watcher = ReasoningCalls(self._format, self._calls.tools, think)
-            is_closed = yield from reader.find((reasoning.end,), watcher.push)
-            calls = watcher.finish(bool(is_closed))
+            held = ReasoningCalls(self._format, self._calls.tools, think)
+            is_closed = yield from reader.find((reasoning.end,), held.push)
+            calls = held.finish(bool(is_closed))
             if calls and (yield from reader.look_ahead(reader.find((self._format.opener,)))):
-                think(calls)  # They were a draft of the calls that follow. To return both would run a tool twice.
+                think(calls)  # The model repeats them after its reasoning. Returning both would run a tool twice.
                 calls = ""
         else:
             yield from reader.find((reasoning.end,), think)

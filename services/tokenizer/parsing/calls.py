@@ -21,7 +21,7 @@ class Calls:
     def __init__(self, parsing: tokenizer_pb2.Parsing, id_of: Callable[[int], str], on_open: Callable[[], None]):
         self.tools = {tool.name: tool for tool in parsing.tools}
         self._one_call, self._id_of, self._on_open = parsing.one_call, id_of, on_open
-        self._pieces: list[tuple[int, str, list[str]]] = []  # An index, a name if the call is new, and arguments.
+        self._deltas: list[tuple[int, str, list[str]]] = []  # An index, a name if the call is new, and arguments.
         self._opened = self._whole = 0
 
     @property
@@ -32,16 +32,16 @@ class Calls:
         self._opened += 1
         self._on_open()
         if self._is_wanted:
-            self._pieces.append((self._opened - 1, name, []))
+            self._deltas.append((self._opened - 1, name, []))
 
     def add(self, arguments: str) -> None:
         if self._is_wanted:
-            if not self._pieces:
-                self._pieces.append((self._opened - 1, "", []))
-            self._pieces[-1][2].append(arguments)
+            if not self._deltas:
+                self._deltas.append((self._opened - 1, "", []))
+            self._deltas[-1][2].append(arguments)
 
     def close(self) -> None:
-        """Its arguments are a valid JSON object."""
+        """End the open call. Its arguments must be a valid JSON object by now."""
         self._whole += self._is_wanted
 
     def read_arguments(self, reader: Reader, name: str) -> Reading[None]:
@@ -53,11 +53,11 @@ class Calls:
         if kind_of((yield from reader.json_value(self.add))) == "object":
             self.close()
 
-    def take_pieces(self) -> list[common_pb2.ToolCall]:
-        pieces, self._pieces = self._pieces, []
+    def take_deltas(self) -> list[common_pb2.ToolCall]:
+        deltas, self._deltas = self._deltas, []
         return [
             common_pb2.ToolCall(index=index, id=name and self._id_of(index), name=name, arguments="".join(arguments))
-            for index, name, arguments in pieces
+            for index, name, arguments in deltas
         ]
 
     @property

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 from ..messages.json_text import escape_controls, escape_controls_in_string
 
 _T = TypeVar("_T")
-# It yields when it needs more text.
+# A parser is a generator, which yields when it needs more text.
 Reading: TypeAlias = Generator[None, None, _T]
 Sink: TypeAlias = Callable[[str], None]
 
@@ -23,9 +23,9 @@ class Malformed(Exception):
 
 
 class Reader:
-    """Each method waits exactly until the text decides its result, so no result depends on where pieces were cut.
+    """Each method waits exactly until the text decides its result, so no result depends on where deltas were cut.
 
-    Text that is read is kept until it is committed or goes to a sink. A new piece neither copies nor scans it, so the
+    Text that is read is kept until it is committed or goes to a sink. A new delta neither copies nor scans it, so the
     cost is linear however long a method waits.
     """
 
@@ -39,7 +39,7 @@ class Reader:
         self._text, self._from, self._at = self._text[self._at :] + text, 0, 0
 
     def put_back(self, text: str) -> None:
-        """Make it the next to be read."""
+        """Make this text the next to be read."""
         self._mark()
         self._text, self._from, self._at = text + self._text[self._at :], 0, 0
 
@@ -70,13 +70,13 @@ class Reader:
         return result
 
     def peek(self) -> Reading[str]:
-        """The next character, or none at the end."""
+        """The next character, or an empty string at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
     def faces(self, literal: str) -> Reading[bool]:
-        """Whether it comes next, as far as the text goes: an answer that ends early may have only its start."""
+        """Whether this text comes next. If the answer ends early, its beginning is enough."""
         while literal.startswith(ahead := self._text[self._at : self._at + len(literal)]):
             if self.ended or ahead == literal:
                 return True
@@ -90,7 +90,7 @@ class Reader:
         return True
 
     def take_word(self, literal: str) -> Reading[bool]:
-        """After any whitespace."""
+        """Whitespace before the word is skipped."""
         yield from self.spaces()
         return (yield from self.take(literal))
 

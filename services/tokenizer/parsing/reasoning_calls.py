@@ -18,7 +18,7 @@ class ReasoningCalls:
     def __init__(self, form: CallFormat, tools: Mapping[str, common_pb2.Tool], think: Sink) -> None:
         self._form, self._think = form, think
         self._parsing = tokenizer_pb2.Parsing(tools=tools.values())
-        # No grammar holds the reasoning, so a call in it could break a strict tool's schema.
+        # No grammar constrains the reasoning, so a call in it could break a strict tool's schema.
         self._callable = {name for name, tool in tools.items() if not tool.strict}
         self._held = list[str]()
         self._reader = Reader(on_commit=self._held.append)
@@ -53,8 +53,8 @@ class ReasoningCalls:
         while (yield from self._reader.take_word(self._form.opener)):
             with contextlib.suppress(Malformed):
                 yield from self._form.read(self._reader, calls)
-            if not (opened := calls.take_pieces()):
+            if not (opened := calls.take_deltas()):
                 break
             names.update(call.name for call in opened)
-        # A call that the answer's end cuts short is one, as it is elsewhere. One that the model gave up on is not.
+        # A call that the answer's end cuts short still counts, as it does elsewhere. An abandoned one does not.
         return bool(names) and names <= self._callable and (calls.are_whole or not self._is_closed)

@@ -1,4 +1,4 @@
-"""From a text or a conversation to token ids."""
+"""Encodes a text, or a chat through its template, as token ids."""
 
 import functools
 import inspect
@@ -68,7 +68,7 @@ class PromptEncoder:
         return sorted({tuple(run) for run in runs if run})
 
     def template_variables(self, chat: common_pb2.ChatOptions) -> dict[str, Any]:
-        """A request's, over the server's. Null means absent."""
+        """The request's variables override the server's defaults. A null counts as not given."""
         variables = load_object(_KWARGS, self._settings.default_chat_template_kwargs or "")
         if effort := chat.reasoning_effort:
             variables["enable_thinking"] = effort != "none"
@@ -79,7 +79,7 @@ class PromptEncoder:
         return {name: value for name, value in variables.items() if value is not None}
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Its tokens in the middle of a text. SentencePiece adds a space at the start of one."""
+        """The tokens that `text` has in the middle of a prompt. On its own, SentencePiece would add a space to it."""
         newline, ids = self._newline, self._ids(self._encode("\n" + text, special=False))
         return ids[len(newline) :] if ids[: len(newline)] == newline else self._ids(self._encode(text, special=False))
 
@@ -89,7 +89,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _reserved_names(self) -> set[str]:
-        """transformers' own arguments are not for clients: one of them replaces the template."""
+        """A client may not set apply_chat_template's own arguments, since one of them replaces the template."""
         own = {"self", "messages", "conversations", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         return own - {"documents"}
 
@@ -115,11 +115,11 @@ class PromptEncoder:
         return list(encoding.ids)
 
     def _encode(self, text: str, special: bool) -> Any:
-        # Unlike encode, this lets go of the GIL, so a long text stalls no answer.
+        # Unlike encode, this releases the GIL, so a long prompt does not stall the answers that are streaming.
         return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0]
 
     def _prepare(self, request: inference_pb2.TokenizeRequest, images: PromptImages) -> str:
-        """A conversation's text."""
+        """Render a chat as the text of its prompt."""
         chat, conversation = request.chat, Conversation(read_turns(request.messages), read_tools(request.chat.tools))
         template = self._choose_template(has_tools=bool(conversation.tools))
         render = self._renderer(images.adapt(conversation.turns, template), chat)

@@ -20,7 +20,7 @@ _FIRST_WITH_REASONING_EFFORT = 15
 
 class MistralPromptEncoder(PromptEncoder):
     def _prepare(self, request: inference_pb2.TokenizeRequest, images: PromptImages) -> str:
-        """Only to judge its length."""
+        """This text is only used to refuse a prompt that is far too long. mistral-common builds the real one."""
         calls = (call.arguments for message in request.messages for call in message.tool_calls)
         return "".join([*map(text_of, request.messages), *calls, *(tool.description for tool in request.chat.tools)])
 
@@ -46,7 +46,7 @@ class MistralPromptEncoder(PromptEncoder):
         return find_style(lambda conversation: self._tokenizer.decode(encode(conversation)))
 
     def _chat_encoder(self, chat: common_pb2.ChatOptions) -> Callable[[Conversation], list[int]]:
-        """Its chats have one variable, and only from version 15 on. Like a template, it ignores any other."""
+        """mistral-common reads one variable, reasoning_effort, and only from tokenizer version 15 on."""
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         effort = self.template_variables(chat).get("reasoning_effort")

@@ -1,1 +1,1 @@
-"""What an answer may say next: grammars, bad words and `min_tokens`, as a mask for each step."""
+"""Guided decoding: turns grammars, bad words, `min_tokens` and thinking budgets into a token mask for each step."""

@@ -14,10 +14,10 @@ def _packed(tokens: Sequence[int]) -> bytes:
 
 
 class BadWords:
-    """It never changes, so a request's choices share one. Each keeps only the ends of its answer that begin a word."""
+    """It is immutable, so a request's choices share one. Each choice keeps `begun`: its suffixes that start a word."""
 
     def __init__(self, words: Iterable[Sequence[int]] = ()) -> None:
-        self._endings: defaultdict[bytes, list[int]] = defaultdict(list)  # By all the tokens before them.
+        self._endings: defaultdict[bytes, list[int]] = defaultdict(list)  # Last tokens, by what precedes them.
         for word in words:
             self._endings[_packed(word)[:-_TOKEN_BYTES]].append(word[-1])
         self.single_tokens = self._endings.pop(b"", [])

@@ -10,7 +10,7 @@ class Budget:
     def __init__(self, budget: ThinkingBudget, token_bytes: Sequence[bytes]) -> None:
         self._tokens, self._end_ids, self._token_bytes = budget.tokens, list(budget.end_ids), token_bytes
         self._span = ReasoningSpan(budget.markers)
-        self._written = 0  # How many of the end's tokens the answer ends in.
+        self._written = 0  # How many tokens of the end marker the answer already ends with.
 
     @property
     def forced(self) -> int | None:
@@ -19,7 +19,7 @@ class Budget:
         return self._end_ids[self._written] if is_spent and self._written < len(self._end_ids) else None
 
     def advance(self, tokens: Sequence[int]) -> bool:
-        """Return whether it may still force one."""
+        """Return whether the budget may still force a token."""
         for token in tokens:
             if self._span.is_over:
                 break

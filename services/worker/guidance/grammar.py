@@ -1,4 +1,4 @@
-"""Grammars: compiled away from the step loop, and followed on it."""
+"""Compiles grammars outside the step loop, and tracks each answer's position in its grammar."""
 
 import contextlib
 import functools
@@ -16,18 +16,21 @@ from .matcher import Matcher, Vocabulary
 _KEPT = 32
 
 
-class Opening(NamedTuple):
-    """The marker after which a grammar starts. A token may hold any part of it, and the grammar's first bytes too."""
+class StartMarker(NamedTuple):
+    """The marker after which a grammar starts, such as </think>.
+
+    One token may hold any part of the marker, and the grammar's first bytes too.
+    """
 
     marker: bytes
     token_bytes: list[bytes]
     byte_tokens: dict[int, int]  # The token that is just this byte.
-    # For each length of the marker's start that an answer may end in: the tokens that would complete it, and go on
-    # with bytes that the grammar refuses.
-    misfits: list[list[int]]
+    # Entry n applies when the answer ends with the marker's first n bytes. It lists the tokens that would complete the
+    # marker and then go on with bytes that the grammar refuses.
+    forbidden: list[list[int]]
 
     def rest(self, text: bytes) -> list[int] | None:
-        """What follows the marker in `text`, as tokens. None: some byte has no token of its own."""
+        """What follows the marker in `text`, as tokens, or None if some byte has no token of its own."""
         rest = text.partition(self.marker)[2]
         return [self.byte_tokens[byte] for byte in rest] if self.byte_tokens.keys() >= set(rest) else None
 
@@ -67,46 +70,46 @@ class RestartingMatcher:
 
 
 class Follower:
-    """One answer's way through a grammar, and through any free text before it."""
+    """Tracks one answer through a grammar, and through any free text before the grammar starts."""
 
-    def __init__(self, matcher: RestartingMatcher, opening: Opening | None) -> None:
-        self._matcher, self._opening = matcher, opening  # The opening is dropped once it has passed.
+    def __init__(self, matcher: RestartingMatcher, start: StartMarker | None) -> None:
+        self._matcher, self._start = matcher, start  # `_start` becomes None once the marker has passed.
         self._matched = 0  # How many of the marker's bytes the answer ends in.
         self._prepared: NDArray[np.int32] | None = None
 
     @property
-    def misfits(self) -> list[int] | None:
+    def forbidden(self) -> list[int] | None:
         """Until the grammar starts, the only tokens that may not come next. None from then on."""
-        return self._opening.misfits[self._matched] if self._opening else None
+        return self._start.forbidden[self._matched] if self._start else None
 
     @property
     def accepts(self) -> bool:
-        return not self._opening and self._matcher.accepts
+        return not self._start and self._matcher.accepts
 
     def mask(self) -> NDArray[np.int32]:
         return self._matcher.mask() if self._prepared is None else self._prepared
 
     def prepare(self) -> None:
-        """Make the next mask now, on the caller's thread. An answer's first is often its slowest."""
-        self._prepared = None if self._opening else self.mask()
+        """Make the next mask now, on the caller's thread. The first mask is often the slowest."""
+        self._prepared = None if self._start else self.mask()
 
     def advance(self, tokens: Sequence[int]) -> bool:
         """Return whether the answer is now whole, and can take nothing more."""
         self._prepared = None
-        if not (opening := self._opening):
+        if not (start := self._start):
             return bool(tokens) and self._matcher.consume(tokens)
-        marker, token_bytes = opening.marker, opening.token_bytes
+        marker, token_bytes = start.marker, start.token_bytes
         for count, token in enumerate(tokens, 1):
             text = marker[: self._matched] + (token_bytes[token] if token < len(token_bytes) else b"")
             if marker in text:
-                self._opening = None
-                return self.advance([*(opening.rest(text) or ()), *tokens[count:]])
+                self._start = None
+                return self.advance([*(start.rest(text) or ()), *tokens[count:]])
             self._matched = max(length for length in range(len(marker)) if text.endswith(marker[:length]))
         return False
 
 
 class Grammars:
-    """Those of one tokenizer. Any thread may call `follow`, which is slow the first time for each grammar."""
+    """One vocabulary's grammars. Any thread may call `follow`, which is slow the first time for each grammar."""
 
     def __init__(self, token_bytes: TokenBytes) -> None:
         self.token_bytes = token_bytes
@@ -114,14 +117,14 @@ class Grammars:
         self._compile = functools.lru_cache(_KEPT)(self._compile_anew)
 
     def follow(self, grammar: str, starts_after: bytes) -> Follower:
-        matcher, opening = self._compile(grammar, starts_after)
-        return Follower(RestartingMatcher(matcher), opening)
+        matcher, start = self._compile(grammar, starts_after)
+        return Follower(RestartingMatcher(matcher), start)
 
-    def _compile_anew(self, grammar: str, marker: bytes) -> tuple[Matcher, Opening | None]:
+    def _compile_anew(self, grammar: str, marker: bytes) -> tuple[Matcher, StartMarker | None]:
         with self._lock:
             vocabulary = self._indexed
         matcher = vocabulary.compile(grammar)
-        return matcher, self._find_opening(matcher.copy(), marker) if marker else None
+        return matcher, self._index_marker(matcher.copy(), marker) if marker else None
 
     @functools.cached_property
     def _tokens(self) -> list[bytes]:
@@ -136,11 +139,11 @@ class Grammars:
         special = set(self.token_bytes.special_ids)
         return {text[0]: token for token, text in enumerate(self._tokens) if len(text) == 1 and token not in special}
 
-    def _find_opening(self, matcher: Matcher, marker: bytes) -> Opening:
-        opening, last = Opening(marker, self._tokens, self._byte_tokens, []), marker[-1]
+    def _index_marker(self, matcher: Matcher, marker: bytes) -> StartMarker:
+        start, last = StartMarker(marker, self._tokens, self._byte_tokens, []), marker[-1]
         closers = [(token, text) for token, text in enumerate(self._tokens) if last in text]
         for length in range(len(marker)):
-            rests = ((token, opening.rest(marker[:length] + text)) for token, text in closers)
-            misfits = [token for token, rest in rests if rest is None or (rest and not matcher.would_take(rest))]
-            opening.misfits.append(misfits)
-        return opening
+            rests = ((token, start.rest(marker[:length] + text)) for token, text in closers)
+            forbidden = [token for token, rest in rests if rest is None or (rest and not matcher.would_take(rest))]
+            start.forbidden.append(forbidden)
+        return start

@@ -1,5 +1,4 @@
-"""Which tokens an answer may take next, where that changes as it grows: by a grammar, `bad_words`, `min_tokens` and
-a thinking budget.
+"""Combines a grammar, `bad_words`, `min_tokens` and a thinking budget into the mask for an answer's next token.
 
 A mask depends only on the request and the answer so far, so any worker can go on from the tokens alone. Every rule must
 allow a token. A stop token is allowed only where the grammar accepts. When the rules leave nothing, the answer ends if
@@ -56,7 +55,7 @@ class Guide:
         return not (self._follower or self._bad_words or self._budget) and self._length >= self._min_tokens
 
     def advance(self, tokens: Sequence[int]) -> bool:
-        """Return whether they complete the grammar."""
+        """Return whether these tokens complete the grammar."""
         self._length += len(tokens)
         if self._bad_words:
             self._begun_words = self._bad_words.advance(self._begun_words, tokens)
@@ -80,7 +79,7 @@ class Guide:
                 rules.append(("stop_token_ids", ~self._stops))
         if self._budget and (token := self._budget.forced) is not None:
             forced = mask_of([token], self._vocab_size)
-            if not follower or (forced & grammar).any():  # A grammar puts it off in the middle of a character.
+            if not follower or (forced & grammar).any():  # A grammar delays it until a character is whole.
                 return forced
         rules += self._fixed
         if self._length < self._min_tokens:
@@ -99,7 +98,7 @@ class Guide:
         return mask
 
     def _grammar_mask(self, follower: Follower) -> Mask:
-        if (misfits := follower.misfits) is not None:
-            return ~mask_of(misfits, self._vocab_size)
+        if (forbidden := follower.forbidden) is not None:
+            return ~mask_of(forbidden, self._vocab_size)
         mask, width = follower.mask(), len(self._all)
         return mask[:width] if len(mask) >= width else np.pad(mask, (0, width - len(mask)))

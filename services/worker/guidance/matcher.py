@@ -26,13 +26,13 @@ _SPECIAL = b"\xff"  # No UTF-8 has it, so no text matches a token that starts wi
 _ERROR_LENGTH = 500
 _LATER_FIELDS = ("later", c_size_t * 64)  # The library's structs grow at their ends, where zero means the default.
 
-# For one mask, each several times what the tokenizer lets pass.
+# The limits for one mask. Each is several times what the tokenizer's check allows.
 MAX_LEXER_FUEL = 16_000_000
 MAX_ITEMS = 4_000_000
 MAX_ITEMS_IN_ROW = 100_000
 # An answer's automaton is dropped and begun again at this size.
 MAX_LEXER_STATES = 500_000
-# Tokens that are taken before the first mask, as a resumed answer's all are, are paid for from the compiler's fuel.
+# Tokens consumed before the first mask count against the compiler's fuel, and a resumed answer has many.
 _UNLIMITED = 1 << 62
 
 
@@ -139,7 +139,7 @@ class Matcher:
         weakref.finalize(self, self._library.llg_free_matcher, handle).atexit = False
 
     def copy(self) -> "Matcher":
-        """It shares no automaton and no budget with this one."""
+        """The copy shares no automaton and no fuel with this matcher."""
         return Matcher(self._library.llg_clone_matcher(self._handle), self._vocab_size)
 
     @property

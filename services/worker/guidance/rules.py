@@ -16,7 +16,7 @@ from .guide import Guide, mask_of
 
 
 class Rules:
-    """Making one costs nothing. The first guide checks and indexes the constraints, which is slow."""
+    """Creating this is cheap. The first `new_guide` checks and indexes the constraints, which is slow."""
 
     def __init__(self, constraints: Constraints) -> None:
         self._constraints, self._grammar = constraints, constraints.grammar

@@ -123,7 +123,7 @@ def test_other_formats_are_refused_unread(kind):
         (b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;", "limit of 64,000,000 pixels"),
         (saved(noise(8, 8), "JPEG")[:-2] + b"\xff\xda\0\x08" * 100, "limit of 100 scans"),
         (b"\xff\xd8" + b"\xff\xe1\0\x08Exif\0\0" * 101, "limit of 100 EXIF segments"),
-        (b"\xff\xd8" + b"\xff" * 20_000, "too many small pieces"),
+        (b"\xff\xd8" + b"\xff" * 20_000, "too many small chunks"),
     ],
     ids=range(9),
 )
@@ -135,7 +135,7 @@ def test_the_header_is_enough_to_refuse(file, words):
 def test_pieces_after_the_pixels_are_limited_too():
     file, piece = saved(noise(8, 8)), b"\0\0\0\0abCd" + struct.pack(">I", zlib.crc32(b"abCd"))
     assert seen(file[:-12] + piece * 10_000 + file[-12:]).shape == (8, 8, 3)
-    with pytest.raises(BadImage, match="too many small pieces"):
+    with pytest.raises(BadImage, match="too many small chunks"):
         decode(file[:-12] + piece * 60_000 + file[-12:])
 
 

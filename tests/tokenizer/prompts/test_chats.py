@@ -171,8 +171,8 @@ def test_a_bad_word_is_banned_with_and_without_a_space(plain, mistral):
         (MistralPromptEncoder(mistral, 4), mistral),
     ]:
         runs = encoder.encode_bad_words(["the", " pine cone", "the"])
-        spelled = sorted(b"".join(map(vocabulary.spell, run)) for run in runs)
-        assert spelled == [b" pine cone", b" the", b"pine cone", b"the"]
+        written = sorted(b"".join(map(vocabulary.token_bytes, run)) for run in runs)
+        assert written == [b" pine cone", b" the", b"pine cone", b"the"]
 
 
 @pytest.mark.parametrize(("least", "expected"), [(0, ("a", 3)), (2, ("a", 3)), (3, ("a,,b", 6)), (6, ("a,,b,,c", 0))])

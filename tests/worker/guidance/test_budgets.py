@@ -8,7 +8,7 @@ import tokenizers
 
 from tokenyard.common.errors import RequestError
 from tokenyard.protocol.grammar_pb2 import TokenBytes
-from tokenyard.tokenizer.grammars.checker import Draft, GrammarChecker
+from tokenyard.tokenizer.grammars.checker import GrammarChecker, UncheckedGrammar
 from tokenyard.tokenizer.grammars.lark import Lark
 from tokenyard.tokenizer.grammars.loosening import Leniency
 from tokenyard.tokenizer.loading.vocabulary import Vocabulary
@@ -24,7 +24,7 @@ MANY_OPTIONAL = {"type": "object", "properties": {f"p{index}": {"type": "integer
 def token_bytes(smol):
     """A mask's cost comes of a real vocabulary's long tokens."""
     words = Vocabulary(tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json")))
-    return TokenBytes(tokens=map(words.spell, range(words.size)), special_ids=sorted(words.special_ids))
+    return TokenBytes(tokens=map(words.token_bytes, range(words.size)), special_ids=sorted(words.special_ids))
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +32,9 @@ def checker(token_bytes):
     return GrammarChecker(lambda: token_bytes, 2)
 
 
-def schema_draft(schema, leniency=Leniency.STRICT):
+def schema_grammar(schema, leniency=Leniency.STRICT):
     lark = Lark({})
-    return Draft(lark.text(lark.json(schema, "field", leniency)), "", "field", lark.fields, lark.leniencies)
+    return UncheckedGrammar(lark.text(lark.json(schema, "field", leniency)), "", "field", lark.fields, lark.leniencies)
 
 
 def wander(follower, most, seed=1):
@@ -76,8 +76,11 @@ def test_a_full_automaton_is_begun_again_and_harms_no_other_answer(token_bytes, 
 
 
 def test_an_object_of_600_optional_properties_is_finished(token_bytes, checker):
-    follower, text = Grammars(token_bytes).follow(checker.check(schema_draft(MANY_OPTIONAL)), b""), b'{"p7":1,"p599":2}'
-    ids = {spelling: token for token, spelling in enumerate(token_bytes.tokens)}
+    follower, text = (
+        Grammars(token_bytes).follow(checker.check(schema_grammar(MANY_OPTIONAL)), b""),
+        b'{"p7":1,"p599":2}',
+    )
+    ids = {raw: token for token, raw in enumerate(token_bytes.tokens)}
     for token in (ids[bytes([byte])] for byte in text):
         assert follower.mask()[token // 32] >> token % 32 & 1
         is_whole = follower.advance([token])
@@ -87,8 +90,8 @@ def test_an_object_of_600_optional_properties_is_finished(token_bytes, checker):
 def test_a_grammar_that_turns_costly_after_its_first_token_is_refused(checker):
     later = {"name": {"type": "string"}, "text": {"type": "string", "pattern": f"^{COSTLY}$"}}
     schema = {"type": "object", "properties": later, "required": [*later]}
-    for draft in (Draft(f'start: "abc" /{COSTLY}/', "", "field", {}, {}), schema_draft(schema)):
+    for unchecked in (UncheckedGrammar(f'start: "abc" /{COSTLY}/', "", "field", {}, {}), schema_grammar(schema)):
         with pytest.raises(RequestError, match="choosing a token would take too long"):
-            checker.check(draft)
-    assert COSTLY not in checker.check(schema_draft(schema, Leniency.ALL))
-    assert checker.check(Draft(f"start: /{POEM}/", "", "field", {}, {}))
+            checker.check(unchecked)
+    assert COSTLY not in checker.check(schema_grammar(schema, Leniency.ALL))
+    assert checker.check(UncheckedGrammar(f"start: /{POEM}/", "", "field", {}, {}))

@@ -1,4 +1,4 @@
-"""What a format of tool calls must give."""
+"""The interface of a tool-call format: how to parse it, constrain it and write it."""
 
 import abc
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ class Function:
 
     name: str
     schema: dict[str, Any] | None  # None: any arguments will do.
-    field: str  # The one to blame for the schema.
+    field: str  # The request field that an error in the schema names.
     leniency: Leniency
 
 
 class Inexpressible(Exception):
-    """The format has no sure way to hold arguments to this function's schema."""
+    """The format cannot guarantee that arguments fit this function's schema."""
 
     def __init__(self, function: Function) -> None:
         self.field = function.field
@@ -30,8 +30,8 @@ class Inexpressible(Exception):
 
 class CallFormat(abc.ABC):
     opener = ""  # Calls start with it, anywhere in the content.
-    may_start_bare = False  # At the start of the content, they can do without it.
-    markers: tuple[str, ...] = ()  # All that may be special tokens.
+    may_start_bare = False  # Whether calls at the start of the content may leave out the opener.
+    markers: tuple[str, ...] = ()  # The strings that may be special tokens.
 
     @abc.abstractmethod
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:

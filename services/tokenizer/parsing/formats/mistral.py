@@ -16,12 +16,12 @@ _ID_PATTERN = "[a-zA-Z0-9]{9}"
 
 
 def mistral_id(call_id: str) -> str:
-    """Mistral's models take no other kind of id. A conversation that began elsewhere has others."""
+    """Mistral's models accept only one form of call id, so an id from another model's turn is converted."""
     return call_id if re.fullmatch(_ID_PATTERN, call_id) else make_id(call_id, 9)
 
 
 class Mistral(CallFormat):
-    """An id that the model writes is passed over: it repeats from one answer to the next."""
+    """An id that the model writes is ignored, because it repeats from one answer to the next."""
 
     opener = _CALLS
     markers = (_CALLS, _ID, _ARGS)

@@ -72,7 +72,7 @@ class Parameters:
         return forms if forms and all(map(self._is_raw, forms)) else None
 
     def grammar(self, lark: Lark, key: str, function: Function) -> str:
-        """For a value, with the marker after it."""
+        """An expression for a value and the marker after it."""
         if (forms := self.raw_forms(key)) is None:
             schema = self.schemas[key] | self._definitions_for(self.schemas[key])
             return f"{lark.json(schema, function.field, function.leniency)} {literal(self._end)}"
@@ -85,7 +85,7 @@ class Parameters:
         return " | ".join(alternatives)
 
     def _definitions_for(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """Only those that it leads to, since each value is compiled on its own."""
+        """Only the definitions that the schema refers to, since each value is compiled on its own."""
         defined, needed, waiting = self._root.get("$defs", {}), {}, list(_references(schema))
         while waiting:
             if (name := waiting.pop().removeprefix(DEFINED)) in defined and name not in needed:

@@ -20,7 +20,7 @@ def render_whole(
     render: Callable[[Conversation], T],
     read: Callable[[T], str] = str,
 ) -> T:
-    """`read` gives a prompt's text. If no style will do, the refusal says what went wrong in the template's own."""
+    """`read` gives a prompt's text. If every style fails, the error says why the template's own style did."""
     twin, faults = Twin(conversation, text), list[RequestError]()
     for each in dict.fromkeys(_ever_plainer(style, bool(conversation.tools))):
         if fault := twin.fault(each, lambda marked: read(render(marked))):
@@ -34,7 +34,7 @@ def render_whole(
 
 
 def _ever_plainer(style: Style, has_tools: bool) -> Iterator[Style]:
-    """The probes cannot try every mix of features, nor every schema that a template may trip over."""
+    """Plainer styles to try next, since the probes cannot cover every mix of features or every tool schema."""
     yield style
     if has_tools:
         yield replace(style, tools_as_text=True)

@@ -1,4 +1,4 @@
-"""Many templates cut an assistant's text at its last </think>. One that only mentions the tag must not be cut there."""
+"""Many templates cut an assistant's text at its last </think>. This protects a text that only mentions the tag."""
 
 import re
 import secrets

@@ -63,9 +63,12 @@ class _Prober:
     def probe_calls(self) -> None:
         needs = ["arguments_as_text", "mistral_ids", "results_need_name", "null_content_with_calls"]
         mixes = [" ".join(need for bit, need in enumerate(needs) if mix >> bit & 1) for mix in range(1 << len(needs))]
-        natives: list[str | dict[str, Any]] = [*sorted(mixes[1:], key=lambda mix: mix.count(" ")), self._parts("tool")]
+        own_forms: list[str | dict[str, Any]] = [
+            *sorted(mixes[1:], key=lambda mix: mix.count(" ")),
+            self._parts("tool"),
+        ]
         texts = ("results_as_user", "calls_as_text", "calls_as_text results_as_user")
-        self._settle_round([_asking(1), _result(1)], *natives, *texts)
+        self._settle_round([_asking(1), _result(1)], *own_forms, *texts)
         self._settle_round([_asking(1, 2), _result(1), _result(2)], "one_call_a_turn")
         self._settle_round([_asking(1, content="Wait."), _result(1)], "text_before_calls", "plain_if_text_beside_calls")
 
@@ -84,7 +87,7 @@ class _Prober:
     def _settle(
         self, turns: list[Turn], *remedies: str | dict[str, Any], tools: list[dict[str, Any]] | None = None
     ) -> None:
-        """Adopt the first remedy that gets this conversation written, if it needs one. A string names switches."""
+        """If the template fails on this chat, adopt the first remedy that works. A string lists `Style` switches."""
         twin = Twin(Conversation(turns, tools or []), ToolText())
         for remedy in ("", *remedies):
             changes: dict[str, Any] = dict.fromkeys(remedy.split(), True) if isinstance(remedy, str) else remedy
@@ -93,7 +96,7 @@ class _Prober:
                 return
 
     def _writes_any_role_alike(self, role: str) -> bool:
-        """Such a template writes this one too, though its model may never have seen it."""
+        """A template that prints any role would print this one too, though its model may never have seen it."""
 
         def render(name: str) -> str:
             conversation = Conversation([_SYSTEM | {"role": name}, _USER], [])

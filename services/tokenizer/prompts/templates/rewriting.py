@@ -91,7 +91,7 @@ def _place_tools(turns: list[Turn], tools: list[dict[str, Any]], style: Style, t
 
 
 def _with_offer(turns: list[Turn], offer: str) -> list[Turn]:
-    """The first turn gets it: a new system turn could be refused, or displace the template's own."""
+    """Describe the tools in the first turn. A new system turn could be refused, or displace the template's own."""
     first, *rest = turns
     if not offer:
         return turns

@@ -30,7 +30,7 @@ def rewrite_rounds(turns: list[Turn], style: Style, text: ToolText) -> Iterator[
                 "content": join(asking["content"], text.calls(asking["tool_calls"]))
             }
             asking = None
-        own = list(_native(asking, results, style)) if asking else results
+        own = list(_in_own_form(asking, results, style)) if asking else results
         yield from _results_as_user(own, text) if is_plain or style.results_as_user else own
 
 
@@ -42,7 +42,7 @@ def _is_beyond(style: Style, asking: Turn | None, results: list[Turn]) -> bool:
     return (is_unanswered and style.plain_if_unanswered) or (has_text and style.plain_if_text_beside_calls)
 
 
-def _native(asking: Turn, results: list[Turn], style: Style) -> Iterator[Turn]:
+def _in_own_form(asking: Turn, results: list[Turn], style: Style) -> Iterator[Turn]:
     calls = asking["tool_calls"]
     if style.text_before_calls and asking["content"]:
         yield _without(asking, "tool_calls")
@@ -62,7 +62,7 @@ def _native(asking: Turn, results: list[Turn], style: Style) -> Iterator[Turn]:
 
 
 def _calls_answered(calls: list[dict[str, Any]], results: list[Turn]) -> list[int]:
-    """For each result, its call's place: by its id, or else by its own place."""
+    """For each result, the index of its call. They are matched by id, or else by position."""
     by_id = {call["id"]: place for place, call in enumerate(calls)}
     if len(by_id) < len(calls):
         by_id = {}

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Style:
-    """The defaults leave a conversation as OpenAI's API has it. Each other value works round one lack of a template."""
+    """The defaults leave a conversation as OpenAI's API has it. Any other value works around a template's gap."""
 
     roles_with_parts: frozenset[str] = frozenset()  # Their content must be a list of parts, and never a string.
     developer_as_system: bool = False
-    one_system_turn: bool = False  # Those at the start are joined.
+    one_system_turn: bool = False  # The system turns at the start are joined.
     late_system_as_user: bool = False  # It stays in its place, so that the prompt before it stays cached.
     system_in_user_turn: bool = False
     needs_user_turn: bool = False
     starts_with_user: bool = False
-    roles_alternate: bool = False  # Neighbours with one role are joined.
+    roles_alternate: bool = False  # Consecutive turns with the same role are joined.
     no_empty_turns: bool = False
 
     tools_in_system_turn: bool = False  # As JSON text, in that turn's own `tools`.

@@ -10,7 +10,7 @@ from .content import Content, join
 
 @dataclass(frozen=True)
 class ToolText:
-    parser: str | None = None  # Calls are written as it reads them.
+    parser: str | None = None  # Calls are written in the format that this parser reads.
     choice: str = "auto"  # Or none, or required.
     only: str = ""  # The one tool that must be called.
 

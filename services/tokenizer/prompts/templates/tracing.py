@@ -1,6 +1,6 @@
-"""Finds what a template would leave out of a conversation, by rendering a twin of it that has a mark for each text.
+"""Finds what a template would leave out of a conversation, by rendering a copy that has a marker for each text.
 
-To look for the texts themselves would not do: a template may trim or escape them, and a short one is found anywhere.
+Searching for the texts themselves would fail: a template may trim or escape them, and a short one matches anywhere.
 """
 
 import re
@@ -46,7 +46,7 @@ class Twin:
     def _turn(self, turn: Turn, field: str) -> Turn:
         what = f"this message, whose role is {quoted(turn['role'])},"
         twin = turn | {"content": self._content(turn["content"], field, what)}
-        if "reasoning" in turn:  # Templates drop that of earlier turns on purpose, as their models were trained.
+        if "reasoning" in turn:  # Templates drop earlier turns' reasoning on purpose, to match training.
             twin["reasoning"] = twin["reasoning_content"] = "Hm."
         if "tool_calls" in turn:
             twin["tool_calls"] = [
@@ -76,7 +76,7 @@ class Twin:
 
 
 def _has_only_inner_properties(schema: dict[str, Any]) -> bool:
-    """As pydantic writes a recursive model, and zod a union."""
+    """pydantic writes a recursive model like this, and zod a union."""
     return not schema.get("properties") and bool(schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"})
 
 
