@@ -1,26 +1,34 @@
-"""The router's process: the HTTP API and the gRPC API on one event loop."""
+"""The router's process: the HTTP API and the gRPC API on one event loop.
+
+A request goes down through the folders in this order, which is also the direction of their imports:
+
+    http/, grpc/   translate it into a GenerateRequest
+    requests/      admit it, validate it, and have its prompt tokenized
+    scheduling/    queue its answers, and choose a worker for each
+    peers/         send them, and pass each step's tokens from the worker to a tokenizer
+    records/       hold its state, and the deltas that the API reads and sends to the client
+    telemetry/     count, trace and log it
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import resource
 
-import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health
 
 from ..common.errors import Diagnosis
 from ..common.lifecycle import shutdown
 from ..common.lifecycle.liveness import check_event_loop
 from ..common.lifecycle.reporter import Reporter
 from ..common.net import rpc
-from ..common.net.api_keys import ApiKeys
 from ..common.net.ports import cannot_listen, choose_grpc_port
 from ..common.net.tls import api_identity
 from ..common.net.tracing import Tracer
-from ..common.requests.limits import MAX_REQUEST_BYTES
 from ..common.settings.router import PeerSettings, RouterSettings
-from .grpc.service import SERVICE, InferenceService, KeyCheck
+from .grpc.server import make_server
+from .grpc.service import SERVICE
 from .http.connections import HttpPort
 from .http.server import SECONDS_FOR_LAST_WRITES, make_runner
 from .http.unsent import await_sent
@@ -28,9 +36,6 @@ from .requests.inference import Inference
 from .scheduling.fleet import Fleet
 from .telemetry.metrics import make_registry
 from .telemetry.request_telemetry import Telemetry
-
-# By default gRPC cancels calls once 1,000 wait for the event loop. In a burst they should be served, or told why not.
-ROOM_FOR_BURSTS = [(f"grpc.server.max_pending_requests{limit}", 1 << 15) for limit in ("", "_hard_limit")]
 
 
 def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
@@ -61,19 +66,8 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     telemetry = Telemetry(tracer, reporter if settings.enable_log_requests else None)
     inference = Inference(fleet, telemetry, settings)
 
-    server = grpc.aio.server(
-        interceptors=[KeyCheck(ApiKeys(settings.api_key), telemetry.count_refusal)] if settings.api_key else [],
-        options=[
-            *rpc.SERVER_OPTIONS,
-            *rpc.silence_limits(),
-            *ROOM_FOR_BURSTS,
-            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-        ],
-    )
     status = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    InferenceService(inference).add_to(server)
-    rpc.add_reflection(server, SERVICE.full_name)
+    server = make_server(inference, status, settings)
     grpc_port = rpc.listen(server, settings.host, grpc_port, "--grpc-port", identity)
 
     runner = make_runner(inference, make_registry(fleet.models.values(), telemetry), settings, reporter)
@@ -93,11 +87,8 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
             fleet.changed.clear()
             await publish_health()
             if inference.ready and not announced:
-                announced, info = True, inference.models()[0]
-                ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
-                pool = next(each.tokenizers for each in fleet.served() if info.names[0] in each.info.model.names)
-                refuses_chats = bool(pool and pool.info and pool.info.refuses_chats)
-                reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below, refuses_chats)
+                announced = True
+                _announce_ready(inference, fleet, settings, reporter)
 
     async def drain() -> None:
         deadline = loop.time() + settings.shutdown_timeout
@@ -114,3 +105,12 @@ async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Report
     reporter.listening(grpc_port, http_port)
     liveness = check_event_loop("router", settings.hang_timeout)
     await asyncio.gather(fleet.run(), follow_peers(), http.close_idle_connections(), liveness)
+
+
+def _announce_ready(inference: Inference, fleet: Fleet, settings: RouterSettings, reporter: Reporter) -> None:
+    """The report says which kinds of prompt the first model takes, so that an example request can be printed."""
+    info = inference.models()[0]
+    ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
+    pool = fleet.find(info.names[0]).tokenizers
+    refuses_chats = bool(pool and pool.info and pool.info.refuses_chats)
+    reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below, refuses_chats)

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from aiohttp import web
+from pydantic import BaseModel
 
 from ...common.errors import RequestError
 from ...protocol.inference_pb2 import GenerateRequest
 from ..records.request import RequestRecord
 from ..requests.inference import Inference
-from .reading.declaration import Json
+from .reading.json_types import Json
 from .reading.reader import BodyReader
 from .request_ids import request_id
 from .route import Route
@@ -25,7 +26,7 @@ LOGS_ITSELF = web.RequestKey("logs_itself", bool)  # Set once a request's own te
 
 
 class Dialect(ABC):
-    error_schema: ClassVar[type]  # Describes `error_body` in /openapi.json.
+    error_schema: ClassVar[type[BaseModel]]  # Describes `error_body` in /openapi.json.
 
     def __init__(self, inference: Inference, reader: BodyReader) -> None:
         self.inference, self.reader = inference, reader

@@ -1,29 +1,27 @@
-"""The OpenAPI document, made from the table of routes and the declarations of their requests."""
+"""/openapi.json, made from the table of routes and the declarations of their bodies."""
 
 import functools
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import msgspec
 from aiohttp import web
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core.core_schema import ModelSchema
 
 from ... import __version__
 from ...common.requests.limits import RANGES
-from .reading.declaration import Declaration, Json
+from .reading.declaration import Declaration
+from .reading.json_types import Json
 from .route import Route
 from .routing import RouteTable
 from .writing.responses import json_response
 
-_SCHEMAS = "#/components/schemas/{name}"
 _JSON = "application/json"
 
 
 def openapi_route(table: RouteTable, has_key: bool) -> Route:
-    @functools.cache
-    def document() -> msgspec.Raw:
-        return msgspec.Raw(msgspec.json.encode(_describe_api(table, has_key)))
+    document = functools.cache(lambda: _describe_api(table, has_key))
 
     async def openapi(_: web.Request) -> web.Response:
         return json_response(document())
@@ -32,66 +30,80 @@ def openapi_route(table: RouteTable, has_key: bool) -> Route:
 
 
 def _describe_api(table: RouteTable, has_key: bool) -> Json:
-    kinds = [kind for route, dialect in table.entries for kind in (route.body, dialect.error_schema) if kind]
-    _, schemas = msgspec.json.schema_components(kinds, ref_template=_SCHEMAS)
-    for declaration in _descendants(Declaration):
-        if schema := schemas.get(declaration.__name__):
-            _add_limits(schema["properties"], declaration)
-    paths = {}
+    models = dict.fromkeys(each for route, dialect in table.entries for each in (route.body, dialect.error_schema))
+    references, schemas = models_json_schema(
+        [(model, "validation") for model in models if model],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=_SchemaGenerator,
+    )
+
+    def content_of(model: type[BaseModel]) -> Json:
+        return {_JSON: {"schema": references[model, "validation"]}}
+
+    paths: dict[str, Json] = {}
     for route, dialect in table.entries:
-        operation = _operation(route, dialect.error_schema)
+        operation = _operation(route, content_of(dialect.error_schema))
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content_of(route.body)}
         if has_key and route.needs_key:
             operation["security"] = [{"key": []}]
-        paths[re.sub(r":[^}]*", "", route.path)] = {route.method.lower(): operation}
+        path = re.sub(r":[^}]*", "", route.path)  # OpenAPI has {name} where aiohttp has {name:pattern}.
+        paths.setdefault(path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenyard", "version": __version__},
         "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
 
 
-def _operation(route: Route, error: type) -> Json:
-    streams = route.body and "stream" in route.body.__struct_fields__
-    content: Json = {route.media_type: {}} | ({"text/event-stream": {}} if streams else {})
+def _operation(route: Route, error_content: Json) -> Json:
+    content: Json = {route.media_type: {}}
+    if route.body and "stream" in route.body.model_fields:
+        content["text/event-stream"] = {}
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": route.summary,
         "responses": {
             "200": {"description": route.summary, "content": content},
-            "default": {"description": "An error.", "content": _json_of(error)},
+            "default": {"description": "An error.", "content": error_content},
         },
     }
-    if route.body:
-        operation["requestBody"] = {"required": True, "content": _json_of(route.body)}
     if names := re.findall(r"{(\w+)", route.path):
         operation["parameters"] = [
-            {"name": n, "in": "path", "required": True, "schema": {"type": "string"}} for n in names
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
         ]
     return operation
 
 
-def _json_of(kind: type) -> Json:
-    return {_JSON: {"schema": {"$ref": _SCHEMAS.format(name=kind.__name__)}}}
+class _SchemaGenerator(GenerateJsonSchema):
+    """Adds what pydantic does not know of: the limits that both APIs share, and the fields that are not read."""
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        described, declaration = super().model_schema(schema), schema["cls"]
+        if issubclass(declaration, Declaration):
+            properties = described["properties"]
+            for name in properties.keys() & RANGES.keys():
+                _add_range(name, properties[name])
+            for name, limit in declaration.max_entries.items():
+                properties[name]["maxItems"] = limit
+            for name, harmless in declaration.unsupported.items():
+                properties[name] = {"enum": [None, *harmless], "description": "Only these values are supported."}
+            for name in declaration.ignored:
+                properties[name] = {"description": "It changes no answer, and is ignored."}
+        return described
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
 
 
-def _add_limits(properties: Json, declaration: type[Declaration]) -> None:
-    """JSON Schema applies a bound only to values of its own type, so it can stand beside a union."""
-    for name, schema in properties.items():
-        if name in RANGES and {"type": "boolean"} not in schema.get("anyOf", ()):
-            low, high, low_is_allowed = RANGES[name]
-            schema["minimum" if low_is_allowed else "exclusiveMinimum"] = 0 if name == "max_tokens" else low
-            if high < math.inf:
-                schema["maximum"] = high
-        if name in declaration.most:
-            schema["maxItems"] = declaration.most[name]
-    for name, harmless in declaration.lacking.items():
-        properties[name] = {"enum": [None, *harmless], "description": "Not supported, but for these values."}
-    for name in declaration.ignored:
-        properties[name] = {"description": "It changes no answer, and is ignored."}
-
-
-def _descendants(kind: type[Any]) -> Iterator[type[Declaration]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
+def _add_range(name: str, schema: Json) -> None:
+    """JSON Schema applies a bound only to numbers, so it can stand beside a union with null."""
+    if {"type": "boolean"} in schema.get("anyOf", ()):  # A chat's `logprobs` is a switch.
+        return
+    low, high, low_is_allowed = RANGES[name]
+    if name == "max_tokens":  # A request that only scores its prompt may ask for no tokens.
+        low = 0
+    schema["minimum" if low_is_allowed else "exclusiveMinimum"] = low
+    if high < math.inf:
+        schema["maximum"] = high

@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-import msgspec
+from pydantic import BaseModel
 
 from ....common.errors import Failure, RequestError
-from ..reading.declaration import Json
+from ..reading.json_types import Json
 
 # From the name of a field in the gRPC messages to its name in one HTTP request, where the two differ.
 Aliases = dict[str, str]
@@ -25,14 +25,14 @@ _TYPES = {
 _IN_A_FUNCTION = re.compile(r"(tools\[\d+]|messages\[\d+]\.tool_calls\[\d+])\.(name|description|parameters|arguments)")
 
 
-class Error(msgspec.Struct):
+class Error(BaseModel):
     message: str
     type: str
     param: str | None
     code: int
 
 
-class ErrorResponse(msgspec.Struct):
+class ErrorResponse(BaseModel):
     error: Error
 
 

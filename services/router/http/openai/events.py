@@ -10,7 +10,7 @@ from ....common.errors import RequestError
 from ...records.answer import Answer
 from ...records.delta import Delta
 from ...records.request import RequestRecord
-from ..reading.declaration import Json
+from ..reading.json_types import Json
 from ..statuses import status_of
 from ..writing.lazy_json import fragments
 from ..writing.responses import write_in_turns

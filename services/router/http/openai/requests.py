@@ -8,19 +8,19 @@ import msgspec
 from ....common.errors import RequestError
 from ....common.requests.limits import MAX_CHOICES, MAX_REQUEST_ID_LENGTH, check_count, check_range
 from ....protocol import common_pb2, inference_pb2
-from ..reading.declaration import Json, read
+from ..reading.declaration import read
 from ..reading.ignored import IgnoredFields
+from ..reading.json_types import Json
 from . import declarations as declared
 from .errors import Aliases
 
 _LONGEST_TIMEOUT = 86400
+_NO_STRUCTURED_OUTPUTS = declared.StructuredOutputs()
 # The field that holds a content part's value, where it is not named like the part's type.
 _FIELD_OF_TYPE = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 # These fields are copied under the same names, to the Sampling message and to GenerateRequest itself.
 _SAMPLING_FIELDS = [
-    name
-    for name in declared.GenerationFields.__struct_fields__
-    if name in common_pb2.Sampling.DESCRIPTOR.fields_by_name
+    name for name in declared.GenerationFields.model_fields if name in common_pb2.Sampling.DESCRIPTOR.fields_by_name
 ]
 _REQUEST_FIELDS = ("model", "n", "add_special_tokens", "truncate_prompt_tokens", "priority", "cache_salt")
 
@@ -104,17 +104,15 @@ def parse_detokenize(body: Any, ignored: IgnoredFields) -> inference_pb2.Detoken
 
 def _without_large_fields(fields: F) -> F:
     """Formatting needs only the options. The rest would be held, outside the memory budget, until the answer ends."""
-    for name in fields.__struct_fields__:
+    for name in fields.model_fields_set:
         if not isinstance(getattr(fields, name), int | float | declared.StreamOptions | None):
             setattr(fields, name, None)
     return fields
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[Any]:
-    kinds = set(map(type, prompt)) if isinstance(prompt, list) else set()
-    if len(kinds) > 1:
-        raise RequestError("prompt", "it must hold only token ids, only texts, or only lists of token ids")
-    prompts = list(prompt) if kinds - {int} else [prompt]
+    is_one_prompt = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    prompts = [prompt] if is_one_prompt else list(prompt)
     check_count("prompt", prompts, MAX_CHOICES)
     for index, each in enumerate(prompts):
         if not each:
@@ -163,17 +161,22 @@ def _constraints(fields: declared.GenerationFields) -> list[tuple[str, str, Any]
             reason = "it needs the type json_schema" if form.json_schema else "it is missing"
             raise RequestError("response_format.json_schema", reason)
         if form.type != "text":
-            given.append(("response_format", form.type, form.json_schema.schema if form.json_schema else True))
-        if form.schema is not None and form.type == "json_object":
-            given[-1] = ("response_format.schema", "json_schema", form.schema)
-    newer = fields.structured_outputs
-    if newer and newer.json_object:
-        given.append(("structured_outputs.json_object", "json_object", True))
-    for name, kind in (("json", "json_schema"), ("regex", "regex"), ("choice", "choice"), ("grammar", "grammar")):
-        if newer and (value := getattr(newer, name)) is not None:
-            given.append((f"structured_outputs.{name}", kind, value))
-        if (value := getattr(fields, f"guided_{name}")) is not None:
-            given.append((f"guided_{name}", kind, value))
+            given.append(("response_format", form.type, form.json_schema.schema_ if form.json_schema else True))
+        if form.schema_ is not None and form.type == "json_object":
+            given[-1] = ("response_format.schema", "json_schema", form.schema_)
+    newer = fields.structured_outputs or _NO_STRUCTURED_OUTPUTS
+    candidates = [
+        ("structured_outputs.json_object", "json_object", newer.json_object or None),
+        ("structured_outputs.json", "json_schema", newer.json_),
+        ("guided_json", "json_schema", fields.guided_json),
+        ("structured_outputs.regex", "regex", newer.regex),
+        ("guided_regex", "regex", fields.guided_regex),
+        ("structured_outputs.choice", "choice", newer.choice),
+        ("guided_choice", "choice", fields.guided_choice),
+        ("structured_outputs.grammar", "grammar", newer.grammar),
+        ("guided_grammar", "grammar", fields.guided_grammar),
+    ]
+    given += [(alias, kind, value) for alias, kind, value in candidates if value is not None]
     return given
 
 
@@ -197,7 +200,7 @@ def _parse_conversation(
 
 
 def _parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
-    if fields.content is None and fields.role not in ("assistant", "tool"):
+    if "content" not in fields.model_fields_set and fields.role not in ("assistant", "tool"):
         raise RequestError(f"{path}.content", "it is missing")
     given = fields.content if isinstance(fields.content, list) else filter(None, [fields.content])
     parts = [_parse_part(part, f"{path}.content[{index}]") for index, part in enumerate(given)]

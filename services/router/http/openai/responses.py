@@ -13,7 +13,7 @@ from ...records.answer import Answer
 from ...records.delta import Delta, join_calls
 from ...records.logprobs import with_token_text
 from ...records.request import RequestRecord
-from ..reading.declaration import Json
+from ..reading.json_types import Json
 from ..writing.lazy_json import lazy_if_long
 from .declarations import ChatRequest, CompletionRequest, StreamOptions
 from .requests import G

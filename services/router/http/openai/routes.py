@@ -13,8 +13,8 @@ from ...records.request import RequestRecord
 from ...records.unstreamed import gather_answers
 from ...requests.inference import Inference
 from ..dialect import Dialect
-from ..reading.declaration import Json
 from ..reading.ignored import IgnoredFields
+from ..reading.json_types import Json
 from ..reading.reader import BodyReader
 from ..request_ids import request_id
 from ..route import Route

@@ -1,115 +1,85 @@
-"""Reads a JSON value into its declaration. As in vLLM, null means absent, and an unknown field is ignored."""
+"""The base class of request bodies and of the objects in them. pydantic validates their fields."""
 
 import functools
-import types
-import typing
-from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
+from pydantic import BaseModel, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 
-from ....common.errors import RequestError, brief, quoted
-from ....common.requests.limits import check_count
-from .ignored import IgnoredFields
+from ....common.errors import RequestError
+from .ignored import IgnoredFields, Skipped
+from .json_types import Json
+from .problems import MISSING, PROBLEM, Problem, first_problem
 
-Json = dict[str, Any]
 
+class Declaration(BaseModel):
+    """As in vLLM, null means absent and an unknown field is ignored."""
 
-class Declaration(msgspec.Struct, kw_only=True):
-    # Fields of OpenAI's or vLLM's that would change the answer and that we lack, each with the values at which it asks
-    # for nothing.
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    # Those that change no answer, whatever their values.
+    # The dialect's fields that would change the answer and that Tokenyard lacks. Each is refused, unless it has one of
+    # the listed values, which ask for nothing.
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    # The dialect's fields that change no answer, whatever their values.
     ignored: ClassVar[Collection[str]] = ()
-    # The few for which null is a value.
-    null_means: ClassVar[Mapping[str, Any]] = {}
-    # The most entries of some lists, checked before any of them is read.
-    most: ClassVar[Mapping[str, int]] = {}
+    # The fields for which null differs from absent. `model_fields_set` tells the two apart.
+    keeps_null: ClassVar[Collection[str]] = ()
+    # Limits on the lengths of arrays, which are checked before any entry is read.
+    max_entries: ClassVar[Mapping[str, int]] = {}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, value: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
+        if not isinstance(value, dict):
+            return validate(value)
+        fields = {name: item for name, item in value.items() if item is not None or name in cls.keeps_null}
+        if cls.max_entries:
+            cls._check_lengths(fields)
+        try:
+            declaration = validate(fields)
+        except ValidationError as failure:
+            problem = first_problem(failure, fields)
+            if problem.reason == MISSING:  # The client may have sent an unsupported field in its place.
+                cls._check_supported(fields)
+            raise problem.as_error() from None
+        if not fields.keys() <= (declared := _names_of(cls)):
+            cls._check_supported(fields)
+            names = [name for name in fields if name not in declared and name not in cls.unsupported]
+            assert info.context is not None, "only `read` passes on undeclared fields"
+            info.context.append(Skipped(cls, value, names, declared, cls.ignored))
+        return declaration
+
+    @classmethod
+    def _check_lengths(cls, fields: Json) -> None:
+        for name, limit in cls.max_entries.items():
+            if isinstance(entries := fields.get(name), list) and len(entries) > limit:
+                raise Problem(name, f"it has {len(entries)} entries, and the limit is {limit}").as_error()
+
+    @classmethod
+    def _check_supported(cls, fields: Json) -> None:
+        for name, harmless in cls.unsupported.items():
+            if name in fields and fields[name] not in harmless:
+                or_give = f" or give {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
+                raise Problem(name, f"Tokenyard does not support this; leave it out{or_give}").as_error()
 
 
 D = TypeVar("D", bound=Declaration)
 
 
-class _Field(NamedTuple):
-    kind: Any
-    required: bool
-    as_object: type[Declaration] | None  # What declares the value, if that is an object.
-    as_entries: type[Declaration] | None  # And its entries, if it is a list.
-    takes_texts: bool  # Among those entries.
-    words: tuple[str, ...]  # If it is a string, and only some will do.
-
-
-def read(declaration: type[D], value: Any, ignored: IgnoredFields, path: str = "") -> D:
-    if not isinstance(value, dict):
-        raise RequestError(path or "body", "it must be a JSON object")
-    fields, prefix, values = _fields(declaration), f"{path}." if path else "", {}
-    for key, item in value.items():
-        if item is None and (item := declaration.null_means.get(key)) is None:
-            continue
-        if key in fields:
-            if key in declaration.most and isinstance(item, list):
-                check_count(prefix + key, item, declaration.most[key])
-            values[key] = _read_field(fields[key], item, ignored, prefix + key)
-        elif key not in declaration.lacking:
-            ignored.note(declaration, prefix, key, None if key in declaration.ignored else fields)
-        elif item not in (harmless := declaration.lacking[key]):
-            other = "".join(f" or give {msgspec.json.encode(each).decode()}" for each in harmless[:1])
-            raise RequestError(prefix + key, f"Tokenyard does not support this; leave it out{other}")
+def read(declaration: type[D], body: Any, ignored: IgnoredFields) -> D:
+    """Validate a decoded JSON body, or raise a RequestError that names the field at fault."""
+    skipped: list[Skipped] = []
     try:
-        return declaration(**values)
-    except TypeError:
-        missing = next(name for name, field in fields.items() if field.required and name not in values)
-        raise RequestError(prefix + missing, "it is missing") from None
-
-
-def _read_field(field: _Field, value: Any, ignored: IgnoredFields, path: str) -> Any:
-    if field.as_object and isinstance(value, dict):
-        return read(field.as_object, value, ignored, path)
-    if field.as_entries and isinstance(value, list):
-        return [
-            entry
-            if field.takes_texts and isinstance(entry, str)
-            else read(field.as_entries, entry, ignored, f"{path}[{index}]")
-            for index, entry in enumerate(value)
-        ]
-    if field.words and isinstance(value, str) and value not in field.words:
-        raise RequestError(path, f"Tokenyard supports {', '.join(field.words)}, and not {quoted(value)}")
-    try:
-        # Like vLLM, this takes 8.0 and "8" for 8, and "true" for true.
-        return msgspec.convert(value, field.kind, strict=False)
-    except (msgspec.ValidationError, OverflowError) as error:
-        reason = brief(error).replace("Expected", "expected").replace(" | null`", "`").replace("`$", f"`{path}")
-        raise RequestError(path, reason) from None
+        return declaration.model_validate(body, context=skipped)
+    except ValidationError as failure:
+        (error,) = failure.errors(include_url=False)
+        if error["type"] != PROBLEM:
+            raise RequestError("body", "it must be a JSON object") from None
+        raise RequestError(*Problem(**error["ctx"])) from None
+    finally:
+        ignored.log_new(body, skipped)
 
 
 @functools.cache
-def _fields(declaration: type[Declaration]) -> dict[str, _Field]:
-    fields = {}
-    for field in msgspec.structs.fields(declaration):
-        kinds = list(_alternatives(field.type))
-        entries = [
-            entry
-            for kind in kinds
-            if typing.get_origin(kind) is list
-            for entry in _alternatives(typing.get_args(kind)[0])
-        ]
-        words = tuple(word for kind in kinds if typing.get_origin(kind) is Literal for word in typing.get_args(kind))
-        fields[field.name] = _Field(
-            field.type, field.required, _declared(kinds), _declared(entries), str in entries, words
-        )
-    return fields
-
-
-def _alternatives(kind: Any) -> Iterator[Any]:
-    origin = typing.get_origin(kind)
-    if origin is Annotated:
-        yield from _alternatives(typing.get_args(kind)[0])
-    elif origin in (typing.Union, types.UnionType):
-        for each in typing.get_args(kind):
-            yield from _alternatives(each)
-    else:
-        yield kind
-
-
-def _declared(kinds: list[Any]) -> type[Declaration] | None:
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Declaration)), None)
+def _names_of(declaration: type[Declaration]) -> frozenset[str]:
+    """The names of its fields in JSON."""
+    return frozenset(field.alias or name for name, field in declaration.model_fields.items())

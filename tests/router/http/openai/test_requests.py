@@ -124,11 +124,11 @@ def test_null_means_absent_and_harmless_values_are_accepted(tiny_server):
 def test_every_optional_field_may_be_null_and_a_field_that_we_lack_is_refused_by_name(tiny_server, path, declaration):
     base = {"seed": 1, "max_tokens": 2} | ({"messages": [HI]} if path == CHAT else {"prompt": "hi"})
     plain = tiny_server.call(path, base)[1]["choices"]
-    nulls = dict.fromkeys([*declaration.__struct_fields__, *declaration.lacking])
-    harmless = {name: values[0] for name, values in declaration.lacking.items() if values}
+    nulls = dict.fromkeys([*declaration.model_fields, *declaration.unsupported])
+    harmless = {name: values[0] for name, values in declaration.unsupported.items() if values}
     for fields in (nulls, harmless):
         assert tiny_server.call(path, fields | base)[1]["choices"] == plain
-    for name in declaration.lacking:
+    for name in declaration.unsupported:
         assert tiny_server.call(path, base | {name: "x"})[1]["error"]["message"].startswith(
             f"{name}: Tokenyard does not support this"
         )
