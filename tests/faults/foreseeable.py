@@ -122,7 +122,7 @@ FAULTS = {
     "a flag that we lack": Fault("--kv-cache-dtype 'fp8' is not supported", flags="--kv-cache-dtype fp8"),
     "a broken --config": Fault("(?s)not valid YAML.*line 2", write("a.yaml", "seed: 1\n\tport: 2"), "--config a.yaml"),
     "no torch for ranks": Fault("(?s)package torch is missing.*pip install torch", without("torch"), "-tp 2", HIDING),
-    "no YAML reader": Fault("pip install pyyaml", without("yaml"), "--config a.yaml", HIDING),
+    "no YAML reader": Fault("pip install ruamel.yaml", without("ruamel"), "--config a.yaml", HIDING),
     "no GPU": Fault("cannot use --device cuda", flags="--device cuda"),
     "another machine's address": Fault("cannot listen on 192.0.2.1", flags="--host 192.0.2.1"),
     "no certificate": Fault("absent.pem", flags="--ssl-certfile absent.pem"),
