@@ -49,8 +49,7 @@ def read_arguments(path: str, actions: Mapping[str, argparse.Action]) -> list[st
         fix = "take it out, or set PYTHONUTF8=1"
     except (YAMLError, UnicodeDecodeError) as error:
         because, fix = f"it is not UTF-8 text: {brief(error)}", "save it as UTF-8"
-    # ruamel.yaml refuses an unknown %YAML version with an assertion.
-    except (ValueError, TypeError, RecursionError, AssertionError) as error:
+    except Exception as error:  # Beside our own ValueErrors, ruamel.yaml raises many kinds for a bad tag or escape.
         because, fix = brief(error), "write a line such as `max-model-len: 4096` for each flag"
     raise Diagnosis(f"cannot read --config {path}", where="reading the command line", because=because, fix=fix)
 

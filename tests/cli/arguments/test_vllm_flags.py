@@ -25,7 +25,7 @@ from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.tokenizer.loading.given_template import read_template
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SAVED_AS = {
     "plain": str.encode,
     "with a mark": lambda text: text.encode("utf-8-sig"),
@@ -165,6 +165,7 @@ def test_a_config_file_is_its_command_line_and_the_command_line_wins(tmp_path, s
         ("a: &a [1]\nb: *a", "aliases are not read"),
         ('host: "\\ud800"', "a value holds '\\ud800'"),
         ("%YAML 1.9\n---\nport: 1", "cannot read --config"),
+        ("hf-overrides: {a: !!float }", "cannot read --config"),
         ("port: many", "a port is a number"),
     ],
 )

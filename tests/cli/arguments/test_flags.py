@@ -12,7 +12,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.settings.worker import WorkerSettings
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def worker(*arguments):
