@@ -1,4 +1,4 @@
-"""`chat`, `complete` and `bench`, through both doors."""
+"""`chat`, `complete` and `bench`, over HTTP and gRPC."""
 
 import json
 import os

@@ -14,7 +14,6 @@ import pytest
 
 from tests.support.programs import need
 from tests.support.servers import has_ended, only_diagnosis, wait_for
-from tokenyard.supervision.children.backoff import Backoff
 
 
 def test_the_request_that_it_prints_works_when_pasted(smol_server):
@@ -109,13 +108,6 @@ def test_a_service_that_dies_or_hangs_is_named_and_started_again_and_no_answer_i
         process.expect(rf"(?s)(The {name} is ready again.*?){{{restarts + 1}}}")
     assert front.stream(**request).whole() == plain
     process.expect(r"(?s)the worker ended unexpectedly.*signal 9.*again in 0.5 s.*the worker hangs.*again in 1 s")
-
-
-def test_restarts_back_off_and_end_when_the_service_cannot_start():
-    backoff = Backoff()
-    assert [backoff.next_delay(1) for _ in range(8)] == [0.5, 1, 2, 4, 8, 16, 30, 30]
-    assert backoff.next_delay(3600) == 0.5
-    assert [backoff.next_delay(None) for _ in range(5)] == [1, 2, 4, 8, None]
 
 
 def test_sigterm_waits_for_answers_and_ctrl_c_then_does_not(processes, long_model):

@@ -98,6 +98,8 @@ def install():
     hang_detector._START_FACTOR = roster._PROBE_FACTOR = 2
     if folder := os.environ.get("RIG_CGROUPS"):
         postmortem.CGROUPS = Path(folder)
+    if "RIG_NO_FORK" in os.environ:
+        importlib.import_module("tokenyard.worker.launch.fork_client").CAN_FORK = False
     if "NCCL_DOUBLE_FAULTS" in os.environ:
         _emulate_gpus()
     if fault := os.environ.get("RIG_FAULT"):

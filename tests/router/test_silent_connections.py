@@ -14,7 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.servers import PATIENCE, Processes, free_port, read_response, wait_for
 from tokenyard.protocol import inference_pb2
 
-_HASTY = "from tokenyard.common import rpc; rpc.MAX_SILENCE_SECONDS = 2; from tokenyard.cli.main import main; main()"
+_HASTY = (
+    "from tokenyard.common.net import rpc; rpc.MAX_SILENCE_SECONDS = 2; from tokenyard.cli.main import main; main()"
+)
 HASTY = (sys.executable, "-P", "-c", _HASTY)
 HTTP_OPENINGS = [b"", b"GET /health HTTP/1.1\r\nHost: a\r\nX-", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"]
 PREFACE, SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0\0\0\4\0\0\0\0\0"

@@ -1,4 +1,4 @@
-"""How a parent tells slow from dead, and what it keeps of its children's output."""
+"""A parent and its children: the time limits for hangs, the load permit, restarts and the log file."""
 
 import os
 import queue
@@ -13,6 +13,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle.heartbeat import HEARTBEAT_SECONDS, IDLE, WAITING, WORKING
 from tokenyard.protocol.report_pb2 import Heartbeat
 from tokenyard.supervision.children import postmortem
+from tokenyard.supervision.children.backoff import Backoff
 from tokenyard.supervision.children.child import Child
 from tokenyard.supervision.children.launching import spawn
 from tokenyard.supervision.children.monitor import ProcessMonitor, Usage
@@ -78,6 +79,13 @@ def test_a_child_loads_only_once_it_is_permitted_and_its_wait_is_no_hang(tiny):
         child.dismiss()
         child.await_end()
     assert child.status == 0
+
+
+def test_restarts_back_off_and_end_when_the_service_cannot_start():
+    backoff = Backoff()
+    assert [backoff.next_delay(1) for _ in range(8)] == [0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert backoff.next_delay(3600) == 0.5
+    assert [backoff.next_delay(None) for _ in range(5)] == [1, 2, 4, 8, None]
 
 
 def fault():

@@ -31,7 +31,7 @@ def ask(server, prompts, together):
         return server.grpc.Generate(GenerateRequest(token_ids=prompt, sampling=sampling))
 
     def read(stream):
-        entries = [entry for piece in stream for entry in piece.logprobs]
+        entries = [entry for delta in stream for entry in delta.logprobs]
         logprobs = [
             Logprobs(e.chosen.logprob, [t.token_id for t in e.top], [t.logprob for t in e.top]) for e in entries
         ]

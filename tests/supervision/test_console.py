@@ -21,7 +21,7 @@ from tests.support.servers import PATIENCE, Front, free_port, only_diagnosis, wa
 ASK = {"prompt": [1, 2, 3], "max_tokens": 2}
 FLOOD = """
 import sys
-from tokenyard.cli.display import open_display
+from tokenyard.supervision.console.display import open_display
 display = open_display("json", "info", "test")
 for count in sys.stdin:
     for number in range(int(count)):
@@ -97,7 +97,7 @@ def test_services_that_run_alone_do_too(processes, tiny, unwritable):
     assert [service.wait() for service in services] == [0, 0, 0]
 
 
-def test_native_code_does_not_wait_for_the_pipe_either(processes, unwritable, tmp_path):
+def test_compiled_code_does_not_wait_for_the_pipe_either(processes, unwritable, tmp_path):
     """gRPC writes a line for each bad handshake, before it hangs up."""
     trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
     port, fd = free_port(), unwritable("nobody reads")

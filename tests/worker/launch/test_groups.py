@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.faults import screen
+from tests.faults import rig, screen
 from tests.faults.rig import ranks_of
 from tests.support.checkpoints import edit_json
 from tests.support.programs import absent, need
@@ -38,6 +38,16 @@ def test_serve_names_a_rank_that_crashes_and_starts_the_group_again(processes, t
     ranks[1].send_signal(signal.SIGSEGV)
     server.process.expect(r"error: rank 1 ended unexpectedly\n  where: serving\n  because: it got signal 11 \(Segm")
     assert all(map(has_ended, ranks.values())) and server.complete(**REQUEST)["choices"] == expected
+
+
+def test_ranks_that_cannot_be_forked_are_spawned_and_get_their_settings_privately(processes, tiny, tiny_server):
+    server = processes.serve(tiny, "-pp", "2", "--skip-tokenizer-init", env=rig.environment(RIG_NO_FORK=1))
+    ranks = server.process.children()["worker"].children()
+    assert [each.cmdline()[3:-1] for each in ranks] == [["tokenyard.worker.launch.rank"]] * 2
+    ours, plain = (each.complete(**REQUEST)["choices"][0] for each in (server, tiny_server))
+    assert ours["token_ids"] == plain["token_ids"]
+    server.process.popen.terminate()
+    assert server.process.wait() == 0 and all(map(has_ended, ranks))
 
 
 def test_no_process_outlives_a_worker_that_is_killed_even_if_all_are_frozen(processes, tiny):
