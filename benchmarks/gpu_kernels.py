@@ -14,10 +14,13 @@ from tokenyard.worker.backends.cuda.ops import KernelOps
 from tokenyard.worker.backends.cuda.programs import Tile
 from tokenyard.worker.backends.cuda.runner import CudaRunner
 from tokenyard.worker.backends.dtypes import BFLOAT16
-from tokenyard.worker.backends.interface import Attention, StepLimits
+from tokenyard.worker.backends.interface import StepLimits
+from tokenyard.worker.backends.ops import AttentionParams
+from tokenyard.worker.backends.reference.cache import TorchCache
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.engine.block_pool import BLOCK_SIZE
-from tokenyard.worker.engine.step import Run, Step
+from tokenyard.worker.cache.manager import NewBlocks
+from tokenyard.worker.cache.spec import BLOCK_SIZE
+from tokenyard.worker.engine.step import Step
 
 from .gpu_shapes import Scale
 
@@ -38,7 +41,7 @@ def time_kernels(gpu: Gpu, config: dict[str, Any], scale: Scale) -> Figures:
         "gate_up": (2 * mlp, hidden),
         "down": (hidden, mlp),
     }
-    layer = Attention(tuple(range(0, heads + 1, heads // kv_heads)), head_size, head_size, None)
+    layer = AttentionParams(tuple(range(0, heads + 1, heads // kv_heads)), head_size, head_size, None)
     workloads = {"decode": (scale.decodes, 1), "decode alone": (1, 1), "prefill": (1, scale.context)}
     return {
         "card": gpu.name,
@@ -75,11 +78,13 @@ def _linear(gpu: Gpu, kernels: KernelOps, name: str, shape: tuple[int, int], sca
     return figures
 
 
-def _attention(gpu: Gpu, kernels: KernelOps, layer: Attention, sequences: int, count: int, scale: Scale) -> Figures:
+def _attention(
+    gpu: Gpu, kernels: KernelOps, layer: AttentionParams, sequences: int, count: int, scale: Scale
+) -> Figures:
     """Ours reads scattered blocks, and torch's gets contiguous keys. One long sequence fits in the L2 cache."""
     context, size, slots = scale.context, layer.head_size, list(range(sequences))
     blocks = torch.randperm(sequences * context // BLOCK_SIZE, device="cpu").view(sequences, -1).tolist()
-    runs = [Run(slot, 0, blocks[slot]) for slot in slots]
+    runs = [NewBlocks(slot, 0, blocks[slot]) for slot in slots]
     step = Step([], [], runs, slots, [context - count] * sequences, [count] * sequences, [0] * sequences)
     limits = StepLimits(sequences, sequences * count, SlotLayout(1, context + 1))
     batch: Any = CudaRunner(gpu, lambda batch: batch.slots, lambda logits, _: logits, limits, False).feed(step)[1]
@@ -88,7 +93,7 @@ def _attention(gpu: Gpu, kernels: KernelOps, layer: Attention, sequences: int, c
     queries = _random(gpu, sequences, layer.heads, count, size)
     keys, values = _random(gpu, 2, sequences, layer.kv_heads, context, size)
     works = [
-        lambda: kernels.attend(qkv, layer, cache, batch),
+        lambda: kernels.attend(qkv, layer, TorchCache(cache), batch),
         lambda: scaled_dot_product_attention(queries, keys, values, is_causal=count > 1, enable_gqa=True),
     ]
     ours, theirs = gpu.seconds(works, _REPEATS)

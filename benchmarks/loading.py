@@ -22,7 +22,7 @@ import numpy as np
 from tests.support.engines import load
 from tests.support.s3 import BUCKET, Store, aws_environment, seaweedfs
 from tests.support.servers import SMOL, free_port
-from tokenyard.worker import native
+from tokenyard.worker.models import builtin
 
 from .downloads import download
 
@@ -63,7 +63,7 @@ def _plain_seconds(files: list[Path], read_range: ReadRange) -> float:
 
 
 def _loading_seconds(model: str) -> float:
-    seconds, read_weights = [], native.read_weights
+    seconds, read_weights = [], builtin.read_weights
 
     def timed(*arguments: Any, **options: Any) -> Any:
         start = time.perf_counter()
@@ -71,7 +71,7 @@ def _loading_seconds(model: str) -> float:
         seconds.append(time.perf_counter() - start)
         return digests
 
-    with mock.patch.object(native, "read_weights", timed):
+    with mock.patch.object(builtin, "read_weights", timed):
         load(model, max_model_len=128)
     return sum(seconds)
 

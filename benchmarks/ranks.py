@@ -14,8 +14,8 @@ from typing import Any
 
 from tests.support.engines import load, make_sequence, run
 from tests.support.ranks import run_group
-from tokenyard.worker import native
 from tokenyard.worker.backends.cpu.recording import Program
+from tokenyard.worker.models import builtin
 
 from .downloads import download
 
@@ -33,7 +33,7 @@ _STREAMS, _PROMPT, _ANSWER = 16, 128, 64
 def _instrument(rank: int) -> None:
     """Have a rank note its peak memory while it loads, and when it computes."""
     notes = (Path(os.environ["NOTES"]) / str(rank)).open("w", buffering=1)
-    allocate, read, compute = native.allocate_weights, native.read_weights, Program.run
+    allocate, read, compute = builtin.allocate_weights, builtin.read_weights, Program.run
     before = []
 
     def noted_allocate(*arguments: Any) -> Any:
@@ -51,7 +51,7 @@ def _instrument(rank: int) -> None:
         compute(program)
         print(start, time.monotonic(), file=notes)
 
-    native.allocate_weights, native.read_weights, Program.run = noted_allocate, noted_read, noted_compute
+    builtin.allocate_weights, builtin.read_weights, Program.run = noted_allocate, noted_read, noted_compute
 
 
 def _memory(field: str) -> int:

@@ -46,7 +46,7 @@ class _Result(NamedTuple):
     tokens: int
     plain_seconds: float
     seconds: float
-    guessed: int
+    drafted: int
     right: int
 
     @property
@@ -54,7 +54,7 @@ class _Result(NamedTuple):
         return self.plain_seconds / self.seconds
 
     def row(self, what: str, target: float | None = None) -> Row:
-        ours = f"{self.tokens / self.seconds:.0f} tokens/s, {self.right} of {self.guessed} guesses right"
+        ours = f"{self.tokens / self.seconds:.0f} tokens/s, {self.right} of {self.drafted} draft tokens accepted"
         verdict = at_least(self.speed, target) if target else (f"{self.speed:.2f}×", "none", "")
         return Row(what, ours, f"plain: {self.tokens / self.plain_seconds:.0f} tokens/s", "", *verdict)
 
@@ -86,8 +86,8 @@ class _Race:
     def _answer(self, prompts: list[str], most: int, temperature: float) -> int:
         self._engines.reverse()
         self._engines[0].speculator, self._engines[1].speculator = None, self._speculator
-        plain, guessing = ([self._sequence(*each, most, temperature) for each in enumerate(prompts)] for _ in range(2))
-        lanes = list(zip(self._engines, self._watches, (plain, guessing), strict=True))
+        plain, drafting = ([self._sequence(*each, most, temperature) for each in enumerate(prompts)] for _ in range(2))
+        lanes = list(zip(self._engines, self._watches, (plain, drafting), strict=True))
         for engine, _, sequences in lanes:
             for sequence in sequences:
                 engine.scheduler.add(sequence)
@@ -96,7 +96,7 @@ class _Race:
                 with watch:
                     while any(not s.finished and len(s.tokens) - s.prompt_length < goal for s in sequences):
                         engine.step()
-        if [each.tokens for each in plain] != [each.tokens for each in guessing]:
+        if [each.tokens for each in plain] != [each.tokens for each in drafting]:
             raise SystemExit(f"speculation changed an answer to {prompts!r}")
         answers = [each.tokens[each.prompt_length :] for each in plain]
         if self._show:

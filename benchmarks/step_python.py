@@ -17,7 +17,8 @@ from tokenyard.common.net.tracing import Tracer
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
 from tokenyard.worker.backends.slot_table import SlotLayout
 from tokenyard.worker.backends.step_arrays import TOKEN, flatten_step, read_results
-from tokenyard.worker.engine.block_pool import BLOCK_SIZE
+from tokenyard.worker.cache.manager import CacheManager
+from tokenyard.worker.cache.spec import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.step import Masks, Runner, Step, StepResult
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     options, rng = parser.parse_args(), random.Random(0)
     count, outbox = options.sequences, _Outbox()
-    engine = Engine(Scheduler(count * _CONTEXT // BLOCK_SIZE, count, 512 * count), _IdleDevice(count))
+    engine = Engine(Scheduler(CacheManager(count * _CONTEXT // BLOCK_SIZE), count, 512 * count), _IdleDevice(count))
     info = WorkerInfo(model={"vocab_size": _VOCABULARY, "max_model_len": _CONTEXT})
     hub, batch = StreamHub(Tracer("worker", None)), RequestBatch()
     for index in range(count):

@@ -121,14 +121,16 @@ class RankStep(_message.Message):
         sampling: _common_pb2.Sampling
         def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ...) -> None: ...
     class Run(_message.Message):
-        __slots__ = ("slot", "start", "values")
+        __slots__ = ("slot", "start", "values", "group")
         SLOT_FIELD_NUMBER: _ClassVar[int]
         START_FIELD_NUMBER: _ClassVar[int]
         VALUES_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
         slot: int
         start: int
         values: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, slot: _Optional[int] = ..., start: _Optional[int] = ..., values: _Optional[_Iterable[int]] = ...) -> None: ...
+        group: int
+        def __init__(self, slot: _Optional[int] = ..., start: _Optional[int] = ..., values: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ...) -> None: ...
     class Features(_message.Message):
         __slots__ = ("row", "count", "width")
         ROW_FIELD_NUMBER: _ClassVar[int]

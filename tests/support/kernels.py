@@ -9,12 +9,15 @@ from tests.support.engines import SILENT
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.units import ceil_div
 from tokenyard.protocol.common_pb2 import Sampling
-from tokenyard.worker.backends.composite import Composite, PieceForm, Router
+from tokenyard.worker.backends.composite import Composite, Router, SubmatrixForm
 from tokenyard.worker.backends.cuda.backend import CudaBackend
 from tokenyard.worker.backends.cuda.runner import CudaRunner
-from tokenyard.worker.backends.interface import Attention, Backend, CacheShape, StepLimits
+from tokenyard.worker.backends.interface import Backend, StepLimits
+from tokenyard.worker.backends.ops import AttentionParams
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.engine.step import Admission, Run, Step
+from tokenyard.worker.cache.manager import NewBlocks
+from tokenyard.worker.cache.spec import CacheSpec
+from tokenyard.worker.engine.step import Admission, NewTokens, Step
 
 
 class Bench:
@@ -40,8 +43,8 @@ class Bench:
         step = Step([], [], [], *map(list, zip(*runs, strict=True)), [1] * len(runs))
         for slot, length in lengths.items():
             step.admissions.append(Admission(slot, length, vocab_size, Sampling()))
-            step.new_tokens.append(Run(slot, 0, random.Random(slot).choices(range(vocab_size), k=length)))
-            step.new_blocks.append(Run(slot, 0, [blocks.pop() for _ in range(ceil_div(length, 16))]))
+            step.new_tokens.append(NewTokens(slot, 0, random.Random(slot).choices(range(vocab_size), k=length)))
+            step.new_blocks.append(NewBlocks(slot, 0, [blocks.pop() for _ in range(ceil_div(length, 16))]))
         layout = SlotLayout(vocab_size, max(lengths.values()) + 1)
         limits = StepLimits(max(lengths) + 1, sum(step.counts), layout)
         return CudaRunner(self.gpu, lambda batch: None, None, limits, graphs=False).feed(step)[1]
@@ -54,27 +57,27 @@ class Bench:
         angles = self.floats(positions, rotary_size // 2)
         q_norm, k_norm = (self.floats(head_size), self.floats(head_size)) if norms else (None, None)
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return Attention(head_starts, head_size, rotary_size, table, window, q_norm, k_norm, 1e-5)
+        return AttentionParams(head_starts, head_size, rotary_size, table, window, q_norm, k_norm, 1e-5)
 
     def cache(self, attention, lengths):
         """Random keys and values where the sequences have them, and NaN in the rest of their blocks."""
-        (cache,) = self.ours.new_cache(CacheShape(1, attention.kv_heads, attention.head_size), self.blocks(lengths))
-        cache.copy_(self.random(*cache.shape))
+        (cache,) = self.ours.new_cache([CacheSpec(attention.kv_heads, attention.head_size)], self.blocks(lengths))
+        cache.pages.copy_(self.random(*cache.pages.shape))
         batch = self.batch([(slot, 0, 1) for slot in lengths], lengths)
         for slot, length in lengths.items():
             if length % 16:
-                cache[int(batch.table[slot, batch.layout.blocks + length // 16]), :, :, length % 16 :] = np.nan
+                cache.pages[int(batch.table[slot, batch.layout.blocks + length // 16]), :, :, length % 16 :] = np.nan
         return cache
 
     def composite(self, packing, rows, inputs, gated=False, experts=(), to_float=False):
-        return self.join([PieceForm(rows, inputs, 0, gated, packing, tuple(experts))], rows, gated, to_float)
+        return self.join([SubmatrixForm(rows, inputs, 0, gated, packing, tuple(experts))], rows, gated, to_float)
 
     def join(self, forms, rows, gated=False, to_float=False):
         """With its own scales for every row, unlike a dummy model's."""
-        pieces = tuple((form, self.ours.new_piece(form)) for form in forms)
-        for seed, (form, piece) in enumerate(pieces):
-            Backend.write_random_piece(self.ours, piece, form, seed)
-        return Composite(pieces, rows, gated, to_float)
+        submatrices = tuple((form, self.ours.new_submatrix(form)) for form in forms)
+        for seed, (form, submatrix) in enumerate(submatrices):
+            Backend.write_random_submatrix(self.ours, submatrix, form, seed)
+        return Composite(submatrices, rows, gated, to_float)
 
     def routes(self, tokens, experts, chosen, held=None):
         router = Router(experts, chosen, False, True, held or range(experts))

@@ -14,8 +14,8 @@ PROGRAM = (sys.executable, "-P", __file__)
 
 
 def rig_worker():
+    from tokenyard.worker.backends.cpu.eager import CpuEagerRunner
     from tokenyard.worker.engine.engine import Engine
-    from tokenyard.worker.vision.ops import Ops
 
     step, progress, extra = Engine.step, Engine.progress.fget, [0]
 
@@ -32,12 +32,12 @@ def rig_worker():
             extra[0] += 1
         return outputs
 
-    def hung_download(ops, rows):
+    def hung_download(runner, rows):
         while True:
             time.sleep(1)
 
     if os.environ.get("HUNG_TOWER"):
-        Ops.download = hung_download
+        CpuEagerRunner.download = hung_download
     Engine.step, Engine.progress = rigged_step, property(lambda engine: progress(engine) + extra[0])
 
 

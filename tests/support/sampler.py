@@ -9,7 +9,7 @@ from tokenyard.worker.backends import choose_backend
 from tokenyard.worker.backends.dtypes import FLOAT32, RawArray
 from tokenyard.worker.backends.interface import StepLimits
 from tokenyard.worker.backends.slot_table import SlotLayout
-from tokenyard.worker.engine.step import Admission, Run, Step
+from tokenyard.worker.engine.step import Admission, NewTokens, Step
 
 BATCH = 64
 
@@ -49,7 +49,7 @@ class Sampler:
             group = [Sampling(**each) for each in samplings[first : first + BATCH]]
             slots, ones = list(range(len(group))), [1] * len(group)
             admissions = [Admission(i, len(prompt), vocab_size or self.vocab_size, group[i]) for i in slots]
-            runs = [Run(slot, 0, tokens) for slot in slots]
+            runs = [NewTokens(slot, 0, tokens) for slot in slots]
             step = Step(admissions, runs, [], slots, [len(tokens) - 1] * len(group), ones, ones)
             result = self._runner.launch(step)()
             results += [(result.tokens[i], result.logprobs(i, group[i].logprobs)) for i in slots]

@@ -7,8 +7,8 @@ from tokenyard.common.settings.speculation import SpeculationOptions
 NGRAM = {"speculative_config": SpeculationOptions(method="ngram", prompt_lookup_min=1)}
 
 
-def with_free_guesses(model):
-    """By its clock every step takes as long, so it guesses whenever it can."""
+def with_free_drafts(model):
+    """By its clock every step takes as long, so it drafts whenever it can."""
     engine = model.engine
     engine.speculator.clock = lambda: engine._steps
     return model
@@ -23,12 +23,12 @@ def every_way(model):
     return [*one_by_one(model), *run(model, [*sequences(model), looping(model)]), *run(model, [looping(model)])]
 
 
-def every_way_guessing(model):
-    return every_way(with_free_guesses(model)), model.engine.speculator.counts
+def every_way_drafting(model):
+    return every_way(with_free_drafts(model)), model.engine.speculator.counts
 
 
 def both_ways(model):
     """The plain answers first, from the same ranks."""
     speculator, model.engine.speculator = model.engine.speculator, None
     plain, model.engine.speculator = every_way(model), speculator
-    return plain, every_way_guessing(model)
+    return plain, every_way_drafting(model)

@@ -19,7 +19,7 @@ _SIZES = {"weights": "weight_bytes", "KV cache": "kv_cache_bytes", "other": "oth
 def print_report(
     model: str, found: "Findings", parallel: ParallelSettings, problems: Problems, notices: list[str], as_json: bool
 ) -> None:
-    said = (*notices, found.described and found.described.notice, found.forecast and found.forecast.notice)
+    said = (*notices, found.described and found.described.notice, found.estimate and found.estimate.notice)
     _print(_plan(model, found, parallel), problems, [each for each in said if each], as_json)
 
 
@@ -46,8 +46,8 @@ def _print(plan: Json | None, problems: Problems, notices: Sequence[str], as_jso
 
 
 def _plan(model: str, found: "Findings", parallel: ParallelSettings) -> Json | None:
-    described, blueprint, hardware, forecast = found.described, found.blueprint, found.hardware, found.forecast
-    if not (described and blueprint and hardware and forecast):
+    described, load_plan, hardware, estimate = found.described, found.load_plan, found.hardware, found.estimate
+    if not (described and load_plan and hardware and estimate):
         return None
     ranks = [
         {
@@ -60,21 +60,21 @@ def _plan(model: str, found: "Findings", parallel: ParallelSettings) -> Json | N
             "total_bytes": each.weight_bytes + each.cache_bytes + each.other_bytes,
             "available_bytes": each.memory.available,
         }
-        for rank, each in enumerate(forecast.ranks)
+        for rank, each in enumerate(estimate.ranks)
     ]
     return {
         "model": model,
         "architecture": described.model.name,
-        "weight_types": blueprint.types,
+        "weight_types": load_plan.types,
         "device": "gpu" if hardware.on_gpu else "cpu",
         "hardware": hardware.label,
         "tensor_parallel_size": parallel.tensor_parallel_size,
         "pipeline_parallel_size": parallel.pipeline_parallel_size,
         "data_parallel_size": parallel.data_parallel_size,
         "ranks": ranks,
-        "max_model_len": forecast.length,
-        "kv_cache_tokens": forecast.cache_tokens,
-        "full_length_sequences": min(described.settings.max_num_seqs, forecast.cache_tokens // forecast.length),
+        "max_model_len": estimate.length,
+        "kv_cache_tokens": estimate.cache_tokens,
+        "full_length_sequences": min(described.settings.max_num_seqs, estimate.cache_tokens // estimate.length),
         "max_num_seqs": described.settings.max_num_seqs,
     }
 

@@ -41,8 +41,8 @@ class SpeculationOptions:
         return json.dumps({key: getattr(self, key) for key in _KEYS} | dict.fromkeys(self.other_keys, True))
 
     @property
-    def guesses(self) -> int:
-        """The most draft tokens for one sequence in one step."""
+    def draft_tokens(self) -> int:
+        """The most for one sequence in one step."""
         return self.num_speculative_tokens or (4 if self.model else 8)
 
     @property

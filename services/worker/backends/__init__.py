@@ -1,7 +1,7 @@
 """Back ends, and the choice between them. Each is imported only when it is chosen."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...common.errors import Diagnosis
@@ -9,11 +9,12 @@ from ...common.host import usable_cores
 from ...common.lifecycle.reporter import Reporter
 from ...common.packages import need
 from ...common.settings.worker import WorkerSettings
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.spec import CacheSpec
+from .cache_layout import block_elements
 from .cpu import native
 from .cuda import driver
 from .dtypes import DType
-from .interface import Backend, CacheShape
+from .interface import Backend
 
 MakeBackend = Callable[[DType], Backend]
 _MAX_THREADS = 1024
@@ -62,13 +63,13 @@ def check_cpu_backend(settings: WorkerSettings) -> tuple[str, Path] | None:
     return None
 
 
-def block_sizer(settings: WorkerSettings, dtype: DType, on_gpu: bool) -> Callable[[CacheShape], int]:
+def block_sizer(settings: WorkerSettings, dtype: DType, on_gpu: bool) -> Callable[[Sequence[CacheSpec]], int]:
     """`Backend.block_bytes` of the back end that would be chosen, without importing torch."""
     if not on_gpu and (kernels := check_cpu_backend(settings)):
         from .cpu.backend import CpuBackend
 
         return CpuBackend(dtype, *kernels, threads=1).block_bytes
-    return lambda shape: shape.layers * 2 * shape.kv_heads * BLOCK_SIZE * shape.head_size * dtype.size
+    return lambda specs: block_elements(specs) * dtype.size
 
 
 def look_for_wanted_gpu(settings: WorkerSettings) -> driver.Found:

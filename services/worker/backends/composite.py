@@ -44,7 +44,7 @@ def scale_words(scales: NDArray[np.float32], zeros: NDArray[np.uint8] | int) -> 
     return (rounded | zeros).astype(np.uint32).view(np.int32)
 
 
-class PieceForm(NamedTuple):
+class SubmatrixForm(NamedTuple):
     """Rows that one kernel multiplies. With experts, it has that many rows for each."""
 
     rows: int
@@ -76,7 +76,7 @@ class PieceForm(NamedTuple):
         return places
 
 
-def random_rows(form: PieceForm, count: int, rng: np.random.Generator) -> RawArray | PackedRows:
+def random_rows(form: SubmatrixForm, count: int, rng: np.random.Generator) -> RawArray | PackedRows:
     """So that a product is about as large as its input."""
     if (packing := form.packing) is None:
         values = rng.standard_normal((count, form.inputs), np.float32) / np.float32(form.inputs**0.5)
@@ -93,21 +93,21 @@ def random_rows(form: PieceForm, count: int, rng: np.random.Generator) -> RawArr
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """Its pieces come in the order of their columns. The second of each pair is the back end's own."""
+    """Its submatrices come in the order of their columns. The second of each pair is the back end's own."""
 
-    pieces: tuple[tuple[PieceForm, Any], ...]
+    submatrices: tuple[tuple[SubmatrixForm, Any], ...]
     rows: int
     gated: bool = False
     to_float: bool = False  # Its products stay float32.
 
     @property
     def gates_later(self) -> bool:
-        return self.gated and not self.pieces[0][0].gated
+        return self.gated and not self.submatrices[0][0].gated
 
     @property
     def width(self) -> int:
-        """Of what its pieces write."""
-        return self.rows // 2 if self.pieces[0][0].gated else self.rows
+        """Of what its submatrices write."""
+        return self.rows // 2 if self.submatrices[0][0].gated else self.rows
 
 
 class Router(NamedTuple):

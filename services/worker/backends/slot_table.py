@@ -1,12 +1,12 @@
 """The table that holds each running sequence on the device: a row of int32 words for each slot.
 
-A row has the sequence's sampling settings, its blocks and its tokens. The sampler appends to the tokens itself, and
-the next step reads them from there, so a step can be launched before the host has seen the last one's result.
-The kernels' `slot_table.h` mirrors the fixed columns.
+A row has the sequence's sampling settings, a block table for each group of layers, and its tokens. The sampler appends
+to the tokens itself, and the next step reads them from there, so a step can be launched before the host has seen the
+last one's result. The kernels' `slot_table.h` mirrors the fixed columns.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from ...common.requests.limits import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.spec import BLOCK_SIZE
 from ..engine.step import Admission, Step
-from ..guidance.guide import mask_of
 from .step_arrays import TOP_IDS
 
 Words: TypeAlias = Sequence[int] | NDArray[np.int32]
@@ -50,6 +49,13 @@ BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIASES
 MASK = BIAS_VALUES + MAX_LOGIT_BIASES  # A bit for each token, set where it may be chosen.
 
 
+def mask_of(tokens: Iterable[int], vocab_size: int) -> NDArray[np.int32]:
+    ids, words = np.fromiter(tokens, np.uint32), np.zeros(ceil_div(vocab_size, 32), np.uint32)
+    ids = ids[ids < vocab_size]
+    np.bitwise_or.at(words, ids // 32, np.uint32(1) << ids % 32)
+    return words.view(np.int32)
+
+
 def read_settings(row: NDArray[np.int32]) -> SlotSettings:
     return SlotSettings(*_SETTINGS.unpack_from(row[:BIAS_IDS].tobytes()))
 
@@ -61,6 +67,7 @@ class SlotLayout:
     vocab_size: int
     max_model_len: int
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
+    cache_groups: int = 1
 
     @cached_property
     def blocks(self) -> int:
@@ -68,7 +75,11 @@ class SlotLayout:
 
     @cached_property
     def tokens(self) -> int:
-        return self.blocks + ceil_div(self.max_model_len, BLOCK_SIZE)
+        return self.blocks_of(self.cache_groups)
+
+    def blocks_of(self, group: int) -> int:
+        """The first column of that group's block table."""
+        return self.blocks + group * ceil_div(self.max_model_len, BLOCK_SIZE)
 
     @cached_property
     def width(self) -> int:
@@ -89,8 +100,8 @@ class SlotLayout:
         for admission in step.admissions:
             for column, words in self._admit(admission):
                 yield admission.slot, column, words
-        for slot, start, values in step.new_blocks:
-            yield slot, self.blocks + start, values
+        for slot, start, values, group in step.new_blocks:
+            yield slot, self.blocks_of(group) + start, values
         for slot, start, values in step.new_tokens:
             yield slot, self.tokens + start, values
 

@@ -1,1 +1,1 @@
-"""From safetensors headers to a plan, and from the plan to weights in memory."""
+"""A checkpoint's config and headers, their match with a model's parameters, and the reading of its weights."""

@@ -6,8 +6,7 @@ from ...common.errors import Diagnosis, DiagnosisKind, quoted
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import refuse_foreign
-from ..models import standard_class_name
-from ..models.config import Config
+from .config import Config
 from .headers import StoredTensor, checkpoint_fault, likewise
 from .mistral_format import PARAMS, translate_params, translate_tensors
 from .shards import INDEX_SUFFIX, is_inside, read_checkpoint, read_shards
@@ -39,7 +38,7 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
         if (values := source.read_config(filename, settings.hf_overrides)) is None:
             continue
         if filename == _CONFIG:
-            return FoundConfig(filename, Config(values | _quantizers_config(source, values) | _class_names(values)))
+            return FoundConfig(filename, Config(values | _quantizers_config(source, values)))
         notice = "Only text is served: the model's vision encoder is not loaded."
         config = translate_params(values)
         is_left_out = values.get("vision_encoder") and not config.section("vision_config")
@@ -56,7 +55,7 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
     )
 
 
-def read_tensors(source: ModelSource, load_format: str, found: FoundConfig, head_size: int) -> dict[str, StoredTensor]:
+def read_tensors(source: ModelSource, load_format: str, found: FoundConfig) -> dict[str, StoredTensor]:
     """By transformers' names. Unless `load_format` says which, the safetensors that go with the config come first."""
     if load_format == "pt" and (shards := [each for each in _weights_files(source) if each.endswith(".pt")]):
         return read_shards(source, shards, {}, f"{source.place} lists it")  # vLLM's: every .pt file, with no index.
@@ -65,7 +64,7 @@ def read_tensors(source: ModelSource, load_format: str, found: FoundConfig, head
         filenames = [*_named_by_config(found.config), *filenames]
     for filename in filenames:
         if (tensors := read_checkpoint(source, filename)) is not None:
-            return translate_tensors(tensors, head_size) if filename == _MISTRALS else tensors
+            return translate_tensors(tensors, found.config) if filename == _MISTRALS else tensors
     raise _no_weights(source, filenames, is_chosen=load_format in _WEIGHTS_BY_FORMAT)
 
 
@@ -98,13 +97,6 @@ def _no_weights(source: ModelSource, filenames: list[str], is_chosen: bool) -> D
     return checkpoint_fault(
         f"found no weights for {source.name}", because, "leave out --load-format, or " * is_chosen + fix
     )
-
-
-def _class_names(values: dict[str, Any]) -> dict[str, Any]:
-    """A model that brings its own code may mean something else by a name."""
-    if values.get("auto_map") or not (names := Config(values).get("architectures", list[str], [])):
-        return {}
-    return {"architectures": [standard_class_name(name) for name in names]}
 
 
 def _quantizers_config(source: ModelSource, values: dict[str, Any]) -> dict[str, Any]:

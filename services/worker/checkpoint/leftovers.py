@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from ...common.errors import quoted
 from ...common.sources.foreign import MERGE_THE_ADAPTER
 from .headers import checkpoint_fault
-from .plan import some_tensors
+from .matching import some_tensors
 
 # Patterns of whole names.
 BUFFERS = (

@@ -1,4 +1,4 @@
-"""Carry out a plan. Tensors pass through a small buffer into the back end's layout, so weights are held once."""
+"""Reads the weights. Tensors pass through a small buffer into the back end's layout, so they are held once."""
 
 import functools
 import math
@@ -16,11 +16,11 @@ from ..backends.composite import Composite, PackedRows
 from ..backends.dtypes import DType, RawArray
 from ..backends.interface import Backend
 from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
+from .matching import MatchedTensors
 from .parameters import Kind, Parameter, Source
-from .pieces import pieces_of
-from .plan import Plan
 from .quantized.scheme import Arrays, Scheme
-from .reading import Chunks, Part
+from .reading import Chunks, TensorRows
+from .submatrices import submatrices_of
 
 _MOST_PACKING_THREADS = 4
 
@@ -31,43 +31,45 @@ class _Transfer(NamedTuple):
     write: Callable[[int, Any], None]  # Given a first row, and plain or packed rows.
 
 
-def allocate_weights(plan: Plan, backend: Backend) -> dict[str, Any]:
+def allocate_weights(matched: MatchedTensors, backend: Backend) -> dict[str, Any]:
     """Room for each parameter, by name."""
 
     def allocate(parameter: Parameter) -> Any:
         gated = parameter.kind is Kind.GATED_MATRIX
         if parameter.kind is Kind.VECTOR:
             return backend.new_vector(np.zeros(parameter.shape, np.float32))
-        if pieces := tuple((form, backend.new_piece(form)) for form, _ in pieces_of(parameter, plan.schemes)):
-            return Composite(pieces, parameter.shape[0], gated, parameter.kind is Kind.FLOAT_MATRIX)
+        if submatrices := tuple(
+            (form, backend.new_submatrix(form)) for form, _ in submatrices_of(parameter, matched.schemes)
+        ):
+            return Composite(submatrices, parameter.shape[0], gated, parameter.kind is Kind.FLOAT_MATRIX)
         return backend.new_matrix(parameter.shape, gated)
 
-    return {parameter.name: allocate(parameter) for parameter in plan.parameters}
+    return {parameter.name: allocate(parameter) for parameter in matched.parameters}
 
 
-def randomize_weights(plan: Plan, weights: Mapping[str, Any], backend: Backend) -> None:
+def randomize_weights(matched: MatchedTensors, weights: Mapping[str, Any], backend: Backend) -> None:
     """The same every time, so that two workers agree."""
-    for parameter in plan.parameters:
+    for parameter in matched.parameters:
         seed, own = xxhash.xxh32_intdigest(repr(parameter.sources[0]).encode()), weights[parameter.name]
         if parameter.kind is Kind.VECTOR:
             backend.write_vector(own, np.random.default_rng(seed).uniform(0.5, 1.5, parameter.shape).astype(np.float32))
         elif isinstance(own, Composite):
-            for index, (form, piece) in enumerate(own.pieces):
-                backend.write_random_piece(piece, form, seed + index)
+            for index, (form, submatrix) in enumerate(own.submatrices):
+                backend.write_random_submatrix(submatrix, form, seed + index)
         else:
             backend.write_random(own, parameter.shape, seed)
 
 
 def read_weights(
-    plan: Plan,
+    matched: MatchedTensors,
     weights: Mapping[str, Any],
     backend: Backend,
-    read: Callable[[list[Part]], Iterator[Chunks]],
+    read: Callable[[list[TensorRows]], Iterator[Chunks]],
     progress: Callable[[int, int], None],
 ) -> dict[str, str]:
     """Return a digest of each source. `progress` gets the bytes read so far, and their total."""
-    transfers = [each for parameter in plan.parameters for each in _transfers(plan, parameter, weights, backend)]
-    wanted = [_parts(plan, transfer.source) for transfer in transfers]
+    transfers = [each for parameter in matched.parameters for each in _transfers(matched, parameter, weights, backend)]
+    wanted = [_parts(matched, transfer.source) for transfer in transfers]
     parts = [part for own in wanted for part in own.values()]
     total = sum(len(rows) * math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code] for tensor, rows in parts)
     arriving, digests, done = read(parts), dict[Source, str](), 0
@@ -89,13 +91,13 @@ def read_weights(
     with ThreadPoolExecutor(threads := min(usable_cores(), _MOST_PACKING_THREADS)) as pool:
         for transfer, own in zip(transfers, wanted, strict=True):
             source = transfer.source
-            if scheme := plan.schemes.get(source.tensor):
-                arrays = Arrays(source.module, plan.tensors)
+            if scheme := matched.schemes.get(source.tensor):
+                arrays = Arrays(source.module, matched.tensors)
                 arrays |= {suffix: np.concatenate([chunk.copy() for chunk in next_part()]) for suffix in own}
                 packing.append((transfer, pool.submit(_pack, scheme, arrays, source)))
                 write_packed(threads)
             else:
-                digests[source] = _copy(transfer, next_part(), DTYPE_OF_CODE[plan.tensors[source.tensor].code])
+                digests[source] = _copy(transfer, next_part(), DTYPE_OF_CODE[matched.tensors[source.tensor].code])
         write_packed(0)
     return {f"{source.tensor} {source.kept}": digest for source, digest in digests.items()}
 
@@ -122,14 +124,16 @@ def _pack(scheme: Scheme, arrays: Arrays, source: Source) -> tuple[PackedRows, s
     return rows, digest.hexdigest()
 
 
-def _transfers(plan: Plan, parameter: Parameter, weights: Mapping[str, Any], backend: Backend) -> Iterator[_Transfer]:
+def _transfers(
+    matched: MatchedTensors, parameter: Parameter, weights: Mapping[str, Any], backend: Backend
+) -> Iterator[_Transfer]:
     own, targets = weights[parameter.name], list[tuple[Any, Callable[[int, Any], None]]]()
     if parameter.kind is Kind.VECTOR:
         targets.append((parameter.sources, lambda row, rows: backend.write_vector(own[row:], rows.to_float32())))
     elif isinstance(own, Composite):
-        for (_, stack), (_, piece) in zip(pieces_of(parameter, plan.schemes), own.pieces, strict=True):
+        for (_, stack), (_, submatrix) in zip(submatrices_of(parameter, matched.schemes), own.submatrices, strict=True):
             targets += [
-                (sources, functools.partial(backend.write_piece, piece, at)) for at, sources in enumerate(stack)
+                (sources, functools.partial(backend.write_submatrix, submatrix, at)) for at, sources in enumerate(stack)
             ]
     else:
         targets.append((parameter.sources, functools.partial(backend.write_rows, own)))
@@ -140,10 +144,10 @@ def _transfers(plan: Plan, parameter: Parameter, weights: Mapping[str, Any], bac
             row += len(source.kept[0])
 
 
-def _parts(plan: Plan, source: Source) -> dict[str, Part]:
-    if (scheme := plan.schemes.get(source.tensor)) is None:
-        return {"": Part(plan.tensors[source.tensor], source.kept[0])}
+def _parts(matched: MatchedTensors, source: Source) -> dict[str, TensorRows]:
+    if (scheme := matched.schemes.get(source.tensor)) is None:
+        return {"": TensorRows(matched.tensors[source.tensor], source.kept[0])}
     return {
-        suffix: Part(plan.tensors[f"{source.module}.{suffix}"], scheme.rows_to_read(suffix, *source.kept))
+        suffix: TensorRows(matched.tensors[f"{source.module}.{suffix}"], scheme.rows_to_read(suffix, *source.kept))
         for suffix in scheme.tensors
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...common.errors import quoted
-from ..models.config import Config
+from .config import Config
 from .headers import StoredTensor, checkpoint_fault
 
 PARAMS = "params.json"
@@ -89,9 +89,11 @@ def translate_params(values: dict[str, Any]) -> Config:
     return Config(_with_tower(config, params.section("vision_encoder")), PARAMS)
 
 
-def translate_tensors(stored: Mapping[str, StoredTensor], head_size: int) -> dict[str, StoredTensor]:
+def translate_tensors(stored: Mapping[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
     """A tensor that is not known here keeps its name, and the plan refuses it."""
     tensors, merges_patches = {}, any(name.startswith("patch_merger.") for name in stored)
+    text_head = _head_size(config.section("text_config") or config, 4096, 32)
+    tower_head = _head_size(config.section("vision_config"), 1024, 16)
     for name, tensor in stored.items():
         if merges_patches and name.startswith(_OF_IMAGES):  # Such a model's text alone is served.
             continue
@@ -103,8 +105,14 @@ def translate_tensors(stored: Mapping[str, StoredTensor], head_size: int) -> dic
             because = f"{tensor.path.name} has it under Mistral's name and under transformers'"
             raise checkpoint_fault(f"the checkpoint holds {quoted(new_name)} twice", because)
         is_rotated = name.endswith((".wq.weight", ".wk.weight"))
+        head_size = tower_head if name.startswith(_OF_IMAGES) else text_head
         tensors[new_name] = dataclasses.replace(tensor, interleaved_head=head_size) if is_rotated else tensor
     return tensors
+
+
+def _head_size(config: Config, width: int, heads: int) -> int:
+    """The numbers are transformers' defaults."""
+    return config.size("head_dim", config.size("hidden_size", width) // config.size("num_attention_heads", heads))
 
 
 def _with_tower(text: dict[str, Any], vision: Config) -> dict[str, Any]:

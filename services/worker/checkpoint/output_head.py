@@ -5,8 +5,7 @@ from typing import NamedTuple
 from .headers import StoredTensor
 from .ties import CanTie, untied_notice
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_PACKED_HEADS = {"lm_head.qweight", "lm_head.weight_packed", "lm_head.weight_scale", "lm_head.weight_scale_inv"}
+_PACKED_SUFFIXES = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
 class Head(NamedTuple):
@@ -15,18 +14,18 @@ class Head(NamedTuple):
     notice: str = ""
 
 
-def settle_tied_head(tensors: dict[str, StoredTensor], can_tie: CanTie) -> Head:
-    embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
-    if _PACKED_HEADS & tensors.keys():
-        return Head(False, tensors, untied_notice(_HEAD, _EMBEDDING))
+def settle_tied_head(tensors: dict[str, StoredTensor], embedding_name: str, head_name: str, can_tie: CanTie) -> Head:
+    embedding, head = tensors.get(embedding_name), tensors.get(head_name)
+    if any(head_name.removesuffix("weight") + suffix in tensors for suffix in _PACKED_SUFFIXES):
+        return Head(False, tensors, untied_notice(head_name, embedding_name))
     if head is None:
         return Head(True, tensors)
-    others = {name: each for name, each in tensors.items() if name != _HEAD}
+    others = {name: each for name, each in tensors.items() if name != head_name}
     if embedding is None:  # safetensors' save_model keeps the name that sorts first.
-        return Head(True, others | {_EMBEDDING: head})
+        return Head(True, others | {embedding_name: head})
     if head.shape != embedding.shape:
-        notice = f"{_HEAD} is not loaded: the config ties it to {_EMBEDDING}, and it has another shape."
+        notice = f"{head_name} is not loaded: the config ties it to {embedding_name}, and it has another shape."
         return Head(True, others, notice)
     if can_tie(embedding, head):
         return Head(True, others)
-    return Head(False, tensors, untied_notice(_HEAD, _EMBEDDING))
+    return Head(False, tensors, untied_notice(head_name, embedding_name))

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 
 class Kind(enum.Enum):
     VECTOR = enum.auto()  # Held as float32.
-    TABLE = (
-        enum.auto()
-    )  # A matrix that is never quantized: an embedding, whose rows are looked up, or a vision tower's.
+    TABLE = enum.auto()  # A matrix that is never quantized: an embedding, or a vision tower's.
     MATRIX = enum.auto()  # [outputs, inputs], held in the back end's own layout.
     GATED_MATRIX = enum.auto()  # A gate's rows, then as many rows that it gates.
+    OUTPUT_MATRIX = enum.auto()  # The head's, which quantizers leave alone unless they are told otherwise.
     FLOAT_MATRIX = enum.auto()  # Its products stay float32.
 
 

@@ -18,15 +18,15 @@ _ROW_MULTIPLE = 64  # Of every chunk but a part's last.
 Chunks = Iterator[NDArray[Any]]
 
 
-class Part(NamedTuple):
+class TensorRows(NamedTuple):
     tensor: StoredTensor
     rows: range  # A tensor with no dimension has one row. Interleaved heads are taken whole.
 
 
-Read = Callable[[Sequence[Part]], Iterator[Chunks]]
+Read = Callable[[Sequence[TensorRows]], Iterator[Chunks]]
 
 
-def read_in_order(parts: Sequence[Part], pace: Pace, options: LoaderOptions) -> Iterator[Chunks]:
+def read_in_order(parts: Sequence[TensorRows], pace: Pace, options: LoaderOptions) -> Iterator[Chunks]:
     """For each part, its whole rows as integers of the elements' size.
 
     A chunk holds until the next is asked for, of any part. To ask for a part gives up what is left of the one before.
@@ -45,7 +45,7 @@ def _row_bytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code]
 
 
-def _cut(part: Part) -> list[range]:
+def _cut(part: TensorRows) -> list[range]:
     if part.tensor.strides:  # Its rows may be spread over all its bytes, which are best read once.
         return [part.rows] if part.rows else []
     multiple = math.lcm(_ROW_MULTIPLE, part.tensor.interleaved_head or 1)

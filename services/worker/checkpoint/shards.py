@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from ...common.errors import Diagnosis, Problems, quoted
 from ...common.packages import need
 from ...common.sources import ModelSource, StoredFile
-from ..models.config import Config
+from .config import Config
 from .headers import StoredTensor, checkpoint_fault, likewise, read_header
 
 INDEX_SUFFIX = ".index.json"

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from .headers import ELEMENT_BYTES, StoredTensor
-from .reading import Part, Read
+from .reading import Read, TensorRows
 
 _SAMPLE_BYTES = 16 << 10
 _BATCH_BYTES = 8 << 20
@@ -56,7 +56,7 @@ class TieCheck:
         return True
 
     def _compare(self, first: StoredTensor, second: StoredTensor, batches: list[range]) -> Iterator[bool]:
-        parts = self._read([Part(tensor, rows) for rows in batches for tensor in (first, second)])
+        parts = self._read([TensorRows(tensor, rows) for rows in batches for tensor in (first, second)])
         for _ in batches:
             ours, theirs = (b"".join(chunk.tobytes() for chunk in next(parts)) for _ in range(2))
             yield ours == theirs

@@ -5,16 +5,13 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ...common.errors import RequestError, internal
 from .images import Encoder
 from .scheduler import Scheduled, Scheduler
 from .sequence import Rows, Sequence
 from .step import Logprobs, Masks, Runner, StepResult
-
-if TYPE_CHECKING:
-    from ..speculation.speculator import Speculator
 
 # For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
 MASK_SECONDS = 0.02
@@ -47,6 +44,21 @@ class _Launched(NamedTuple):
     unmasked: _Unmasked
 
 
+class Speculation(Protocol):
+    """Speculative decoding, which `speculation/` implements."""
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """The drafts so far, the tokens in them, and how many of those were accepted."""
+        ...
+
+    def propose(self, scheduler: Scheduler, has_steps_in_flight: bool) -> bool: ...
+
+    def fill(self, plan: Scheduled) -> None: ...
+
+    def record(self, plan: Scheduled, outcomes: list[tuple[int, int]]) -> None: ...
+
+
 class Engine:
     """Belongs to one thread, but for `progress`."""
 
@@ -55,7 +67,7 @@ class Engine:
         scheduler: Scheduler,
         runner: Runner,
         encoder: Encoder | None = None,
-        speculator: "Speculator | None" = None,
+        speculator: Speculation | None = None,
     ) -> None:
         self.scheduler, self.encoder, self.speculator = scheduler, encoder, speculator
         self._runner = runner

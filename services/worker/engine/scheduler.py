@@ -15,12 +15,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ...common.requests.block_hashes import extend_hashes
 from ...common.units import ceil_div
-from .block_pool import BLOCK_SIZE, BlockPool
+from ..cache.manager import CacheManager
+from ..cache.spec import BLOCK_SIZE
 from .images import features_between, lacking
 from .sequence import Rows, Sequence
-from .step import FAILED_TOKEN, Admission, Run, Step
+from .step import FAILED_TOKEN, Admission, NewTokens, Step
 from .step_budget import StepBudget
 
 _PRIORITY = attrgetter("priority")
@@ -41,15 +41,14 @@ class Scheduled:
 class Scheduler:
     def __init__(
         self,
-        blocks: int,
+        cache: CacheManager,
         max_sequences: int,
         max_step_tokens: int,
-        prefix_caching: bool = True,
         stages: int = 1,
         rows: int = 0,
         attention_parity: int = 0,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.cache = cache
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Most urgent first, then oldest.
@@ -59,7 +58,7 @@ class Scheduler:
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._rows = rows or max_sequences
-        self._prefix_caching, self._attention_parity = prefix_caching, attention_parity
+        self._attention_parity = attention_parity
         self.piped, self._stages = stages > 1, stages
         self._free_slots = list(reversed(range(max_sequences)))
 
@@ -122,10 +121,6 @@ class Scheduler:
         fed = (each for each in self.running if not each.steady and each.computed < len(each.tokens) - 1)
         return {each: each.computed // self._max_step_tokens for each in fed}
 
-    def cached_length(self, sequence: Sequence) -> int:
-        """The position that a sequence would start from now."""
-        return len(self._cached_blocks(sequence)) * BLOCK_SIZE
-
     @staticmethod
     def accept_if_ordinary(sequence: Sequence, token: int) -> bool:
         """A short way for one sampled token, which is taken only if nothing else follows from it."""
@@ -143,20 +138,20 @@ class Scheduler:
             self.finish(sequence)
             return [], "length"
         for taken, token in enumerate(sampled, 1):
-            if token == FAILED_TOKEN and draft:  # A wrong guess can spoil the rows before it, so a plain step decides.
+            if token == FAILED_TOKEN and draft:  # A wrong draft can spoil the rows before it, so a plain step decides.
                 taken, sequence.failed_on_draft = taken - 1, True
                 break
             if token == FAILED_TOKEN:
                 self.finish(sequence)
                 return [], "error"
             tokens.append(token)
-            stops = token in sequence.stop_ids or (sequence.guide and sequence.guide.advance((token,)))
+            stops = token in sequence.stop_ids or (sequence.guide and sequence.guide.advance([token]))
             reason = "stop" if stops else "length" if len(tokens) >= sequence.max_length else ""
             if reason or taken > len(draft) or token != draft[taken - 1]:
                 break
         if draft:
             sequence.drafting = False
-            sequence.computed = min(sequence.computed, len(tokens) - 1)  # Roll back the wrong guesses.
+            sequence.computed = min(sequence.computed, len(tokens) - 1)  # Roll back the rejected draft tokens.
         if reason:
             self.finish(sequence)
         return sampled[:taken], reason
@@ -174,7 +169,7 @@ class Scheduler:
             if position + 1 >= sequence.max_length:
                 continue
             if position % BLOCK_SIZE == 0:
-                self._publish(sequence)
+                self.cache.publish(sequence, position)
                 if not self._grow(sequence, position + 1, step):
                     continue
             step.add(sequence.slot, position, 1, 1)
@@ -194,17 +189,23 @@ class Scheduler:
         if (count := length - sequence.computed) > 1:
             if not budget.work:
                 return
+            count = min(count, self.cache.longest_chunk(sequence, later))
             count = budget.take_chunk(sequence.computed, count, later, self._overtaking_tokens(sequence, later))
         count = budget.take_scores(sequence, count, spared=bool(budget.kept))
-        if draft := sequence.draft:
-            # It takes no token that another needs to decode, and no block that another holds.
-            places = min(sequence.max_length - 1, (len(sequence.blocks) + self.pool.available) * BLOCK_SIZE)
-            room = max(min(budget.tokens - later - 1, places - length, budget.rows), 0)
-            draft, sequence.draft = draft[:room] if sequence.takes_drafts and not sequence.awaited else [], []
-            budget.rows -= len(draft)
+        draft = self._take_draft(sequence, budget, later) if sequence.draft else []
         if self._grow(sequence, sequence.computed + count + len(draft), step):
             self._feed(sequence, count, draft, plan)
             budget.tokens -= count + len(draft)
+
+    def _take_draft(self, sequence: Sequence, budget: StepBudget, later: int) -> list[int]:
+        """As much of it as fits without a token that a `later` sequence needs to decode, or a block that one holds."""
+        draft, sequence.draft = sequence.draft, []
+        if sequence.awaited or not sequence.takes_drafts:
+            return []
+        positions = min(sequence.max_length - 1, self.cache.reach(sequence)) - len(sequence.tokens)
+        draft = draft[: max(min(budget.tokens - later - 1, positions, budget.rows), 0)]
+        budget.rows -= len(draft)
+        return draft
 
     def _schedule_waiting(self, plan: Scheduled, budget: StepBudget) -> None:
         step, admissible = plan.step, _MOST_ADMITTED_TOKENS
@@ -214,17 +215,23 @@ class Scheduler:
             sequence = self.waiting[0]
             if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
                 return
-            if sequence.images and lacking(sequence, self.cached_length(sequence)):
+            if sequence.images and lacking(sequence, self.cache.cached_length(sequence)):
                 self.lacking.append(self.waiting.popleft())
                 continue
             if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
                 return
-            count = budget.take_chunk(sequence.computed, len(sequence.tokens) - sequence.computed)
-            budget.rows -= 1
-            self._feed(sequence, count := budget.take_scores(sequence, count), [], plan)
-            budget.tokens -= count
+            self._feed_first_chunk(sequence, plan, budget)
             admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)
             admissible -= _GUIDE_TOKENS * bool(sequence.guide)
+
+    def _feed_first_chunk(self, sequence: Sequence, plan: Scheduled, budget: StepBudget) -> None:
+        count = min(len(sequence.tokens) - sequence.computed, self.cache.longest_chunk(sequence, len(self.running)))
+        count = budget.take_chunk(sequence.computed, count)
+        budget.rows -= 1
+        count = budget.take_scores(sequence, count)
+        self._grow(sequence, sequence.computed + count, plan.step)  # The chunk was cut to the blocks that are free.
+        self._feed(sequence, count, [], plan)
+        budget.tokens -= count
 
     def _share(self, launches: int) -> int:
         """How many sequences a pipeline's next step takes."""
@@ -241,62 +248,36 @@ class Scheduler:
             return 0
         first, half = self.waiting[0], self._max_step_tokens // 2
         is_short = first.priority == long.priority and len(first.tokens) + overtakers <= half
-        has_blocks = len(first.tokens) <= self.pool.available * BLOCK_SIZE
+        has_blocks = self.cache.groups.blocks_for(len(first.tokens)) <= self.cache.pool.available
         return min(len(first.tokens), half) if has_blocks and (is_short or first.priority < long.priority) else 0
 
     def _make_way(self) -> None:
         """Preempt less urgent sequences until the first that waits has a slot, a token of each step and its blocks."""
         while self.waiting and self.running and self.waiting[0].priority < self.running[-1].priority:
             has_place = self._free_slots and len(self.running) < self._max_step_tokens * self._stages
-            if has_place and self._find_room(self.waiting[0]) is not None:
+            if has_place and self.cache.can_admit(self.waiting[0]):
                 return
             self._preempt()
 
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        """Those of a sequence's longest cached prefix, short of the positions whose logits it needs."""
-        if not self._prefix_caching:
-            return []
-        reusable = (sequence.first_scoring if sequence.unscored else len(sequence.tokens) - 1) // BLOCK_SIZE
-        _hash_blocks(sequence, reusable)
-        return self.pool.match(sequence.block_hashes[:reusable])
-
-    def _find_room(self, sequence: Sequence) -> list[int] | None:
-        """The cached blocks that a waiting sequence would start from. None: there are too few for its other tokens."""
-        cached = self._cached_blocks(sequence)
-        fresh = ceil_div(len(sequence.tokens), BLOCK_SIZE) - len(cached)
-        return cached if fresh + self.pool.count_idle(cached) <= self.pool.available else None
-
     def _admit(self, sequence: Sequence, step: Step) -> bool:
-        """Start a waiting sequence, if there are blocks for all the tokens that it has."""
-        if (cached := self._find_room(sequence)) is None:
+        """Start the first waiting sequence, if the cache has room for it."""
+        if (new_blocks := self.cache.admit(sequence, slot := self._free_slots[-1])) is None:
             return False
-        tokens = sequence.tokens
-        fresh = ceil_div(len(tokens), BLOCK_SIZE) - len(cached)
-        self.pool.share(cached)
-        sequence.blocks = cached + [self.pool.allocate() for _ in range(fresh)]
-        sequence.published, sequence.computed = len(cached), len(cached) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        sequence.slot = slot = self._free_slots.pop()
+        sequence.slot, sequence.sent = self._free_slots.pop(), len(sequence.tokens)
         bisect.insort(self.running, self.waiting.popleft(), key=_PRIORITY)
         step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling))
-        step.new_tokens.append(Run(slot, 0, tokens.copy()))
-        sequence.sent = len(tokens)
-        step.new_blocks.append(Run(slot, 0, sequence.blocks.copy()))
+        step.new_tokens.append(NewTokens(slot, 0, sequence.tokens.copy()))
+        step.new_blocks += new_blocks
         return True
 
     def _grow(self, sequence: Sequence, length: int, step: Step) -> bool:
-        """Find blocks for `length` tokens. False means that the sequence was itself preempted."""
-        blocks = sequence.blocks
-        if len(blocks) * BLOCK_SIZE >= length:
-            return True
-        missing = ceil_div(length, BLOCK_SIZE) - len(blocks)
-        while self.pool.available < missing:
+        """Preempt until there are blocks for `length` tokens. False means that the sequence was itself preempted."""
+        while (new_blocks := self.cache.grow(sequence, length)) is None:
             if self._preempt() is sequence:
                 return False
-        fresh = [self.pool.allocate() for _ in range(missing)]
-        step.new_blocks.append(Run(sequence.slot, len(blocks), fresh))
-        blocks += fresh
+        step.new_blocks += new_blocks
         return True
 
     def _preempt(self) -> Sequence:
@@ -307,55 +288,44 @@ class Scheduler:
         return last
 
     def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
-        step, start = plan.step, sequence.computed
-        samples = 1 + len(draft) if start + count == len(sequence.tokens) + sequence.awaited else 0
-        scores = 0
-        if sequence.unscored:
-            scores = max(min(start + count, sequence.prompt_length - 1) - sequence.first_scoring, 0)
-            sequence.unscored -= scores
-        if sequence.features:
-            step.features += features_between(sequence, start, start + count, sum(step.counts))
-            if start + count >= sequence.prompt_length:
-                sequence.features = {}
-        if self.piped and sequence.sent < len(sequence.tokens):
-            step.new_tokens.append(Run(sequence.slot, sequence.sent, sequence.tokens[sequence.sent :]))
-            sequence.sent = len(sequence.tokens)
+        """Add `count` of its tokens to the step, and then its draft."""
+        step, start, end = plan.step, sequence.computed, sequence.computed + count
+        samples = 1 + len(draft) if end == len(sequence.tokens) + sequence.awaited else 0
+        scores = sequence.take_scores(end)
+        self._send_inputs(sequence, end, draft, step)
         step.add(sequence.slot, start, count + len(draft), scores + samples)
         if scores or samples:
             plan.rows.append(Rows(sequence, scores, samples, draft))
         sequence.steady = None
         if samples:
-            sequence.awaited += 1
-            if sequence.guide and not sequence.has_last_mask:
-                step.masked = True
-                plan.guided.append(sequence)
-                if count == 1 and start >= sequence.prompt_length:
-                    plan.retractable.add(sequence)
-            elif not (draft or self.piped):
-                sequence.steady = Rows(sequence, 0, 1, [])
+            self._await_sample(sequence, count, draft, plan)
+        sequence.computed = end + len(draft)
+        self.cache.publish(sequence, sequence.computed - (sequence in plan.retractable))
+
+    def _send_inputs(self, sequence: Sequence, end: int, draft: list[int], step: Step) -> None:
+        """What the device lacks to run up to `end`: images' features, a pipeline's sampled tokens, and the draft."""
+        if sequence.features:
+            step.features += features_between(sequence, sequence.computed, end, sum(step.counts))
+            if end >= sequence.prompt_length:
+                sequence.features = {}
+        if self.piped and sequence.sent < len(sequence.tokens):
+            step.new_tokens.append(NewTokens(sequence.slot, sequence.sent, sequence.tokens[sequence.sent :]))
+            sequence.sent = len(sequence.tokens)
         if draft:
             sequence.drafting = True
-            step.new_tokens.append(Run(sequence.slot, start + count, draft))
-        sequence.computed = start + count + len(draft)
-        if (sequence.computed - (sequence in plan.retractable)) // BLOCK_SIZE > sequence.published:
-            self._publish(sequence)
+            step.new_tokens.append(NewTokens(sequence.slot, end, draft))
 
-    def _publish(self, sequence: Sequence) -> None:
-        """Offer the full blocks of known tokens. Each layer writes before it reads, so this step may share them."""
-        if self._prefix_caching:
-            full = min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE
-            _hash_blocks(sequence, full)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
-            sequence.published = full
+    def _await_sample(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
+        sequence.awaited += 1
+        if sequence.guide and not sequence.has_last_mask:
+            plan.step.masked = True
+            plan.guided.append(sequence)
+            if count == 1 and sequence.computed >= sequence.prompt_length:
+                plan.retractable.add(sequence)
+        elif not (draft or self.piped):
+            sequence.steady = Rows(sequence, 0, 1, [])
 
     def _evict(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self.pool.release(sequence.blocks)
+        self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.blocks, sequence.computed, sequence.published, sequence.draft = -1, [], 0, 0, []
-        sequence.has_last_mask, sequence.steady = False, None
-
-
-def _hash_blocks(sequence: Sequence, blocks: int) -> None:
-    extend_hashes(sequence.block_hashes, sequence.tokens, blocks, BLOCK_SIZE, sequence.cache_salt, sequence.images)
+        sequence.slot, sequence.draft, sequence.has_last_mask, sequence.steady = -1, [], False, None

@@ -1,15 +1,29 @@
 """A request, as the worker holds it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ...protocol.common_pb2 import Sampling
 from ...protocol.image_pb2 import ImagePlace
-from .step import Floats
+from ..cache.manager import BlockTable
+from .step import Floats, Mask
 
-if TYPE_CHECKING:
-    from ..guidance.guide import Guide
-    from ..guidance.rules import Rules
+
+class MaskSource(Protocol):
+    """Says which tokens an answer may take next, as a grammar does."""
+
+    @property
+    def settled(self) -> bool:
+        """Whether the next mask is also every later one."""
+        ...
+
+    def advance(self, tokens: list[int]) -> bool:
+        """Take the answer's next tokens. Return whether they complete it."""
+        ...
+
+    def next_mask(self) -> "Mask | None":
+        """None if the answer must end here."""
+        ...
 
 
 class Rows(NamedTuple):
@@ -32,20 +46,19 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     priority: int = 0  # Lower goes first.
     cache_salt: bytes = b""
-    rules: "Rules | None" = None  # Shared by the choices of one request. `guide` is made from them.
-    guide: "Guide | None" = None
+    rules: Any = None  # Its constraints, which the choices of one request share. The caller makes `guide` from them.
+    guide: MaskSource | None = None
     images: list[ImagePlace] = field(default_factory=list)
     features: dict[bytes, Floats] = field(default_factory=dict)  # By hash, until the prompt is fed.
     unscored: int = 0  # How many of the prompt's last tokens want logprobs that no launched step gives.
 
-    # Guesses at the next tokens. The next step checks as many as it has room for, and rolls back the wrong ones.
+    # The next step verifies as many of these draft tokens as it has room for, and rolls back the rejected ones.
     draft: list[int] = field(default_factory=list)
 
-    # The scheduler's own state.
+    # The state that the scheduler and the cache manager keep.
     slot: int = -1  # Its row in the slot table while it runs.
-    blocks: list[int] = field(default_factory=list)
+    table: BlockTable = field(default_factory=lambda: BlockTable([], []))
     block_hashes: list[bytes] = field(default_factory=list)
-    published: int = 0  # How many of `blocks` have been offered to the prefix cache.
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
@@ -66,7 +79,18 @@ class Sequence:
         return self.prompt_length - 1 - self.unscored
 
     @property
+    def reusable(self) -> int:
+        """How many tokens may come from the prefix cache: not those whose logits are needed."""
+        return self.first_scoring if self.unscored else len(self.tokens) - 1
+
+    @property
     def takes_drafts(self) -> bool:
         """It must be decoding. And a slot has one mask, which must not change from token to token."""
         is_decoding = self.computed + 1 >= len(self.tokens) > self.prompt_length
         return is_decoding and not self.failed_on_draft and (self.has_last_mask or not self.guide)
+
+    def take_scores(self, end: int) -> int:
+        """How many more of the prompt's tokens get their logprobs from a step that feeds it up to `end`."""
+        scores = max(min(end, self.prompt_length - 1) - self.first_scoring, 0)
+        self.unscored -= scores
+        return scores

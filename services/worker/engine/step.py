@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from ...protocol.common_pb2 import Sampling
+from ..cache.manager import NewBlocks
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,8 +28,8 @@ class Admission(NamedTuple):
     sampling: Sampling
 
 
-class Run(NamedTuple):
-    """New entries for a slot's list of tokens, or of blocks."""
+class NewTokens(NamedTuple):
+    """New entries for a slot's list of tokens."""
 
     slot: int
     start: int
@@ -46,8 +47,8 @@ class Features(NamedTuple):
 class Step:
     admissions: list[Admission] = field(default_factory=list)
     # Only a pipeline is sent sampled tokens. Any other runner appends them to the slot itself.
-    new_tokens: list[Run] = field(default_factory=list)
-    new_blocks: list[Run] = field(default_factory=list)
+    new_tokens: list[NewTokens] = field(default_factory=list)
+    new_blocks: list[NewBlocks] = field(default_factory=list)
 
     # Parallel lists: feed `counts[i]` tokens of `slots[i]` from position `starts[i]`, and sample after each of the
     # last `samples[i]` of them. Where the prompt goes on, its own next token is scored, and nothing is chosen.

@@ -5,24 +5,18 @@ allow a token. A stop token is allowed only where the grammar accepts. When the 
 its grammar accepts it, and else the request fails.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from ...common.errors import RequestError
 from ...common.units import ceil_div
 from ...protocol.common_pb2 import Sampling
+from ..backends.slot_table import mask_of
 from ..engine.step import Mask
 from .bad_words import BadWords
 from .budget import Budget
 from .grammar import Follower
-
-
-def mask_of(tokens: Iterable[int], vocab_size: int) -> Mask:
-    ids, words = np.fromiter(tokens, np.uint32), np.zeros(ceil_div(vocab_size, 32), np.uint32)
-    ids = ids[ids < vocab_size]
-    np.bitwise_or.at(words, ids // 32, np.uint32(1) << ids % 32)
-    return words.view(np.int32)
 
 
 class Guide:

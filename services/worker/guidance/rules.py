@@ -8,11 +8,12 @@ from ...common.requests.constraints import needs_token_bytes
 from ...common.requests.limits import check_token_ids
 from ...protocol.common_pb2 import Sampling
 from ...protocol.grammar_pb2 import Constraints
+from ..backends.slot_table import mask_of
 from ..engine.step import Mask
 from .bad_words import BadWords
 from .budget import Budget
 from .grammar import Grammars
-from .guide import Guide, mask_of
+from .guide import Guide
 
 
 class Rules:

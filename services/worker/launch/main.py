@@ -13,7 +13,7 @@ from ...common.settings.parallel import ParallelSettings, refusal
 from ...common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ..parallel.group import Group, LocalRank
 from ..serving.service import serve_model
-from ..startup.build_engine import LoadedModel, assemble
+from ..startup.build_engine import LoadedModel, build_engine
 from ..startup.description import Description
 from ..startup.preflight import preflight
 from .machine import Machine
@@ -39,7 +39,7 @@ def run_worker(
 
     def load_alone() -> LoadedModel:
         local_rank = LocalRank(parallel.data_parallel_rank or 0, parallel.data_parallel_size)
-        return assemble(check(reporter), reporter, Group(local_rank))
+        return build_engine(check(reporter), reporter, Group(local_rank))
 
     if parallel.ranks == 1 and parallel.nnodes == 1:
         serve_model(load_alone, where, reporter, model)

@@ -1,7 +1,7 @@
 """What a model's step exchanges with other ranks, made of collectives.
 
 A sum over tensor ranks must not depend on the batch. The libraries choose their order by a message's size, which is
-harmless for two ranks, since addition commutes. For more, the parts travel whole and are added in rank order.
+harmless for two ranks, since addition commutes. For more, the addends travel whole and are added in rank order.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class Communicator:
     """Its methods take a back end's activations as arrays or tensors, and work in place."""
 
     def __init__(self, stage: Collectives, pipeline: Collectives, backend: Backend, reproducible: bool) -> None:
-        """`stage` has this stage's tensor ranks, and `pipeline` has those with this rank's part in every stage."""
+        """`stage` has this stage's tensor ranks, and `pipeline` has the rank with this one's place in every stage."""
         self._stage, self._pipeline, self._backend = stage, pipeline, backend
         self._real = (stage, pipeline)
         self.in_rank_order = reproducible and stage.size > 2
@@ -64,11 +64,11 @@ class Communicator:
         with _flat(rows) as x:
             self._stage.all_reduce(x)
 
-    def pass_on(self, residual: Any, x: Any) -> None:
+    def send_to_next_stage(self, residual: Any, x: Any) -> None:
         """The sum is the one that the next layer's norm would make, so a pipeline changes no bit."""
         self._pipeline.exchange([(self._pipeline.place + 1, torch.as_tensor(residual) + torch.as_tensor(x))], [])
 
-    def take_over(self, residual: Any) -> None:
+    def receive_from_previous_stage(self, residual: Any) -> None:
         with _flat(residual) as x:
             self._pipeline.exchange([], [(self._pipeline.place - 1, x)])
 
@@ -110,10 +110,10 @@ class Communicator:
                 stage.all_reduce(own)
                 expect([gathered, received, own], [expected, expected, expected.sum(0)])
             if pipeline.place > 0:
-                self.take_over(received := torch.zeros_like(pattern))
+                self.receive_from_previous_stage(received := torch.zeros_like(pattern))
                 expect([received], [2 * pattern])
             if pipeline.place < pipeline.size - 1:
-                self.pass_on(pattern, pattern)
+                self.send_to_next_stage(pattern, pattern)
         # NCCL picks an algorithm by the size, and sets each up only when it is first picked.
         for count in _WARMING_ELEMENTS if place.type == "cuda" and stage.size > 1 else ():
             whole = torch.zeros((stage.size, count // stage.size), dtype=torch.bfloat16, device=place)

@@ -1,12 +1,11 @@
-"""Which rank holds which part of a model. Shares may be uneven, so any number of ranks works."""
+"""How ranks are laid out over pipeline stages and machines, and which layouts a model allows."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...common.settings.parallel import ParallelSettings, refusal
 from ...common.units import ceil_div
-from ..models.architecture import Architecture
 
 _MOST_SUGGESTIONS = 6
 _UNITS = {64: 1024, 32: 32, 8: 8, 1: 1}  # Each with the least share that it suits.
@@ -16,7 +15,7 @@ _UNITS = {64: 1024, 32: 32, 8: 8, 1: 1}  # Each with the least share that it sui
 class Layout:
     """Ranks count through a stage first, so that those that exchange the most share a machine."""
 
-    tp_size: int = 1  # Tensor ranks in each stage.
+    tp_size: int = 1  # Tensor-parallel ranks in each stage.
     stages: int = 1
     machines: int = 1
 
@@ -52,63 +51,21 @@ class Layout:
         return f"machine {machine} ({f'ranks {first} to {more[-1]}' if more else f'rank {first}'})"
 
 
-@dataclass(frozen=True)
-class Share:
-    """What one rank holds. A KV head that serves the queries of several ranks is held by each."""
-
-    layers: range
-    heads: range
-    kv_heads: range
-    head_starts: tuple[int, ...]  # As in Attention, among its own heads.
-    borrows_a_kv_head: bool  # The rank before has its first one too.
-    mlp: range
-    experts: range
-    expert_width: range
-    vocab: range
-    part: int
-    embeds: bool
-    outputs: bool  # It has the last layer, and so the final norm and the output matrix.
-
-
-def share_of(model: Architecture, parts: int = 1, partition: Sequence[int] = (), rank: int = 0) -> Share:
-    """By default, the whole model."""
-    stage, part = divmod(rank, parts)
-    bounds = [0, *itertools.accumulate(partition or [model.layers])]
-    heads, group = _cut(model.heads, parts, 1)[part], model.heads // model.kv_heads
-    kv_heads = range(heads.start // group, ceil_div(heads.stop, group))
-    experts = expert_width = range(0)
-    if sparse := model.experts:
-        experts = _cut(sparse.count, parts, 1)[part] if sparse.whole else range(sparse.count)
-        expert_width = range(sparse.width) if sparse.whole else split_width(sparse.width, parts, model.group_size)[part]
-    return Share(
-        layers=range(bounds[stage], bounds[stage + 1]),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_starts=(*(max(0, head * group - heads.start) for head in kv_heads), len(heads)),
-        borrows_a_kv_head=heads.start % group > 0,
-        mlp=split_width(model.mlp_size, parts, model.group_size)[part],
-        experts=experts,
-        expert_width=expert_width,
-        vocab=split_width(model.vocab_size, parts)[part],
-        part=part,
-        embeds=stage == 0,
-        outputs=bounds[stage + 1] == model.layers,
-    )
-
-
-def split_width(size: int, parts: int, group: int = 0) -> list[range]:
+def split_width(size: int, tp_size: int, group: int = 0) -> list[range]:
     """On the borders of quantized groups, unless the shares would be far from even; then on those of the kernels' own.
 
     The CUDA linear needs multiples of 8, and reads multiples of 64 faster.
     """
-    if group and (size % (group * parts) == 0 or size >= 8 * group * parts):
-        return _cut(size, parts, group)
-    return _cut(size, parts, next(unit for unit, least in _UNITS.items() if size >= least * parts or unit == 1))
+    if group and (size % (group * tp_size) == 0 or size >= 8 * group * tp_size):
+        return split_evenly(size, tp_size, group)
+    return split_evenly(
+        size, tp_size, next(unit for unit, least in _UNITS.items() if size >= least * tp_size or unit == 1)
+    )
 
 
-def _cut(size: int, parts: int, unit: int) -> list[range]:
+def split_evenly(size: int, count: int, unit: int = 1) -> list[range]:
     units = ceil_div(size, unit)
-    bounds = [min(size, ceil_div(units * part, parts) * unit) for part in range(parts + 1)]
+    bounds = [min(size, ceil_div(units * index, count) * unit) for index in range(count + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
@@ -127,43 +84,44 @@ def given_partition(settings: ParallelSettings) -> list[int]:
     return [int(count) for count in (settings.pp_layer_partition or "").split(",") if count]
 
 
-def check_layout(model: Architecture, settings: ParallelSettings, gpus: int | None) -> None:
-    """Refuse what cannot work, and name what would. `gpus` is this machine's number, if they will be used."""
+def check_layout(layers: int, tp_limits: Mapping[str, int], settings: ParallelSettings, gpus: int | None) -> None:
+    """Refuse what cannot work, and name what would.
+
+    `tp_limits` has what every tensor-parallel rank needs some of. `gpus` is this machine's number, if it uses any.
+    """
     layout, replicas, partition = Layout.of(settings), settings.data_parallel_size, given_partition(settings)
-    parts, stages, machines = layout.tp_size, layout.stages, layout.machines
-    typed = layout_flags(parts, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
+    tp_size, stages, machines = layout.tp_size, layout.stages, layout.machines
+    typed = (
+        layout_flags(tp_size, stages) + f" -dp {replicas}" * (replicas > 1) + f" --nnodes {machines}" * (machines > 1)
+    )
     needed, ranks, other = replicas * ceil_div(layout.ranks, machines), layout.ranks, ""
-    if settings.enable_expert_parallel and not model.experts:
+    if settings.enable_expert_parallel and "experts" not in tp_limits:
         raise refusal("cannot use --enable-expert-parallel", "the model is not a mixture of experts", "leave it out")
-    divided = {"attention heads": model.heads, "MLP rows": model.mlp_size, "tokens": model.vocab_size}
-    if sparse := model.experts:
-        divided |= {"experts": sparse.count} if settings.enable_expert_parallel else {"experts' rows": sparse.width}
-    if parts > (most_parts := min(divided.values())):
-        what = min(divided, key=divided.__getitem__)
-        because = f"each tensor rank needs some of the {what}, and the model has {most_parts}"
-    elif stages > model.layers:
-        because = f"each stage needs a layer, and the model has {model.layers}"
+    if tp_size > (most_tp := min(tp_limits.values())):
+        what = min(sorted(tp_limits), key=tp_limits.__getitem__)
+        because = f"each tensor-parallel rank needs some of the {what}, and the model has {most_tp}"
+    elif stages > layers:
+        because = f"each stage needs a layer, and the model has {layers}"
     elif ranks % machines:
         because = f"that is {ranks} rank{'s' * (ranks > 1)}, which {machines} machines cannot share equally"
     elif gpus is not None and needed > gpus:
         because = f"it needs {needed} GPUs on this machine, and {gpus} {'is' if gpus == 1 else 'are'} visible"
         other = "; or check CUDA_VISIBLE_DEVICES; or add machines, with --nnodes"
     else:
-        return _check_partition(partition, stages, model.layers)
+        return _check_partition(partition, stages, layers)
 
     if gpus is not None and replicas > gpus:
         raise refusal(f"cannot use {typed}", because, f"lower -dp to {gpus}{other}")
     most = ceil_div(ranks, machines) if gpus is None else min(ceil_div(ranks, machines), gpus // replicas)
     fix = "use " + (
-        ", or ".join(itertools.islice(_layouts(model, most_parts, most, machines), _MOST_SUGGESTIONS))
-        or "fewer machines"
+        ", or ".join(itertools.islice(_layouts(layers, most_tp, most, machines), _MOST_SUGGESTIONS)) or "fewer machines"
     )
     raise refusal(f"cannot use {typed}", because, fix + other)
 
 
 def _check_partition(partition: list[int], stages: int, layers: int) -> None:
     if partition and (len(partition) != stages or sum(partition) != layers):
-        even = ",".join(str(len(each)) for each in _cut(layers, stages, 1))
+        even = ",".join(str(len(each)) for each in split_evenly(layers, stages))
         raise refusal(
             f"cannot use the layer partition {','.join(map(str, partition))}",
             f"it has {sum(partition)} layers in {len(partition)} stages; the model has {layers}, and -pp is {stages}",
@@ -171,15 +129,15 @@ def _check_partition(partition: list[int], stages: int, layers: int) -> None:
         )
 
 
-def _layouts(model: Architecture, most_parts: int, most_per_machine: int, machines: int) -> Iterator[str]:
+def _layouts(layers: int, most_tp: int, most_per_machine: int, machines: int) -> Iterator[str]:
     """Those with the most ranks that any can have."""
-    for count in range(min(most_per_machine, most_parts * model.layers // machines), 0, -1):
+    for count in range(min(most_per_machine, most_tp * layers // machines), 0, -1):
         ranks = count * machines
-        stages = [each for each in range(1, model.layers + 1) if ranks % each == 0 and ranks // each <= most_parts]
+        stages = [each for each in range(1, layers + 1) if ranks % each == 0 and ranks // each <= most_tp]
         if stages:
             yield from (layout_flags(ranks // each, each) for each in stages)
             return
 
 
-def layout_flags(parts: int, stages: int) -> str:
-    return " ".join([f"-tp {parts}"] * (parts > 1 or stages == 1) + [f"-pp {stages}"] * (stages > 1))
+def layout_flags(tp_size: int, stages: int) -> str:
+    return " ".join([f"-tp {tp_size}"] * (tp_size > 1 or stages == 1) + [f"-pp {stages}"] * (stages > 1))

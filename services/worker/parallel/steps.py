@@ -17,7 +17,8 @@ from ...common.errors import brief
 from ...common.lifecycle.heartbeat import IDLE, WORKING, Heart
 from ...protocol.group_pb2 import RankStep
 from ..backends.step_arrays import read_results, stack_masks
-from ..engine.step import Admission, Features, Masks, Run, Runner, Step, StepResult
+from ..cache.manager import NewBlocks
+from ..engine.step import Admission, Features, Masks, NewTokens, Runner, Step, StepResult
 from .layout import Layout
 from .membership.member import PeerLost
 
@@ -70,18 +71,18 @@ def encode(step: Step) -> bytes:
         message.features.add(row=row, count=len(features), width=features.shape[1])
     for admission in step.admissions:
         message.admissions.add(**admission._asdict())
-    for field, runs in ((message.new_tokens, step.new_tokens), (message.new_blocks, step.new_blocks)):
-        for slot, start, values in runs:
-            field.add(slot=slot, start=start, values=values)
+    for tokens in step.new_tokens:
+        message.new_tokens.add(**tokens._asdict())
+    for blocks in step.new_blocks:
+        message.new_blocks.add(**blocks._asdict())
     return message.SerializeToString()
 
 
 def decode(body: bytes) -> Step:
     sent = RankStep.FromString(body)
     admissions = [Admission(each.slot, each.prompt_length, each.vocab_size, each.sampling) for each in sent.admissions]
-    tokens, blocks = (
-        [Run(r.slot, r.start, list(r.values)) for r in runs] for runs in (sent.new_tokens, sent.new_blocks)
-    )
+    tokens = [NewTokens(each.slot, each.start, list(each.values)) for each in sent.new_tokens]
+    blocks = [NewBlocks(each.slot, each.start, list(each.values), each.group) for each in sent.new_blocks]
     # Tensor ranks sum their embeddings, and rank 0 has the features.
     features = [Features(each.row, np.zeros((each.count, each.width), np.float32)) for each in sent.features]
     slots, starts, counts, samples = map(list, (sent.slots, sent.starts, sent.counts, sent.samples))

@@ -11,7 +11,7 @@ from ...common.net.tracing import Tracer
 from ...common.requests.block_hashes import block_key
 from ...common.units import ceil_div
 from ...protocol import image_pb2, report_pb2, worker_pb2
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.spec import BLOCK_SIZE
 from ..engine.engine import Engine, Output
 from ..engine.scheduler import Scheduler
 from ..engine.sequence import Sequence
@@ -101,7 +101,7 @@ class StreamHub:
             self._tell_cache_events(engine.scheduler)  # The newcomer's list already has them.
             self._streams.append(stream)
             stream.open_frame().info.CopyFrom(info)
-            stream.open_frame().cached.extend(map(block_key, engine.scheduler.pool.cached_hashes()))
+            stream.open_frame().cached.extend(map(block_key, engine.scheduler.cache.cached_hashes()))
         if batch.HasField("token_bytes"):
             if not self._grammars or self._grammars.token_bytes != batch.token_bytes:
                 self._grammars = Grammars(batch.token_bytes)
@@ -140,7 +140,9 @@ class StreamHub:
     def _prepare(self, scheduler: Scheduler, sequence: Sequence) -> None:
         """A suspect gets all its images at once, since it holds up the others while it waits for one."""
         stream = sequence.key.stream
-        start = scheduler.cached_length(sequence) if sequence.images and sequence not in self._trials.preparing else 0
+        start = (
+            scheduler.cache.cached_length(sequence) if sequence.images and sequence not in self._trials.preparing else 0
+        )
         for digest in self._preparer.begin(sequence, start, stream.grammars):
             if digest not in (wanted := stream.open_frame().wanted_images):
                 wanted.append(digest)
@@ -163,7 +165,7 @@ class StreamHub:
                 scheduler.finish(sequence)
 
     def _tell_cache_events(self, scheduler: Scheduler) -> None:
-        if changes := scheduler.pool.take_changes():
+        if changes := scheduler.cache.take_changes():
             events = worker_pb2.StepFrame(
                 cached=[block_key(digest) for digest, is_cached in changes.items() if is_cached],
                 evicted=[block_key(digest) for digest, is_cached in changes.items() if not is_cached],
@@ -175,8 +177,8 @@ class StreamHub:
 
     def _grant_credit(self, engine: Engine) -> None:
         """Share out what is spare now, plus a short waiting line. What one router leaves unused goes to the others."""
-        scheduler, guessed = engine.scheduler, engine.speculator.counts if engine.speculator else (0, 0, 0)
-        pool, shares, line = scheduler.pool, max(1, len(self._streams)), ceil_div(scheduler.max_sequences, 4)
+        scheduler, drafted = engine.scheduler, engine.speculator.counts if engine.speculator else (0, 0, 0)
+        pool, shares, line = scheduler.cache.pool, max(1, len(self._streams)), ceil_div(scheduler.max_sequences, 4)
         unstarted = (*scheduler.waiting, *self._trials.waiting, *self._preparer.waiting)
         running, waiting = len(scheduler.running), len(unstarted)
         promised = sum(ceil_div(len(each.tokens), BLOCK_SIZE) for each in unstarted)
@@ -188,7 +190,7 @@ class StreamHub:
         yields_below = max(priorities, default=None) if waiting < scheduler.max_sequences + line else None
         used, preemptions = pool.size - pool.available, scheduler.preemptions
         for stream in self._streams:
-            news = (sequences, blocks, yields_below, stream.received, running, waiting, used, preemptions, guessed)
+            news = (sequences, blocks, yields_below, stream.received, running, waiting, used, preemptions, drafted)
             if news != stream.told:
                 stream.told, credit, load = news, stream.open_frame().credit, stream.open_frame().load
                 credit.sequences, credit.blocks, credit.received = sequences, blocks, stream.received
@@ -196,4 +198,4 @@ class StreamHub:
                     credit.yields_below = yields_below
                 load.running, load.waiting, load.preemptions = running, waiting, preemptions
                 load.used_blocks, load.total_blocks = used, pool.size
-                load.drafts, load.draft_tokens, load.accepted_tokens = guessed
+                load.drafts, load.draft_tokens, load.accepted_tokens = drafted

@@ -1,4 +1,4 @@
-"""Speculative decoding: guess a sequence's next tokens, and check them all in one step.
+"""Speculative decoding: draft a sequence's next tokens cheaply, and verify them all in one step.
 
-A guess is kept only if it is the very token that the model then samples, so no answer depends on anything here.
+A draft token is kept only if it is the very token that the model then samples, so no answer depends on anything here.
 """

@@ -1,28 +1,29 @@
-"""Guesses from a smaller model. It samples with the request's own settings and noise, so it agrees at any temperature.
+"""Drafts from a smaller model. It samples with the request's own settings and noise, so it agrees at any temperature.
 
 Its cache has a block for each of the main cache's, and a sequence has the same slot and block numbers in both. It is
-fed only when it is asked to guess, so while guessing does not pay it costs nothing.
+fed only when it is asked for a draft, so it costs nothing while drafting does not pay.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...protocol.common_pb2 import Sampling
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.manager import NewBlocks
+from ..cache.spec import BLOCK_SIZE
 from ..engine.sequence import Sequence
-from ..engine.step import Admission, Run, Runner, Step, StepResult
+from ..engine.step import Admission, NewTokens, Runner, Step, StepResult
 from .speculator import Drafter, Mean
 
-_NEAR = 8  # So few tokens behind are fed with the first guess.
+_NEAR = 8  # If it is only so many tokens behind, they are fed with the first draft token.
 
 
 @dataclass(slots=True)
-class _Twin:
+class _DraftState:
     """What the draft model has of a running sequence."""
 
     blocks: list[int]  # The sequence's own list, which preemption replaces.
-    computed: int  # Positions in the cache, before any guesses.
-    guesses: list[int] = field(default_factory=list)  # Those that are in the cache after them.
+    computed: int  # Positions in the cache, before any draft tokens.
+    drafted: list[int] = field(default_factory=list)  # Those that are in the cache after them.
     sent_tokens: int = 0
     sent_blocks: int = 0
     named: int = 0  # How many of its blocks are in `_contents`.
@@ -30,20 +31,20 @@ class _Twin:
 
 
 class DraftModel(Drafter):
-    def __init__(self, runner: Runner, guesses: int, step_tokens: int, max_length: int, vocab_size: int) -> None:
-        self._runner, self._guesses, self._step_tokens = runner, guesses, step_tokens
+    def __init__(self, runner: Runner, most_tokens: int, step_tokens: int, max_length: int, vocab_size: int) -> None:
+        self._runner, self._most_tokens, self._step_tokens = runner, most_tokens, step_tokens
         self._max_length, self._vocab_size = max_length, vocab_size
-        self._twins: dict[int, _Twin] = {}  # By slot.
-        self._contents: dict[int, bytes] = {}  # The hash of each block that holds a whole piece of a prefix here too.
+        self._states: dict[int, _DraftState] = {}  # By slot.
+        self._contents: dict[int, bytes] = {}  # The hash of each block that holds its tokens of a prefix here too.
         self._hits = Mean(0.8, 8, 200)
 
     def chances(self, sequence: Sequence, may_invest: bool) -> list[float]:
-        if len(sequence.tokens) + self._guesses >= self._max_length:
+        if len(sequence.tokens) + self._most_tokens >= self._max_length:
             return []
-        twin = self._twin(sequence)
-        if not (may_invest or twin.catching_up or len(sequence.tokens) - twin.computed <= _NEAR):
+        state = self._state_of(sequence)
+        if not (may_invest or state.catching_up or len(sequence.tokens) - state.computed <= _NEAR):
             return []
-        return [self._hits.value ** (1 + ahead) for ahead in range(self._guesses)]
+        return [self._hits.value ** (1 + ahead) for ahead in range(self._most_tokens)]
 
     def learn(self, drafted: int, accepted: int) -> None:
         self._hits.add(accepted, min(accepted + 1, drafted))
@@ -51,18 +52,18 @@ class DraftModel(Drafter):
     def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
         step, budget, ready = Step(), self._step_tokens, []
         for sequence in sequences:
-            twin = self._twins[sequence.slot]
-            if (behind := len(sequence.tokens) - twin.computed) > _NEAR and budget:
+            state = self._states[sequence.slot]
+            if (behind := len(sequence.tokens) - state.computed) > _NEAR and budget:
                 self._feed(step, sequence, count := min(behind - 1, budget), 0)
                 behind, budget = behind - count, budget - count
-                twin.catching_up = behind > _NEAR
+                state.catching_up = behind > _NEAR
             if behind <= _NEAR:
                 ready.append(sequence)
         if step.slots:
             self._runner.launch(step)()
         return ready
 
-    def guess(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
+    def draft(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
         """The runner feeds itself what it samples, so every step is launched before any is read."""
         launched: list[tuple[Callable[[], StepResult], list[list[int]]]] = []
         step, owners = Step(), list[list[int]]()
@@ -73,7 +74,7 @@ class DraftModel(Drafter):
             step, owners = Step(), []
 
         for sequence, draft in drafts:
-            while behind := len(sequence.tokens) - self._twins[sequence.slot].computed:
+            while behind := len(sequence.tokens) - self._states[sequence.slot].computed:
                 if not (room := self._step_tokens - sum(step.counts)):
                     launch()
                     continue
@@ -92,21 +93,21 @@ class DraftModel(Drafter):
             for draft, token in zip(own, wait().tokens, strict=True):
                 draft.append(max(token, 0))
         for sequence, draft in drafts:
-            self._twins[sequence.slot].guesses = draft[:-1]
+            self._states[sequence.slot].drafted = draft[:-1]
 
-    def _twin(self, sequence: Sequence) -> _Twin:
-        twin, tokens = self._twins.get(sequence.slot), sequence.tokens
-        if twin is None or twin.blocks is not sequence.blocks:
-            held, most = 0, min(sequence.published, (len(tokens) - 1) // BLOCK_SIZE)
-            while held < most and self._contents.get(sequence.blocks[held]) == sequence.block_hashes[held]:
+    def _state_of(self, sequence: Sequence) -> _DraftState:
+        state, tokens, (blocks,) = self._states.get(sequence.slot), sequence.tokens, sequence.table.blocks
+        if state is None or state.blocks is not blocks:
+            held, most = 0, min(sequence.table.published, (len(tokens) - 1) // BLOCK_SIZE)
+            while held < most and self._contents.get(blocks[held]) == sequence.block_hashes[held]:
                 held += 1
-            twin = self._twins[sequence.slot] = _Twin(sequence.blocks, held * BLOCK_SIZE, named=held)
-        for guess in twin.guesses:
-            if twin.computed + 1 >= len(tokens) or tokens[twin.computed] != guess:
+            state = self._states[sequence.slot] = _DraftState(blocks, held * BLOCK_SIZE, named=held)
+        for token in state.drafted:
+            if state.computed + 1 >= len(tokens) or tokens[state.computed] != token:
                 break
-            twin.computed += 1
-        twin.guesses = []
-        return twin
+            state.computed += 1
+        state.drafted = []
+        return state
 
     def _admission(self, sequence: Sequence) -> Admission:
         """The served model may have tokens that this one lacks, and the kernels index memory with them."""
@@ -119,17 +120,17 @@ class DraftModel(Drafter):
         return Admission(sequence.slot, sequence.prompt_length, size, sampling)
 
     def _feed(self, step: Step, sequence: Sequence, count: int, samples: int) -> None:
-        slot, twin = sequence.slot, self._twins[sequence.slot]
-        if not twin.sent_tokens:
+        slot, state = sequence.slot, self._states[sequence.slot]
+        if not state.sent_tokens:
             step.admissions.append(self._admission(sequence))
-        known = [token if token < self._vocab_size else 0 for token in sequence.tokens[twin.sent_tokens :]]
-        step.new_tokens.append(Run(slot, twin.sent_tokens, known))
-        step.new_blocks.append(Run(slot, twin.sent_blocks, twin.blocks[twin.sent_blocks :]))
-        for block in twin.blocks[max(twin.sent_blocks, twin.named) :]:
+        known = [token if token < self._vocab_size else 0 for token in sequence.tokens[state.sent_tokens :]]
+        step.new_tokens.append(NewTokens(slot, state.sent_tokens, known))
+        step.new_blocks.append(NewBlocks(slot, state.sent_blocks, state.blocks[state.sent_blocks :]))
+        for block in state.blocks[max(state.sent_blocks, state.named) :]:
             self._contents.pop(block, None)
-        step.add(slot, twin.computed, count, samples)
-        twin.sent_tokens, twin.sent_blocks = len(sequence.tokens), len(twin.blocks)
-        twin.computed += count
-        while twin.named < min(sequence.published, twin.computed // BLOCK_SIZE):
-            self._contents[twin.blocks[twin.named]] = sequence.block_hashes[twin.named]
-            twin.named += 1
+        step.add(slot, state.computed, count, samples)
+        state.sent_tokens, state.sent_blocks = len(sequence.tokens), len(state.blocks)
+        state.computed += count
+        while state.named < min(sequence.table.published, state.computed // BLOCK_SIZE):
+            self._contents[state.blocks[state.named]] = sequence.block_hashes[state.named]
+            state.named += 1

@@ -1,4 +1,4 @@
-"""Guesses from a sequence's own tokens: where its end has occurred before, what followed then may follow again."""
+"""N-gram lookup: where a sequence's last tokens have occurred before, what followed them then is the draft."""
 
 import itertools
 import operator
@@ -20,10 +20,10 @@ class _Match:
 
 
 class Lookup(Drafter):
-    """It learns how far to trust a match of each length from every token that follows one, guessed or not."""
+    """It learns how far to trust a match of each length from every token that follows one, drafted or not."""
 
-    def __init__(self, lengths: range, guesses: int) -> None:
-        self._lengths, self._guesses = lengths, guesses
+    def __init__(self, lengths: range, most_tokens: int) -> None:
+        self._lengths, self._most_tokens = lengths, most_tokens
         self._matches: dict[int, _Match] = {}  # By slot.
         self._hits = [Mean(length / (length + 2), 4, 100) for length in range(_LONGEST_TOLD_APART + 1)]
 
@@ -34,10 +34,10 @@ class Lookup(Drafter):
         self._follow(match)
         if not match.length:
             return []
-        each = (self._hits[min(match.length + ahead, _LONGEST_TOLD_APART)].value for ahead in range(self._guesses))
+        each = (self._hits[min(match.length + ahead, _LONGEST_TOLD_APART)].value for ahead in range(self._most_tokens))
         return list(itertools.accumulate(each, operator.mul))
 
-    def guess(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
+    def draft(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
         for sequence, draft in drafts:
             source = self._matches[sequence.slot].source
             # A match that runs into the sequence's end is a loop, which goes round again.

@@ -5,9 +5,7 @@ Every rank of a group runs this, and they agree wherever `gather` is called.
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...common.errors import Diagnosis
 from ...common.lifecycle.reporter import Reporter
@@ -18,19 +16,21 @@ from ...protocol import inference_pb2, worker_pb2
 from ..backends import choose_backend
 from ..backends.interface import Memory, StepLimits
 from ..backends.slot_table import SlotLayout
-from ..blueprint import Place, Weights
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.manager import CacheManager
+from ..cache.spec import BLOCK_SIZE
 from ..engine.engine import Engine
 from ..engine.scheduler import Scheduler
 from ..engine.step import Runner
-from ..native import NativeWeights
+from ..models.image_encoder import ImageEncoder
+from ..models.interface import Placement, Weights
 from ..parallel.group import Group
-from ..speculation.checks import describe_draft, with_draft
-from ..speculation.loading import DraftLoader
 from ..speculation.lookup import Lookup
 from ..speculation.speculator import Drafter, Speculator
-from . import fingerprint, memory_plan
+from . import fingerprint
 from .description import Description, describe
+from .draft_checks import describe_draft, with_draft
+from .draft_loader import DraftLoader
+from .memory_plan import CacheSize, MemoryPlan, check_settings, plan_memory, sampled_rows
 
 
 @dataclass(frozen=True)
@@ -49,126 +49,185 @@ def load_model(
     source: ModelSource | None = None,
 ) -> LoadedModel:
     described = describe(source or open_source(name, reporter, settings), settings)
-    memory_plan.check_settings(settings, described.model.max_length)
+    check_settings(settings, described.model.max_length)
     draft = None if group and group.rank else describe_draft(settings, reporter)
-    return assemble(with_draft(described, draft), reporter, group or Group())
+    return build_engine(with_draft(described, draft), reporter, group or Group())
 
 
-def assemble(described: Description, reporter: Reporter, group: Group) -> LoadedModel:
-    model, settings, layout, local_rank = described.model, described.settings, group.layout, group.local_rank
-    group.enter("opening the device")
-    make_backend = choose_backend(settings, reporter, local_rank.gpu, local_rank.replicas * local_rank.ranks)
-    described = _confirm_ties(described, group, reporter)
-    blueprint = described.blueprint
-    backend = make_backend(blueprint.dtype)
-    kind = f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}"
-    _check_alike(group, kind, "choosing a back end", "give --device and --dtype on every machine")
-    communicator = group.connect(backend, settings.reproducible)
+def build_engine(described: Description, reporter: Reporter, group: Group) -> LoadedModel:
+    builder = _Builder(described, reporter, group)
+    weights, peak_bytes = builder.allocate_weights()
+    cache = builder.size_cache(peak_bytes)
+    runner = builder.new_runner(weights, cache)
+    drafter = builder.new_drafter(cache)
+    digests = builder.read_weights(weights)
+    encoder = weights.image_encoder()
+    info = builder.worker_info(digests, encoder, cache.length)
+    engine = Engine(builder.new_scheduler(cache), group.lead(runner), encoder, Speculator(drafter) if drafter else None)
+    return LoadedModel(engine, runner, info, builder.summary(info.model.backend, cache))
 
-    group.enter("planning memory")
-    sharers = 1 if backend.on_gpu else local_rank.replicas
-    memories = [Memory(*each) for each in group.gather([size // sharers for size in backend.memory()])]
-    given = Place(layout.tp_size, group.partition, whole_experts=group.whole_experts)
-    speculation, rows = settings.speculation, memory_plan.sampled_rows(settings)
-    draft = (
-        DraftLoader(_confirm_ties(described.draft, Group(), reporter), backend, local_rank) if described.draft else None
-    )
-    draft_bytes = group.gather(draft.weight_bytes if draft else 0)[0]
-    spread = memory_plan.spread(model, blueprint, settings, layout, given, memories, backend.on_gpu, draft_bytes)
-    spread.check_weights()
-    place, portion = spread.places[group.rank], spread.portions[group.rank]
 
-    def limits(length: int) -> StepLimits:
-        return StepLimits(rows, spread.step_tokens, SlotLayout(model.vocab_size, length, settings.max_logprobs))
+class _Builder:
+    """One rank's steps from an open device to an engine. Making it opens the device, and plans the memory."""
 
-    # On a GPU everything is tried on random weights, in the memory that the real ones then take.
-    dummy, weights, peak = settings.load_format == "dummy", blueprint.allocate(place, backend, communicator), 0
-    if dummy or backend.on_gpu:
-        weights.randomize()
-    if backend.on_gpu:
-        group.enter("testing and tuning the kernels")
-        length = settings.max_model_len or model.max_length
-        with communicator.muted() if communicator else contextlib.nullcontext():
-            peak = backend.rehearse(weights.forward(length), limits(length), portion.cache)
-        backend.role = backend.role._replace(capturable=all(group.gather(backend.captures)))
-    block_bytes = backend.block_bytes(portion.cache)
-    if draft:
-        peak, block_bytes = peak + draft.rehearse(spread.step_tokens), block_bytes + draft.block_bytes
-    peaks = group.gather(peak + portion.image_bytes) if backend.on_gpu else None
-    blocks, length, notice = spread.size_cache(group.gather(block_bytes), peaks)
-    sizes = f"{blocks} blocks of KV cache, a context of {length} and stages of {[*place.partition]} layers"
-    _check_alike(group, sizes, "planning memory", "give every machine the same --kv-cache-memory-bytes")
-    if notice:
-        reporter.notice(notice)
-    group.enter("preparing the step")
-    runner = backend.new_runner(weights.forward(length), backend.new_cache(portion.cache, blocks), limits(length))
-    drafter: Drafter | None = None
-    if speculation and draft:
-        drafter = draft.new_drafter(speculation.guesses, blocks, spread.step_tokens, length)
-    elif speculation and not speculation.model:
-        drafter = Lookup(speculation.lookup_lengths, speculation.guesses)
+    def __init__(self, described: Description, reporter: Reporter, group: Group) -> None:
+        self._reporter, self._group, self._settings, local = reporter, group, described.settings, group.local_rank
+        group.enter("opening the device")
+        make_backend = choose_backend(self._settings, reporter, local.gpu, local.replicas * local.ranks)
+        self._described = described = _confirm_ties(described, group, reporter)
+        self._backend = backend = make_backend(described.load_plan.dtype)
+        kind = f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}"
+        _check_alike(group, kind, "choosing a back end", "give --device and --dtype on every machine")
+        self._communicator = group.connect(backend, self._settings.reproducible)
 
-    if dummy:
-        digests = {"dummy": "random"}
-        reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.", "warning")
-    else:
-        digests = _read(described, weights, draft, group, reporter)
-    digests, identities, labels = _combine(group.gather([digests, backend.identity, backend.label]))
-    encoder = weights.encoder() if isinstance(weights, NativeWeights) else None
-    terms = {
-        "arithmetic": fingerprint.ARITHMETIC_REVISION,
-        "weights": digests,
-        "type": blueprint.dtype.name,
-        "model": blueprint.identity(place, length),
-        # A pipeline changes no bit, unless its stages run on different kernels.
-        "kernels": identities[0] if len(set(identities)) == 1 else [identities, place.partition],
-        "tower's kernels": encoder and encoder.identity,
-        "tensor ranks": layout.tp_size,
-        "sums in any order": layout.tp_size > 2 and not settings.reproducible,
-    }
-    about = inference_pb2.GetModelInfoResponse(
-        names=settings.served_model_name or [described.source.name],
-        architecture=model.name,
-        max_model_len=length,
-        vocab_size=model.vocab_size,
-        dtype=blueprint.dtype.name,
-        backend=" and ".join(dict.fromkeys(labels)),
-        fingerprint=fingerprint.digest(terms),
-    )
-    generation = described.generation
-    info = worker_pb2.WorkerInfo(
-        model=about,
-        block_size=BLOCK_SIZE,
-        eos_token_ids=generation.eos_ids,
-        default_sampling=generation.default_sampling,
-        weights=fingerprint.digest(digests),
-        shares_constraints=True,
-        max_logprobs=settings.max_logprobs,
-        max_new_tokens=generation.max_new_tokens,
-    )
-    summary = (
-        f"{format_bytes(blueprint.portion(Place()).weight_bytes)} of {blueprint.types} weights on {about.backend}; "
-        f"{_describe_ranks(group, place.partition)}a context of {length:,} tokens; "
-        f"a KV cache for {blocks * BLOCK_SIZE:,}"
-    )
-    if speculation and drafter:
-        summary += f"; up to {speculation.guesses} guesses a step from {draft or 'n-gram lookup'}"
-    scheduler = Scheduler(
-        blocks,
-        settings.max_num_seqs,
-        spread.step_tokens,
-        settings.enable_prefix_caching,
-        layout.stages,
-        rows,
-        portion.attention_parity,
-    )
-    engine = Engine(scheduler, group.lead(runner), encoder, Speculator(drafter) if drafter else None)
-    return LoadedModel(engine, runner, info, summary)
+        group.enter("planning memory")
+        draft = described.draft and _confirm_ties(described.draft, Group(), reporter)
+        self._draft = DraftLoader(draft, backend, local) if draft else None
+        self._memory = self._plan_memory()
+        self._placement, self._footprint = self._memory.placements[group.rank], self._memory.footprints[group.rank]
+
+    def allocate_weights(self) -> tuple[Weights, int]:
+        """On a GPU, also run the largest step on random weights, and return the most memory that it took."""
+        backend, settings = self._backend, self._settings
+        weights = self._described.load_plan.allocate(self._placement, backend, self._communicator)
+        if settings.load_format == "dummy" or backend.on_gpu:
+            weights.randomize()
+        if not backend.on_gpu:
+            return weights, 0
+        self._group.enter("testing and tuning the kernels")
+        length = settings.max_model_len or self._described.model.max_length
+        with self._communicator.muted() if self._communicator else contextlib.nullcontext():
+            peak_bytes = backend.warm_up(weights.forward(length), self._limits(length), self._footprint.caches)
+        backend.role = backend.role._replace(capturable=all(self._group.gather(backend.captures)))
+        return weights, peak_bytes
+
+    def size_cache(self, peak_bytes: int) -> CacheSize:
+        group, block_bytes = self._group, self._backend.block_bytes(self._footprint.caches)
+        if self._draft:
+            peak_bytes += self._draft.warm_up(self._memory.step_tokens)
+            block_bytes += self._draft.block_bytes
+        peaks = group.gather(peak_bytes + self._footprint.image_bytes) if self._backend.on_gpu else None
+        cache, stages = self._memory.size_cache(group.gather(block_bytes), peaks), [*self._placement.partition]
+        sizes = f"{cache.blocks} blocks of KV cache, a context of {cache.length} and stages of {stages} layers"
+        _check_alike(group, sizes, "planning memory", "give every machine the same --kv-cache-memory-bytes")
+        if cache.notice:
+            self._reporter.notice(cache.notice)
+        return cache
+
+    def new_runner(self, weights: Weights, cache: CacheSize) -> Runner:
+        self._group.enter("preparing the step")
+        forward, caches = weights.forward(cache.length), self._backend.new_cache(self._footprint.caches, cache.blocks)
+        return self._backend.new_runner(forward, caches, self._limits(cache.length))
+
+    def new_drafter(self, cache: CacheSize) -> Drafter | None:
+        if not (options := self._settings.speculation):
+            return None
+        if self._draft:
+            return self._draft.new_drafter(options.draft_tokens, cache.blocks, self._memory.step_tokens, cache.length)
+        return None if options.model else Lookup(options.lookup_lengths, options.draft_tokens)  # Only rank 0 drafts.
+
+    def read_weights(self, weights: Weights) -> dict[str, str]:
+        """Return a digest of each tensor that any rank read."""
+        group, reporter = self._group, self._reporter
+        if self._settings.load_format == "dummy":
+            reporter.notice("The weights are random (--load-format dummy), so answers are nonsense.", "warning")
+            return {"dummy": "random"}
+        reporter.wait_for_load_permit()
+        self._described.source.fetch()
+        group.gather(None)  # No rank reads a weight until every rank has passed its checks.
+
+        def progress(done: int, total: int, task: str = "loading weights") -> None:
+            group.enter("loading the weights")
+            reporter.progress(task, done, total)
+
+        if self._draft:
+            self._draft.read(functools.partial(progress, task="loading the draft model"))
+        return _merge_digests(group.gather(weights.read(self._described.read, progress)))
+
+    def worker_info(self, digests: dict[str, str], encoder: ImageEncoder | None, length: int) -> worker_pb2.WorkerInfo:
+        described, settings, placement = self._described, self._settings, self._placement
+        identities, labels = zip(*self._group.gather([self._backend.identity, self._backend.label]), strict=True)
+        terms = {
+            "arithmetic": fingerprint.ARITHMETIC_REVISION,
+            "weights": digests,
+            "type": described.load_plan.dtype.name,
+            "model": described.load_plan.identity(placement, length),
+            # A pipeline changes no bit, unless its stages run on different kernels.
+            "kernels": identities[0] if len(set(identities)) == 1 else [identities, placement.partition],
+            "tower's kernels": encoder and encoder.identity,
+            "tensor ranks": placement.tp_size,
+            "sums in any order": placement.tp_size > 2 and not settings.reproducible,
+        }
+        about = inference_pb2.GetModelInfoResponse(
+            names=settings.served_model_name or [described.source.name],
+            architecture=described.model.name,
+            max_model_len=length,
+            vocab_size=described.model.vocab_size,
+            dtype=described.load_plan.dtype.name,
+            backend=" and ".join(dict.fromkeys(labels)),
+            fingerprint=fingerprint.digest(terms),
+        )
+        return worker_pb2.WorkerInfo(
+            model=about,
+            block_size=BLOCK_SIZE,
+            eos_token_ids=described.generation.eos_ids,
+            default_sampling=described.generation.default_sampling,
+            weights=fingerprint.digest(digests),
+            shares_constraints=True,
+            max_logprobs=settings.max_logprobs,
+            max_new_tokens=described.generation.max_new_tokens,
+        )
+
+    def new_scheduler(self, cache: CacheSize) -> Scheduler:
+        return Scheduler(
+            CacheManager(cache.blocks, self._memory.groups, self._settings.enable_prefix_caching),
+            max_sequences=self._settings.max_num_seqs,
+            max_step_tokens=self._memory.step_tokens,
+            stages=self._group.layout.stages,
+            rows=sampled_rows(self._settings),
+            attention_parity=self._footprint.attention_parity,
+        )
+
+    def summary(self, backends: str, cache: CacheSize) -> str:
+        plan, options = self._described.load_plan, self._settings.speculation
+        facts = [
+            f"{format_bytes(plan.footprint(Placement()).weight_bytes)} of {plan.types} weights on {backends}",
+            _describe_ranks(self._group, self._placement),
+            f"a context of {cache.length:,} tokens",
+            f"a KV cache for {cache.tokens:,}",
+        ]
+        if options and (self._draft or not options.model):
+            facts.append(f"up to {options.draft_tokens} draft tokens a step from {self._draft or 'n-gram lookup'}")
+        return "; ".join(filter(None, facts))
+
+    def _plan_memory(self) -> MemoryPlan:
+        group, backend, described = self._group, self._backend, self._described
+        sharers = 1 if backend.on_gpu else group.local_rank.replicas
+        memories = [Memory(*each) for each in group.gather([size // sharers for size in backend.memory()])]
+        given = Placement(group.layout.tp_size, group.partition, expert_parallel=group.whole_experts)
+        draft_bytes = group.gather(self._draft.weight_bytes if self._draft else 0)[0]
+        plan = plan_memory(
+            described.model,
+            described.load_plan,
+            self._settings,
+            group.layout,
+            given,
+            memories,
+            backend.on_gpu,
+            draft_bytes,
+        )
+        plan.check_weights()
+        return plan
+
+    def _limits(self, length: int) -> StepLimits:
+        settings, groups = self._settings, len(self._memory.groups)
+        layout = SlotLayout(self._described.model.vocab_size, length, settings.max_logprobs, groups)
+        return StepLimits(sampled_rows(settings), self._memory.step_tokens, layout)
 
 
 def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> Description:
     """The plan compared tied tensors by a few rows. If any other row differs, plan again with them apart."""
-    described.blueprint  # noqa: B018
+    described.load_plan  # noqa: B018
     if described.ties.unconfirmed:
         reporter.wait_for_load_permit()
         described.source.fetch()
@@ -177,7 +236,7 @@ def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> D
         return described
     described = replace(described, trusts_samples=False)
     if group.rank == 0:
-        reporter.notice(described.blueprint.notice)
+        reporter.notice(described.load_plan.notice)
     return described
 
 
@@ -189,41 +248,25 @@ def _check_alike(group: Group, own: str, where: str, fix: str) -> None:
             raise Diagnosis("the ranks would not compute alike", where=where, because=because, fix=fix)
 
 
-def _read(
-    described: Description, weights: Weights, draft: DraftLoader | None, group: Group, reporter: Reporter
-) -> dict[str, str]:
-    reporter.wait_for_load_permit()
-    described.source.fetch()
-    group.gather(None)  # No rank reads a weight until every rank has passed its checks.
-
-    def progress(done: int, total: int, task: str = "loading weights") -> None:
-        group.enter("loading the weights")
-        reporter.progress(task, done, total)
-
-    if draft:
-        draft.read(functools.partial(progress, task="loading the draft model"))
-    return weights.read(described.read, progress)
-
-
-def _combine(gathered: list[Any]) -> tuple[dict[str, str], list[str], list[str]]:
+def _merge_digests(by_rank: list[dict[str, str]]) -> dict[str, str]:
     digests: dict[str, str] = {}
-    for own, _, _ in gathered:
-        for part, digest in own.items():
-            if digests.setdefault(part, digest) != digest:
+    for own in by_rank:
+        for name, digest in own.items():
+            if digests.setdefault(name, digest) != digest:
                 raise Diagnosis(
                     "the machines have different checkpoints",
                     where="loading the weights",
-                    because=f"two ranks read {part.split()[0]}, and got different values",
+                    because=f"two ranks read {name.split()[0]}, and got different values",
                     fix="give every machine the same files",
                 )
-    return digests, [each[1] for each in gathered], [each[2] for each in gathered]
+    return digests
 
 
-def _describe_ranks(group: Group, partition: Sequence[int]) -> str:
+def _describe_ranks(group: Group, placement: Placement) -> str:
     layout = group.layout
     if layout.ranks == 1:
         return ""
     words = [f"{layout.tp_size} tensor ranks"] * (layout.tp_size > 1)
-    words += [f"{layout.stages} stages of {','.join(map(str, partition))} layers"] * (layout.stages > 1)
+    words += [f"{layout.stages} stages of {','.join(map(str, placement.partition))} layers"] * (layout.stages > 1)
     machines = f" on {layout.machines} machines" * (layout.machines > 1)
-    return f"{' in each of '.join(words)}{machines}, over {group.way}; "
+    return f"{' in each of '.join(words)}{machines}, over {group.way}"

@@ -12,18 +12,20 @@ from ...common.sources import ModelSource
 from ...common.sources.foreign import ADAPTER_CONFIG, MERGE_THE_ADAPTER
 from ...common.sources.overrides import likely_slips
 from ..backends.dtypes import DTYPES
-from ..blueprint import Blueprint, Model
 from ..checkpoint import quantized
+from ..checkpoint.config import Config
 from ..checkpoint.formats import FoundConfig, read_config, read_tensors
+from ..checkpoint.generation_config import GenerationConfig, read_generation
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import refuse_wrapped
-from ..checkpoint.reading import Chunks, Part, read_in_order
+from ..checkpoint.reading import Chunks, TensorRows, read_in_order
 from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
-from ..models import FAMILIES
-from ..models import transformers as fallback
-from ..models.generation import GenerationConfig, read_generation
-from ..native import NativeModel, describe_native
+from ..checkpoint.unsupported import UnsupportedVariant
+from ..models import transformers
+from ..models.builtin import describe_builtin
+from ..models.families import FAMILIES, standard_class_name
+from ..models.interface import LoadPlan, Model
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Description:
     config: FoundConfig
     settings: WorkerSettings
     notice: str  # What the user should hear once, if anything.
-    draft: "Description | None" = None  # The model that guesses for it, known only where rank 0 is.
+    draft: "Description | None" = None  # Its draft model, known only where rank 0 is.
     trusts_samples: bool = True  # Whether tied tensors that are stored apart count as equal if a few of their rows are.
 
     @functools.cached_property
@@ -42,16 +44,15 @@ class Description:
         """This reads the headers. Random weights have none."""
         if self.settings.load_format == "dummy":
             return None
-        head_size = self.model.architecture.head_size if isinstance(self.model, NativeModel) else 0
-        return read_tensors(self.source, self.settings.load_format, self.config, head_size)
+        return read_tensors(self.source, self.settings.load_format, self.config)
 
     @functools.cached_property
     def ties(self) -> TieCheck:
-        """What `blueprint` has assumed."""
+        """What `load_plan` has assumed."""
         return TieCheck(self.read)
 
     @functools.cached_property
-    def blueprint(self) -> Blueprint:
+    def load_plan(self) -> LoadPlan:
         stored, can_tie = self.stored, self.ties.seem_equal if self.trusts_samples else are_one_tensor
         try:
             return self.model.plan(stored, DTYPES.get(self.settings.dtype), can_tie)
@@ -64,26 +65,22 @@ class Description:
         return any(is_pickle(tensor.path.name) for tensor in (self.stored or {}).values())
 
     def checkpoint_notices(self) -> Iterator[str]:
-        if self.blueprint.notice:
-            yield self.blueprint.notice
+        if self.load_plan.notice:
+            yield self.load_plan.notice
         if self.stored and self.source.is_known_to_have(ADAPTER_CONFIG):
             yield f"The adapter beside the model's weights is not applied. If they lack it, {MERGE_THE_ADAPTER}."
 
-    def read(self, parts: Sequence[Part]) -> Iterator[Chunks]:
+    def read(self, parts: Sequence[TensorRows]) -> Iterator[Chunks]:
         return read_in_order(parts, self.source.pace, self.settings.model_loader_extra_config or LoaderOptions())
 
 
 def describe(source: ModelSource, settings: WorkerSettings, problems: Problems | None = None) -> Description:
     """Faults that leave the model's shape known go to `problems`, if it is given."""
     found = problems or Problems()
-    config_name, config, notice = found_config = read_config(source, settings)
+    found_config = read_config(source, settings)
+    config_name, config = found_config.filename, _with_standard_class_names(found_config.config)
     found.attempt(quantized.check_flag, settings.quantization, config.section("quantization_config"))
-    model: Model
-    if fallback.is_wanted(settings, known=any(name in FAMILIES for name in config.get("architectures", list[str], []))):
-        model = borrowed = fallback.describe(source, config_name, config, settings)
-        notice = borrowed.notice
-    else:
-        model = describe_native(config)
+    model, notice = _choose_implementation(source, found_config._replace(config=config), settings)
     if settings.hf_overrides:
         slips = likely_slips(source.read_json(config_name) or {}, json.loads(settings.hf_overrides))
         notice = " ".join(filter(None, (notice, *slips)))
@@ -91,3 +88,30 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     if not problems:
         found.raise_any()
     return Description(source, model, generation, found_config, settings, notice)
+
+
+def _with_standard_class_names(config: Config) -> Config:
+    """A model that brings its own code may mean something else by a name."""
+    names = config.get("architectures", list[str], [])
+    standard = [standard_class_name(name) for name in names]
+    return (
+        config
+        if config.values.get("auto_map") or standard == names
+        else Config(config.values | {"architectures": standard})
+    )
+
+
+def _choose_implementation(source: ModelSource, found: FoundConfig, settings: WorkerSettings) -> tuple[Model, str]:
+    """Return the model, and what the user should hear of it. By default, built-in code serves whatever it can."""
+    config, reason = found.config, ""
+    is_known = any(name in FAMILIES for name in config.get("architectures", list[str], []))
+    if settings.model_impl != "transformers" and (is_known or settings.model_impl != "auto"):
+        try:
+            return describe_builtin(config), found.notice
+        except UnsupportedVariant as variant:
+            would_lose = config.section("vision_config") or config.section("quantization_config")
+            if settings.model_impl != "auto" or would_lose:
+                raise
+            reason = f"The built-in code {variant.message.error}: {variant.message.because}. "
+    model = transformers.describe(source, found.filename, config, settings)
+    return model, reason + model.notice

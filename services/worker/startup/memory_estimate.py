@@ -1,4 +1,4 @@
-"""What each rank will hold, worked out with no device. The ranks plan with the same code, and measured figures."""
+"""The memory plan, made with no device: estimates stand in for the figures that the ranks will measure."""
 
 import contextlib
 import dataclasses
@@ -14,22 +14,20 @@ from ...common.units import format_bytes
 from ..backends import block_sizer
 from ..backends.interface import Memory
 from ..backends.slot_table import SlotLayout
-from ..blueprint import Blueprint, Model, Place, Portion
-from ..engine.block_pool import BLOCK_SIZE
-from ..native import NativeModel
+from ..models.interface import Footprint, LoadPlan, Model, Placement
 from ..parallel.layout import Layout, given_partition, layout_flags
 from . import memory_plan
 from .description import Description
 from .hardware import Hardware
 
 _MIB = 1 << 20
-# What a process takes before any weight. Those for the CPU were measured, and those for a GPU are guesses.
+# What a process takes before any weight. Those for the CPU were measured, and those for a GPU are assumed.
 _PLAIN_PROCESS, _TORCH_PROCESS = 75 * _MIB, 210 * _MIB
 _CUDA_CONTEXT, _NCCL, _GRAPHS_AND_CODE = 600 * _MIB, 600 * _MIB, 300 * _MIB
 _USEFUL_CONTEXT = 32 << 10  # A suggested layout holds this much, unless --max-model-len or the model says otherwise.
 
 
-class RankForecast(NamedTuple):
+class RankEstimate(NamedTuple):
     layers: range
     weight_bytes: int
     cache_bytes: int
@@ -37,56 +35,58 @@ class RankForecast(NamedTuple):
     memory: Memory  # On the CPU, a machine's ranks share it.
 
 
-class Forecast(NamedTuple):
-    ranks: list[RankForecast]
+class MemoryEstimate(NamedTuple):
+    ranks: list[RankEstimate]
     cache_tokens: int
     length: int
     notice: str
 
 
 @dataclass(frozen=True)
-class Forecaster:
+class MemoryEstimator:
     model: Model
-    blueprint: Blueprint
+    load_plan: LoadPlan
     settings: WorkerSettings
     hardware: Hardware
-    guesses: bool  # Without its guesses at a GPU's overheads, what it refuses is certain not to fit.
+    with_overheads: bool  # Without the assumed overheads, what it refuses is certain not to fit.
     draft: Description | None = None
     reads_pickles: bool = False  # That takes torch.
 
-    def forecast(self, parallel: ParallelSettings) -> Forecast:
+    def estimate(self, parallel: ParallelSettings) -> MemoryEstimate:
         """A misfit's fix names layouts that do fit, if there are any."""
         try:
-            return self._forecast(parallel)
+            return self._estimate(parallel)
         except memory_plan.DoesNotFit as misfit:
-            if advice := dataclasses.replace(self, guesses=True)._advise(parallel):
+            if advice := dataclasses.replace(self, with_overheads=True)._advise(parallel):
                 misfit.message.fix = f"{advice}; or {misfit.message.fix}"
             raise
 
-    def _forecast(self, parallel: ParallelSettings) -> Forecast:
+    def _estimate(self, parallel: ParallelSettings) -> MemoryEstimate:
         layout, on_gpu, settings = Layout.of(parallel), self.hardware.on_gpu, self.settings
         process, devices = self._process_bytes(layout), self._devices(layout, parallel)
-        taken = self.guesses * process * (1 if on_gpu else len(layout.on_machine(0)))
+        taken = self.with_overheads * process * (1 if on_gpu else len(layout.on_machine(0)))
         memories = [Memory(max(0, each.available - taken), each.total) for each in devices]
-        given = Place(layout.tp_size, given_partition(parallel), whole_experts=parallel.enable_expert_parallel)
-        draft_bytes = self.draft.blueprint.portion(Place()).weight_bytes if self.draft else 0
-        spread = memory_plan.spread(self.model, self.blueprint, settings, layout, given, memories, on_gpu, draft_bytes)
-        spread.check_weights()
-        portions, size_of = spread.portions, block_sizer(settings, self.blueprint.dtype, on_gpu)
-        tokens = spread.step_tokens
-        steps = [self._step_bytes(self.model, each, tokens, layout, rank) for rank, each in enumerate(portions)]
-        block_bytes = [size_of(each.cache) for each in portions]
+        given = Placement(layout.tp_size, given_partition(parallel), expert_parallel=parallel.enable_expert_parallel)
+        draft_bytes = self.draft.load_plan.footprint(Placement()).weight_bytes if self.draft else 0
+        plan = memory_plan.plan_memory(
+            self.model, self.load_plan, settings, layout, given, memories, on_gpu, draft_bytes
+        )
+        plan.check_weights()
+        footprints, size_of = plan.footprints, block_sizer(settings, self.load_plan.dtype, on_gpu)
+        tokens = plan.step_tokens
+        steps = [self._step_bytes(self.model, each, tokens, layout, rank) for rank, each in enumerate(footprints)]
+        block_bytes = [size_of(each.caches) for each in footprints]
         if draft := self.draft:
-            whole = draft.blueprint.portion(Place())
+            whole = draft.load_plan.footprint(Placement())
             steps[0] += self._step_bytes(draft.model, whole._replace(image_bytes=0), tokens, Layout(), 0)
-            block_bytes[0] += block_sizer(settings, draft.blueprint.dtype, on_gpu)(whole.cache)
-        peaks = [each.weight_bytes + step for each, step in zip(portions, steps, strict=True)]
-        blocks, length, notice = spread.size_cache(block_bytes, peaks if on_gpu and self.guesses else None)
+            block_bytes[0] += block_sizer(settings, draft.load_plan.dtype, on_gpu)(whole.caches)
+        peaks = [each.weight_bytes + step for each, step in zip(footprints, steps, strict=True)]
+        cache = plan.size_cache(block_bytes, peaks if on_gpu and self.with_overheads else None)
         ranks = [
-            RankForecast(each.layers, each.weight_bytes, blocks * size, process + step, device)
-            for each, size, step, device in zip(portions, block_bytes, steps, devices, strict=True)
+            RankEstimate(each.layers, each.weight_bytes, cache.blocks * size, process + step, device)
+            for each, size, step, device in zip(footprints, block_bytes, steps, devices, strict=True)
         ]
-        return Forecast(ranks, blocks * BLOCK_SIZE, length, notice)
+        return MemoryEstimate(ranks, cache.tokens, cache.length, cache.notice)
 
     def _devices(self, layout: Layout, parallel: ParallelSettings) -> list[Memory]:
         """For each rank. Of several replicas, each rank gets the least that it has in any."""
@@ -101,23 +101,23 @@ class Forecaster:
     def _process_bytes(self, layout: Layout) -> int:
         if self.hardware.on_gpu:
             return _CUDA_CONTEXT + _NCCL * (layout.ranks > 1)
-        is_native = all(isinstance(each.model, NativeModel) for each in (self, self.draft) if each)
-        is_plain = layout.ranks == 1 and self.settings.backend != "reference" and is_native
+        is_builtin = all(each.model.is_builtin for each in (self, self.draft) if each)
+        is_plain = layout.ranks == 1 and self.settings.backend != "reference" and is_builtin
         reads_pickles = self.reads_pickles or (self.draft and self.draft.reads_pickles)
         return _PLAIN_PROCESS if is_plain and not reads_pickles else _TORCH_PROCESS
 
-    def _step_bytes(self, model: Model, portion: Portion, tokens: int, layout: Layout, rank: int) -> int:
+    def _step_bytes(self, model: Model, footprint: Footprint, tokens: int, layout: Layout, rank: int) -> int:
         sequences, vocab = memory_plan.sampled_rows(self.settings), model.vocab_size
         length = min(self.settings.max_model_len or self.model.max_length, model.max_length)
-        logits = (rank == layout.sampler) * vocab + (
-            layout.tp_size > 1 and rank >= layout.sampler
-        ) * vocab // layout.tp_size
-        words = tokens * portion.step_width + sequences * logits + length * portion.cache.head_size
+        gathered = vocab if rank == layout.sampler else 0
+        logits = gathered + (vocab // layout.tp_size if layout.tp_size > 1 and rank >= layout.sampler else 0)
+        rotary_table = length * max(spec.head_size for spec in footprint.caches)
+        words = tokens * footprint.step_width + sequences * logits + rotary_table
         if not self.hardware.on_gpu:
-            return 4 * words + portion.image_bytes
+            return 4 * words + footprint.image_bytes
         # The sampler's scratch, attention's partial sums, and the whole of the slot table.
-        words += sequences * (logits + SlotLayout(vocab, length).width) + 4096 * portion.heads * portion.cache.head_size
-        return 4 * words + portion.image_bytes + _GRAPHS_AND_CODE
+        words += sequences * (logits + SlotLayout(vocab, length).width) + 4096 * footprint.query_width
+        return 4 * words + footprint.image_bytes + _GRAPHS_AND_CODE
 
     def _advise(self, parallel: ParallelSettings) -> str:
         """The smallest layout that fits, and the one with the largest cache."""
@@ -129,18 +129,18 @@ class Forecaster:
             layouts = (f"{flags} (a KV cache for {each.cache_tokens:,} tokens)" for flags, each in chosen.items())
             return f"use {' or '.join(layouts)}{unset}"
         total = sum(each.total for each in self.hardware.memories)
-        weights = self.blueprint.portion(Place()).weight_bytes
+        weights = self.load_plan.footprint(Placement()).weight_bytes
         if not (self.hardware.on_gpu and parallel.nnodes == 1 and weights > total * memory_plan.USUAL_GPU_SHARE):
             return ""
         return f"find more GPUs: the weights take {format_bytes(weights)}, and these have {format_bytes(total)} in all"
 
-    def _fitting(self, parallel: ParallelSettings) -> Iterator[tuple[str, Forecast]]:
-        """Fewer ranks first, then fewer stages. Past 8, tensor ranks spend their time on exchanges."""
+    def _fitting(self, parallel: ParallelSettings) -> Iterator[tuple[str, MemoryEstimate]]:
+        """Fewer ranks first, then fewer stages. Past 8, tensor-parallel ranks spend their time on exchanges."""
         gpus, machines = self.hardware.gpus or 0, parallel.nnodes or 1
-        for count, parts in itertools.product(range(1, gpus // parallel.data_parallel_size + 1), range(8, 0, -1)):
-            if (stages := count * machines // parts) * parts == count * machines:
-                sizes = {"tensor_parallel_size": parts, "pipeline_parallel_size": stages}
+        for count, tp_size in itertools.product(range(1, gpus // parallel.data_parallel_size + 1), range(8, 0, -1)):
+            if (stages := count * machines // tp_size) * tp_size == count * machines:
+                sizes = {"tensor_parallel_size": tp_size, "pipeline_parallel_size": stages}
                 other = dataclasses.replace(parallel, pp_layer_partition=None, **sizes)  # type: ignore[arg-type]
                 with contextlib.suppress(Diagnosis):
                     self.model.check_layout(other, gpus)
-                    yield layout_flags(parts, stages), self._forecast(other)
+                    yield layout_flags(tp_size, stages), self._estimate(other)

@@ -1,5 +1,6 @@
 """How the layers are spread, and how large a KV cache and a context fit. The ranks and `check` both plan with this."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,14 +11,15 @@ from ...common.settings.speculation import refusal as speculation_refusal
 from ...common.settings.worker import WorkerSettings
 from ...common.units import ceil_div, format_bytes
 from ..backends.interface import Memory
-from ..blueprint import Blueprint, Model, Place, Portion
-from ..engine.block_pool import BLOCK_SIZE
+from ..cache.groups import CacheGroups, group_layers, one_group
+from ..cache.spec import BLOCK_SIZE, CacheSpec
+from ..models.interface import Footprint, LoadPlan, Model, Placement
 from ..parallel.layout import Layout, split_layers
 
 _USUAL_CPU_CACHE = 4 << 30
 USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
-_ROWS_WITH_GUESSES = 256  # In a step that samples more, there is no spare arithmetic for a guess to use.
+_ROWS_WITH_DRAFTS = 256  # In a step that samples more, there is no spare arithmetic for a draft token to use.
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
 
 
@@ -34,9 +36,10 @@ class Pool(NamedTuple):
     name: str  # To end a sentence with. Empty if there is only one.
 
 
-class Cache(NamedTuple):
+class CacheSize(NamedTuple):
     blocks: int
     length: int  # The longest context.
+    tokens: int  # How many it holds, in sequences of that length.
     notice: str = ""
 
 
@@ -56,36 +59,37 @@ def check_settings(settings: WorkerSettings, model_limit: int | None) -> None:
         problems.add(_refusal(error, "each sets the size of the KV cache", "leave one out"))
     if problems.attempt(lambda: settings.speculation) and settings.max_num_batched_tokens == 1:
         problems.add(
-            speculation_refusal("a step of one token has no room for a guess", "raise --max-num-batched-tokens")
+            speculation_refusal("a step of one token has no room for a draft token", "raise --max-num-batched-tokens")
         )
     problems.raise_any()
 
 
 def sampled_rows(settings: WorkerSettings) -> int:
-    """The most rows of logits in a step: one for each sequence, and room for guesses even if the sequences are few."""
-    sequences, guesses = settings.max_num_seqs, options.guesses if (options := settings.speculation) else 0
-    return max(sequences, min(sequences * (1 + guesses), _ROWS_WITH_GUESSES))
+    """The most rows of logits in a step: one for each sequence, and room for drafts even if the sequences are few."""
+    sequences, drafted = settings.max_num_seqs, options.draft_tokens if (options := settings.speculation) else 0
+    return max(sequences, min(sequences * (1 + drafted), _ROWS_WITH_DRAFTS))
 
 
 @dataclass(frozen=True)
-class Spread:
+class MemoryPlan:
     """A model over its ranks' memories."""
 
     settings: WorkerSettings
     model_limit: int
     on_gpu: bool
     pools: list[Pool]
-    places: list[Place]
-    portions: list[Portion]
+    placements: list[Placement]  # For each rank, as are the footprints.
+    footprints: list[Footprint]
+    groups: CacheGroups
     step_tokens: int
 
     def check_weights(self) -> None:
-        self._left("the weights", [portion.weight_bytes for portion in self.portions])
+        self._left("the weights", [each.weight_bytes for each in self.footprints])
 
-    def size_cache(self, block_bytes: Sequence[int], peaks: Sequence[int] | None = None) -> Cache:
+    def size_cache(self, block_bytes: Sequence[int], peaks: Sequence[int] | None = None) -> CacheSize:
         """Each has an entry for each rank. A GPU's peak is that of its weights and the largest step together."""
         if peaks is None:
-            rooms = self._left("the weights", [portion.weight_bytes for portion in self.portions])
+            rooms = self._left("the weights", [each.weight_bytes for each in self.footprints])
         else:
             rooms = self._left("the weights and the largest step", peaks)
         sizes = [sum(block_bytes[rank] for rank in pool.ranks) for pool in self.pools]
@@ -112,44 +116,63 @@ class Spread:
 
     def _count_blocks(self, pool: Pool, block_bytes: int, free: int) -> int:
         settings = self.settings
-        one_sequence = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * block_bytes
-        size = min(free, one_sequence * settings.max_num_seqs * 16)
+        one_sequence = self.groups.blocks_for(settings.max_model_len or self.model_limit) * block_bytes
+        whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.groups) * block_bytes
+        size = min(
+            free, whole * settings.max_num_seqs * 16
+        )  # More would only hold prefixes that nobody asks for again.
         if not self.on_gpu:  # A length that the user asked for may take more than the usual half.
             room = max(free // 2, one_sequence) if settings.max_model_len else free // 2
             size = min(size, room, max(_USUAL_CPU_CACHE, one_sequence))
-        blocks = settings.num_gpu_blocks_override or (settings.kv_cache_memory_bytes or size) // block_bytes
+        given = (settings.num_gpu_blocks_override or 0) * len(self.groups)  # That flag's block spans all layers.
+        blocks = given or (settings.kv_cache_memory_bytes or size) // block_bytes
         if (size := blocks * block_bytes) > free:
             because = f"it would take {format_bytes(size)}{pool.name}, and the model leaves {format_bytes(free)}"
             raise _misfit("the KV cache does not fit in memory", because, "ask for a smaller one")
         return blocks
 
-    def _fit_context(self, pool: Pool, blocks: int, block_bytes: int) -> Cache:
+    def _fit_context(self, pool: Pool, blocks: int, block_bytes: int) -> CacheSize:
         """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
-        asked, tokens, size = self.settings.max_model_len, blocks * BLOCK_SIZE, format_bytes(blocks * block_bytes)
-        if tokens >= (length := asked or self.model_limit):
-            return Cache(blocks, length)
-        if asked or not blocks:
-            needed = format_bytes(ceil_div(length, BLOCK_SIZE) * block_bytes)
+        asked, groups, size = self.settings.max_model_len, self.groups, format_bytes(blocks * block_bytes)
+        tokens = groups.longest_context(blocks, length := asked or self.model_limit)
+        if tokens == length:
+            return CacheSize(blocks, length, groups.tokens_in(blocks, length))
+        if asked or not tokens:
+            needed = format_bytes(groups.blocks_for(length) * block_bytes)
             raise _misfit(
                 f"the KV cache cannot hold one sequence of {length} tokens",
                 f"that takes {needed}{pool.name}, and the cache has {size}, for {tokens} tokens",
                 "lower --max-model-len, or give the cache more, by --gpu-memory-utilization or --kv-cache-memory-bytes",
             )
         notice = f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
-        return Cache(blocks, tokens, notice)
+        return CacheSize(blocks, tokens, tokens, notice)
 
 
-def spread(
+def plan_memory(
     model: Model,
-    blueprint: Blueprint,
+    load_plan: LoadPlan,
     settings: WorkerSettings,
     layout: Layout,
-    given: Place,
+    given: Placement,
     memories: Sequence[Memory],
     on_gpu: bool,
     draft_bytes: int = 0,
-) -> Spread:
+) -> MemoryPlan:
     """`memories` is what each rank sees. `given` has the user's partition, or none. Rank 0 holds a draft model too."""
+    pools = _pools(settings, layout, memories, on_gpu)
+    partition = given.partition or _balance_stages(model.layers, load_plan, layout, given, pools, draft_bytes)
+    placements = [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
+    footprints = [load_plan.footprint(each) for each in placements]
+    footprints[0] = footprints[0]._replace(weight_bytes=footprints[0].weight_bytes + draft_bytes)
+    # A draft model uses the served model's block numbers, and may read any earlier position.
+    length = None if draft_bytes else settings.max_model_len or model.max_length
+    groups, footprints = _group_caches(footprints, layout, length)
+    usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
+    step_tokens = settings.max_num_batched_tokens or usual
+    return MemoryPlan(settings, model.max_length, on_gpu, pools, placements, footprints, groups, step_tokens)
+
+
+def _pools(settings: WorkerSettings, layout: Layout, memories: Sequence[Memory], on_gpu: bool) -> list[Pool]:
     if on_gpu:
         owners = {layout.name(rank): range(rank, rank + 1) for rank in range(layout.ranks)}
     else:
@@ -158,22 +181,35 @@ def spread(
     for owner, ranks in owners.items():
         memory, name = min(memories[rank] for rank in ranks), f" on {owner}" * (len(owners) > 1)
         pools.append(Pool(ranks, memory, _budget(settings, memory, on_gpu, name), name))
+    return pools
 
-    def places(partition: Sequence[int]) -> list[Place]:
-        return [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
 
-    partition = given.partition or split_layers(model.layers, [1] * layout.stages)
-    if layout.stages > 1 and not given.partition:
-        budgets = [pool.budget // len(pool.ranks) for pool in pools for _ in pool.ranks]
-        rooms = [budgets[each.rank] - blueprint.portion(each).end_bytes for each in places(partition)]
-        rooms[0] -= draft_bytes
-        stages = [min(rooms[rank] for rank in layout.in_stage(stage)) for stage in range(layout.stages)]
-        partition = split_layers(model.layers, stages)
-    usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
-    portions = [blueprint.portion(each) for each in places(partition)]
-    portions[0] = portions[0]._replace(weight_bytes=portions[0].weight_bytes + draft_bytes)
-    tokens = settings.max_num_batched_tokens or usual
-    return Spread(settings, model.max_length, on_gpu, pools, places(partition), portions, tokens)
+def _balance_stages(
+    layers: int, load_plan: LoadPlan, layout: Layout, given: Placement, pools: Sequence[Pool], draft_bytes: int
+) -> list[int]:
+    """Each pipeline stage's number of layers, by the memory that it has left for them."""
+    even = split_layers(layers, [1] * layout.stages)
+    if layout.stages == 1:
+        return even
+    budgets = [pool.budget // len(pool.ranks) for pool in pools for _ in pool.ranks]
+    ends = [load_plan.footprint(given._replace(partition=even, rank=rank)).end_bytes for rank in range(layout.ranks)]
+    ends[0] += draft_bytes
+    stages = map(layout.in_stage, range(layout.stages))
+    return split_layers(layers, [min(budgets[rank] - ends[rank] for rank in stage) for stage in stages])
+
+
+def _group_caches(
+    footprints: list[Footprint], layout: Layout, length: int | None
+) -> tuple[CacheGroups, list[Footprint]]:
+    """All ranks share the block tables, so the groups are the whole model's. With no length, none is freed early."""
+    by_stage = [each.caches for each in footprints[:: layout.tp_size]]
+    stages = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(map(len, by_stage), initial=0))]
+    specs: list[CacheSpec] = [spec for caches in by_stage for spec in caches]
+    groups = group_layers(specs, stages, length) if length else one_group(len(specs))
+    firsts = [stage.start for stage in stages for _ in range(layout.tp_size)]
+    return groups, [
+        each._replace(caches=groups.assign(each.caches, first)) for each, first in zip(footprints, firsts, strict=True)
+    ]
 
 
 def _budget(settings: WorkerSettings, memory: Memory, on_gpu: bool, name: str) -> int:

@@ -11,12 +11,12 @@ from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ..backends import check_cpu_backend
 from ..backends.dtypes import DTYPES
-from ..blueprint import Blueprint
-from ..speculation.checks import describe_draft, limits_of, with_draft
+from ..models.interface import LoadPlan
 from . import host_checks, memory_plan
 from .description import Description, describe
+from .draft_checks import describe_draft, limits_of, with_draft
 from .hardware import Hardware, find_hardware
-from .memory_estimate import Forecast, Forecaster
+from .memory_estimate import MemoryEstimate, MemoryEstimator
 
 
 @dataclass
@@ -27,8 +27,8 @@ class Findings:
     hardware: Hardware | None = None
     source: ModelSource | None = None
     described: Description | None = None
-    blueprint: Blueprint | None = None
-    forecast: Forecast | None = None
+    load_plan: LoadPlan | None = None
+    estimate: MemoryEstimate | None = None
 
 
 def preflight(
@@ -54,13 +54,13 @@ def preflight(
             described = with_draft(described, draft)
             notices += limits_of(described, parallel)
         with problems.noting():
-            found.blueprint, reads_pickles = described.blueprint, described.reads_pickles
+            found.load_plan, reads_pickles = described.load_plan, described.reads_pickles
             notices += described.checkpoint_notices()
         described.notice = " ".join(filter(None, notices))
         found.described = described
-        if not found.blueprint:  # The config alone still shows whether it would fit.
+        if not found.load_plan:  # The config alone still shows whether it would fit.
             with contextlib.suppress(Diagnosis):
-                found.blueprint = described.model.plan(None, DTYPES.get(settings.dtype))
+                found.load_plan = described.model.plan(None, DTYPES.get(settings.dtype))
     flags = Problems()  # Apart, since one that has been noted already must still prevent a plan.
     flags.attempt(memory_plan.check_settings, settings, described.model.max_length if described else None)
     if described:
@@ -71,11 +71,11 @@ def preflight(
     problems.attempt(flags.raise_any)
     # Other machines' memory is known only once they have joined.
     can_plan = plans and not flags.errors and not (is_starting and parallel.nnodes != 1)
-    if can_plan and described and found.blueprint and hardware and hardware.memories:
-        forecaster = Forecaster(
-            described.model, found.blueprint, settings, hardware, not is_starting, described.draft, reads_pickles
+    if can_plan and described and found.load_plan and hardware and hardware.memories:
+        estimator = MemoryEstimator(
+            described.model, found.load_plan, settings, hardware, not is_starting, described.draft, reads_pickles
         )
-        found.forecast = problems.attempt(forecaster.forecast, parallel)
+        found.estimate = problems.attempt(estimator.estimate, parallel)
     if source and not elsewhere:
         problems.attempt(source.check_room)
     return found

@@ -99,7 +99,7 @@ def leave_free(monkeypatch):
 
 def checked():
     described = describe(open_source(NAME, SILENT), WorkerSettings())
-    assert described.blueprint
+    assert described.load_plan
     described.source.check_room()
     return described
 

@@ -191,7 +191,19 @@ void check_attention(Type type, int size, int window, int tokens) {
   const int head_starts[] = {0, 3, 4}, blocks = ceil_div(tokens, kBlockSize);
   std::vector<float> angles(tokens * size);
   for (int i = 0; i < tokens * size; i++) angles[i] = i % size >= size / 2;
-  Attention attention{head_starts, angles.data(), nullptr, nullptr, nullptr, 0, type, 2, size, size, window, 0};
+  Attention attention{head_starts,
+                      angles.data(),
+                      nullptr,
+                      nullptr,
+                      nullptr,
+                      0,
+                      type,
+                      2,
+                      size,
+                      size,
+                      window,
+                      0,
+                      1 / std::sqrt(static_cast<float>(size))};
   attention.block_stride = 2 * attention.head_elements();
   std::vector<char> cache(blocks * attention.block_stride * (type == kFloat32 ? 4 : 2), -1);  // NaNs.
   attention.cache = cache.data();

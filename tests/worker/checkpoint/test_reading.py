@@ -15,7 +15,7 @@ from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.sources import FolderSource, LocalFile, Pace
 from tokenyard.worker.checkpoint.headers import read_header
 from tokenyard.worker.checkpoint.read_ahead import Span, read_ahead
-from tokenyard.worker.checkpoint.reading import Part, read_in_order
+from tokenyard.worker.checkpoint.reading import TensorRows, read_in_order
 
 CONTENTS = [random.Random(seed).randbytes(2000) for seed in range(2)]
 
@@ -44,7 +44,7 @@ def write(folder, tensors):
 
 
 def whole(tensor):
-    return Part(tensor, range(tensor.shape[0] if tensor.shape else 1))
+    return TensorRows(tensor, range(tensor.shape[0] if tensor.shape else 1))
 
 
 @given(
@@ -72,7 +72,9 @@ def test_the_buffer_keeps_to_its_limit_and_only_the_rows_asked_for_are_read(tmp_
     (tensor,) = write(tmp_path, {"large": np.arange(6 << 20, dtype=np.int32).reshape(-1, 1024)}).values()
     tensor.path.reads.clear()
     tracemalloc.start()
-    parts = read_in_order([Part(tensor, range(1000, 6000))], FolderSource.pace, LoaderOptions(memory_limit=4 << 20))
+    parts = read_in_order(
+        [TensorRows(tensor, range(1000, 6000))], FolderSource.pace, LoaderOptions(memory_limit=4 << 20)
+    )
     firsts = [int(chunk[0, 0]) for chunks in parts for chunk in chunks]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -82,7 +84,12 @@ def test_the_buffer_keeps_to_its_limit_and_only_the_rows_asked_for_are_read(tmp_
 
 def test_scalars_empty_parts_and_parts_left_unread_keep_the_order(tmp_path):
     stored = write(tmp_path, {"a": np.array(7, np.int64), "b": np.ones((600, 1024), np.int32), "c": np.arange(5)})
-    asked = [whole(stored["a"]), Part(stored["c"], range(0)), whole(stored["b"]), Part(stored["c"], range(3, 5))]
+    asked = [
+        whole(stored["a"]),
+        TensorRows(stored["c"], range(0)),
+        whole(stored["b"]),
+        TensorRows(stored["c"], range(3, 5)),
+    ]
     parts = read_in_order(asked, FolderSource.pace, LoaderOptions())
     assert next(next(parts)).tolist() == [7] and not list(next(parts))
     assert len(next(next(parts))) < 600

@@ -220,7 +220,7 @@ def test_a_head_that_differs_from_the_embedding_is_used_though_the_config_ties_t
 @EITHER_CODE
 def test_the_plan_counts_a_stored_head_only_if_it_differs(original, tmp_path, impl):
     def weight_bytes(folder):
-        return planned(folder, model_impl=impl).forecast.ranks[0].weight_bytes
+        return planned(folder, model_impl=impl).estimate.ranks[0].weight_bytes
 
     alone = weight_bytes(original("tied"))
     assert weight_bytes(with_head(original("tied"), tmp_path, lambda head: head)) == alone

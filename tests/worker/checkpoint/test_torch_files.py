@@ -14,7 +14,7 @@ from tests.support.saving import PICKLE, pickled_copy, save_pickle, tensors_of, 
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.sources import FolderSource, LocalFile
-from tokenyard.worker.checkpoint.reading import Part, read_in_order
+from tokenyard.worker.checkpoint.reading import TensorRows, read_in_order
 from tokenyard.worker.checkpoint.torch_files import read_torch_header
 
 EITHER_FORMAT = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
@@ -27,7 +27,7 @@ def refusal(folder):
 
 
 def read_rows(stored, rows):
-    chunks = next(read_in_order([Part(stored, rows)], FolderSource.pace, LoaderOptions()))
+    chunks = next(read_in_order([TensorRows(stored, rows)], FolderSource.pace, LoaderOptions()))
     return [row for chunk in chunks for row in chunk.tolist()]
 
 

@@ -113,6 +113,7 @@ def run_random_traffic(seed, monkeypatch, speculate=None):
         stages=rng.choice([1, 1, 1, 3]),
         images=PICTURES,
         rows=rng.choice([30, 33]) if speculate else 0,
+        windows=(0,) if speculate else [(0,), (0, 5), (20,)][seed % 3],
     ).without_threads()
     if speculate:
         speculate(router)
@@ -129,7 +130,7 @@ def run_random_traffic(seed, monkeypatch, speculate=None):
                 truth = expected[sequence.key.id].tokens[len(sequence.tokens) - sequence.prompt_length :][:4]
                 sequence.draft = [token if rng.random() < 0.7 else A for token in truth]
         router.turn()
-        scheduler.pool.check_integrity(sequence.blocks for sequence in scheduler.running)
+        scheduler.cache.check_integrity(scheduler.running)
     assert (router.load.running, router.load.waiting, router.load.used_blocks) == (0, 0, 0)
     assert not router.stream.sequences and not router.stream.scores
     for index, (reply, plain) in enumerate(zip(router.replies, expected, strict=True)):

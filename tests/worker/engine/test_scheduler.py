@@ -1,11 +1,14 @@
 """The scheduler and the cache, under a runner whose "keys and values" show any misuse of a block."""
 
+import itertools
 import random
 
 import pytest
 
 from tokenyard.protocol.common_pb2 import Sampling
-from tokenyard.worker.engine.block_pool import BLOCK_SIZE, BlockPool
+from tokenyard.worker.cache.groups import CacheGroups
+from tokenyard.worker.cache.manager import CacheManager
+from tokenyard.worker.cache.spec import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.sequence import Sequence
@@ -26,10 +29,10 @@ def plain_answer(prompt, max_length, stop_ids=()):
 
 
 class CheckingRunner:
-    """Each place in the cache holds the whole prefix that was computed into it."""
+    """Each place in the cache holds the group and the whole prefix that was computed into it."""
 
-    def __init__(self, depth, max_sequences, max_tokens, piped=False):
-        self.piped = piped
+    def __init__(self, depth, max_sequences, max_tokens, piped=False, windows=(0,)):
+        self.piped, self.windows = piped, windows
         self.depth, self.max_sequences, self.max_tokens = depth, max_sequences, max_tokens
         self.tokens, self.blocks, self.cache, self.steps = {}, {}, {}, []
 
@@ -38,32 +41,37 @@ class CheckingRunner:
         assert min(step.counts) > 0 and sum(step.counts) <= self.max_tokens
         assert len(set(step.slots)) == len(step.slots) and sum(step.samples) <= self.max_sequences
         for admission in step.admissions:
-            self.tokens[admission.slot], self.blocks[admission.slot] = [], []
-        for table, runs in ((self.tokens, step.new_tokens), (self.blocks, step.new_blocks)):
-            for slot, start, values in runs:
-                assert start <= len(table[slot])
-                table[slot][start : start + len(values)] = values
+            self.tokens[admission.slot], self.blocks[admission.slot] = [], {}
+        for slot, start, values in step.new_tokens:
+            assert start <= len(self.tokens[slot])
+            self.tokens[slot][start : start + len(values)] = values
+        for slot, start, values, group in step.new_blocks:
+            self.blocks[slot] |= {(group, index): block for index, block in enumerate(values, start)}
         rows = list(zip(step.slots, step.starts, step.counts, step.samples, strict=True))
         for slot, start, count, _ in rows:
-            for position in range(start, start + count):
-                self.cache[self.place(slot, position)] = self.tokens[slot][: position + 1]
+            for group, position in itertools.product(range(len(self.windows)), range(start, start + count)):
+                self.cache[self.place(slot, group, position)] = group, self.tokens[slot][: position + 1]
         sampled = []
         for slot, start, count, samples in rows:
             end, tokens = start + count, self.tokens[slot]
-            assert all(self.cache[self.place(slot, position)] == tokens[: position + 1] for position in range(end))
+            for group, window in enumerate(self.windows):
+                for position in range(max(start + 1 - window, 0) if window else 0, end):
+                    assert self.cache[self.place(slot, group, position)] == (group, tokens[: position + 1])
             chosen = [next_token(tokens[:length]) for length in range(end - samples + 1, end + 1)]
             if not self.piped:
                 tokens[end - samples + 1 : end + 1] = chosen
             sampled += chosen
         return lambda: StepResult(sampled, None)
 
-    def place(self, slot, position):
-        return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
+    def place(self, slot, group, position):
+        return self.blocks[slot][group, position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
-def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0):
-    runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1)
-    return Engine(Scheduler(blocks, sequences, tokens, caching, stages, 0, parity), runner), runner
+def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0, groups=CacheGroups()):  # noqa: B008
+    runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1, groups.windows)
+    return Engine(
+        Scheduler(CacheManager(blocks, groups, caching), sequences, tokens, stages, 0, parity), runner
+    ), runner
 
 
 def make_sequence(prompt, max_tokens, stop_ids=()):
@@ -79,10 +87,12 @@ def finish(engine, *sequences):
         engine.step()
 
 
-def run_random_traffic(seed):
+def run_random_traffic(seed, windows):
     rng = random.Random(seed)
+    groups = CacheGroups(windows, least_chunk=rng.choice([1, 7, 40]))
     engine, _ = make_engine(
-        blocks=rng.choice([6, 7, 10, 40]),
+        blocks=groups.blocks_for(MAX_LENGTH) + rng.choice([0, 1, 4, 34]),
+        groups=groups,
         sequences=rng.choice([1, 2, 5, 8]),
         tokens=rng.choice([1, 3, 16, 50, 200]),
         depth=rng.choice([1, 2, 3]),
@@ -114,26 +124,30 @@ def run_random_traffic(seed):
         for output in engine.step():
             output.sequence.key.extend(output.tokens)
             assert bool(output.finish_reason) == (output.sequence.tokens == expected[output.sequence])
-        scheduler.pool.check_integrity(sequence.blocks for sequence in scheduler.running)
+        scheduler.cache.check_integrity(scheduler.running)
         for line in (scheduler.running, scheduler.waiting):
             assert [each.priority for each in line] == sorted(each.priority for each in line)
         if rng.random() < 0.3:  # As a router follows the cache.
-            for digest, is_cached in scheduler.pool.take_changes().items():
+            for digest, is_cached in scheduler.cache.take_changes().items():
                 assert is_cached != (digest in mirror)
                 mirror ^= {digest}
-            assert mirror == set(scheduler.pool.cached_hashes())
+            assert mirror == set(scheduler.cache.cached_hashes())
         if turn > 10 and len(expected) == 12 and not engine.busy:
             break
-    assert not engine.busy and scheduler.pool.available == scheduler.pool.size
+    assert not engine.busy and scheduler.cache.pool.available == scheduler.cache.pool.size
     for sequence, tokens in expected.items():
         answer = tokens[sequence.prompt_length :]
         assert sequence.key == (answer[: len(sequence.key)] if sequence in cancelled else answer)
     return scheduler.preemptions, sum(sequence.cached_tokens or 0 for sequence in expected), len(cancelled)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
-def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed):
-    totals = [run_random_traffic(seed) for seed in range(first_seed, first_seed + 50)]
+@pytest.mark.parametrize(
+    ("first_seed", "windows"),
+    list(enumerate([(0,), (0,), (0,), (0,), (1,), (16,), (17,), (0, 15), (0, 5, 5), (0, 0, 3, 33)])),
+    ids=str,
+)
+def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed, windows):
+    totals = [run_random_traffic(50 * first_seed + seed, windows) for seed in range(50)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache and cancel"
 
 
@@ -218,18 +232,6 @@ def test_a_correct_draft_yields_several_tokens_in_one_step():
     truth = plain_answer([7], 10)
     sequence.draft = [*truth[2:4], truth[4] + 1]
     assert engine.step()[0].tokens == truth[2:5]
-
-
-def test_the_pool_touches_new_memory_last_and_evicts_the_end_of_the_oldest_prefix_first():
-    pool = BlockPool(4)
-    pool.release([pool.allocate()])
-    blocks = [pool.allocate(), pool.allocate()]
-    assert blocks == [0, 1]
-    pool.publish(0, b"start")
-    pool.publish(1, b"end")
-    pool.release(blocks)
-    assert [pool.allocate() for _ in range(3)] == [2, 3, 1]
-    assert pool.match([b"start", b"end"]) == [0]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import numpy as np
 
 from tests.support.bare_router import TOKEN_BYTES, BareRouter, NoiseEncoder
 from tokenyard.protocol.worker_pb2 import WorkerInfo
-from tokenyard.worker.engine.block_pool import BLOCK_SIZE
+from tokenyard.worker.cache.groups import CacheGroups
+from tokenyard.worker.cache.manager import CacheManager
+from tokenyard.worker.cache.spec import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.step import Logprobs, StepResult
@@ -33,18 +35,19 @@ class ToyRunner:
         assert min(step.counts) > 0 and step.masked == bool(masks)
         for admission in step.admissions:
             slot = admission.slot
-            self.admissions[slot], self.tokens[slot], self.blocks[slot] = admission, [], []
+            self.admissions[slot], self.tokens[slot], self.blocks[slot] = admission, [], {}
             self.allowed[slot] = sorted(admission.sampling.allowed_token_ids) or range(admission.vocab_size)
-        for table, runs in ((self.tokens, step.new_tokens), (self.blocks, step.new_blocks)):
-            for slot, start, values in runs:
-                table[slot][start : start + len(values)] = values
+        for slot, start, values in step.new_tokens:
+            self.tokens[slot][start : start + len(values)] = values
+        for slot, start, values, group in step.new_blocks:
+            self.blocks[slot].setdefault(group, {}).update(enumerate(values, start))
         features = {row + i: float(each[0]) for row, values in step.features for i, each in enumerate(values)}
         row, sampled = 0, []
         for slot, start, count, samples in zip(step.slots, step.starts, step.counts, step.samples, strict=True):
-            state = self.cache[self._place(slot, start - 1)] if start else 0
+            (state,) = {self.cache[place] for place in self._places(slot, start - 1)} if start else [0]
             for position in range(start, start + count):
                 state, row = hash((state, features.get(row, self.tokens[slot][position]))), row + 1
-                self.cache[self._place(slot, position)] = state
+                self.cache |= dict.fromkeys(self._places(slot, position), state)
                 sampled += [(slot, position + 1, state)] * (position >= start + count - samples)
         self.events.append("forward")
         for slot, words in masks().items() if masks else ():
@@ -62,15 +65,25 @@ class ToyRunner:
             self.tokens[slot][position : position + 1] = [token]
         return lambda: (self.events.append("read"), StepResult(tokens, lambda row, top: logprobs[row]))[1]
 
-    def _place(self, slot, position):
-        return self.blocks[slot][position // BLOCK_SIZE], position % BLOCK_SIZE
+    def _places(self, slot, position):
+        return [(table[position // BLOCK_SIZE], position % BLOCK_SIZE) for table in self.blocks[slot].values()]
 
 
 def toy_router(
-    blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, images=(), token_bytes=TOKEN_BYTES, rows=0
+    blocks=64,
+    sequences=4,
+    tokens=32,
+    depth=1,
+    caching=True,
+    stages=1,
+    images=(),
+    token_bytes=TOKEN_BYTES,
+    rows=0,
+    windows=(0,),
 ):
     runner = ToyRunner(max(depth, stages), rows or sequences, tokens, stages > 1)
-    engine = Engine(Scheduler(blocks, sequences, tokens, caching, stages, rows), runner, NoiseEncoder(1))
+    cache = CacheManager(blocks * len(windows), CacheGroups(windows, least_chunk=8), caching)
+    engine = Engine(Scheduler(cache, sequences, tokens, stages, rows), runner, NoiseEncoder(1))
     info = WorkerInfo(model={"vocab_size": 1 << 16, "max_model_len": min(blocks * BLOCK_SIZE, 512)})
     router = BareRouter(engine, info, images, token_bytes)
     router.runner = runner

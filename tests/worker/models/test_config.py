@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 from tokenyard.common.errors import Diagnosis
-from tokenyard.worker.models import describe_model
-from tokenyard.worker.models.config import Config
-from tokenyard.worker.models.generation import read_default_sampling, read_eos_ids
+from tokenyard.worker.checkpoint.config import Config
+from tokenyard.worker.checkpoint.generation_config import read_default_sampling, read_eos_ids
+from tokenyard.worker.models.builtin import describe_builtin
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-SPELLINGS = [
+VARIANTS = [
     {},
     {"num_attention_heads": 64, "hidden_size": 1024},
     {"rope_theta": 1000000, "rope_scaling": None, "sliding_window": None},
@@ -28,31 +28,34 @@ SPELLINGS = [
 
 
 def describe(family="Llama", **values):
-    return describe_model(Config({"architectures": [f"{family}ForCausalLM"], **values}))
+    return describe_builtin(Config({"architectures": [f"{family}ForCausalLM"], **values}))
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Mistral"])
-@pytest.mark.parametrize("values", SPELLINGS)
-def test_spellings_and_defaults_are_those_of_transformers(family, values):
+@pytest.mark.parametrize("values", VARIANTS)
+def test_keys_and_defaults_are_those_of_transformers(family, values):
     ours, theirs = describe(family, **values), getattr(transformers, f"{family}Config")(**copy.deepcopy(values))
     module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
     rotary = getattr(module, f"{family}RotaryEmbedding")(theirs)
-    np.testing.assert_allclose(ours.rotary.frequencies, rotary.inv_freq, rtol=2e-6)
-    assert ours.rotary.magnitude == pytest.approx(rotary.attention_scaling)
-    for own, name in {
-        "vocab_size": "vocab_size",
-        "hidden_size": "hidden_size",
-        "mlp_size": "intermediate_size",
-        "layers": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "kv_heads": "num_key_value_heads",
-        "norm_eps": "rms_norm_eps",
-        "tied_embeddings": "tie_word_embeddings",
+    decoder = ours.architecture.decoder
+    attention, mlp = decoder.blocks[0].attention, decoder.blocks[0].mlp
+    np.testing.assert_allclose(attention.rotary.rotary.frequencies, rotary.inv_freq, rtol=2e-6)
+    assert attention.rotary.rotary.magnitude == pytest.approx(rotary.attention_scaling)
+    for name, own in {
+        "vocab_size": ours.vocab_size,
+        "hidden_size": decoder.embedding.hidden_size,
+        "intermediate_size": mlp.down.inputs[0].size,
+        "num_hidden_layers": ours.layers,
+        "num_attention_heads": attention.heads.queries,
+        "num_key_value_heads": attention.heads.kv,
+        "rms_norm_eps": decoder.norm.eps,
+        "tie_word_embeddings": decoder.is_tied,
     }.items():
-        assert getattr(ours, own) == getattr(theirs, name), name
+        assert own == getattr(theirs, name), name
     every_layer = ["sliding_attention" if family == "Mistral" else "full_attention"] * ours.layers
     kinds = getattr(theirs, "layer_types", every_layer)
-    assert ours.windows == tuple(theirs.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds)
+    windows = [theirs.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
+    assert [block.attention.window for block in decoder.blocks] == windows
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_spellings_and_defaults_are_those_of_transformers(family, values):
     ],
 )
 def test_a_scaling_sets_the_longest_context(scaling, length):
-    assert describe(max_position_embeddings=1000, rope_scaling=scaling).rotary.max_length == length
+    assert describe(max_position_embeddings=1000, rope_scaling=scaling).max_length == length
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Both drafters and the choice of when to guess, on the toy model and by a clock that counts work."""
+"""Both drafters and the choice of when to draft, on the toy model and by a clock that counts work."""
 
 import random
 
@@ -21,7 +21,7 @@ def twin_of(router, wrong=0.0, max_length=512, vocab_size=1 << 16):
     return DraftModel(runner, 4, runner.most_tokens, max_length, vocab_size)
 
 
-def guess_for_free(router, drafter):
+def draft_for_free(router, drafter):
     router.engine.speculator = Speculator(drafter, lambda: router.engine._steps)
     return router.engine.speculator
 
@@ -38,34 +38,34 @@ def test_any_traffic_gets_the_plain_replies_and_leaks_nothing(name, monkeypatch)
     speculators = []
 
     def speculate(router):
-        speculators.append(guess_for_free(router, DRAFTERS[name](router)))
+        speculators.append(draft_for_free(router, DRAFTERS[name](router)))
 
     totals = [run_random_traffic(seed, monkeypatch, speculate) for seed in range(60)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache, cancel and dead-end"
-    _, guessed, right = map(sum, zip(*(each.counts for each in speculators), strict=True))
-    assert 100 < right < guessed - 100
+    _, drafted, right = map(sum, zip(*(each.counts for each in speculators), strict=True))
+    assert 100 < right < drafted - 100
 
 
 def test_a_draft_model_that_is_the_served_one_is_never_wrong():
     """So its cache is right, after preemption, with shared prefixes, and when it catches up in chunks."""
-    guessed = preemptions = 0
+    drafted = preemptions = 0
     for seed in range(40):
         rng = random.Random(seed)
         sizes = rng.choice([7, 10, 40]), rng.choice([1, 2, 5]), rng.choice([4, 16, 200]), rng.choice([1, 2])
         router = toy_router(*sizes, rows=20)
-        speculator = guess_for_free(router, twin_of(router))
+        speculator = draft_for_free(router, twin_of(router))
         stems = [rng.choices(range(256), k=60) for _ in range(3)]
         for _ in range(4):
             requests = [work(rng.choice(stems)[: rng.randint(1, 60)], rng.randint(1, 40)) for _ in range(3)]
             assert router.ask(*requests) == list(map(plain_reply, requests))
         assert speculator.accepted_tokens == speculator.draft_tokens == router.load.accepted_tokens
-        guessed, preemptions = guessed + speculator.draft_tokens, preemptions + router.engine.scheduler.preemptions
-    assert guessed > 2000 and preemptions
+        drafted, preemptions = drafted + speculator.draft_tokens, preemptions + router.engine.scheduler.preemptions
+    assert drafted > 2000 and preemptions
 
 
 def test_a_draft_model_is_given_no_token_that_it_lacks():
     router = toy_router(rows=8)
-    speculator = guess_for_free(router, drafter := twin_of(router, vocab_size=100))
+    speculator = draft_for_free(router, drafter := twin_of(router, vocab_size=100))
     router.ask(work([200, 1], 20, logit_bias={3: -1, 201: -1}, allowed_token_ids=[2, 3, 202]))
     (admission,), (tokens,) = drafter._runner.admissions.values(), drafter._runner.tokens.values()
     assert speculator.drafts and admission.vocab_size == 100 > max(tokens)
@@ -113,20 +113,20 @@ def stopwatch(make_drafter=lambda router: None, per_row=0.1, share=0.1):
     ],
 )
 def test_it_gains_where_it_can_and_else_loses_little(make_drafter, costs, choices, least_speed):
-    plain, guessing = (
+    plain, drafting = (
         stopwatch(*each, **costs).time(4, allowed_token_ids=range(choices)) for each in ((), [make_drafter])
     )
-    assert plain / guessing > least_speed
+    assert plain / drafting > least_speed
 
 
-def test_a_slow_first_guess_does_not_put_it_off():
+def test_a_slow_first_draft_does_not_put_it_off():
     watch = stopwatch(DRAFTERS["a good model"], per_row=100)
     watch._router.ask(work([9, 1, 2] * 9, 4))
     watch.per_row = 0.1
     assert stopwatch().time(1) / watch.time(1) > 1.5
 
 
-def test_it_takes_guessing_up_again_once_that_pays():
+def test_it_takes_drafting_up_again_once_that_pays():
     watch = stopwatch(DRAFTERS["lookup"], per_row=1.2)
     dear = watch.time(2, allowed_token_ids=[1])
     watch.per_row = 0.05
@@ -135,12 +135,12 @@ def test_it_takes_guessing_up_again_once_that_pays():
 
 
 @pytest.mark.parametrize(
-    ("text", "guess"),
+    ("text", "expected"),
     [(b"abcd abce ab", b"ce a"), (b"xabcd abce xab", b"cd a"), (b"ababa", b"baba"), (b"abc b", None), (b"a", None)],
 )
-def test_lookup_goes_on_from_the_latest_of_the_longest_matches(text, guess):
+def test_lookup_goes_on_from_the_latest_of_the_longest_matches(text, expected):
     lookup, sequence = Lookup(range(2, 6), 4), Sequence(None, list(text), 1, 99, work([]).sampling, 256)
-    assert bool(lookup.chances(sequence, True)) == bool(guess)
-    if guess:
-        lookup.guess([(sequence, draft := [0] * 4)])
-        assert bytes(draft) == guess
+    assert bool(lookup.chances(sequence, True)) == bool(expected)
+    if expected:
+        lookup.draft([(sequence, draft := [0] * 4)])
+        assert bytes(draft) == expected

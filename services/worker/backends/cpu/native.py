@@ -81,7 +81,8 @@ class Attention(ctypes.Structure):
         *_fields(c_void_p, "head_starts rotary_table q_norm k_norm cache"),
         ("block_stride", c_int64),
         *_fields(c_int32, "cache_type kv_heads head_size rotary_size window"),
-        ("norm_eps", c_float),
+        *_fields(c_float, "norm_eps scale"),
+        ("blocks_offset", c_int32),
     )
 
 
@@ -100,6 +101,10 @@ def open_library(path: Path) -> ctypes.CDLL:
         "write_packed_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_void_p],
         "record_embed": [c_void_p, rows, matrix, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
+        "record_norm": [c_void_p, rows, rows, c_void_p, c_void_p, c_float],
+        "record_add": [c_void_p, rows, rows],
+        "record_scale": [c_void_p, rows, c_float],
+        "record_activate": [c_void_p, rows, rows, c_int32],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
         "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes],
         "record_arrange": [c_void_p, rows, rows, matrix, routes, c_int32],
@@ -110,6 +115,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_normalize": [c_void_p, rows, rows, norm],
         "record_rotate_and_store": [c_void_p, rows, attention, batch],
         "record_attend": [c_void_p, rows, rows, attention, batch],
+        "record_attend_all": [c_void_p, rows, rows, rows, rows, c_int32],
         "record_sample": [c_void_p, c_void_p, rows, batch],
     }
     library = ctypes.CDLL(str(path))

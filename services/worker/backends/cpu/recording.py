@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,14 +47,33 @@ class Program:
         self._kernels.library.run_program(self._kernels.pool, self._handle)
 
 
+class Recorder(Protocol):
+    """Takes the ops on some activations, and gives room for their results."""
+
+    def record(self, op: str, *arguments: Any) -> None: ...
+
+    def record_call(self, call: Callable[..., None], operands: "Sequence[Buffer]") -> None:
+        """A Python function, which gets the operands as arrays."""
+        ...
+
+    def new_buffer(self, width: int, sampled_only: bool = False, times: int = 1) -> "Buffer": ...
+
+
 @dataclass(eq=False)
 class Buffer:
     """Activations. Once the model drops the last reference, a later op gets the same memory."""
 
     rows: native.Rows
-    recording: "Recording"
+    recorder: Recorder
     sampled_only: bool
     by_pair: bool = False  # Its rows are experts', in the routes' order.
+    array: NDArray[np.float32] | None = None  # Its memory, where ops run at once.
+
+
+def row_stride(width: int) -> int:
+    # A submatrix may write a panel past its end, wherever it starts. The extra cache line keeps rows whose width is a
+    # power of two from sharing cache sets.
+    return round_up(width, native.PANEL) + native.PANEL + 16
 
 
 class Recording(Runner):
@@ -63,9 +82,9 @@ class Recording(Runner):
     depth = 1  # A step takes every core, so launching ahead would hide nothing.
 
     def __init__(self, kernels: Kernels, arena: Arena, limits: StepLimits, role: Role) -> None:
-        layout = limits.layout
+        self.layout = layout = limits.layout
         self._kernels, self._limits, self._role = kernels, limits, role
-        self.forward, self._sampling = Program(kernels), Program(kernels)
+        self._forward, self._sampling = Program(kernels), Program(kernels)
         self._before_forward: list[Callable[[], None]] = []  # Earlier programs, and the exchanges after them.
         self.table = np.zeros((limits.sequences, layout.width), np.int32)
         self._inputs = StepArrays(*np.zeros((len(StepArrays._fields), limits.tokens + 1), np.int32))
@@ -82,9 +101,7 @@ class Recording(Runner):
         return int(self._kernels.library.pool_progress(self._kernels.pool))
 
     def new_buffer(self, width: int, sampled_only: bool = False, times: int = 1) -> Buffer:
-        # A piece of a matrix may write a panel past its end, wherever it starts. The extra cache line keeps rows whose
-        # width is a power of two from sharing cache sets.
-        stride = round_up(width, native.PANEL) + native.PANEL + 16
+        stride = row_stride(width)
         size = 4 * stride * times * (self._limits.sequences if sampled_only else self._limits.tokens)
         spare = self._spare[size]
         address = spare.pop() if spare else self._arena.allocate(size)
@@ -103,25 +120,28 @@ class Recording(Runner):
             self._routes[router] = native.Routes(*router[:-1], router.held.start, router.held.stop, *arrays)
         return self._routes[router]
 
-    def record_call(self, exchange: Callable[..., None], operands: Sequence[Buffer]) -> None:
+    def record(self, op: str, *arguments: Any) -> None:
+        self._forward.record(op, *arguments)
+
+    def record_call(self, call: Callable[..., None], operands: Sequence[Buffer]) -> None:
         places = [each.rows for each in operands]  # Not the buffers, whose memory later ops may have.
-        self._before_forward += self.forward.run, lambda: exchange(*map(_as_array, places))
-        self.forward = Program(self._kernels)
+        self._before_forward += self._forward.run, lambda: call(*map(_as_array, places))
+        self._forward = Program(self._kernels)
 
     def record_sampling(self, logits: Buffer) -> None:
         self._sampling.record("sample", self._results, logits.rows, self.batch)
 
     def feed(self, step: Step) -> None:
         """Run the forward pass alone."""
-        self._limits.layout.apply(step, self.table)
+        self.layout.apply(step, self.table)
         arrays, batch = flatten_step(step), self.batch
         for target, values in zip(self._inputs, arrays, strict=True):
             target[: len(values)] = values
         batch.tokens, batch.sequences, batch.sampled = len(arrays.slots), len(step.slots), len(arrays.sampled_rows)
         batch.features = self._point_at_features(step) if step.features else None
-        for piece in self._before_forward:
-            piece()
-        self.forward.run()
+        for call in self._before_forward:
+            call()
+        self._forward.run()
 
     def _point_at_features(self, step: Step) -> int:
         self._features.fill(0)
@@ -138,7 +158,7 @@ class Recording(Runner):
         if self._role.share_tokens and len(results):
             self._role.share_tokens(tokens := results[:, TOKEN].copy())
             inputs, rows = self._inputs, self._inputs.sampled_rows[: len(tokens)]
-            self.table[inputs.slots[rows], self._limits.layout.tokens + inputs.positions[rows] + 1] = tokens.clip(0)
+            self.table[inputs.slots[rows], self.layout.tokens + inputs.positions[rows] + 1] = tokens.clip(0)
         result = read_results(results)
         return lambda: result
 

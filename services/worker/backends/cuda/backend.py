@@ -10,18 +10,20 @@ from torch import Tensor
 from ....common.errors import Diagnosis, brief
 from ....common.lifecycle.reporter import Reporter
 from ....common.settings.worker import WorkerSettings
-from ..composite import PieceForm, random_rows
+from ...cache.spec import CacheSpec
+from ..composite import SubmatrixForm, random_rows
 from ..dtypes import FLOAT32, DType, RawArray
-from ..interface import CacheShape, Forward, Memory, StepLimits
+from ..interface import Forward, Memory, StepLimits
 from ..reference.backend import ReferenceBackend
-from ..reference.pieces import TorchPiece
+from ..reference.cache import TorchCache
 from ..reference.runner import TorchBatch
+from ..reference.submatrices import TorchSubmatrix
 from .gpu import Gpu
 from .ops import OPS, KernelOps
 from .programs import KernelError, sources_digest
 from .runner import CudaBatch, CudaRunner
 from .self_test import Op, SelfTest
-from .trial_steps import Trial, largest_step, varied_step
+from .warm_up_steps import WarmUpStep, largest_step, varied_step
 
 
 class CudaBackend(ReferenceBackend):
@@ -51,14 +53,14 @@ class CudaBackend(ReferenceBackend):
     def memory(self) -> Memory:
         return self.gpu.memory()
 
-    def rehearse(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> int:
+    def warm_up(self, forward: Forward, limits: StepLimits, specs: Sequence[CacheSpec]) -> int:
         with _out_of_memory("trying the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
             weights, before = self.gpu.peak_bytes(), self.gpu.memory()
-            self._test_and_tune(forward, limits, shape)
+            self._test_and_tune(forward, limits, specs)
             self._warn()
             kept = max(0, before.available - self.gpu.memory().available)  # Kernels' code, and libraries' own.
             # Only the reference's attention takes more memory as the context grows.
-            runner = self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), shape)
+            runner = self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), specs)
             peak = weights + kept + self.gpu.peak_bytes()
             del runner  # Its graphs count only while they live.
             self.gpu.memory()
@@ -71,27 +73,29 @@ class CudaBackend(ReferenceBackend):
     def write_random(self, matrix: Tensor, shape: tuple[int, ...], seed: int) -> None:
         matrix.normal_(0, shape[1] ** -0.5, generator=torch.Generator(matrix.device).manual_seed(seed))
 
-    def new_piece(self, form: PieceForm) -> TorchPiece:
+    def new_submatrix(self, form: SubmatrixForm) -> TorchSubmatrix:
         with _out_of_memory("making room for the weights", "end the other programs that use the GPU"):
-            return super().new_piece(form)
+            return super().new_submatrix(form)
 
-    def write_random_piece(self, piece: TorchPiece, form: PieceForm, seed: int) -> None:
+    def write_random_submatrix(self, submatrix: TorchSubmatrix, form: SubmatrixForm, seed: int) -> None:
         """The host makes one row. The device varies it, so that the self-test sees a wrong row or expert."""
         if isinstance(row := random_rows(form, 1, np.random.default_rng(seed)), RawArray):
-            return self.write_random(piece.weights, (form.rows, form.inputs), seed)
-        assert piece.scales is not None
+            return self.write_random(submatrix.weights, (form.rows, form.inputs), seed)
+        assert submatrix.scales is not None
         generator = torch.Generator(self.gpu.place).manual_seed(seed)
-        piece.weights.view(torch.uint8).random_(generator=generator)
-        mantissas = piece.scales.random_(1 << 15, generator=generator).bitwise_left_shift_(8)
+        submatrix.weights.view(torch.uint8).random_(generator=generator)
+        mantissas = submatrix.scales.random_(1 << 15, generator=generator).bitwise_left_shift_(8)
         mantissas.bitwise_xor_(torch.from_numpy(row.scales).to(self.gpu.place))
-        if piece.order is not None and row.order is not None:
-            piece.order.copy_(torch.from_numpy(np.stack([np.roll(row.order, place) for place in range(form.stack)])))
+        if submatrix.order is not None and row.order is not None:
+            submatrix.order.copy_(
+                torch.from_numpy(np.stack([np.roll(row.order, place) for place in range(form.stack)]))
+            )
 
-    def new_cache(self, shape: CacheShape, blocks: int) -> list[Tensor]:
+    def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[TorchCache]:
         with _out_of_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
-            return super().new_cache(shape, blocks)
+            return super().new_cache(specs, blocks)
 
-    def new_runner(self, forward: Forward, caches: Sequence[Tensor], limits: StepLimits) -> CudaRunner:
+    def new_runner(self, forward: Forward, caches: Sequence[TorchCache], limits: StepLimits) -> CudaRunner:
         with _out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization, or add --enforce-eager"):
             return CudaRunner(
                 self.gpu, lambda batch: forward(batch, caches), self.sample, limits, self.captures, self.role
@@ -100,14 +104,14 @@ class CudaBackend(ReferenceBackend):
     def new_rows(self, batch: TorchBatch, width: int, sampled_only: bool = False) -> Tensor:
         return batch.logits if sampled_only and isinstance(batch, CudaBatch) else super().new_rows(batch, width)
 
-    def _test_and_tune(self, forward: Forward, limits: StepLimits, shape: CacheShape) -> None:
+    def _test_and_tune(self, forward: Forward, limits: StepLimits, specs: Sequence[CacheSpec]) -> None:
         if "linear" not in self.fallbacks:
             self.kernels.linears.build()
         test = SelfTest(self.gpu, self.kernels, self.weight_type)
         test.failures, self.fallbacks = self.fallbacks, dict.fromkeys(OPS, "")  # Meanwhile nothing is captured.
         for op in OPS:
             setattr(self, op, test.watch(op, self._reference(op)))
-        self._run(forward, varied_step(limits.layout), shape)
+        self._run(forward, varied_step(limits.layout), specs)
         self.fallbacks, self._used = test.failures, [op for op in OPS if op in test.used]
         self._settle()
         for (op, _), products in test.products.items():
@@ -115,12 +119,14 @@ class CudaBackend(ReferenceBackend):
                 rows = min(limits.tokens, limits.sequences) if op == "logits" else limits.tokens
                 self.kernels.linears.tune(products, rows, with_cublas=not self._settings.reproducible)
 
-    def _run(self, forward: Forward, trial: Trial, shape: CacheShape) -> CudaRunner:
-        """All layers share one small cache, of random keys and values."""
-        (cache,) = self.new_cache(CacheShape(1, shape.kv_heads, shape.head_size), trial.blocks)
-        cache.normal_(generator=torch.Generator(cache.device).manual_seed(0))
-        runner = self.new_runner(forward, [cache] * shape.layers, trial.limits)
-        runner.launch(trial.step)()
+    def _run(self, forward: Forward, warm_up: WarmUpStep, specs: Sequence[CacheSpec]) -> CudaRunner:
+        """Layers of one shape share one small cache, of random keys and values."""
+        shapes = [CacheSpec(spec.kv_heads, spec.head_size) for spec in specs]
+        caches = {shape: self.new_cache([shape], warm_up.blocks)[0] for shape in dict.fromkeys(shapes)}
+        for cache in caches.values():
+            cache.pages.normal_(generator=torch.Generator(cache.pages.device).manual_seed(0))
+        runner = self.new_runner(forward, [caches[shape] for shape in shapes], warm_up.limits)
+        runner.launch(warm_up.step)()
         return runner
 
     def _reference(self, op: str) -> Op:

@@ -45,7 +45,7 @@ class Linears:
         self._library.build(self._programs.values())
 
     def candidates(self, rows: int) -> list[Tile]:
-        """The best guess comes first."""
+        """The likeliest to be fastest comes first."""
         tallest = min(max(rows, 16), max(tile.m for tile in self.tiles))
         shortest = tallest if rows >= 1024 else tallest // 4
         return sorted((tile for tile in self.tiles if shortest <= tile.m <= tallest), key=lambda tile: -tile.m)

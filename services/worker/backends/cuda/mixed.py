@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ....common.units import ceil_div
-from ..composite import Composite, PieceForm, Router
+from ..composite import Composite, Router, SubmatrixForm
 from ..dtypes import DType
-from ..reference.pieces import Routes, TorchPiece
 from ..reference.runner import TorchBatch
+from ..reference.submatrices import Routes, TorchSubmatrix
 from .launch import Library
 from .programs import FEW_ROWS, MIXED_THREADS, KernelError, MixedTile, mixed_tile, program
 
@@ -33,11 +33,14 @@ class MixedOps:
 
     def multiply(self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None, out: Tensor) -> Tensor:
         few = len(out) <= self.few_rows * (routes.router.experts if routes else 1)
-        for form, piece in matrix.pieces if len(out) else ():
-            own, tile = self._in_order(x, piece, routes, len(out)), mixed_tile(form.packing and form.packing.code, few)
+        for form, submatrix in matrix.submatrices if len(out) else ():
+            own, tile = (
+                self._in_order(x, submatrix, routes, len(out)),
+                mixed_tile(form.packing and form.packing.code, few),
+            )
             if own.shape[1] % 8:
                 raise KernelError(f"a matrix has {own.shape[1]} inputs, and the kernel needs a multiple of 8")
-            self._launch(own, form, piece, tile, None if bias is None else bias[form.column :], routes, out)
+            self._launch(own, form, submatrix, tile, None if bias is None else bias[form.column :], routes, out)
         return out
 
     def route(self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch) -> Routes:
@@ -68,19 +71,19 @@ class MixedOps:
         )
         return out
 
-    def _in_order(self, x: Tensor, piece: TorchPiece, routes: Routes | None, rows: int) -> Tensor:
-        if piece.order is None:
+    def _in_order(self, x: Tensor, submatrix: TorchSubmatrix, routes: Routes | None, rows: int) -> Tensor:
+        if submatrix.order is None:
             return x
-        out = x.new_empty((rows, piece.order.shape[1]))
+        out = x.new_empty((rows, submatrix.order.shape[1]))
         self._library.get(self._experts, "reorder")(
             rows,
             _THREADS,
             out=out,
             x=x,
-            orders=piece.order,
+            orders=submatrix.order,
             experts=routes.experts if routes else None,
-            places=piece.places,
-            place_count=len(piece.places),
+            places=submatrix.places,
+            place_count=len(submatrix.places),
             pairs_in_a_row=rows // len(x),
             inputs=x.shape[1],
             width=out.shape[1],
@@ -90,8 +93,8 @@ class MixedOps:
     def _launch(
         self,
         x: Tensor,
-        form: PieceForm,
-        piece: TorchPiece,
+        form: SubmatrixForm,
+        submatrix: TorchSubmatrix,
         tile: MixedTile,
         bias: Tensor | None,
         routes: Routes | None,
@@ -105,13 +108,13 @@ class MixedOps:
             out=None if to_float else out,
             float_out=out if to_float else None,
             x=x,
-            weights=piece.weights.view(torch.int32),
-            scales=piece.scales,
+            weights=submatrix.weights.view(torch.int32),
+            scales=submatrix.scales,
             bias=bias,
             tiles=tiles,
             pairs=pairs,
-            places=piece.places,
-            experts=len(piece.places),
+            places=submatrix.places,
+            experts=len(submatrix.places),
             pairs_in_a_row=len(out) // len(x),
             rows=len(out),
             outputs=form.outputs,

@@ -7,7 +7,8 @@ from ....common.requests.limits import MAX_LOGIT_BIASES
 from ....common.units import ceil_div, round_up
 from ..composite import Composite, WideNorm
 from ..dtypes import DType
-from ..interface import Attention, add_in_order
+from ..ops import AttentionParams, add_in_order
+from ..reference.cache import TorchCache
 from .gpu import Gpu
 from .launch import Library
 from .linears import Linears, Product
@@ -17,7 +18,7 @@ from .runner import CudaBatch
 
 OPS = (
     *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
-    *("attend", "route", "combine", "sum_parts", "logits", "sample"),
+    *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
 )
 _HEADS_PER_BLOCK = 4
 _SUM_THREADS = 128
@@ -48,6 +49,17 @@ class KernelOps(MixedOps):
             rows, _row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
         )
         return out
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        (rows, width), is_float = x.shape, x.dtype is torch.float32
+        self._library.get(self._rowwise, "scale")(
+            (rows, ceil_div(width, _NORM_THREADS)),
+            _NORM_THREADS,
+            elements=None if is_float else x,
+            floats=x if is_float else None,
+            width=width,
+            factor=factor,
+        )
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(Product(matrix, bias), x)
@@ -93,12 +105,12 @@ class KernelOps(MixedOps):
             ceil_div(len(out), 4 * _SUM_THREADS), _SUM_THREADS, out=out, parts=parts, count=len(parts), size=len(out)
         )
 
-    def rotate_and_store(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: CudaBatch) -> None:
+    def rotate_and_store(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
         self._library.get(self._rowwise, "rotate_and_store")(
             (len(qkv), ceil_div(attention.heads + attention.kv_heads, _HEADS_PER_BLOCK)),
             32 * _HEADS_PER_BLOCK,
             qkv=qkv,
-            cache=cache,
+            **_cache(cache, batch),
             rotary_table=attention.rotary_table,
             q_norm=attention.q_norm,
             k_norm=attention.k_norm,
@@ -110,7 +122,7 @@ class KernelOps(MixedOps):
             **_tokens(batch),
         )
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: CudaBatch) -> Tensor:
+    def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> Tensor:
         heads, size, starts = attention.heads, attention.head_size, attention.head_starts
         if size not in HEAD_SIZES:
             raise KernelError(f"the head size is {size}, and the kernel takes {' or '.join(map(str, HEAD_SIZES))}")
@@ -130,7 +142,7 @@ class KernelOps(MixedOps):
                 out=out,
                 parts=parts,
                 qkv=qkv,
-                cache=cache,
+                **_cache(cache, batch),
                 table=batch,
                 work=work,
                 head_starts=self._head_starts[starts],
@@ -138,7 +150,7 @@ class KernelOps(MixedOps):
                 kv_heads=attention.kv_heads,
                 passes=passes,
                 window=attention.window,
-                scale=size**-0.5,
+                scale=attention.scale or size**-0.5,
             )
         if batch.parts:
             self._library.get(NARROW.program(self._dtype, size), "merge_parts")(
@@ -169,6 +181,11 @@ class KernelOps(MixedOps):
 
 def _tokens(batch: CudaBatch) -> dict[str, object]:
     return {"table": batch, "slots": batch.slots, "positions": batch.positions}
+
+
+def _cache(cache: TorchCache, batch: CudaBatch) -> dict[str, object]:
+    offset = batch.layout.blocks_of(cache.group) - batch.layout.blocks
+    return {"cache": cache.pages[0], "block_stride": cache.pages.stride(0), "blocks_offset": offset}
 
 
 def _threads(width: int, values_each: int) -> int:

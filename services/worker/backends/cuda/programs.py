@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ...engine.block_pool import BLOCK_SIZE
+from ...cache.spec import BLOCK_SIZE
 from ..composite import Code
 from ..dtypes import BFLOAT16, DType
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
 from ..composite import Composite
-from ..interface import Attention
-from ..reference.pieces import Routes
+from ..ops import AttentionParams
+from ..reference.cache import TorchCache
+from ..reference.submatrices import Routes
 from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
 from .gpu import Gpu
 from .linears import Product
@@ -125,21 +126,23 @@ def _product(name: str, arguments: tuple[Any, ...]) -> Product | None:
 
 
 def _shape(argument: Any) -> object:
-    if isinstance(argument, Attention):
-        return argument.head_starts, argument.rotary_size, argument.window, argument.q_norm is None
+    if isinstance(argument, AttentionParams):
+        return argument.head_starts, argument.rotary_size, argument.window, argument.q_norm is None, argument.scale
     if isinstance(argument, Composite):
-        return argument.gated, argument.to_float, *(form for form, _ in argument.pieces)
-    return argument.shape if isinstance(argument, Tensor) else argument is None
+        return argument.gated, argument.to_float, *(form for form, _ in argument.submatrices)
+    if isinstance(argument, TorchCache):
+        return argument.pages.shape
+    return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else argument is None
 
 
 def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
     """What an op changes in place."""
     if name == "sample":
         return [arguments[1].table]
-    return [
-        arguments[index]
-        for index in {"add_norm": [0], "rotate_and_store": [0, 2], "sum_parts": [1], "normalize": [0]}.get(name, [])
-    ]
+    if name == "rotate_and_store":
+        return [arguments[0], arguments[2].pages]
+    index = {"add_norm": 0, "normalize": 0, "scale": 0, "sum_parts": 1}.get(name)
+    return [] if index is None else [arguments[index]]
 
 
 def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:

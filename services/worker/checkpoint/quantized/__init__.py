@@ -2,7 +2,7 @@
 
 from ....common.errors import Diagnosis, quoted
 from ...backends.composite import Code
-from ...models.config import Config
+from ..config import Config
 from . import awq, compressed_tensors, fp8, gptq
 from .scheme import Module, Scheme, unsupported
 

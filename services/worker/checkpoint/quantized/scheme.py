@@ -12,7 +12,7 @@ from ....common.errors import Diagnosis
 from ....common.units import ceil_div, round_up
 from ...backends.composite import SMALLEST_GROUP, Code, PackedRows, Packing, scale_words
 from ...backends.dtypes import DTYPES, RawArray
-from ...models.config import Config
+from ..config import Config
 from ..headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 
 FLOATS, WORDS = tuple(dtype.code for dtype in DTYPES.values()), ("I32",)

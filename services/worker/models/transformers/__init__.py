@@ -9,16 +9,11 @@ from typing import TYPE_CHECKING
 from ....common.errors import Diagnosis, brief, quoted
 from ....common.settings.worker import WorkerSettings
 from ....common.sources import ModelSource
-from ..config import Config
+from ...checkpoint.config import Config
 from .refusals import WHERE
 
 if TYPE_CHECKING:
     from .model import TransformersModel
-
-
-def is_wanted(settings: WorkerSettings, known: bool) -> bool:
-    """`known` says that Tokenyard has its own code for the architecture."""
-    return settings.model_impl == "transformers" or (settings.model_impl == "auto" and not known)
 
 
 def describe(source: ModelSource, config_name: str, config: Config, settings: WorkerSettings) -> "TransformersModel":

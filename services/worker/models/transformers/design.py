@@ -22,8 +22,8 @@ from transformers.models.auto.modeling_auto import (
 from ....common.errors import Diagnosis, quoted
 from ....common.sources import ModelSource
 from ....common.sources.remote_code import remote_class
-from .. import FAMILIES
-from ..config import Config
+from ...checkpoint.config import Config
+from ..families import FAMILIES
 from .refusals import Unfit, failing_as
 
 _GENERATORS = {

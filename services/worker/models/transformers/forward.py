@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...backends.interface import Activations, Attention, Batch, LayerCache
+from ...backends.ops import Activations, AttentionParams, Batch, LayerCache
 from .calling import Caller, by_token
-from .ops import Ops
+from .ops import TensorOps
 from .survey import Layer
 
 
 class TransformersForward:
-    def __init__(self, model: Any, layers: Sequence[Layer], ops: Ops, length: int, vocab_size: int) -> None:
+    def __init__(self, model: Any, layers: Sequence[Layer], ops: TensorOps, length: int, vocab_size: int) -> None:
         self._caller, self._ops, self._vocab_size = Caller(model), ops, vocab_size
         unrotated = ops.backend.new_vector(np.zeros((length, 0), np.float32))  # The model's code places its tokens.
 
-        def attention(layer: Layer) -> Attention:
+        def attention(layer: Layer) -> AttentionParams:
             head_starts = tuple(range(0, layer.heads + 1, layer.heads // layer.kv_heads))
-            return Attention(head_starts, layer.head_size, 0, unrotated, layer.window)
+            return AttentionParams(head_starts, layer.head_size, 0, unrotated, layer.window)
 
         self._layers = [(layer, attention(layer)) for layer in layers]
 
@@ -48,4 +48,4 @@ class TransformersForward:
 
         out.copy_(self._caller.logits(attend, *ops.inputs(batch))[:, : self._vocab_size])
         if next(calls, None):
-            raise RuntimeError("the model left out a layer's attention, which it never did in its trial")
+            raise RuntimeError("the model left out a layer's attention, which it never did in its dry run")

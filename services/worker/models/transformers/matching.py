@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from ....common.errors import brief, quoted
 from ...checkpoint.headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 from ...checkpoint.leftovers import BUFFERS, TRAINING_HEADS
-from ...checkpoint.plan import SAME_MODEL, some_tensors
+from ...checkpoint.matching import SAME_MODEL, some_tensors
 from ...checkpoint.ties import CanTie
 from .operand import put
 

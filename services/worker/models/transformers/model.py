@@ -1,4 +1,4 @@
-"""A model that has passed its trial."""
+"""A model that has passed its dry run."""
 
 from collections.abc import Mapping
 
@@ -9,24 +9,26 @@ from ....common.settings.parallel import ParallelSettings
 from ....common.settings.worker import WorkerSettings
 from ....common.sources import ModelSource
 from ...backends.dtypes import DType
+from ...checkpoint.config import Config
 from ...checkpoint.headers import StoredTensor
 from ...checkpoint.ties import CanTie, are_one_tensor
 from ...parallel.layout import given_partition
-from ..config import Config
-from .blueprint import TransformersBlueprint
 from .design import Design, find_model_class
+from .dry_run import dry_run
+from .load_plan import TransformersPlan
 from .refusals import Unfit, refusing
-from .trial import try_out
 
 
 class TransformersModel:
+    is_builtin = takes_images = False
+
     def __init__(self, source: ModelSource, config: Config, settings: WorkerSettings) -> None:
         transformers.logging.set_verbosity_error()
         model_class = find_model_class(source, config, settings.trust_remote_code)
         self.name: str = model_class.__name__
         with refusing(self.name):
             self._design = design = Design(model_class, config, settings.max_model_len)
-            self._findings = try_out(design.build(torch.float32), design.length)
+            self._findings = dry_run(design.build(torch.float32), design.length)
         self.max_length, self.vocab_size = design.max_length, self._findings.vocab_size
         self.layers = len(self._findings.layers)
 
@@ -51,8 +53,8 @@ class TransformersModel:
 
     def plan(
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
-    ) -> TransformersBlueprint:
-        return TransformersBlueprint(self._design, self._findings, stored, dtype, can_tie)
+    ) -> TransformersPlan:
+        return TransformersPlan(self._design, self._findings, stored, dtype, can_tie)
 
     def __repr__(self) -> str:
         return repr(self._design)

@@ -11,11 +11,13 @@ from torch import Tensor
 from ....common.units import round_up
 from ...backends.cpu import native
 from ...backends.cpu.backend import CpuBackend
+from ...backends.cpu.ops import describe_attention
 from ...backends.cpu.recording import Program, Recording
-from ...backends.interface import Attention, Backend, Batch, LayerCache, Matrix
+from ...backends.interface import Backend
+from ...backends.ops import AttentionParams, Batch, LayerCache, Matrix
 from ...backends.reference.backend import ReferenceBackend
+from ...backends.reference.cache import TorchCache
 from ...backends.reference.runner import TorchBatch
-from ...engine.block_pool import BLOCK_SIZE
 
 _GPU_ALIGNMENT = 16
 
@@ -26,7 +28,7 @@ class Inputs(NamedTuple):
     sampled_rows: Tensor
 
 
-class Ops(Protocol):
+class TensorOps(Protocol):
     backend: Any
     dtype: torch.dtype  # Of activations, and of the weights that are not matrices.
     device: torch.device
@@ -38,18 +40,18 @@ class Ops(Protocol):
 
     def look_up(self, table: Matrix, ids: Tensor) -> Tensor: ...
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: LayerCache, batch: Batch) -> Tensor:
+    def attend(self, qkv: Tensor, attention: AttentionParams, cache: LayerCache, batch: Batch) -> Tensor:
         """Store the keys and values first."""
 
 
-def ops_for(backend: Backend) -> Ops:
+def ops_for(backend: Backend) -> TensorOps:
     if isinstance(backend, CpuBackend):
-        return NativeOps(backend)
+        return _OnCpuKernels(backend)
     assert isinstance(backend, ReferenceBackend)
-    return TorchOps(backend)
+    return _OnTorch(backend)
 
 
-class TorchOps:
+class _OnTorch:
     """For the reference back end, and for the CUDA one, whose kernels take tensors as they are."""
 
     def __init__(self, backend: ReferenceBackend) -> None:
@@ -65,14 +67,12 @@ class TorchOps:
     def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
         return table[ids].to(self.dtype)
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: TorchBatch) -> Tensor:
-        shape = torch.Size((len(cache), 2, attention.kv_heads, BLOCK_SIZE, attention.head_size))
-        own = cache.view(-1)[: shape.numel()].view(shape)
-        self.backend.rotate_and_store(qkv, attention, own, batch)
-        return self.backend.attend(qkv, attention, own, batch)
+    def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: TorchBatch) -> Tensor:
+        self.backend.rotate_and_store(qkv, attention, cache, batch)
+        return self.backend.attend(qkv, attention, cache, batch)
 
 
-class NativeOps:
+class _OnCpuKernels:
     """Each op is a program of its own, which reads and writes torch's memory."""
 
     dtype, device = torch.float32, torch.device("cpu")
@@ -106,9 +106,9 @@ class NativeOps:
         self._run(("embed", _rows(out), table, batch, 0))
         return out.contiguous()
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: LayerCache, batch: Recording) -> Tensor:
+    def attend(self, qkv: Tensor, attention: AttentionParams, cache: LayerCache, batch: Recording) -> Tensor:
         out, rows = _new_rows(len(qkv), attention.heads * attention.head_size), _rows(qkv)
-        described = self.backend.describe_attention(attention, cache)
+        described = describe_attention(attention, cache, batch)
         self._run(
             ("rotate_and_store", rows, described, batch.batch), ("attend", _rows(out), rows, described, batch.batch)
         )

@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     key_size: int
     value_size: int
     scaling: float
-    window: int  # As in `Attention`.
+    window: int  # As in `AttentionParams`.
 
     @property
     def head_size(self) -> int:
@@ -91,7 +91,7 @@ def differ(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _window_of(rule: Any, length: int) -> int:
-    """Ask the mask's rule about positions all over the context: a short trial would never leave a window."""
+    """Ask the mask's rule about positions all over the context: a short dry run would never leave a window."""
     keys, zero = torch.arange(length), torch.tensor(0)
 
     def seen(position: int) -> Tensor:

@@ -10,19 +10,19 @@ from torch import Tensor
 
 from ...backends.dtypes import DTYPES, RawArray
 from ...checkpoint.headers import ELEMENT_BYTES, StoredTensor, checkpoint_fault
-from ...checkpoint.reading import Part, Read
+from ...checkpoint.reading import Read, TensorRows
+from .dry_run import Findings
 from .forward import TransformersForward
 from .matching import TORCH_TYPES, Recipe, needed_tensors
 from .operand import Holder, new_operand, put
-from .ops import Ops
+from .ops import TensorOps
 from .stand_ins import made_up
-from .trial import Findings
 
 
 class HeldMatrix:
     """Or a stack of them, one for each expert."""
 
-    def __init__(self, name: str, shape: torch.Size, transposed: bool, ops: Ops) -> None:
+    def __init__(self, name: str, shape: torch.Size, transposed: bool, ops: TensorOps) -> None:
         self._name, self._transposed, self._ops = name, transposed, ops
         self._shape = tuple(shape[-2:])[:: -1 if transposed else 1]
         self._stack = [ops.backend.new_matrix(self._shape, False) for _ in range(shape[:-2].numel())]
@@ -40,7 +40,7 @@ class HeldMatrix:
         return self._ops.look_up(self._stack[0], ids)
 
     def expose(self) -> None:
-        raise RuntimeError(f"the model uses {self._name} in a way that it never did in its trial")
+        raise RuntimeError(f"the model uses {self._name} in a way that it never did in its dry run")
 
     def write(self, values: Tensor, first_row: int = 0) -> None:
         dtype = DTYPES[str(values.dtype).removeprefix("torch.")]
@@ -60,7 +60,7 @@ class _LeftOut:
         self._name = name
 
     def expose(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError(f"the model uses {self._name}, which is not loaded, since its trial never reached it")
+        raise RuntimeError(f"the model uses {self._name}, which is not loaded, since its dry run never reached it")
 
     multiply = look_up = expose
 
@@ -72,7 +72,7 @@ class TransformersWeights:
         findings: Findings,
         recipes: Sequence[Recipe],
         stored: Mapping[str, StoredTensor],
-        ops: Ops,
+        ops: TensorOps,
     ) -> None:
         self._model, self._findings, self._recipes, self._stored, self._ops = model, findings, recipes, stored, ops
         self._places: dict[str, HeldMatrix | Tensor] = {}  # Tied names have the same.
@@ -100,6 +100,9 @@ class TransformersWeights:
     def forward(self, length: int) -> TransformersForward:
         return TransformersForward(self._model, self._findings.layers, self._ops, length, self._findings.vocab_size)
 
+    def image_encoder(self) -> None:
+        return None
+
     def randomize(self) -> None:
         """The same every time, so that two workers agree."""
         for name in self._parameters:
@@ -113,7 +116,7 @@ class TransformersWeights:
         """Return a digest of each stored tensor. `progress` gets the bytes read so far, and their total."""
         tensors = [self._stored[name] for recipe in self._recipes for name in recipe.sources]
         total = sum(math.prod(tensor.shape) * ELEMENT_BYTES[tensor.code] for tensor in tensors)
-        arriving = read([Part(tensor, range(tensor.shape[0] if tensor.shape else 1)) for tensor in tensors])
+        arriving = read([TensorRows(tensor, range(tensor.shape[0] if tensor.shape else 1)) for tensor in tensors])
         digests, done = dict[str, str](), 0
 
         def pour(name: str, write: Callable[[Tensor, int], object]) -> None:

@@ -56,6 +56,17 @@ def test_a_token_of_nans_spoils_only_the_rows_that_see_it(bench):
     assert bench.ours.attend(qkv, attention, cache, batch).isnan().all(1).tolist() == [False] * 20 + [True] * 10
 
 
+@pytest.mark.parametrize("count", [1, 20])
+def test_what_lies_before_the_window_is_never_read(bench, count):
+    attention, batch = bench.attention((0, 2), 64, window=37), bench.batch([(0, 93, count)])
+    cache, qkv = bench.cache(attention, {0: 93 + count}), bench.random(count, 4 * 64)
+    before = [ops.attend(qkv, attention, cache, batch) for ops in (bench.ours, bench.reference)]
+    cache.pages[batch.table[0, batch.layout.blocks :][:3].long()] = torch.nan  # Another sequence has these now.
+    cache.pages[int(batch.table[0, batch.layout.blocks + 3]), :, :, :9] = torch.nan
+    after = [ops.attend(qkv, attention, cache, batch) for ops in (bench.ours, bench.reference)]
+    assert all(map(same_bits, before, after))
+
+
 @given(st.lists(st.tuples(st.integers(0, 2000), st.sampled_from([1, 1, 2, 4, 5, 64, 65, 200])), min_size=1, max_size=9))
 def test_the_items_cover_each_tokens_segments_once_and_fit_their_arrays(runs):
     starts, counts = zip(*runs, strict=True)

@@ -99,7 +99,7 @@ def test_the_sanitizers_see_a_read_past_a_tensor(emulator):
     code = """
 from tests.emulator.gpu import EmulatedGpu
 from tests.support.kernels import Bench
-from tokenyard.worker.dtypes import BFLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16
 bench = Bench(EmulatedGpu(), BFLOAT16)
 bench.ours.add_norm(bench.floats(1, 64), None, bench.floats(60), 1e-5)
 """

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support.kernels import same_bits
-from tokenyard.worker.backends.composite import Code, Packing, PieceForm, Router, WideNorm
-from tokenyard.worker.backends.reference.pieces import Routes
+from tokenyard.worker.backends.composite import Code, Packing, Router, SubmatrixForm, WideNorm
+from tokenyard.worker.backends.reference.submatrices import Routes
 
 PACKINGS = {
     "plain": (None, 648),
@@ -29,9 +29,9 @@ def test_each_code_gives_the_product_and_the_same_bits_in_any_batch(bench, kind,
 
 def test_every_8_bit_float_is_read_as_torch_reads_it(bench):
     matrix = bench.composite(Packing(Code.FLOAT8, 256, 256), 1, 256, to_float=True)
-    piece, codes = matrix.pieces[0][1], torch.arange(256, dtype=torch.uint8, device=bench.gpu.place)
-    piece.weights.view(torch.uint8).copy_(codes)
-    piece.scales.view(torch.float32).fill_(0.5)
+    submatrix, codes = matrix.submatrices[0][1], torch.arange(256, dtype=torch.uint8, device=bench.gpu.place)
+    submatrix.weights.view(torch.uint8).copy_(codes)
+    submatrix.scales.view(torch.float32).fill_(0.5)
     expected = codes.cpu().view(torch.float8_e4m3fn).float() / 2
     for backend in (bench.ours, bench.reference):
         read = backend.mixed_linear(torch.eye(256, dtype=bench.element, device=codes.device), matrix, None)[:, 0].cpu()
@@ -39,9 +39,11 @@ def test_every_8_bit_float_is_read_as_torch_reads_it(bench):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_pieces_in_different_formats_make_one_product(bench, gated):
+def test_submatrices_in_different_formats_make_one_product(bench, gated):
     packings = [(24, 0, Packing(Code.INT4, 32, 64)), (5, 24, None), (11, 29, Packing(Code.INT8, 64, 64, True))]
-    matrix = bench.join([PieceForm(rows, 64, column, False, packing) for rows, column, packing in packings], 40, gated)
+    matrix = bench.join(
+        [SubmatrixForm(rows, 64, column, False, packing) for rows, column, packing in packings], 40, gated
+    )
     x, bias = bench.random(3, 64), bench.floats(40)
     bench.assert_close(bench.ours.mixed_linear(x, matrix, bias), bench.reference.mixed_linear(x, matrix, bias), 3)
 
@@ -50,7 +52,7 @@ def test_pieces_in_different_formats_make_one_product(bench, gated):
 @pytest.mark.parametrize("by_pair", [False, True])
 def test_experts_in_different_formats_with_some_on_another_rank(bench, tokens, by_pair):
     kinds = {(1, 4): Packing(Code.INT4, 32, 96, True), (2,): None, (3, 5): Packing(Code.FLOAT8, 64, 64)}
-    matrix = bench.join([PieceForm(40, 64, 0, True, packing, held) for held, packing in kinds.items()], 40, True)
+    matrix = bench.join([SubmatrixForm(40, 64, 0, True, packing, held) for held, packing in kinds.items()], 40, True)
     routes, x = bench.routes(tokens, 7, 3, range(1, 6)), bench.random(tokens * (3 if by_pair else 1), 64)
     ours, held = bench.ours.mixed_linear(x, matrix, None, routes), routes.experts.flatten() >= 0
     bench.assert_close(ours[held], bench.reference.mixed_linear(x, matrix, None, routes)[held])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.kernels import same_bits
+from tokenyard.worker.backends.reference.cache import TorchCache
 
 RUNS = [(2, 0, 19), (0, 47, 1), (1, 14, 3)]
 
@@ -44,8 +45,8 @@ def test_rotation_and_the_cache(bench, heads, size, rotary, norms):
     qkv = bench.random(23, (attention.heads + 2 * attention.kv_heads) * size)
     cache = bench.random(bench.blocks({2: 19, 0: 48, 1: 17}), 2, attention.kv_heads, 16, size)
     our_qkv, our_cache = qkv.clone(), cache.clone()
-    bench.ours.rotate_and_store(our_qkv, attention, our_cache, batch)
-    bench.reference.rotate_and_store(qkv, attention, cache, batch)
+    bench.ours.rotate_and_store(our_qkv, attention, TorchCache(our_cache), batch)
+    bench.reference.rotate_and_store(qkv, attention, TorchCache(cache), batch)
     bench.assert_close(our_qkv, qkv)
     bench.assert_close(our_cache, cache)
 
@@ -55,5 +56,14 @@ def test_keys_and_values_saturate(bench):
     largest = torch.finfo(bench.element).max
     qkv, cache = bench.random(1, 3 * 64).fill_(largest), bench.random(1, 2, 1, 16, 64)
     qkv[0, -1] = -torch.inf
-    bench.ours.rotate_and_store(qkv, attention, cache, batch)
+    bench.ours.rotate_and_store(qkv, attention, TorchCache(cache), batch)
     assert cache.isfinite().all() and cache[0, 1, 0, 0, -1] == -largest
+
+
+@pytest.mark.parametrize("width", [1, 301])
+def test_scaling_gives_the_references_bits(bench, width):
+    for x in (bench.random(3, width), bench.floats(3, width)):
+        ours = x.clone()
+        bench.ours.scale(ours, 0.22)
+        bench.reference.scale(x, 0.22)
+        assert torch.equal(ours, x)

@@ -108,8 +108,8 @@ def test_a_kernel_that_crashes_is_named(emulator, folder):
 def test_the_cache_takes_what_the_measured_peak_leaves(emulator, folder):
     emulator.free, emulator.peak = Memory(10 * MIB, 16 * MIB), MIB  # Once for the weights, and once for the step.
     block_bytes = 2 * 2 * 16 * 64 * 2
-    assert start(folder, gpu_memory_utilization=0.5)[0].engine.scheduler.pool.size == 6 * MIB // block_bytes
-    assert start(folder)[0].engine.scheduler.pool.size == 7 * MIB // block_bytes
+    assert start(folder, gpu_memory_utilization=0.5)[0].engine.scheduler.cache.pool.size == 6 * MIB // block_bytes
+    assert start(folder)[0].engine.scheduler.cache.pool.size == 7 * MIB // block_bytes
 
 
 @pytest.mark.parametrize(

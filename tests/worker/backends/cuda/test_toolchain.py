@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[4]
 PRELUDE = """
 import json
 from tokenyard.worker.backends.cuda import compiler, programs
-from tokenyard.worker.dtypes import BFLOAT16, FLOAT16
+from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
 """
 
 

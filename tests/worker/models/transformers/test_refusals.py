@@ -159,4 +159,4 @@ def test_the_headers_are_checked_against_the_model(tmp_path, changes, reason):
     file = write_checkpoint(tmp_path, "Mixtral", num_local_experts=3) / "model.safetensors"
     tensors = safetensors.torch.load(file.read_bytes()) | changes
     safetensors.torch.save_file({name: each for name, each in tensors.items() if each is not None}, file)
-    assert reason in refusal(lambda: described(tmp_path, model_impl="transformers").blueprint)
+    assert reason in refusal(lambda: described(tmp_path, model_impl="transformers").load_plan)

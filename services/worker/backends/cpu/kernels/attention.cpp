@@ -135,7 +135,7 @@ class Attender {
     const int first = std::max(segment * kSegment, first_visible(position_of(group, 0))) / kBlockSize;
     const int last = std::min((segment + 1) * kSegment - 1, position_of(group, group.rows() - 1)) / kBlockSize;
     return {attention_.keys<T>(0, group.kv_head), attention_.block_stride * int64_t{sizeof(T)},
-            attention_.head_elements() * int{sizeof(T)}, batch_.table.blocks(batch_.slots[group.first_token]) + first,
+            attention_.head_elements() * int{sizeof(T)}, attention_.blocks(batch_, group.first_token) + first,
             last + 1 - first};
   }
 
@@ -149,7 +149,7 @@ class Attender {
     float* scores = at_least(buffer, kTileRows * kScoreStride + (2 * rows + kTileRows) * stride);
     float *queries = scores + kTileRows * kScoreStride, *totals = queries + rows * stride,
           *part = totals + rows * stride;
-    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    const float scale = attention_.scale;
     for (int row = 0; row < rows; row++) {
       const float* query = head_of(qkv_, group, row);
       for (int d = 0; d < size; d++) queries[row * stride + d] = query[d] * scale;
@@ -173,7 +173,7 @@ class Attender {
   bool attend_segment(const Group& group, int first_row, int count, int segment, const float* queries, float* scores,
                       float* parts, BlockFetcher& next) const {
     const int base = segment * kSegment, stride = partial_stride();
-    const int* blocks = batch_.table.blocks(batch_.slots[group.first_token]) + base / kBlockSize;
+    const int* blocks = attention_.blocks(batch_, group.first_token) + base / kBlockSize;
     const int begin = std::max(0, first_visible(position_of(group, first_row)) - base);
     const int end = std::min(kSegment, position_of(group, first_row + count - 1) + 1 - base);
     if (begin >= end) return false;

@@ -11,6 +11,7 @@
 namespace tokenyard {
 
 enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8 };
+enum Activation : int32_t { kSilu, kGelu, kGeluTanh };
 
 constexpr int kPanel = 32;  // Output columns that are stored, and computed, together.
 
@@ -100,8 +101,12 @@ struct Attention {
   int64_t block_stride;  // In elements.
   Type cache_type;
   int32_t kv_heads, head_size, rotary_size, window;
-  float norm_eps;
+  float norm_eps, scale;
+  int32_t blocks_offset = 0;  // From a slot's first block table to that of this layer's group.
 
+  const int* blocks(const Batch& batch, int token) const {
+    return batch.table.blocks(batch.slots[token]) + blocks_offset;
+  }
   int heads() const { return head_starts[kv_heads]; }
   int value_size() const { return round_up(head_size, kPanel); }
   int head_elements() const { return kBlockSize * (head_size + value_size()); }
@@ -119,6 +124,12 @@ struct Attention {
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type);
 void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token);
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
+// A layer norm, or with no bias an RMS norm.
+void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, const float* bias, float eps);
+void add(ThreadPool& pool, const Rows& residual, const Rows& x);
+void scale(ThreadPool& pool, const Rows& x, float factor);
+// In place, so `x` is padded. `times` may have no data.
+void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
             const Routes* routes = nullptr);
@@ -134,6 +145,7 @@ void sum_squares(ThreadPool& pool, const Rows& out, const Rows& qkv, const WideN
 void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const WideNorm& norm);
 void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
+void attend_all(ThreadPool& pool, const Rows& out, const Rows& q, const Rows& k, const Rows& v, int heads);
 void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch);
 
 // out = x / rms(x) * weight. `out` may be `x`.

@@ -45,6 +45,23 @@ void record_add_norm(Program* program, const Rows* out, const Rows* residual, co
   });
 }
 
+void record_norm(Program* program, const Rows* out, const Rows* x, const float* weight, const float* bias, float eps) {
+  program->push_back([=, out = *out, x = *x](ThreadPool& pool) { norm(pool, out, x, weight, bias, eps); });
+}
+
+void record_add(Program* program, const Rows* residual, const Rows* x) {
+  program->push_back([residual = *residual, x = *x](ThreadPool& pool) { add(pool, residual, x); });
+}
+
+void record_scale(Program* program, const Rows* x, float factor) {
+  program->push_back([=, x = *x](ThreadPool& pool) { scale(pool, x, factor); });
+}
+
+void record_activate(Program* program, const Rows* x, const Rows* times, Activation kind) {
+  program->push_back(
+      [=, x = *x, times = times ? *times : Rows{}](ThreadPool& pool) { activate(pool, x, times, kind); });
+}
+
 void record_pick_sampled(Program* program, const Rows* out, const Rows* x, const Batch* batch) {
   program->push_back([=, out = *out, x = *x](ThreadPool&) { pick_sampled(out, x, *batch); });
 }
@@ -91,6 +108,11 @@ void record_attend(Program* program, const Rows* out, const Rows* qkv, const Att
   program->push_back([=, out = *out, qkv = *qkv, attention = *attention](ThreadPool& pool) {
     attend(pool, out, qkv, attention, *batch);
   });
+}
+
+void record_attend_all(Program* program, const Rows* out, const Rows* q, const Rows* k, const Rows* v, int heads) {
+  program->push_back(
+      [=, out = *out, q = *q, k = *k, v = *v](ThreadPool& pool) { attend_all(pool, out, q, k, v, heads); });
 }
 
 void record_sample(Program* program, int* results, const Rows* logits, const Batch* batch) {

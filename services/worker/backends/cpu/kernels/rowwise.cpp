@@ -1,4 +1,4 @@
-// Ops that take each token's row alone: norms, a gate, and rotary + KV write.
+// Ops that take each token's row alone: norms, activations, sums, and rotary + KV write.
 //
 // A norm sums its squares in one chain for each lane, then folds the lanes.
 #include <cmath>
@@ -56,6 +56,38 @@ void rescale(float* out, const float* x, const float* weight, int width, float v
   for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
+// The error function is Abramowitz and Stegun's 7.1.26, which is good to 1.5e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec z = max(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+  Vec series = splat(1.061405429f);
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
+  const Vec tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+ALWAYS_INLINE Vec activation(Vec x, Activation kind) {
+  if (kind == kGelu) return gelu(x);
+  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+  return x / (1.f + exp(kind == kSilu ? -x : x * fma(x * x, splat(-0.07135481627f), splat(-1.595769122f))));
+}
+
+void add_row(float* sum, const float* added, int width) {
+  for (int i = 0; i < width; i++) sum[i] += added[i];
+}
+
+void layer_norm(float* out, const float* x, int width, const float* weight, const float* bias, float eps) {
+  Vec sums{}, squares{};
+  for (int i = 0; i < width; i += kLanes) sums += load_up_to(x + i, width - i);
+  const float mean = sum_lanes(sums) / width;
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec centered = load_up_to(x + i, width - i, mean) - mean;
+    squares = fma(centered, centered, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  for (int i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+}
+
 }  // namespace
 
 void rms_norm(float* out, const float* x, const float* weight, int width, float eps) {
@@ -89,11 +121,37 @@ void gate(ThreadPool& pool, const Rows& out, const Rows& x) {
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps) {
   pool.for_each(*residual.count, rows_per_task(residual), [&](int row) {
     float* sum = residual.row(row);
-    if (x.data) {
-      const float* added = x.row(row);
-      for (int i = 0; i < residual.width; i++) sum[i] += added[i];
-    }
+    if (x.data) add_row(sum, x.row(row), residual.width);
     rms_norm(out.row(row), sum, weight, residual.width, eps);
+  });
+}
+
+void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, const float* bias, float eps) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    if (bias) return layer_norm(out.row(row), x.row(row), x.width, weight, bias, eps);
+    rms_norm(out.row(row), x.row(row), weight, x.width, eps);
+  });
+}
+
+void add(ThreadPool& pool, const Rows& residual, const Rows& x) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) { add_row(residual.row(row), x.row(row), x.width); });
+}
+
+void scale(ThreadPool& pool, const Rows& x, float factor) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    float* own = x.row(row);
+    for (int i = 0, width = x.width; i < width; i++) own[i] *= factor;
+  });
+}
+
+void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    float* own = x.row(row);
+    const float* factors = times.data ? times.row(row) : nullptr;
+    for (int i = 0, width = x.width; i < width; i += kLanes) {
+      const Vec value = activation(load(own + i), kind);
+      store(own + i, factors ? value * load_up_to(factors + i, width - i) : value);
+    }
   });
 }
 
@@ -106,7 +164,7 @@ void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attent
   const auto store_kv = attention.cache_type == kFloat16 ? store_head<Half> : store_head<float>;
   // Neighbouring tokens write to the same cache lines of keys, so a task takes a block's worth when there are many.
   pool.for_each(batch.tokens, batch.tokens > batch.sequences ? kBlockSize : 4, [&](int row) {
-    const int position = batch.positions[row], block = batch.table.blocks(batch.slots[row])[position / kBlockSize];
+    const int position = batch.positions[row], block = attention.blocks(batch, row)[position / kBlockSize];
     const float* angles = attention.rotary_table + int64_t{position} * attention.rotary_size;
     float* queries = qkv.row(row);
     for (int head = 0; head < heads; head++) rotate_head(queries + head * size, attention.q_norm, angles, attention);

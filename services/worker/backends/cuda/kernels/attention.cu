@@ -3,6 +3,8 @@
 //   qkv[tokens, heads + 2 kv_heads, HEAD_SIZE]    cache[blocks, key or value, kv_heads, kBlockSize, HEAD_SIZE]
 //   out[tokens, heads, HEAD_SIZE]                 parts[items, heads, HEAD_SIZE + 2]
 //
+// Blocks lie `block_stride` elements apart. This layer's block table starts `blocks_offset` after a slot's first.
+//
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
 // for all of them. A row meets its keys in tiles of kKeys, with a running softmax that starts afresh at each multiple
 // of SEGMENT, and the segments are folded together from first to last. Both borders are fixed positions, and a tile or
@@ -92,11 +94,18 @@ struct Softmax {
   }
 };
 
-// Copies one tile after another to shared memory. Positions from `end` on may hold anything, and arrive as zeros.
+// Copies one tile after another to shared memory. Positions before `begin` and from `end` on arrive as zeros: their
+// blocks may belong to another sequence, and hold NaN.
 class TileStream {
  public:
-  DEVICE TileStream(const Element* head, int plane, const int* blocks, int first_tile, int end)
-      : head_(head), blocks_(blocks), plane_(plane), end_(end), start_(first_tile * kKeys) {
+  DEVICE TileStream(const Element* head, int plane, int block_stride, const int* blocks, int begin, int end)
+      : head_(head),
+        blocks_(blocks),
+        plane_(plane),
+        block_stride_(block_stride),
+        begin_(begin),
+        end_(end),
+        start_(begin / kKeys * kKeys) {
     look_up();
   }
 
@@ -105,10 +114,11 @@ class TileStream {
     static_assert(kBlockSize % kRowsAtOnce == 0, "a pass must stay within one block");
     if (start_ < end_) {
       UNROLL for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-        const Element* block = head_ + Index(ids_[first / kBlockSize]) * 2 * plane_;
+        const Element* block = head_ + Index(ids_[first / kBlockSize]) * block_stride_;
         const Element* from = block + thread() * 8 + first % kBlockSize * HEAD_SIZE;
         const unsigned to = Tile::below(stage + Tile::own_chunk(), first);
-        const bool valid = first < end_ - start_ - thread() / Tile::kChunks;
+        const int position = start_ + first + thread() / Tile::kChunks;
+        const bool valid = position >= begin_ && position < end_;
         copy_async(to, from, valid);
         copy_async(to + kStageBytes / 2, from + plane_, valid);
       }
@@ -125,7 +135,7 @@ class TileStream {
 
   const Element* head_;
   const int* blocks_;
-  int plane_, end_, start_, ids_[2];
+  int plane_, block_stride_, begin_, end_, start_, ids_[2];
 };
 
 // The two rows of which a lane holds parts.
@@ -182,7 +192,8 @@ DEVICE void walk(Softmax& total, const Queries& queries, TileStream stream, int 
 // here, and blocks go round them, so that one launch in a graph serves any lengths.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attend(Element* out, float* parts, const Element* qkv, const Element* cache, SlotTable table, const int* work,
-           const int* head_starts, int heads, int kv_heads, int passes, int window, float scale) {
+           const int* head_starts, int heads, int kv_heads, int passes, int window, float scale, int block_stride,
+           int blocks_offset) {
   const int units = work[0] * kv_heads * passes;
   for (int unit = static_cast<int>(blockIdx.x); unit < units; unit += static_cast<int>(gridDim.x)) {
     const int index = unit / passes / kv_heads, kv_head = unit / passes % kv_heads, first_row = unit % passes * kRows;
@@ -201,8 +212,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       const Element* query = qkv + (Index(token) * (heads + 2 * kv_heads) + first_head + row % group) * HEAD_SIZE;
       queries.load(r, query, own_row + 8 * r < end_row ? item.position + row / group : -1);
     }
-    const TileStream stream(cache + kv_head * kBlockSize * HEAD_SIZE, kv_heads * kBlockSize * HEAD_SIZE,
-                            table.blocks(item.slot), start / kKeys, end);
+    const TileStream stream(cache + kv_head * kBlockSize * HEAD_SIZE, kv_heads * kBlockSize * HEAD_SIZE, block_stride,
+                            table.blocks(item.slot) + blocks_offset, start, end);
     Softmax total;
     walk(total, queries, stream, start / kKeys, end, window, scale * kLog2E);
 

@@ -69,7 +69,7 @@ extern "C" __global__ void sort_pairs(int* pairs, int* tiles, const int* experts
   }
 }
 
-// out[rows, width] = x[rows / pairs_in_a_row, inputs] with its columns in a piece's order, or zeros where that has -1.
+// out[rows, width] = x[rows / pairs_in_a_row, inputs] with its columns in a submatrix's order, or 0 where it has -1.
 // With `experts`, a row takes the order of its own. A block takes a row.
 extern "C" __global__ void reorder(Element* out, const Element* x, const int* orders, const int* experts,
                                    const int* places, int place_count, int pairs_in_a_row, int inputs, int width) {

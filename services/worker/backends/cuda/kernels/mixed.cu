@@ -1,6 +1,6 @@
-// out[rows, column + outputs] = x[rows, inputs] weights[outputs, inputs]^T + bias, on tensor cores, for one piece of a
-// composite matrix (composite.py): quantized, or a stack of experts, or both. BITS is 4 or 8, or 16 for plain elements.
-// A gated piece has twice the rows, and gives silu(first half) * second half.
+// out[rows, column + outputs] = x[rows, inputs] weights[outputs, inputs]^T + bias, on tensor cores, for a submatrix of
+// a composite matrix (composite.py): quantized, or a stack of experts, or both. BITS is 4 or 8, or 16 for plain
+// elements. A gated submatrix has twice the rows, and gives silu(first half) * second half.
 //
 // Each output is four chains of mma instructions, which take slices of 128 inputs in turn, and are then added in order.
 // A warp runs one chain for the block's TILE_M rows and TILE_N matrix rows, so every tile gives the same bits.

@@ -37,7 +37,19 @@ extern "C" __global__ void add_norm(Element* out, float* residual, const Element
   }
 }
 
-// out[rows, width] = silu(first half) * second half of x[rows, 2 width], for a product by cuBLAS or in pieces. Our
+// x[rows, width] *= factor, for elements or for floats: one of the two is null. The grid is rows by parts of a row.
+extern "C" __global__ void scale(Element* elements, float* floats, int width, float factor) {
+  const int column = static_cast<int>(blockIdx.y) * threads() + thread();
+  if (column >= width) return;
+  const Index at = Index(blockIdx.x) * width + column;
+  if (floats) {
+    floats[at] *= factor;
+  } else {
+    elements[at] = narrow(widen(elements[at]) * factor);
+  }
+}
+
+// out[rows, width] = silu(first half) * second half of x[rows, 2 width], for a product by cuBLAS or by submatrices. Our
 // linears otherwise do this as they store. A block takes a row; `width` is a multiple of 4.
 extern "C" __global__ void gate(Element* out, const Element* x, int width) {
   const Index start = Index(blockIdx.x) * width;
@@ -100,7 +112,7 @@ DEVICE float saturate(float x) { return fminf(fmaxf(x, -kLargestElement), kLarge
 extern "C" __global__ void rotate_and_store(Element* qkv, Element* cache, SlotTable table, const int* slots,
                                             const int* positions, const float* rotary_table, const float* q_norm,
                                             const float* k_norm, int heads, int kv_heads, int head_size,
-                                            int rotary_size, float eps) {
+                                            int rotary_size, float eps, int block_stride, int blocks_offset) {
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
   const int head = static_cast<int>(blockIdx.y) * (threads() / 32) + warp();
   if (slot < 0 || head >= heads + kv_heads) return;
@@ -119,7 +131,7 @@ extern "C" __global__ void rotate_and_store(Element* qkv, Element* cache, SlotTa
   Element* keys = nullptr;
   if (is_key) {
     const int within = ((head - heads) * kBlockSize + position % kBlockSize) * head_size;
-    keys = cache + Index(table.blocks(slot)[position / kBlockSize]) * 2 * plane + within;
+    keys = cache + Index(table.blocks(slot)[blocks_offset + position / kBlockSize]) * block_stride + within;
   }
   const float* const angles = rotary_table + Index(position) * rotary_size;
   for (int pair = lane(); pair < head_size / 2; pair += 32) {

@@ -1,0 +1,146 @@
+"""Each op as calls of the C++ kernels. They go to the recorder of their input, which decides when they run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..composite import Composite, Router, WideNorm
+from ..dtypes import DType
+from ..ops import Activation, AttentionParams, Ops
+from . import native
+from .recording import Buffer, Recording
+
+Floats = NDArray[np.float32]
+
+
+class CpuCache(NamedTuple):
+    """One layer's."""
+
+    address: int  # Of its part of block 0.
+    block_stride: int  # In elements.
+    dtype: DType
+    group: int
+
+
+class CpuOps(Ops):
+    def new_vector(self, values: Floats) -> Floats:
+        return np.ascontiguousarray(values, np.float32)
+
+    def new_rows(self, batch: Recording, width: int, sampled_only: bool = False) -> Buffer:
+        return batch.new_buffer(width, sampled_only)
+
+    def between_ranks(self, exchange: Callable[..., None], *operands: Buffer) -> None:
+        operands[0].recorder.record_call(exchange, operands)
+
+    def embed(self, table: native.Matrix, batch: Recording, first_token: int = 0) -> Buffer:
+        out = batch.new_buffer(table.inputs)
+        batch.record("embed", out.rows, table, batch.batch, first_token)
+        return out
+
+    def add_norm(self, residual: Buffer, x: Buffer | None, weight: Floats, eps: float) -> Buffer:
+        out = residual.recorder.new_buffer(residual.rows.width)
+        residual.recorder.record("add_norm", out.rows, residual.rows, x and x.rows, weight, eps)
+        return out
+
+    def norm(self, x: Buffer, weight: Floats, bias: Floats | None, eps: float) -> Buffer:
+        out = x.recorder.new_buffer(x.rows.width, x.sampled_only)
+        x.recorder.record("norm", out.rows, x.rows, weight, bias, eps)
+        return out
+
+    def add(self, residual: Buffer, x: Buffer) -> None:
+        residual.recorder.record("add", residual.rows, x.rows)
+
+    def scale(self, x: Buffer, factor: float) -> None:
+        x.recorder.record("scale", x.rows, factor)
+
+    def activate(self, x: Buffer, kind: Activation, times: Buffer | None = None) -> Buffer:
+        x.recorder.record("activate", x.rows, times and times.rows, kind)
+        return x
+
+    def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None) -> Buffer:
+        out = x.recorder.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs, x.sampled_only)
+        x.recorder.record("linear", out.rows, x.rows, matrix, bias, None)
+        return out
+
+    gated_linear = linear  # The matrix's layout says which it is.
+
+    def mixed_linear(
+        self, x: Buffer, matrix: Composite, bias: Floats | None, routes: native.Routes | None = None
+    ) -> Buffer:
+        batch, times = x.recorder, routes.chosen if routes else 1
+        out, by_token = batch.new_buffer(matrix.width, x.sampled_only, times), bool(routes) and not x.by_pair
+        for form, submatrix in matrix.submatrices:
+            own = x
+            if by_token or submatrix.orders:
+                own = batch.new_buffer(submatrix.inputs, x.sampled_only, times)
+                batch.record("arrange", own.rows, x.rows, submatrix, routes, by_token)
+            target = native.Rows.from_buffer_copy(out.rows)
+            target.data, target.width = target.data + 4 * form.column, form.outputs
+            batch.record("linear", target, own.rows, submatrix, None if bias is None else bias[form.column :], routes)
+        if matrix.gates_later:
+            products, out = out, batch.new_buffer(matrix.rows // 2, x.sampled_only, times)
+            batch.record("gate", out.rows, products.rows)
+        out.by_pair = bool(routes)
+        return out
+
+    def route(self, logits: Buffer, bias: Floats | None, router: Router, batch: Recording) -> native.Routes:
+        batch.record("route", routes := batch.new_routes(router), logits.rows, bias)
+        return routes
+
+    def combine(self, x: Buffer, routes: native.Routes) -> Buffer:
+        out = x.recorder.new_buffer(x.rows.width)
+        x.recorder.record("combine", out.rows, x.rows, routes)
+        return out
+
+    def sum_squares(self, qkv: Buffer, norm: WideNorm) -> Buffer:
+        out = qkv.recorder.new_buffer(2)
+        qkv.recorder.record("sum_squares", out.rows, qkv.rows, native.WideNorm(None, *norm[1:]))
+        return out
+
+    def normalize(self, qkv: Buffer, squares: Buffer, norm: WideNorm) -> None:
+        described = native.WideNorm(norm.weight.ctypes.data, *norm[1:])
+        described.kept_alive = norm.weight
+        qkv.recorder.record("normalize", qkv.rows, squares.rows, described)
+
+    def rotate_and_store(self, qkv: Buffer, attention: AttentionParams, cache: CpuCache, batch: Recording) -> None:
+        batch.record("rotate_and_store", qkv.rows, describe_attention(attention, cache, batch), batch.batch)
+
+    def attend(self, qkv: Buffer, attention: AttentionParams, cache: CpuCache, batch: Recording) -> Buffer:
+        out = batch.new_buffer(attention.heads * attention.head_size)
+        batch.record("attend", out.rows, qkv.rows, describe_attention(attention, cache, batch), batch.batch)
+        return out
+
+    def attend_all(self, queries: Buffer, keys: Buffer, values: Buffer, heads: int) -> Buffer:
+        out = queries.recorder.new_buffer(queries.rows.width)
+        queries.recorder.record("attend_all", out.rows, queries.rows, keys.rows, values.rows, heads)
+        return out
+
+    def logits(self, x: Buffer, matrix: native.Matrix | Composite, batch: Recording) -> Buffer:
+        picked = batch.new_buffer(x.rows.width, sampled_only=True)
+        batch.record("pick_sampled", picked.rows, x.rows, batch.batch)
+        return (
+            self.mixed_linear(picked, matrix, None)
+            if isinstance(matrix, Composite)
+            else self.linear(picked, matrix, None)
+        )
+
+
+def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording) -> native.Attention:
+    arrays = (np.array(layer.head_starts, np.int32), layer.rotary_table, layer.q_norm, layer.k_norm)
+    described = native.Attention(
+        *(None if array is None else array.ctypes.data for array in arrays),
+        cache=cache.address,
+        block_stride=cache.block_stride,
+        cache_type=native.TYPE_CODES[cache.dtype],
+        kv_heads=layer.kv_heads,
+        head_size=layer.head_size,
+        rotary_size=layer.rotary_size,
+        window=layer.window,
+        norm_eps=layer.norm_eps,
+        scale=layer.scale or float(1 / np.sqrt(np.float32(layer.head_size))),
+        blocks_offset=batch.layout.blocks_of(cache.group) - batch.layout.blocks,
+    )
+    described.kept_alive = arrays
+    return described

@@ -1,0 +1,153 @@
+"""The ops that layers are written in.
+
+A back end may run an op at once, or record it to be replayed, so a layer never looks inside what an op returns.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .composite import Composite, Router, WideNorm
+
+# Each back end has its own type for each of these.
+Activations: TypeAlias = Any  # A row for each of the batch's tokens.
+Matrix: TypeAlias = Any
+Vector: TypeAlias = Any
+LayerCache: TypeAlias = Any
+Batch: TypeAlias = Any
+Routes: TypeAlias = Any  # Each token's experts, and their weights.
+
+
+class Activation(enum.IntEnum):
+    """As in the CPU kernels' ops.h."""
+
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """One layer's attention. A row of its fused projection holds all query heads, then keys, then values."""
+
+    head_starts: tuple[int, ...]  # KV head h serves the query heads from head_starts[h] up to head_starts[h + 1].
+    head_size: int
+    rotary_size: int  # How many of a head's dimensions rotate.
+    rotary_table: Vector  # [positions, rotary_size]: cosines, then sines.
+    window: int = 0  # How many positions a token sees, itself included, or 0 for all.
+    q_norm: Vector | None = None
+    k_norm: Vector | None = None
+    norm_eps: float = 0.0
+    scale: float | None = None  # Of the scores. By default, one over the root of the head size.
+
+    @property
+    def heads(self) -> int:
+        return self.head_starts[-1]
+
+    @property
+    def kv_heads(self) -> int:
+        return len(self.head_starts) - 1
+
+
+class Ops(ABC):
+    @abstractmethod
+    def new_vector(self, values: NDArray[np.float32]) -> Vector:
+        """A norm's weights, a bias or a table. The caller must not change `values` afterwards."""
+
+    @abstractmethod
+    def new_rows(self, batch: Batch, width: int, sampled_only: bool = False) -> Activations:
+        """Room for float32 that other ranks send: a row for each token, or the logits of each row that samples."""
+
+    def between_ranks(self, exchange: Callable[..., None], *operands: Activations) -> None:
+        """At this point of every step, call `exchange` with the operands as tensors or arrays."""
+        exchange(*operands)
+
+    def sum_parts(self, parts: Any, out: Any) -> None:
+        """On torch's tensors, for an exchange: add the rows of `parts` from first to last, in float32."""
+        add_in_order(parts, out)
+
+    @abstractmethod
+    def embed(self, table: Matrix, batch: Batch, first_token: int = 0) -> Activations:
+        """Each token's row of the table, as float32: the start of the residual stream. Zeros if it has none.
+
+        The step's features take the place of their rows.
+        """
+
+    @abstractmethod
+    def add_norm(self, residual: Activations, x: Activations | None, weight: Vector, eps: float) -> Activations:
+        """Add `x` to `residual`, in place. Return the sum's RMS norm."""
+
+    @abstractmethod
+    def norm(self, x: Activations, weight: Vector, bias: Vector | None, eps: float) -> Activations:
+        """In float32: a layer norm, or with no bias an RMS norm."""
+
+    @abstractmethod
+    def add(self, residual: Activations, x: Activations) -> None:
+        """In place."""
+
+    @abstractmethod
+    def scale(self, x: Activations, factor: float) -> None:
+        """In place."""
+
+    @abstractmethod
+    def activate(self, x: Activations, kind: Activation, times: Activations | None = None) -> Activations:
+        """`x` comes from a linear, and may be overwritten."""
+
+    @abstractmethod
+    def linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations: ...
+
+    @abstractmethod
+    def gated_linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations:
+        """A linear, then silu(first half) * second half."""
+
+    @abstractmethod
+    def mixed_linear(
+        self, x: Activations, matrix: Composite, bias: Vector | None, routes: Routes = None
+    ) -> Activations:
+        """A linear, gated if the matrix is. With routes it gives a row for each of a token's experts, and takes those
+        or the tokens' own rows. The row of an expert on another rank holds anything.
+        """
+
+    @abstractmethod
+    def route(self, logits: Activations, bias: Vector | None, router: Router, batch: Batch) -> Routes:
+        """`bias` is added to the scores for the choice alone."""
+
+    @abstractmethod
+    def combine(self, x: Activations, routes: Routes) -> Activations:
+        """Each token's weighted sum over this rank's experts, from its best to its last."""
+
+    @abstractmethod
+    def sum_squares(self, qkv: Activations, norm: WideNorm) -> Activations:
+        """[tokens, 2] in float32: of this rank's queries, and of the keys that it counts."""
+
+    @abstractmethod
+    def normalize(self, qkv: Activations, squares: Activations, norm: WideNorm) -> None:
+        """In place, given the sums over all ranks."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch) -> None:
+        """Norm and rotate queries, in place, and keys. Write keys and values to the cache."""
+
+    @abstractmethod
+    def attend(self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch) -> Activations:
+        """Causal attention of the queries. All keys and values come from the cache, this step's too."""
+
+    @abstractmethod
+    def attend_all(self, queries: Activations, keys: Activations, values: Activations, heads: int) -> Activations:
+        """Every query sees every key. There is no cache."""
+
+    @abstractmethod
+    def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:
+        """A linear, to float32, of only the rows that sample. The matrix may be a composite."""
+
+
+def add_in_order(parts: Any, out: Any) -> None:
+    total = parts[0].float() + parts[1]
+    for part in parts[2:]:
+        total += part
+    out.copy_(total)

@@ -1,0 +1,99 @@
+"""Who owns which block of the KV cache, and which blocks hold a prefix worth keeping."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, KeysView
+
+Key = tuple[int, bytes]  # A group of layers, and the hash of a prefix.
+
+
+class BlockPool:
+    """Every block is in use by one or more sequences, or idle in the prefix cache, or empty.
+
+    Empty blocks are reused last-in, first-out, and untouched ones in order, so memory is touched only as the cache
+    fills. A cached block is evicted only when no empty one is left.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users = [0] * size
+        self._empty = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._by_key: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
+        self._changes: dict[Key, bool] = {}  # Whether each is in the cache now, where that is news.
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def allocate(self) -> int:
+        """Take a block for writing. `available` must be above zero."""
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            key = self._key_of.pop(block)
+            del self._by_key[key]
+            self._note(key, cached=False)
+        self._users[block] = 1
+        return block
+
+    def match(self, keys: Iterable[Key]) -> list[int]:
+        """The cached blocks of the longest prefix. Changes nothing, and holds until the next `allocate`."""
+        blocks = []
+        for key in keys:
+            if (block := self._by_key.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        """By how much `available` would fall if these were shared."""
+        return sum(block in self._idle for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Take cached blocks for reading."""
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._users[block] += 1
+
+    def publish(self, block: int, key: Key) -> None:
+        """Offer a full block, which is never written again. If the cache has an equal one, this one stays private."""
+        if key not in self._by_key:
+            self._by_key[key], self._key_of[block] = block, key
+            self._note(key, cached=True)
+
+    def release(self, blocks: list[int]) -> None:
+        """Give up a sequence's blocks. Its end is evicted before its start, which more prompts share."""
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] == 0:
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+
+    def cached_keys(self) -> KeysView[Key]:
+        return self._by_key.keys()
+
+    def take_changes(self) -> dict[Key, bool]:
+        """The keys that have entered the cache (True) or left it (False) since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _note(self, key: Key, cached: bool) -> None:
+        if self._changes.pop(key, None) is None:  # Coming and going cancel out, which bounds the record.
+            self._changes[key] = cached
+
+    def check_integrity(self, owners: Iterable[list[int]]) -> None:
+        """Assert that every block is accounted for, given all the lists of blocks that are held."""
+        users = [0] * self.size
+        for blocks in owners:
+            for block in blocks:
+                users[block] += 1
+        assert users == self._users
+        assert sorted([*self._empty, *self._idle]) == [block for block, count in enumerate(users) if count == 0]
+        assert self._by_key == {key: block for block, key in self._key_of.items()}
+        assert all(block in self._key_of for block in self._idle)
+        assert not any(block in self._key_of for block in self._empty)
+        assert all(count <= 1 or block in self._key_of for block, count in enumerate(users))

@@ -1,0 +1,73 @@
+"""Causal attention over the paged KV cache, with grouped queries, rotary positions and an optional sliding window."""
+
+from collections.abc import Mapping
+
+from ..backends.ops import Activations, AttentionParams
+from ..cache.spec import CacheSpec
+from .base import Context, Cost, Sublayer
+from .linear import Linear
+from .norms import RMSNorm
+from .rotary import RotaryEmbedding
+from .sharding import Heads, Replicated, Shard
+
+
+class Attention(Sublayer):
+    def __init__(
+        self,
+        qkv: Linear,
+        out: Linear,
+        heads: Heads,
+        rotary: RotaryEmbedding,
+        window: int = 0,
+        scale: float | None = None,
+        head_norms: tuple[RMSNorm, RMSNorm] | None = None,
+    ) -> None:
+        """`head_norms` apply to each head's query and key. `window` and `scale` are as in `AttentionParams`."""
+        self.qkv, self.head_norms, self.rotary, self.out = qkv, head_norms, rotary, out
+        self.heads, self.window, self.scale = heads, window, scale
+
+    def cache(self, shard: Shard) -> CacheSpec:
+        return CacheSpec(len(self.heads.own_kv(shard)), self.heads.size, self.window)
+
+    def cost(self, shard: Shard) -> Cost:
+        queries, keys = len(self.heads.query_dim.kept(shard)), len(self.heads.kv_dim.kept(shard))
+        width = 2 * (queries + keys)
+        return Cost(width, self.qkv.inputs[0].size * width, multiplies_per_position=2 * queries)
+
+    def terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"head size": self.heads.size, "window": self.window, "attention scale": self.scale}
+
+    def prepare(self, context: Context) -> AttentionParams:
+        q_norm, k_norm = (norm.weight.values(context) for norm in self.head_norms) if self.head_norms else (None, None)
+        return AttentionParams(
+            head_starts=self.heads.starts(context.shard),
+            head_size=self.heads.size,
+            rotary_size=self.rotary.size,
+            rotary_table=context.constants[self.rotary],
+            window=self.window,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            norm_eps=self.head_norms[0].eps if self.head_norms else 0.0,
+            scale=self.scale,
+        )
+
+    def project(self, x: Activations, context: Context) -> Activations:
+        """Each token's queries, keys and values, side by side."""
+        return self.qkv.forward(x, context)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        params, cache = context.constants[self], context.caches[self]
+        x = self.project(x, context)
+        context.ops.rotate_and_store(x, params, cache, context.batch)
+        x = context.ops.attend(x, params, cache, context.batch)
+        return self.out.forward(x, context)
+
+
+def qkv_projection(module: str, hidden_size: int, heads: Heads, bias: bool = False) -> Linear:
+    """From the usual three modules."""
+    dims = {"q_proj": heads.query_dim, "k_proj": heads.kv_dim, "v_proj": heads.kv_dim}
+    return Linear([(f"{module}.{name}", dim) for name, dim in dims.items()], Replicated(hidden_size), bias=bias)
+
+
+def output_projection(module: str, hidden_size: int, heads: Heads, bias: bool = False) -> Linear:
+    return Linear([(f"{module}.o_proj", Replicated(hidden_size))], heads.query_dim, bias=bias)

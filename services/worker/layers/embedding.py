@@ -1,0 +1,58 @@
+"""The two ends of a decoder: from tokens to rows, and from rows to logits. Ranks split the vocabulary."""
+
+from collections.abc import Mapping
+
+from ..backends.ops import Activations
+from ..checkpoint.parameters import Kind
+from .base import Context, Layer
+from .linear import Linear
+from .sharding import Replicated, Sharded
+
+
+def vocabulary_matrix(module: str, vocab_size: int, hidden_size: int, kind: Kind) -> Linear:
+    return Linear([(module, Sharded(vocab_size, "tokens", is_grouped=False))], Replicated(hidden_size), kind=kind)
+
+
+class Embedding(Layer):
+    def __init__(self, module: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
+        self.table, self._scale = vocabulary_matrix(module, vocab_size, hidden_size, Kind.TABLE), scale
+        self.vocab_size, self.hidden_size = vocab_size, hidden_size
+
+    def terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"embedding scale": self._scale != 1 and self._scale}
+
+    def prepare(self, context: Context) -> int:
+        """This rank's first token."""
+        return self.table.outputs[0][1].kept(context.shard).start
+
+    def forward(self, context: Context) -> Activations:
+        """The start of the residual stream."""
+        rows = context.ops.embed(context.weights[self.table.name], context.batch, context.constants[self])
+        if ranks := context.tensor_parallel:
+            context.ops.between_ranks(ranks.merge, rows)
+        if self._scale != 1:
+            context.ops.scale(rows, self._scale)
+        return rows
+
+
+class LogitsHead(Layer):
+    def __init__(self, matrix: Linear, scale: float = 1.0) -> None:
+        """With tied embeddings, `matrix` is the embedding's table."""
+        self.matrix, self.scale = matrix, scale
+
+    def terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"logits scale": self.scale != 1 and self.scale}
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        """The logits of the rows that sample. Of several tensor-parallel ranks, only the first gets any."""
+        ops = context.ops
+        own = ops.logits(x, context.weights[self.matrix.name], context.batch)
+        if self.scale != 1:
+            ops.scale(own, self.scale)
+        if not (ranks := context.tensor_parallel):
+            return own
+        if context.shard.tp_rank:
+            return ops.between_ranks(ranks.gather_logits, own)
+        whole = ops.new_rows(context.batch, self.matrix.outputs[0][1].size, sampled_only=True)
+        ops.between_ranks(ranks.gather_logits, own, whole)
+        return whole

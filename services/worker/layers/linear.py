@@ -1,0 +1,52 @@
+"""Every matrix of a model is one of these, whatever the format that it is stored in."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..backends.composite import Composite
+from ..backends.ops import Activations
+from ..checkpoint.parameters import Kind, Parameter
+from .base import Context, Sublayer
+from .sharding import Dim, Replicated, Shard, source_of
+
+
+class Linear(Sublayer):
+    """Several modules with the same inputs, such as q, k and v, run as one product with their outputs side by side.
+
+    With sharded outputs it is column-parallel. With sharded inputs it is row-parallel: the ranks sum their products.
+    """
+
+    def __init__(
+        self, outputs: Sequence[tuple[str, Dim]], *inputs: Dim, bias: bool = False, kind: Kind = Kind.MATRIX
+    ) -> None:
+        """`outputs` has each module's name in the checkpoint, with its rows. A convolution has several `inputs`."""
+        self.outputs, self.inputs, self.bias, self.kind = outputs, inputs, bias, kind
+        self.name, self.bias_name = f"{outputs[0][0]}.weight", f"{outputs[0][0]}.bias"
+        self._is_row_parallel = not all(isinstance(dim, Replicated) for dim in inputs)
+
+    def parameters(self, shard: Shard) -> Iterator[Parameter]:
+        weights = (source_of(f"{module}.weight", shard, rows, *self.inputs) for module, rows in self.outputs)
+        yield Parameter(self.name, self.kind, tuple(weights))
+        if self.bias and not (self._is_row_parallel and shard.tp_rank):  # A sum over ranks must have it only once.
+            biases = (source_of(f"{module}.bias", shard, rows) for module, rows in self.outputs)
+            yield Parameter(self.bias_name, Kind.VECTOR, tuple(biases))
+
+    def tp_limits(self, expert_parallel: bool) -> Mapping[str, int]:
+        dims = (*(rows for _, rows in self.outputs), *self.inputs)
+        return {what: count for dim in dims for what, count in dim.tp_limits.items()}
+
+    def terms(self, max_model_len: int) -> Mapping[str, object]:
+        outputs = [len(rows.kept(Shard())) for _, rows in self.outputs]
+        return {"matrix": [outputs, [dim.size for dim in self.inputs]], "bias": self.bias}
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        ops, matrix = context.ops, context.weights[self.name]
+        plain = ops.gated_linear if self.kind is Kind.GATED_MATRIX else ops.linear
+        y = (ops.mixed_linear if isinstance(matrix, Composite) else plain)(
+            x, matrix, context.weights.get(self.bias_name)
+        )
+        return context.all_reduce(y) if self._is_row_parallel else y
+
+
+def unquantized_linear(module: str, outputs: int, *inputs: int, bias: bool) -> Linear:
+    """One that a rank holds whole, in 16 or 32 bits, as in a vision tower."""
+    return Linear([(module, Replicated(outputs))], *map(Replicated, inputs), bias=bias, kind=Kind.TABLE)

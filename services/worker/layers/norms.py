@@ -1,0 +1,38 @@
+"""Norms. Every rank holds them whole."""
+
+from collections.abc import Mapping
+
+from ..backends.ops import Activations
+from .base import Context, Sublayer
+from .vector import replicated_vector
+
+
+class Norm(Sublayer):
+    def __init__(self, module: str, size: int, eps: float) -> None:
+        self.weight, self.eps = replicated_vector(f"{module}.weight", size), eps
+
+    def terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"norm epsilon": self.eps}
+
+    def add_and_forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:
+        """Add `x` to the residual stream, in place, and return the norm of the sum."""
+        if x is not None:
+            context.ops.add(residual, x)
+        return self.forward(residual, context)
+
+
+class RMSNorm(Norm):
+    def forward(self, x: Activations, context: Context) -> Activations:
+        return context.ops.norm(x, self.weight.values(context), None, self.eps)
+
+    def add_and_forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:
+        return context.ops.add_norm(residual, x, self.weight.values(context), self.eps)
+
+
+class LayerNorm(Norm):
+    def __init__(self, module: str, size: int, eps: float) -> None:
+        super().__init__(module, size, eps)
+        self.bias = replicated_vector(f"{module}.bias", size)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        return context.ops.norm(x, self.weight.values(context), self.bias.values(context), self.eps)

@@ -1,0 +1,202 @@
+"""A built-in model's load plan and weights. All of it comes from what the layers declare, so it knows no family."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ...common.errors import Diagnosis, quoted
+from ...common.settings.parallel import ParallelSettings
+from ..backends.dtypes import BFLOAT16, DTYPES, DType
+from ..backends.interface import Backend, Forward
+from ..checkpoint import quantized
+from ..checkpoint.config import Config
+from ..checkpoint.headers import StoredTensor
+from ..checkpoint.leftovers import BUFFERS, TRAINING_HEADS, training_heads_notice
+from ..checkpoint.loader import allocate_weights, randomize_weights, read_weights
+from ..checkpoint.matching import MatchedTensors, assume_tensors, match_tensors
+from ..checkpoint.names import rename_tensors
+from ..checkpoint.output_head import settle_tied_head
+from ..checkpoint.reading import Read
+from ..checkpoint.ties import CanTie, are_one_tensor
+from ..layers.base import Context, Layer, all_parameters, all_terms, total_cost
+from ..layers.block import Block
+from ..layers.decoder import Stage
+from ..layers.sharding import Shard
+from ..layers.vision import VisionTower
+from ..parallel.layout import check_layout
+from .architecture import Architecture
+from .families import FAMILIES
+from .image_encoder import ImageEncoder
+from .interface import Footprint, Placement
+
+if TYPE_CHECKING:
+    from ..parallel.communicator import Communicator
+
+
+class _Held(Layer):
+    """The layers of one rank."""
+
+    def __init__(self, stage: Stage, tower: VisionTower | None) -> None:
+        self.stage, self.tower = stage, tower
+
+
+@dataclass(frozen=True)
+class BuiltinModel:
+    name: str
+    architecture: Architecture
+    config: Config
+    is_builtin = True
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.decoder.embedding.vocab_size
+
+    @property
+    def max_length(self) -> int:
+        return self.architecture.decoder.max_length
+
+    @property
+    def layers(self) -> int:
+        return len(self.architecture.decoder.blocks)
+
+    @property
+    def takes_images(self) -> bool:
+        return self.architecture.tower is not None
+
+    def check_layout(self, parallel: ParallelSettings, gpus: int | None) -> None:
+        limits: dict[str, int] = {}
+        for layer in self.architecture.decoder.stage().walk():
+            for what, count in layer.tp_limits(parallel.enable_expert_parallel).items():
+                limits[what] = min(count, limits.get(what, count))
+        check_layout(self.layers, limits, parallel, gpus)
+
+    def plan(
+        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
+    ) -> "BuiltinPlan":
+        architecture, config, quantization = self.architecture, self.config, self.config.section("quantization_config")
+        group = quantized.assume(quantization, 0).group if quantization else 0
+        parameters = tuple(all_parameters(whole := _whole(architecture), Shard()))
+        if stored is None:
+            declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
+            return BuiltinPlan(architecture, assume_tensors(parameters, quantization), dtype or declared, group)
+        wanted = (source.tensor for parameter in parameters for source in parameter.sources)
+        renames = {module: rename for layer in whole.walk() for module, rename in layer.renames().items()}
+        tensors = rename_tensors(stored, wanted, architecture.prefixes, renames)
+        notices, decoder = [training_heads_notice(tensors)], architecture.decoder
+        if decoder.is_tied:
+            names = decoder.embedding.table.name, decoder.head.matrix.name
+            is_tied, tensors, notice = settle_tied_head(tensors, *names, can_tie)
+            notices.append(notice)
+            if not is_tied:
+                architecture = replace(architecture, decoder=replace(decoder, is_tied=False))
+                parameters = tuple(all_parameters(_whole(architecture), Shard()))
+        matched = match_tensors(parameters, tensors, [BUFFERS, TRAINING_HEADS, *architecture.unused], quantization)
+        return BuiltinPlan(architecture, matched, dtype or matched.stored_dtype, group, " ".join(filter(None, notices)))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.max_length}, {all_terms(_whole(self.architecture), self.max_length)})"
+
+
+def describe_builtin(config: Config) -> BuiltinModel:
+    names = config.get("architectures", list[str], [])
+    if (name := next((name for name in names if name in FAMILIES), None)) is None:
+        raise Diagnosis(
+            f"the architecture {quoted(names[0])} is not supported" if names else "config.json names no architecture",
+            where="reading config.json",
+            because=f"`architectures` must hold one of {', '.join(FAMILIES)}",
+            fix="leave out --model-impl, so that it runs on transformers' model code",
+        )
+    architecture = FAMILIES[name](config)
+    if quantization := config.section("quantization_config"):
+        quantized.check_method(quantization)
+    return BuiltinModel(name, architecture, config)
+
+
+class BuiltinPlan:
+    def __init__(
+        self, architecture: Architecture, whole: MatchedTensors, dtype: DType, quantization_group: int, notice: str = ""
+    ) -> None:
+        self._architecture, self._whole, self._quantization_group = architecture, whole, quantization_group
+        self.dtype, self.types, self.notice = dtype, whole.describe_types(dtype), notice
+        self._first_alike = _first_alike(architecture, whole)
+        self._block_bytes: dict[tuple[Block, Shard], int] = {}
+
+    def footprint(self, placement: Placement) -> Footprint:
+        layers, shard, held = self._place(placement)
+        stage, costs = held.stage, [total_cost(block, shard) for block in held.stage.blocks]
+        ends = self._matched(_Held(stage.without_blocks(), held.tower), shard).bytes_in_memory(self.dtype)
+        attention = [cost.multiplies_per_position for cost in costs]
+        return Footprint(
+            layers=layers,
+            caches=[spec for layer in stage.walk() if (spec := layer.cache(shard))],
+            query_width=max(attention) // 2,
+            weight_bytes=ends + sum(self._bytes_of(self._first_alike[block], shard) for block in stage.blocks),
+            end_bytes=ends,
+            step_width=3 * stage.hidden_size + max(cost.activations for cost in costs),
+            image_bytes=held.tower.work_bytes if held.tower else 0,
+            attention_parity=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
+        )
+
+    def allocate(self, placement: Placement, backend: Backend, communicator: "Communicator | None") -> "BuiltinWeights":
+        _, shard, held = self._place(placement)
+        return BuiltinWeights(held, shard, self._matched(held, shard), backend, communicator)
+
+    def identity(self, placement: Placement, length: int) -> object:
+        shard = self._place(placement)[1]
+        split = {"split at": shard.tp_size > 1 and shard.quantization_group, "expert parallel": shard.expert_parallel}
+        return all_terms(_whole(self._architecture), length) | split
+
+    def _place(self, placement: Placement) -> tuple[range, Shard, _Held]:
+        decoder, tp_size = self._architecture.decoder, placement.tp_size
+        stage, tp_rank = divmod(placement.rank, tp_size)
+        bounds = [0, *itertools.accumulate(placement.partition or [len(decoder.blocks)])]
+        layers = range(bounds[stage], bounds[stage + 1])
+        shard = Shard(tp_rank, tp_size, placement.expert_parallel and tp_size > 1, self._quantization_group)
+        return layers, shard, _Held(decoder.stage(layers), self._architecture.tower if placement.rank == 0 else None)
+
+    def _matched(self, layer: Layer, shard: Shard) -> MatchedTensors:
+        return replace(self._whole, parameters=tuple(all_parameters(layer, shard)))
+
+    def _bytes_of(self, block: Block, shard: Shard) -> int:
+        if (block, shard) not in self._block_bytes:
+            self._block_bytes[block, shard] = self._matched(block, shard).bytes_in_memory(self.dtype)
+        return self._block_bytes[block, shard]
+
+
+class BuiltinWeights:
+    def __init__(
+        self, held: _Held, shard: Shard, matched: MatchedTensors, backend: Backend, communicator: "Communicator | None"
+    ) -> None:
+        self._held, self._shard, self._matched = held, shard, matched
+        self._backend, self._communicator, self._weights = backend, communicator, allocate_weights(matched, backend)
+
+    def randomize(self) -> None:
+        randomize_weights(self._matched, self._weights, self._backend)
+
+    def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
+        return read_weights(self._matched, self._weights, self._backend, read, progress)
+
+    def forward(self, length: int) -> Forward:
+        return self._held.stage.bind(Context(self._backend, self._weights, self._shard, self._communicator, length))
+
+    def image_encoder(self) -> ImageEncoder | None:
+        tower = self._held.tower
+        return ImageEncoder(tower, self._weights, self._backend.new_eager_runner()) if tower else None
+
+
+def _whole(architecture: Architecture) -> _Held:
+    return _Held(architecture.decoder.stage(), architecture.tower)
+
+
+def _first_alike(architecture: Architecture, whole: MatchedTensors) -> dict[Block, Block]:
+    """For each block, the first with its sizes and formats. One may have 768 linears, and many layouts are tried."""
+
+    def form(block: Block) -> object:
+        sources = (source for each in all_parameters(block, Shard()) for source in each.sources)
+        schemes = (whole.schemes.get(source.tensor) for source in sources if whole.schemes)
+        formats = tuple(scheme and (scheme.code, scheme.group, scheme.act_order) for scheme in schemes)
+        return repr(all_terms(block, 0)), formats
+
+    first: dict[object, Block] = {}
+    return {block: first.setdefault(form(block), block) for block in architecture.decoder.blocks}
