@@ -71,12 +71,12 @@ def test_chunked_attention_is_served_within_one_chunk(tmp_path):
         ("squashes its scores", "more than a softmax"),
     ],
 )
-def test_a_flaw_that_no_list_names_is_found_by_trial(heron, flaw, reason):
+def test_a_flaw_that_no_list_names_is_found_by_dry_run(heron, flaw, reason):
     edit_json(heron / "config.json", flaw=flaw)
     assert reason in refusal(described, heron, trust_remote_code=True)
 
 
-def test_positions_past_a_models_table_are_found_by_trial(heron):
+def test_positions_past_a_models_table_are_found_by_dry_run(heron):
     edit_json(heron / "config.json", max_position_embeddings=129)
     assert "fails at position 128" in refusal(described, heron, trust_remote_code=True)
 
@@ -124,9 +124,15 @@ def test_the_flag_chooses_the_code_and_the_notice_says_what_is_lacking(tiny, tmp
     assert "is not supported" in refusal(described, only_config(tmp_path, "GemmaForCausalLM"), model_impl="tokenyard")
 
 
+def test_a_variant_that_the_builtin_code_lacks_runs_on_transformers_and_says_why(tmp_path):
+    found = described(only_config(tmp_path, "LlamaForCausalLM", hidden_act="gelu"))
+    assert not found.model.is_builtin and "`hidden_act`" in found.notice and "not reproducible" in found.notice
+
+
 def test_a_refusal_points_to_the_code_that_has_the_model(tmp_path):
     for architecture, values, impl, fix in (
-        ("LlamaForCausalLM", {"hidden_act": "gelu"}, "auto", "try --model-impl transformers"),
+        ("LlamaForCausalLM", {"hidden_act": "gelu"}, "tokenyard", "try --model-impl transformers"),
+        ("LlamaForCausalLM", {"hidden_act": "gelu", "quantization_config": {"bits": 4}}, "auto", "try --model-impl"),
         ("LlavaForConditionalGeneration", {}, "auto", "try --model-impl transformers, which serves text"),
         ("MiniCPMV", {}, "transformers", "leave out --model-impl"),
         ("GemmaForCausalLM", {}, "tokenyard", "leave out --model-impl"),
