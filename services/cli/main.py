@@ -23,7 +23,6 @@ from ..common.settings.router import PeerSettings, RouterSettings
 from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.settings.worker import WorkerServiceSettings, WorkerSettings
-from ..supervision.children.launching import REPORT_FD_FLAG
 from ..supervision.console.display import open_display
 from .arguments import flags
 from .arguments.command_line import CommandLine, Parser, read_command_line
@@ -135,7 +134,7 @@ def parse(name: str, arguments: Sequence[str]) -> CommandLine:
     }
     parser = Parser(owners, prog=f"tokenyard {name}", description=command.help, epilog=epilog)
     if command.is_service:
-        parser.add_argument(REPORT_FD_FLAG, type=int, help=argparse.SUPPRESS)
+        parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)  # See supervision/children/launching.py.
     return read_command_line(parser, arguments, command.settings, command.takes_model, command.like_vllm)
 
 

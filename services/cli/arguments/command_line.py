@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
 
 class CommandLine(NamedTuple):
     values: list[Any]  # MODEL, if the command takes one, and then its settings.
-    report_fd: int | None  # The pipe to a supervisor.
+    report_fd: int | None  # The socket to a supervisor.
     notices: list[str]
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-REPORT_FD_FLAG = "--report-fd"
+_REPORT_FD_FLAG = "--report-fd"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -45,7 +45,7 @@ def spawn(module: str, arguments: Sequence[str] = (), env: Mapping[str, str] | N
 
     def launch(streams: Streams) -> Launched:
         process = subprocess.Popen(
-            python_command(module, *arguments, f"{REPORT_FD_FLAG}={streams.channel}"),
+            python_command(module, *arguments, f"{_REPORT_FD_FLAG}={streams.channel}"),
             stdin=streams.stdin,
             stdout=streams.output,
             stderr=streams.output,
@@ -60,7 +60,7 @@ def spawn(module: str, arguments: Sequence[str] = (), env: Mapping[str, str] | N
 
 def spawned_channel() -> int:
     """In a module that `spawn` runs with no command-line parser: the descriptor of its channel."""
-    return int(sys.argv[-1].removeprefix(f"{REPORT_FD_FLAG}="))
+    return int(sys.argv[-1].removeprefix(f"{_REPORT_FD_FLAG}="))
 
 
 def signal_when_parent_ends(number: int) -> None:
