@@ -22,8 +22,9 @@ from tokenyard.worker.cache.spec import BLOCK_SIZE
 from tokenyard.worker.engine.engine import Engine
 from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.step import Masks, Runner, Step, StepResult
-from tokenyard.worker.serving.frames import RouterStream
-from tokenyard.worker.serving.streams import StreamHub
+from tokenyard.worker.serving.inbox import Inbox
+from tokenyard.worker.serving.main_loop import MainLoop
+from tokenyard.worker.serving.streams import RouterStream
 
 from .table import Row
 
@@ -59,18 +60,18 @@ def main() -> None:
     count, outbox = options.sequences, _Outbox()
     engine = Engine(Scheduler(CacheManager(count * _CONTEXT // BLOCK_SIZE), count, 512 * count), _IdleDevice(count))
     info = WorkerInfo(model={"vocab_size": _VOCABULARY, "max_model_len": _CONTEXT})
-    hub, batch = StreamHub(Tracer("worker", None)), RequestBatch()
+    loop, batch = MainLoop(engine, info, Inbox(), Tracer("worker", None)), RequestBatch()
     for index in range(count):
         prompt = rng.choices(range(_VOCABULARY), k=rng.randrange(100, 400))
         sampling = {"max_tokens": _CONTEXT - len(prompt), "seed": index, "stop_token_ids": [2]}
         batch.requests.add(id=index, prompt_ids=prompt, vocab_size=_VOCABULARY, sampling=sampling)
-    hub.post(RouterStream(outbox), batch)  # type: ignore[arg-type]
+    loop.inbox.post(RouterStream(outbox), batch)  # type: ignore[arg-type]
     times, profile = [], cProfile.Profile()
     for turn in range(_WARM_UP + options.steps):
         if options.profile and turn == _WARM_UP:
             profile.enable()
         start = time.thread_time()
-        hub.turn(engine, info)
+        loop.turn()
         times.append(1000 * (time.thread_time() - start))
     assert len(engine.scheduler.running) == count
     if options.profile:

@@ -11,8 +11,9 @@ from tokenyard.common.net.tracing import Tracer
 from tokenyard.protocol.grammar_pb2 import TokenBytes
 from tokenyard.protocol.image_pb2 import Image, ImagePlace
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkRequest
-from tokenyard.worker.serving.frames import RouterStream
-from tokenyard.worker.serving.streams import StreamHub
+from tokenyard.worker.serving.inbox import Inbox
+from tokenyard.worker.serving.main_loop import MainLoop
+from tokenyard.worker.serving.streams import RouterStream
 
 EOS = 257
 # Token ids below 256 are bytes.
@@ -86,17 +87,21 @@ class _AtOnce:
 
 
 class BareRouter:
-    def __init__(self, engine, info, images=(), token_bytes=TOKEN_BYTES, hub=None):
+    def __init__(self, engine, info, images=(), token_bytes=TOKEN_BYTES, loop=None):
         """It sends those of `images` that the worker wants."""
-        self.engine, self.info, self.hub = engine, info, hub or StreamHub(Tracer("worker", None))
+        self.engine, self.info, self.loop = (
+            engine,
+            info,
+            loop or MainLoop(engine, info, Inbox(), Tracer("worker", None)),
+        )
         self.images = {image.hash: image for image in images}
         self.stream, self.replies, self.live, self.wanted, self.load = RouterStream(self), [], {}, [], None
         self._shared = {}
-        self.hub.post(self.stream, RequestBatch(token_bytes=token_bytes))
+        self.loop.inbox.post(self.stream, RequestBatch(token_bytes=token_bytes))
 
     def without_threads(self):
         """Grammars and images are then ready at the same turn in every run."""
-        self.hub._preparer._compilers = self.hub._preparer._tower = _AtOnce()
+        self.loop._preparer._compilers = self.loop._preparer._tower = _AtOnce()
         return self
 
     def send(self, *requests):
@@ -112,16 +117,16 @@ class BareRouter:
             request.id = len(self.replies)
             self.replies.append(Reply())
             self.live[request.id] = len(request.generated_ids)
-        self.hub.post(self.stream, batch)
+        self.loop.inbox.post(self.stream, batch)
         return self.replies[-len(requests) :]
 
     def cancel(self, request_id):
         del self.live[request_id]
-        self.hub.post(self.stream, RequestBatch(cancelled=[request_id]))
+        self.loop.inbox.post(self.stream, RequestBatch(cancelled=[request_id]))
 
     def turn(self):
         """It waits if the worker has nothing to do."""
-        self.hub.turn(self.engine, self.info)
+        self.loop.turn()
 
     def ask(self, *requests):
         replies = self.send(*requests)
@@ -135,7 +140,7 @@ class BareRouter:
         self.wanted += frame.wanted_images
         self.load = frame.load if frame.HasField("load") else self.load
         for digest in self.images.keys() & set(frame.wanted_images):
-            self.hub.post_image(self.images[digest])
+            self.loop.inbox.put(self.images[digest])
         tokens = iter(frame.token_ids)
         for request_id, position, count in zip(frame.ids, frame.positions, frame.counts, strict=True):
             reply, detail = self.replies[request_id], frame.details[request_id]

@@ -8,7 +8,7 @@ from ...protocol import worker_pb2
 from ...protocol.image_pb2 import ImagePlace
 from ..engine.sequence import Sequence
 from ..guidance.rules import Rules
-from .frames import RouterStream
+from .streams import RouterStream
 
 
 def to_sequence(

@@ -1,4 +1,4 @@
-"""The worker's gRPC service. Its threads only pass messages to and from the step loop."""
+"""The worker's gRPC service. Its threads only pass messages to and from the main loop."""
 
 import contextlib
 import threading
@@ -14,13 +14,14 @@ from ...common.requests.pairing import source_of
 from ...common.settings.worker import WorkerServiceSettings
 from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
 from ..startup.build_engine import LoadedModel
-from .frames import RouterStream
-from .streams import StreamHub
+from .inbox import Inbox, StreamClosed
+from .main_loop import MainLoop
+from .streams import RouterStream
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, hub: StreamHub, server: InternalServer) -> None:
-        self._hub, self._server = hub, server
+    def __init__(self, inbox: Inbox, server: InternalServer) -> None:
+        self._inbox, self._server = inbox, server
 
     def Stream(
         self, batches: Iterator[worker_pb2.RequestBatch], context: grpc.ServicerContext
@@ -36,38 +37,38 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                     yield item
 
     def PutImage(self, image: image_pb2.Image, context: grpc.ServicerContext) -> worker_pb2.PutImageResponse:
-        self._hub.post_image(image)
+        self._inbox.put(image)
         return worker_pb2.PutImageResponse()
 
     def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
-        self._hub.post(stream, worker_pb2.RequestBatch())
+        self._inbox.post(stream, worker_pb2.RequestBatch())
         try:
             with contextlib.suppress(grpc.RpcError):  # The router has gone.
                 for batch in batches:
-                    self._hub.post(stream, batch)
+                    self._inbox.post(stream, batch)
         finally:
-            self._hub.post(stream, None)
+            self._inbox.put(StreamClosed(stream))
             stream.outbox.put(None)
 
 
 def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, reporter: Reporter, model: str) -> None:
-    """Open the port, call `load`, and then run the step loop on this thread for ever.
+    """Open the port, call `load`, and then run the main loop on this thread for ever.
 
     The port opens first, so that a taken one is found before any weight is read. Routers' streams wait meanwhile.
     `model` is MODEL as it was typed, by which a router finds this worker's tokenizers.
     """
-    hub = StreamHub(Tracer("worker", where.otlp_traces_endpoint))
+    inbox, tracer = Inbox(), Tracer("worker", where.otlp_traces_endpoint)
     server = InternalServer("tokenyard.v1.Worker", where)
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(hub, server), server.grpc)
+    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(inbox, server), server.grpc)
     reporter.listening(server.start())
-    loaded, step_loop = load(), threading.get_ident()
+    loaded = load()
     engine, loaded.info.source = loaded.engine, source_of(model)
-    threads = [lambda: hub.heartbeat(step_loop, engine)]
+    loop = MainLoop(engine, loaded.info, inbox, tracer)
+    threads = [loop.heartbeat]
     if engine.encoder:
         threads.append(engine.encoder.heartbeat)
     # Routers get empty frames only while the threads make progress, so they notice a hang too.
-    start_liveness_check("worker", where.hang_timeout, threads, server.set_hung, on_progress=hub.beat)
-    server.set_loaded(hub.beat, where.shutdown_timeout)
+    start_liveness_check("worker", where.hang_timeout, threads, server.set_hung, on_progress=loop.send_empty_frames)
+    server.set_loaded(loop.send_empty_frames, where.shutdown_timeout)
     reporter.ready(loaded.summary)
-    while True:
-        hub.turn(engine, loaded.info)
+    loop.run()

@@ -129,7 +129,7 @@ def test_a_grammar_without_token_bytes_is_refused():
 
 def test_each_router_has_its_own_token_bytes():
     first, request = toy_router(), work([1], constraints={"grammar": 'start: "c"'})
-    second = BareRouter(first.engine, first.info, token_bytes=TokenBytes(tokens=[b"x", b"c"]), hub=first.hub)
+    second = BareRouter(first.engine, first.info, token_bytes=TokenBytes(tokens=[b"x", b"c"]), loop=first.loop)
     assert [router.ask(request)[0].tokens for router in (first, second, first)] == [[C], [1], [C]]
 
 

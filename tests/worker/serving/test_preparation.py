@@ -13,6 +13,7 @@ from tokenyard.common.lifecycle.heartbeat import IDLE
 from tokenyard.protocol.image_pb2 import ImagePlace
 from tokenyard.worker.engine.images import FeatureCache
 from tokenyard.worker.serving import preparation
+from tokenyard.worker.serving.inbox import StreamClosed
 
 CAT, DOG, OWL = PICTURES = [picture(name, 20) for name in ("cat", "dog", "owl")]
 
@@ -66,13 +67,13 @@ def test_others_go_on_while_an_image_is_encoded_and_a_cancelled_one_is_skipped()
     encoder.encode = lambda image: (begun.set(), go_on.wait(60), encode(image))[2]
     cat, *_ = router.send(about(CAT), about(DOG), about(OWL))
     for image in (CAT, CAT, DOG, picture("unasked", 1)):
-        router.hub.post_image(image)
+        router.loop.inbox.put(image)
     assert router.ask(work([1]))[0].ending == "length" and begun.wait(60) and router.load.waiting == 3
     for request_id in (1, 2):
         router.cancel(request_id)
     router.turn()
     (step_loop := threading.Thread(target=finish, args=(router,), daemon=True)).start()
-    while router.hub.heartbeat(0, router.engine).activity != IDLE:  # Or the liveness check would take it as hung.
+    while router.loop.heartbeat().activity != IDLE:  # Or the liveness check would take it as hung.
         time.sleep(0.001)
     go_on.set()
     step_loop.join()
@@ -84,9 +85,9 @@ def test_each_router_is_asked_so_that_one_may_leave():
     silent = toy_router()
     silent.send(about(CAT))
     silent.turn()
-    other = BareRouter(silent.engine, silent.info, PICTURES, hub=silent.hub)
+    other = BareRouter(silent.engine, silent.info, PICTURES, loop=silent.loop)
     (reply,) = other.send(about(CAT))
-    silent.hub.post(silent.stream, None)
+    silent.loop.inbox.put(StreamClosed(silent.stream))
     finish(other)
     assert silent.wanted == other.wanted == [CAT.hash] and reply.ending == "length"
 
@@ -99,7 +100,7 @@ def test_a_suspect_is_quarantined_and_alone_while_its_image_is_encoded():
     (reply,) = router.send(suspect)
     router.turn()
     assert router.wanted == [CAT.hash] and len(other.tokens) == 1
-    router.hub.post_image(CAT)
+    router.loop.inbox.put(CAT)
     while len(reply.tokens) < 4:
         router.turn()
     assert len(other.tokens) == 1
@@ -149,7 +150,7 @@ def test_places_that_do_not_fit_the_prompt_are_refused(places):
 def test_a_text_model_refuses_images():
     router = toy_router()
     router.engine.encoder = None
-    router.hub.post_image(CAT)
+    router.loop.inbox.put(CAT)
     assert [reply.ending for reply in router.ask(about(CAT), work([1]))] == [
         "messages: this worker's model takes no images",
         "length",

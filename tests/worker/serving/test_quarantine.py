@@ -1,4 +1,4 @@
-"""A router blames a crash on the request that is on trial, so nothing else may be running meanwhile."""
+"""A router blames a crash on the request that is on quarantine, so nothing else may be running meanwhile."""
 
 import threading
 
@@ -7,11 +7,12 @@ import pytest
 from tests.worker.engine.test_scheduler import VOCABULARY, make_engine
 from tokenyard.common.net.tracing import Tracer
 from tokenyard.protocol.worker_pb2 import RequestBatch, WorkerInfo
-from tokenyard.worker.serving.frames import RouterStream
-from tokenyard.worker.serving.streams import StreamHub
+from tokenyard.worker.serving.inbox import Inbox
+from tokenyard.worker.serving.main_loop import MainLoop
+from tokenyard.worker.serving.streams import RouterStream
 
 INFO = WorkerInfo(model={"vocab_size": VOCABULARY, "max_model_len": 96})
-OTHER, SUSPECT, TRIAL_TOKENS = 1, 2, 4
+OTHER, SUSPECT, QUARANTINE_TOKENS = 1, 2, 4
 
 
 class SlowRouter:
@@ -32,7 +33,7 @@ class SlowRouter:
 
     @property
     def would_blame(self):
-        return self.quarantined and self.tokens < TRIAL_TOKENS and not self.finished
+        return self.quarantined and self.tokens < QUARANTINE_TOKENS and not self.finished
 
 
 def batch(token, max_tokens, **more):
@@ -40,8 +41,9 @@ def batch(token, max_tokens, **more):
     return RequestBatch(requests=[request | more])
 
 
-def test_a_group_is_tried_together_and_apart_from_the_next():
-    (engine, runner), hub, stream = make_engine(), StreamHub(Tracer("worker", None)), RouterStream(SlowRouter())
+def test_a_group_is_quarantined_together_and_apart_from_the_next():
+    (engine, runner), stream = make_engine(), RouterStream(SlowRouter())
+    loop = MainLoop(engine, INFO, Inbox(), Tracer("worker", None))
     launch, steps = runner.launch, []
 
     def noted_launch(step):
@@ -51,17 +53,20 @@ def test_a_group_is_tried_together_and_apart_from_the_next():
 
     runner.launch, suspects = noted_launch, RequestBatch()
     for token in (1, 2, 3):
-        suspects.MergeFrom(batch(token, 6, id=token, quarantine_tokens=TRIAL_TOKENS, quarantine_group=1 + token % 2))
-    hub.post(stream, suspects)
+        suspects.MergeFrom(
+            batch(token, 6, id=token, quarantine_tokens=QUARANTINE_TOKENS, quarantine_group=1 + token % 2)
+        )
+    loop.inbox.post(stream, suspects)
     while not steps or stream.received < 3 or stream.sequences:
-        hub.turn(engine, INFO)
-    assert steps == [{1, 3}] * TRIAL_TOKENS + [{2}] * TRIAL_TOKENS + [{1, 2, 3}] * 2
+        loop.turn()
+    assert steps == [{1, 3}] * QUARANTINE_TOKENS + [{2}] * QUARANTINE_TOKENS + [{1, 2, 3}] * 2
 
 
 @pytest.mark.parametrize("max_tokens", [2, 10])
 @pytest.mark.parametrize("shape", [{}, {"depth": 2}, {"stages": 2}], ids=str)
 def test_no_other_request_runs_while_a_router_would_blame_its_suspect(shape, max_tokens):
-    (engine, runner), hub, router = make_engine(**shape), StreamHub(Tracer("worker", None)), SlowRouter()
+    (engine, runner), router = make_engine(**shape), SlowRouter()
+    loop = MainLoop(engine, INFO, Inbox(), Tracer("worker", None))
     launch, bystanders, suspects = runner.launch, RouterStream(), RouterStream(router)
 
     def checked_launch(step):
@@ -76,9 +81,9 @@ def test_no_other_request_runs_while_a_router_would_blame_its_suspect(shape, max
 
     runner.launch = checked_launch
     for request_id in (1, 2):  # One for each stage.
-        hub.post(bystanders, batch(OTHER, 20, id=request_id))
-    hub.turn(engine, INFO)
-    hub.post(suspects, batch(SUSPECT, max_tokens, quarantine_tokens=TRIAL_TOKENS))
+        loop.inbox.post(bystanders, batch(OTHER, 20, id=request_id))
+    loop.turn()
+    loop.inbox.post(suspects, batch(SUSPECT, max_tokens, quarantine_tokens=QUARANTINE_TOKENS))
     while bystanders.sequences or suspects.sequences:
-        hub.turn(engine, INFO)
+        loop.turn()
     assert router.quarantined and not router.would_blame
