@@ -91,15 +91,16 @@ class CacheManager:
     def grow(self, sequence: Owner, length: int) -> list[NewBlocks] | None:
         """Make room for `length` tokens. None means that there is too little, and that nothing was taken."""
         self._slide(sequence)
-        end = ceil_div(length, BLOCK_SIZE)
-        short = [(group, blocks) for group, blocks in enumerate(sequence.table.blocks) if len(blocks) < end]
-        if sum(end - len(blocks) for _, blocks in short) > self.pool.available:
+        end, missing, entries = ceil_div(length, BLOCK_SIZE), 0, []
+        for blocks in sequence.table.blocks:
+            missing += max(end - len(blocks), 0)
+        if missing > self.pool.available:
             return None
-        entries = []
-        for group, blocks in short:
-            fresh = [self.pool.allocate() for _ in range(end - len(blocks))]
-            entries.append(NewBlocks(sequence.slot, len(blocks), fresh, group))
-            blocks += fresh
+        for group, blocks in enumerate(sequence.table.blocks):
+            if (start := len(blocks)) < end:
+                while len(blocks) < end:
+                    blocks.append(self.pool.allocate())
+                entries.append(NewBlocks(sequence.slot, start, blocks[start:], group))
         return entries
 
     def publish(self, sequence: Owner, length: int) -> None:

@@ -172,7 +172,10 @@ class Scheduler:
                 self.cache.publish(sequence, position)
                 if not self._grow(sequence, position + 1, step):
                     continue
-            step.add(sequence.slot, position, 1, 1)
+            step.slots.append(sequence.slot)  # `step.add`, without the call, which would be a tenth of this loop.
+            step.starts.append(position)
+            step.counts.append(1)
+            step.samples.append(1)
             plan.rows.append(sequence.steady)
             sequence.computed = position + 1
             sequence.awaited += 1
