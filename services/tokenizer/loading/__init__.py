@@ -80,7 +80,7 @@ def _load_mistral(source: ModelSource) -> mistral.MistralTokenizer:
     if file is None:
         because = f"there is neither tekken.json nor tokenizer.model.v* in {source.place}"
         raise not_loaded(source, because, "leave out --tokenizer-mode mistral")
-    with copied_to_folder([file]) as folder:
+    with copied_to_folder(source, [file]) as folder:
         try:
             return mistral.MistralTokenizer(folder / file.name)
         except Exception as error:

@@ -12,11 +12,12 @@ SENTENCEPIECE, TOKENIZER_JSON, TOKENIZER_CONFIG = "tokenizer.model", "tokenizer.
 
 
 @contextlib.contextmanager
-def copied_to_folder(files: Iterable[StoredFile]) -> Iterator[Path]:
-    """Exact copies, for the libraries that only take a path. A file in S3 has none."""
+def copied_to_folder(source: ModelSource, files: Iterable[StoredFile]) -> Iterator[Path]:
+    """For the libraries that only take a path, which a file in S3 lacks. They refuse text with a byte-order mark."""
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
-            Path(folder, file.name).write_bytes(file.read())
+            text = source.read_text(file.name) if file.name.endswith((".json", ".jinja")) else None
+            Path(folder, file.name).write_bytes(file.read() if text is None else text.encode())
         yield Path(folder)
 
 

@@ -57,13 +57,13 @@ def _convert_older_files(source: ModelSource, files: Mapping[str, StoredFile]) -
     model_type = hints.get("model_type", "")
     config = CONFIG_MAPPING[model_type]() if model_type in CONFIG_MAPPING else PreTrainedConfig()
     config.update(hints)
-    with copied_to_folder(files.values()) as folder:
+    with copied_to_folder(source, files.values()) as folder:
         return AutoTokenizer.from_pretrained(folder, config=config, local_files_only=True, trust_remote_code=False)
 
 
 def _from_own_class(kind: Any, source: ModelSource, files: Mapping[str, StoredFile]) -> Any:
     own_files = filter(None, source.open_all(kind.vocab_files_names.values()))
-    with copied_to_folder([*files.values(), *own_files]) as folder:
+    with copied_to_folder(source, [*files.values(), *own_files]) as folder:
         return kind.from_pretrained(folder, local_files_only=True, trust_remote_code=True)
 
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -70,6 +71,19 @@ def test_a_template_may_refuse_or_be_absent(tiny, folder):
 def test_files_saved_on_windows_read_the_same(tiny, folder, name, encoding):
     (folder / name).write_text((tiny / name).read_text() + "\n", encoding, newline="\r\n")
     assert encode(folder, messages=HELLO) == encode(tiny, messages=HELLO)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "vocab.json"])
+def test_an_older_tokenizers_files_saved_on_windows_read_the_same(folder, name):
+    (folder / "vocab.json").write_text(
+        json.dumps(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"])
+    )
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    expected = encode(folder, messages=HELLO)
+    (folder / name).write_text((folder / name).read_text(), "utf-8-sig", newline="\r\n")
+    assert encode(folder, messages=HELLO) == expected
 
 
 @pytest.mark.parametrize("content", [None, "{"])
