@@ -1,6 +1,7 @@
 """Our reading of config.json, against transformers' own."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.checkpoint.generation_config import read_default_sampling, read_eos_ids
 from tokenyard.worker.models.builtin import describe_builtin
+from tokenyard.worker.models.interface import Placement
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 VARIANTS = [
@@ -25,21 +27,37 @@ VARIANTS = [
     {"use_sliding_window": False, "sliding_window": 100, "max_window_layers": 0},
     {"head_dim": 96, "tie_word_embeddings": True, "rms_norm_eps": 1e-5},
 ]
+FACTORS = {"long_factor": [3.0] * 48, "short_factor": [1.5] * 48}
+PHI3_VARIANTS = [
+    {},
+    {"sliding_window": 2047, "num_key_value_heads": 8},
+    *(
+        {"max_position_embeddings": 131072, "rope_scaling": {"type": kind, **FACTORS}}
+        for kind in ("longrope", "su", "yarn")
+    ),
+    {"num_attention_heads": 24, "partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **FACTORS}},
+]
 
 
 def describe(family="Llama", **values):
     return describe_builtin(Config({"architectures": [f"{family}ForCausalLM"], **values}))
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "Mistral"])
-@pytest.mark.parametrize("values", VARIANTS)
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        *itertools.product(["Llama", "Qwen2", "Qwen3", "Mistral", "Granite"], VARIANTS),
+        *itertools.product(["Phi3"], PHI3_VARIANTS),
+    ],
+)
 def test_keys_and_defaults_are_those_of_transformers(family, values):
     ours, theirs = describe(family, **values), getattr(transformers, f"{family}Config")(**copy.deepcopy(values))
     module = getattr(getattr(transformers.models, family.lower()), f"modeling_{family.lower()}")
     rotary = getattr(module, f"{family}RotaryEmbedding")(theirs)
     decoder = ours.architecture.decoder
     attention, mlp = decoder.blocks[0].attention, decoder.blocks[0].mlp
-    np.testing.assert_allclose(attention.rotary.rotary.frequencies, rotary.inv_freq, rtol=2e-6)
+    attention, mlp = (getattr(each, "inner", each) for each in (attention, mlp))
+    np.testing.assert_allclose(attention.rotary.rotary.for_length(2).frequencies, rotary.inv_freq, rtol=2e-6)
     assert attention.rotary.rotary.magnitude == pytest.approx(rotary.attention_scaling)
     for name, own in {
         "vocab_size": ours.vocab_size,
@@ -52,10 +70,10 @@ def test_keys_and_defaults_are_those_of_transformers(family, values):
         "tie_word_embeddings": decoder.is_tied,
     }.items():
         assert own == getattr(theirs, name), name
-    every_layer = ["sliding_attention" if family == "Mistral" else "full_attention"] * ours.layers
+    every_layer = ["sliding_attention" if family in ("Mistral", "Phi3") else "full_attention"] * ours.layers
     kinds = getattr(theirs, "layer_types", every_layer)
     windows = [theirs.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
-    assert [block.attention.window for block in decoder.blocks] == windows
+    assert [spec.window for spec in ours.plan(None, None).footprint(Placement()).caches] == windows
 
 
 @pytest.mark.parametrize(

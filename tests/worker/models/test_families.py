@@ -23,6 +23,8 @@ MINIMAX = {
     "head_dim": 16,
     **rope("default", partial_rotary_factor=0.5),
 }
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.11, "residual_multiplier": 0.6, "logits_scaling": 1.7}
+PHI3 = {"pad_token_id": None, "original_max_position_embeddings": 256}
 CASES = {
     "llama": ("Llama", {}),
     "llama, tied, with biases": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -47,6 +49,13 @@ CASES = {
     "qwen3-moe, renormalized": ("Qwen3Moe", SPARSE | {"norm_topk_prob": True, "attention_bias": True}),
     "minimax-m2": ("MiniMaxM2", MINIMAX),
     "mistral, windowed": ("Mistral", {"sliding_window": 300}),
+    "granite": ("Granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite, tied": ("Granite", GRANITE | {"tie_word_embeddings": True}),
+    "phi3, windowed": ("Phi3", PHI3 | {"sliding_window": 100}),
+    "phi3, longrope on part of a head": (
+        "Phi3",
+        PHI3 | {"hidden_size": 120, "tie_word_embeddings": True} | rope("longrope", partial_rotary_factor=0.5, **LONG),
+    ),
 }
 PROMPT = random_tokens(530)  # Past the trained length, the windows and two of attention's segments.
 

@@ -20,12 +20,15 @@ TEXT = {
     "tie_word_embeddings": False,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 VISION = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION |= {"image_size": 32, "patch_size": 4, "hidden_act": "gelu"}
 SIGLIP = VISION | {"layer_norm_eps": 1e-6}
 # For each architecture, a config in which every key can change a bit.
 CONFIGS = {
     "LlamaForCausalLM": TEXT | {"attention_bias": False, "mlp_bias": False},
+    "GraniteForCausalLM": TEXT | dict.fromkeys(MULTIPLIERS, 1.0),
+    "Phi3ForCausalLM": TEXT | {"sliding_window": 8, "partial_rotary_factor": 0.5, "head_dim": 8},
     "MistralForCausalLM": TEXT | {"sliding_window": 8},
     "MixtralForCausalLM": TEXT | EXPERTS | {"sliding_window": 8},
     "MiniMaxM2ForCausalLM": TEXT | EXPERTS | {"head_dim": 8, "rotary_dim": 4},

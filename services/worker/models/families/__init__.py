@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from ...checkpoint.config import Config
 from ..architecture import Architecture
-from . import idefics3, llama, minicpmv, minimax, mistral, pixtral, qwen
+from . import granite, idefics3, llama, minicpmv, minimax, mistral, phi3, pixtral, qwen
 
 # By `architectures`, since converted checkpoints often carry another family's `model_type`.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "GraniteForCausalLM": granite.build,
     "Idefics3ForConditionalGeneration": idefics3.build,
     "LlamaForCausalLM": llama.build,
     "LlavaForConditionalGeneration": pixtral.build,
@@ -15,6 +16,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "MiniMaxM2ForCausalLM": minimax.build,
     "MistralForCausalLM": mistral.build,
     "MixtralForCausalLM": mistral.build_mixtral,
+    "Phi3ForCausalLM": phi3.build,
     "Qwen2ForCausalLM": qwen.build_qwen2,
     "Qwen3ForCausalLM": qwen.build_qwen3,
     "Qwen3MoeForCausalLM": qwen.build_qwen3_moe,

@@ -12,6 +12,7 @@ from tests.support.checkpoints import edit_json, load_oracle, worst_error, write
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
 from tests.support.quantized import quantize
 from tests.worker import test_reproducible as common
+from tests.worker.models.test_families import GRANITE
 from tokenyard.common.lifecycle.reporter import Reporter
 
 SMALL = {"hidden_size": 72, "intermediate_size": 88, "num_attention_heads": 4, "head_dim": 64}
@@ -21,6 +22,8 @@ CASES = {
     "qwen2": ("Qwen2", SMALL | {"num_attention_heads": 3, "num_key_value_heads": 1}),
     "qwen3": ("Qwen3", SMALL | WINDOWED | {"num_attention_heads": 2, "num_key_value_heads": 1}),
     "mistral": ("Mistral", SMALL | {"head_dim": 128, "num_attention_heads": 2, "sliding_window": 200}),
+    "granite": ("Granite", SMALL | GRANITE),
+    "phi3": ("Phi3", SMALL | {"pad_token_id": None, "partial_rotary_factor": 0.75}),
 }
 SPARSE = {
     "hidden_size": 64,
