@@ -13,6 +13,7 @@ REQUESTS = [
     (STEM, {"temperature": 1, "seed": 3}),
 ]
 TOKENS = 20
+LONG_PROMPT = random_tokens(900, seed=1)
 
 
 def sequences(model, tokens=TOKENS):
@@ -32,3 +33,11 @@ def alone_and_together(model, tokens=8):
 
 def only_alone(model):
     return one_by_one(model, 4), model.summary
+
+
+def long_answers(model, tokens=40):
+    """A long prompt alone, then from the prefix cache, then among others that contend for its blocks."""
+    alone, again = (make_sequence(model, LONG_PROMPT, tokens) for _ in range(2))
+    others = [STEM[first : 11 * first] for first in range(1, 9)]
+    batch = [make_sequence(model, prompt, 3 * tokens) for prompt in (*others, LONG_PROMPT[:520])]
+    return [*run(model, [alone]), *run(model, [again]), *run(model, batch)], again.cached_tokens

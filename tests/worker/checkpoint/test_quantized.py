@@ -21,6 +21,7 @@ MODELS = {
     # Its last groups and blocks are short, and no size suits a word or a panel.
     "ragged": ("Llama", {"hidden_size": 156, "intermediate_size": 139, "attention_bias": True, "mlp_bias": True}),
     "experts": ("Mixtral", WHOLE | {"num_local_experts": 4}),
+    "fused": ("Phi3", WHOLE | {"pad_token_id": None, "num_key_value_heads": 1}),
 }
 MIXED = {r"0\..*k_proj": None, r"1\..*up_proj": {"bits": 8}, "o_proj": {"group_size": 128}, "lm_head": {}}
 MIXED_EXPERTS = {r"experts\.1\.": None, r"1\..*experts\.2\.w3": {"bits": 8}, r"\.gate$": {"bits": 8}}
@@ -35,6 +36,9 @@ CASES = {
     "gptq, ragged, act-order": ("ragged", "gptq", {"desc_act": True, "checkpoint_format": "gptq_v2"}),
     "gptq, mixed experts": ("experts", "gptq", {"overrides": MIXED_EXPERTS}),
     "gptq, experts in act-order": ("experts", "gptq", {"desc_act": True}),
+    "gptq, fused, act-order": ("fused", "gptq", {"desc_act": True}),
+    "awq, fused": ("fused", "awq", {}),
+    "fp8 by block, fused": ("fused", "fp8", {"strategy": "block"}),
     "awq": ("whole", "awq", {"group_size": 64}),
     "compressed-tensors": ("whole", "compressed-tensors", {"group_size": 128}),
     "compressed-tensors, act-order": ("whole", "compressed-tensors", {"sym": False, "actorder": "group"}),

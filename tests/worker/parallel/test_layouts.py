@@ -8,6 +8,7 @@ from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import load
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together, only_alone
+from tests.worker.models.test_families import GRANITE
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 4}
@@ -16,6 +17,8 @@ MODELS = {
     "wide": ("Llama", BIASED | {"num_attention_heads": 12, "num_key_value_heads": 3, "hidden_size": 168}),
     "deep": ("Qwen3", WINDOWED | {"num_hidden_layers": 9, "head_dim": 16, "tie_word_embeddings": True}),
     "qwen2": ("Qwen2", {"num_hidden_layers": 3}),
+    "granite": ("Granite", GRANITE | BIASED),
+    "phi3": ("Phi3", {"pad_token_id": None}),
 }
 SETTINGS = {"device": "cpu", "dtype": "float32", "max_model_len": 304, "enable_prefix_caching": False}
 TIGHT = SETTINGS | {"num_gpu_blocks_override": 22}  # So that the batch preempts.
@@ -58,3 +61,12 @@ def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
     answers, summary = run_group(only_alone, folder, layout, backend="reference", **SETTINGS)
     check_against_transformers(folder, answers)
     assert "2 tensor ranks in each of 2 stages" in summary
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("granite", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}), ("phi3", {"tensor_parallel_size": 3})],
+)
+def test_multipliers_and_fused_matrices_are_split_like_the_rest(checkpoint, family, layout):
+    answers, *_ = run_group(alone_and_together, checkpoint(family), layout, **SETTINGS)
+    check_against_transformers(checkpoint(family), answers)

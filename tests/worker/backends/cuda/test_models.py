@@ -11,7 +11,9 @@ import torch
 from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
 from tests.support.quantized import quantize
+from tests.support.scenarios import LONG_PROMPT
 from tests.worker import test_reproducible as common
+from tests.worker.cache.test_windows import keeping_everything
 from tests.worker.models.test_families import GRANITE
 from tokenyard.common.lifecycle.reporter import Reporter
 
@@ -97,6 +99,16 @@ def test_a_quantized_checkpoint_matches_its_formats_own_library(gpu, checkpoint,
 def test_random_quantized_weights_pass_the_self_test(gpu, checkpoint, tmp_path, options):
     edit_json(Path(shutil.copy(checkpoint("minimax-m2") / "config.json", tmp_path)), quantization_config=options)
     assert generate(load_on_gpu(tmp_path, load_format="dummy"), PROMPT[:5], 2).finish_reason == "length"
+
+
+def test_windowed_layers_free_their_blocks_and_change_no_bit(gpu, checkpoint):
+    def answers(model):
+        first, again = (make_sequence(model, LONG_PROMPT, 20) for _ in range(2))
+        return run(model, [first, make_sequence(model, PROMPT[:70], 30)]), run(model, [again]), again.cached_tokens
+
+    folder = checkpoint("qwen3")  # Of its two layers, one needs only 21 of the context's 64 blocks.
+    tight = load_on_gpu(folder, num_gpu_blocks_override=46, max_model_len=1024)
+    assert answers(tight) == answers(keeping_everything(folder, load_on_gpu))
 
 
 def test_cublas_takes_products_only_when_allowed(gpu, checkpoint):
