@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -24,6 +25,16 @@ REQUEST = {
     "stop": [f"{letter}never" for letter in "abcdefghijklmnopqrstuvwxyz"],
 }
 ENDLESS = {"prompt": [1], "max_tokens": 1_000_000, "ignore_eos": True}
+# `tokenyard`, with a tokenizer that dies of decoding the token 66.
+FRAGILE_TOKENIZER = """
+import os
+from tokenyard.cli.main import main
+from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
+
+push = AnswerText.push
+AnswerText.push = lambda text, tokens, *more: os._exit(70) if 66 in tokens else push(text, tokens, *more)
+main()
+"""
 
 
 @pytest.fixture
@@ -243,6 +254,20 @@ def test_a_prompt_that_hangs_tokenizers_ends_them_and_fails_the_third_time(proce
     status, reply = front.call("/v1/completions", {"prompt": rigged.HANG_TEXT})
     assert status == 500 and "three tokenizers crashed or hung" in reply["error"]["message"]
     assert all("in rigged_encode" in only_diagnosis(each) for each in tokenizers)
+
+
+def test_an_answer_that_crashes_tokenizers_fails_the_third_time(processes, worker, long_model):
+    program = (sys.executable, "-c", FRAGILE_TOKENIZER)
+    with ThreadPoolExecutor() as pool:
+        tokenizers = list(pool.map(lambda _: processes.service("tokenizer", long_model, program=program), range(4)))
+    first, *others = [each.address for each in tokenizers]
+    front = processes.router(first, worker().address, flags=["--tokenizer-address", *others])
+    front.await_peers(4, "tokenizers")
+    front.await_health(200)
+    status, reply = front.call("/v1/completions", {"prompt": [1], "allowed_token_ids": [66]})
+    assert status == 500 and "three times on this answer" in reply["error"]["message"]
+    wait_for(lambda: sum(each.popen.poll() is not None for each in tokenizers) == 3, "three tokenizers to end")
+    assert front.complete(prompt=[1], allowed_token_ids=[65], max_tokens=2)["choices"][0]["text"] == "bb"
 
 
 def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
