@@ -89,7 +89,7 @@ def test_the_log_follows_a_request_by_its_id_and_says_why_it_was_refused(server)
         server.grpc.Detokenize(DetokenizeRequest(token_ids=[-1]), metadata=[("x-request-id", "ticket-call")])
     for line in (
         r"cmpl-ticket-fine: length after .* on 127.0.0.1:\d+",
-        "ticket-typed: invalid for POST '/v1/completions': top_p: expected",
+        "ticket-typed: invalid for POST '/v1/completions': top_p: it must be a number, not …",
         "cmpl-ticket-ranged: invalid .*: top_p: it must be above 0",
         "cmpl-ticket-lost: not_found .*model: … is not served here",
         "ticket-astray: not_found for GET '/v1/nothing'",
