@@ -25,6 +25,7 @@ from ...supervision.children.child import POLL_SECONDS, SECONDS_TO_STOP, Child, 
 from ...supervision.children.postmortem import explain_exception
 from ..parallel.layout import Layout
 from ..parallel.membership.member import PeerLost, folder_key
+from ..startup import handover
 from ..startup.description import Description
 from .local_ranks import LocalRanks
 from .rank_arguments import RankArguments
@@ -123,10 +124,10 @@ class Machine:
             self._reporter.transcribe(f"starting the ranks with {switches or 'no switch'}")
         # A router may already be connecting to rank 0's port, so a new rank 0 takes the same one.
         where = dataclasses.replace(self._where, port=self._reports.port or self._where.port)
+        model, description = self._described.source.name, handover.pack(self._described)
 
         def arguments(rank: int) -> RankArguments:
-            model = self._described.source.name
-            return RankArguments(model, where, self._settings, self._group.parallel, rank, state.attempt)
+            return RankArguments(model, description, where, self._settings, self._group.parallel, rank, state.attempt)
 
         self._ranks.start(state.attempt, state.switches, arguments)
 

@@ -19,7 +19,9 @@ from ..parallel.membership.member import PeerLost, folder_key
 from ..parallel.membership.nccl_repair import variables_set_by_user
 from ..parallel.rank_group import RankGroup
 from ..serving.service import serve_model
-from ..startup.build_engine import LoadedModel, load_model
+from ..startup import handover
+from ..startup.build_engine import LoadedModel, build_engine
+from ..startup.draft_checks import describe_draft, with_draft
 from .rank_arguments import RankArguments
 
 
@@ -37,7 +39,9 @@ def _run_rank(own: RankArguments, reporter: Reporter) -> None:
 
     def load() -> LoadedModel:
         pin = group.member.get(folder_key(own.parallel.node_rank or 0))
-        return load_model(own.model, own.settings, reporter, group, open_pinned(own.model, pin))
+        described = handover.unpack(own.description, open_pinned(own.model, pin))
+        draft = None if own.rank else describe_draft(own.settings, reporter)
+        return build_engine(with_draft(described, draft), reporter, group)
 
     def stop_the_group() -> None:
         """systemd sends SIGTERM to every process, but rank 0 needs this one until it has drained its requests."""

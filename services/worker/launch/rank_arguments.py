@@ -11,6 +11,7 @@ class RankArguments:
     """They are pickled, and sent over the private socket between the two. They never cross the network."""
 
     model: str
+    description: bytes  # With its load plan: see startup/handover.py.
     where: WorkerServiceSettings
     settings: WorkerSettings
     parallel: ParallelSettings  # With the address and port at which this machine reaches the coordinator.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ...common.errors import Diagnosis
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.worker import WorkerSettings
-from ...common.sources import ModelSource, open_source
+from ...common.sources import open_source
 from ...common.units import format_bytes
 from ...protocol import inference_pb2, worker_pb2
 from ..backends import choose_backend
@@ -41,14 +41,9 @@ class LoadedModel:
     summary: str
 
 
-def load_model(
-    name: str,
-    settings: WorkerSettings,
-    reporter: Reporter,
-    group: Group | None = None,
-    source: ModelSource | None = None,
-) -> LoadedModel:
-    described = describe(source or open_source(name, reporter, settings), settings)
+def load_model(name: str, settings: WorkerSettings, reporter: Reporter, group: Group | None = None) -> LoadedModel:
+    """An engine in this process, without the checks of the host that `preflight` makes."""
+    described = describe(open_source(name, reporter, settings), settings)
     check_settings(settings, described.model.max_length)
     draft = None if group and group.rank else describe_draft(settings, reporter)
     return build_engine(with_draft(described, draft), reporter, group or Group())

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...common.errors import Diagnosis, Problems
@@ -18,7 +18,7 @@ from ..checkpoint.formats import FoundConfig, read_config, read_tensors
 from ..checkpoint.generation_config import GenerationConfig, read_generation
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import refuse_wrapped
-from ..checkpoint.reading import Chunks, TensorRows, read_in_order
+from ..checkpoint.reading import Read, read_in_order
 from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..checkpoint.unsupported import UnsupportedVariant
@@ -70,8 +70,10 @@ class Description:
         if self.stored and self.source.is_known_to_have(ADAPTER_CONFIG):
             yield f"The adapter beside the model's weights is not applied. If they lack it, {MERGE_THE_ADAPTER}."
 
-    def read(self, parts: Sequence[TensorRows]) -> Iterator[Chunks]:
-        return read_in_order(parts, self.source.pace, self.settings.model_loader_extra_config or LoaderOptions())
+    @property
+    def read(self) -> Read:
+        options = self.settings.model_loader_extra_config or LoaderOptions()
+        return functools.partial(read_in_order, pace=self.source.pace, options=options)
 
 
 def describe(source: ModelSource, settings: WorkerSettings, problems: Problems | None = None) -> Description:

@@ -62,7 +62,8 @@ def with_draft(served: Description, draft: Description | None) -> Description:
     if not theirs and (size := draft.model.vocab_size) != served.model.vocab_size:
         because = f"{quoted(draft.source.name)} has a vocabulary of {size:,} tokens, not {served.model.vocab_size:,}"
         raise refusal(because, _ANOTHER)
-    return dataclasses.replace(served, draft=draft)
+    served.draft = draft
+    return served
 
 
 def limits_of(served: Description, parallel: ParallelSettings) -> Iterator[str]:

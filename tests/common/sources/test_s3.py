@@ -16,7 +16,10 @@ from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_pinned, open_source
 from tokenyard.tokenizer.loading import load_tokenizer
-from tokenyard.worker.startup.build_engine import load_model
+from tokenyard.worker.parallel.group import Group
+from tokenyard.worker.startup import handover
+from tokenyard.worker.startup.build_engine import build_engine
+from tokenyard.worker.startup.description import describe
 
 TINY = f"s3://{BUCKET}/models/tiny"
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 16}
@@ -163,13 +166,14 @@ def test_an_endpoint_that_has_never_answered_gets_two_attempts(monkeypatch, capl
 @pytest.mark.parametrize("change", ["replaced", "deleted"])
 def test_a_rank_notices_an_object_that_changed_after_its_machine_checked_it(store, tiny, change):
     model, raw = store.upload(tiny, change), (tiny / "model.safetensors").read_bytes()
-    load_model(model, settings := WorkerSettings(device="cpu"), SILENT, source=(source := open_source(model, SILENT)))
+    described = describe(source := open_source(model, SILENT), WorkerSettings(device="cpu"))
+    build_engine(described, SILENT, Group())
     if change == "replaced":
         store.put(f"{change}/model.safetensors", raw[:-1] + bytes([raw[-1] ^ 1]))
     else:
         store.client.delete_object(Bucket=BUCKET, Key=f"{change}/model.safetensors")
     with pytest.raises(Diagnosis) as caught:
-        load_model(model, settings, SILENT, source=open_pinned(model, source.pin()))
+        build_engine(handover.unpack(handover.pack(described), open_pinned(model, source.pin())), SILENT, Group())
     assert "changed or deleted" in str(caught.value) and "model.safetensors" in str(caught.value)
 
 
