@@ -125,14 +125,14 @@ class OpenAnswer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ..., stop: _Optional[_Iterable[str]] = ..., skip_special_tokens: bool = ..., include_stop_str_in_output: bool = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., replayed_ids: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., call_id_seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., starts_text: bool = ..., repeats_stops: bool = ...) -> None: ...
 
 class TokenFrame(_message.Message):
-    __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "spell", "cut_short")
+    __slots__ = ("opened", "ids", "counts", "token_ids", "ended", "dropped", "wanted_bytes", "cut_short")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
-    SPELL_FIELD_NUMBER: _ClassVar[int]
+    WANTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
     opened: _containers.RepeatedCompositeFieldContainer[OpenAnswer]
     ids: _containers.RepeatedScalarFieldContainer[int]
@@ -140,9 +140,9 @@ class TokenFrame(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     ended: _containers.RepeatedScalarFieldContainer[int]
     dropped: _containers.RepeatedScalarFieldContainer[int]
-    spell: _containers.RepeatedScalarFieldContainer[int]
+    wanted_bytes: _containers.RepeatedScalarFieldContainer[int]
     cut_short: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., spell: _Optional[_Iterable[int]] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, opened: _Optional[_Iterable[_Union[OpenAnswer, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., wanted_bytes: _Optional[_Iterable[int]] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TextFrame(_message.Message):
     __slots__ = ("info", "texts", "stopped", "token_bytes", "leaving", "parsed", "stop_strings", "reasoning_tokens")

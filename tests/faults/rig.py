@@ -15,7 +15,7 @@ FORK_SERVER = "tokenyard.worker.launch.fork_server"
 # For each process and phase, a function that is called in that phase. The fault is injected there.
 POINTS = {
     ("rank 1", "starting"): "worker.parallel.rank_group:RankGroup.__init__",
-    ("rank 1", "probing the links"): "worker.parallel.communicator:Communicator.try_out",
+    ("rank 1", "probing the links"): "worker.parallel.communicator:Communicator.probe",
     ("rank 1", "loading the weights"): "common.lifecycle.reporter:Reporter.progress",
     ("rank 1", "serving"): "worker.backends.cpu.recording:Recording.feed",
     ("worker", "loading the weights"): "common.lifecycle.reporter:Reporter.progress",

@@ -1,10 +1,11 @@
 """Tells slow work from hung work, by one rule: work hangs once it has shown no progress for its time limit.
 
 A heartbeat shows progress if it differs from the one before, or if it says that the work is idle or waiting. Silence
-shows none. The rule has three users, which differ only in their limits and in what they do about a hang:
+shows none. The rule has four users, which differ only in their limits and in what they do about a hang:
 
 - a parent, for each child process (supervision/children/monitor.py)
 - a service, for its own threads (liveness.py)
+- a router, for the workers and tokenizers, whose frames count as progress (router/peers/link.py)
 - machine 0, for the ranks and machines of its group (worker/parallel/membership/roster.py)
 
 Time is counted in ticks and not read from a clock. An observer that was itself suspended misses its ticks, and so

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from ...common.lifecycle.hang_detector import HangDetector, no_progress
 from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS
 from ...common.lifecycle.reporter import Reporter
 from ...common.net.rpc import open_channel
@@ -52,7 +53,7 @@ class Link(ABC):
         self._channel = open_channel(address, name, context.identity, context.hang_timeout)
         self._wake = asyncio.Event()  # Set when there is something to send.
         # Counting ticks and not seconds keeps a router that was itself held up from blaming its peers.
-        self._silent_ticks = 0
+        self._hangs = HangDetector()
         self._retired = False
         self.task = asyncio.create_task(self._run())
 
@@ -132,16 +133,16 @@ class Link(ABC):
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self.connected:  # Until then it may be loading, and sends no heartbeats.
-                self._silent_ticks += 1
-                if self._silent_ticks * HEARTBEAT_SECONDS > (timeout := self._context.hang_timeout):
+                self._hangs.tick()
+                if self._hangs.check(timeout := self._context.hang_timeout):
                     self._context.reporter.send(report_pb2.Report(hung_peer=self.address))
-                    raise LinkBroken(f"it has made no progress for {timeout:g} s")
+                    raise LinkBroken(no_progress(timeout))
                 self._on_tick()
 
     async def _read(self, call: Any) -> Any:
         if (frame := await call.read()) is grpc.aio.EOF:
             raise LinkBroken("it closed the stream")
-        self._silent_ticks = 0
+        self._hangs.note_progress()
         return frame
 
     def _established(self) -> None:

@@ -165,14 +165,14 @@ class TokenizerLink(Link):
         if ended := [answer for answer, delta in deltas.items() if delta.finish_reason]:
             frame.ended.extend([answer.id for answer in ended])
             frame.cut_short.extend([answer.id for answer in ended if deltas[answer].finish_reason == "length"])
-        frame.spell.extend(
+        frame.wanted_bytes.extend(
             {each.token_id for delta in deltas.values() if delta.logprobs for each in each_logprob(delta.logprobs)}
         )
         return frame
 
     def _deliver_reply(self, frame: tokenizer_pb2.TokenFrame, reply: tokenizer_pb2.TextFrame) -> None:
         deltas, self._in_flight = self._in_flight, {}
-        token_bytes = dict(zip(frame.spell, reply.token_bytes, strict=True))
+        token_bytes = dict(zip(frame.wanted_bytes, reply.token_bytes, strict=True))
         stopped, parsed = dict(reply.stopped), dict(reply.parsed)
         for opened in frame.opened:
             if survivor := self.answers.get(opened.id):

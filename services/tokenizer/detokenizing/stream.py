@@ -27,7 +27,7 @@ class FrameDecoder:
         return TextFrame(
             texts=texts,
             stopped=stopped,
-            token_bytes=[self._vocabulary.token_bytes(token) for token in frame.spell],
+            token_bytes=[self._vocabulary.token_bytes(token) for token in frame.wanted_bytes],
             parsed=parsed,
             stop_strings={each: finished[each].stop_string for each in stopped},
             reasoning_tokens={each: count for each, text in finished.items() if (count := text.reasoning_tokens)},

@@ -35,7 +35,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        self._stage, self._pipeline = (Muted(each.place, each.size) for each in self._real)
+        self._stage, self._pipeline = (Muted(each.rank, each.size) for each in self._real)
         try:
             yield
         finally:
@@ -66,11 +66,11 @@ class Communicator:
 
     def send_to_next_stage(self, residual: Any, x: Any) -> None:
         """The sum is the one that the next layer's norm would make, so a pipeline changes no bit."""
-        self._pipeline.exchange([(self._pipeline.place + 1, torch.as_tensor(residual) + torch.as_tensor(x))], [])
+        self._pipeline.exchange([(self._pipeline.rank + 1, torch.as_tensor(residual) + torch.as_tensor(x))], [])
 
     def receive_from_previous_stage(self, residual: Any) -> None:
         with _flat(residual) as x:
-            self._pipeline.exchange([], [(self._pipeline.place - 1, x)])
+            self._pipeline.exchange([], [(self._pipeline.rank - 1, x)])
 
     def gather_logits(self, own: Any, whole: Any = None) -> None:
         """To the stage's first rank, which alone has `whole`."""
@@ -86,9 +86,9 @@ class Communicator:
     def share_tokens(self, tokens: Any) -> None:
         """From the stage's first rank."""
         x, stage = torch.as_tensor(tokens), self._stage
-        stage.exchange([], [(0, x)]) if stage.place else stage.exchange([(other, x) for other in stage.others], [])
+        stage.exchange([], [(0, x)]) if stage.rank else stage.exchange([(other, x) for other in stage.others], [])
 
-    def try_out(self, place: torch.device, heart: Heart) -> None:
+    def probe(self, place: torch.device, heart: Heart) -> None:
         """Use every link, small and large, and check what arrives. NCCL also takes its memory on first use."""
         stage, pipeline = self._real
 
@@ -103,16 +103,16 @@ class Communicator:
             pattern = torch.arange(count, dtype=torch.float32, device=place) % 251
             if stage.size > 1:
                 expected = pattern + torch.arange(stage.size, device=place)[:, None]
-                own, gathered, received = expected[stage.place].clone(), expected * 0, expected * 0
+                own, gathered, received = expected[stage.rank].clone(), expected * 0, expected * 0
                 stage.all_gather(gathered, own)
                 stage.exchange([(other, own) for other in stage.others], [(i, received[i]) for i in stage.others])
-                received[stage.place] = own
+                received[stage.rank] = own
                 stage.all_reduce(own)
                 expect([gathered, received, own], [expected, expected, expected.sum(0)])
-            if pipeline.place > 0:
+            if pipeline.rank > 0:
                 self.receive_from_previous_stage(received := torch.zeros_like(pattern))
                 expect([received], [2 * pattern])
-            if pipeline.place < pipeline.size - 1:
+            if pipeline.rank < pipeline.size - 1:
                 self.send_to_next_stage(pattern, pattern)
         # NCCL picks an algorithm by the size, and sets each up only when it is first picked.
         for count in _WARMING_ELEMENTS if place.type == "cuda" and stage.size > 1 else ():
@@ -128,7 +128,7 @@ class Communicator:
         padding = stage.size * width - len(x)
         slices = (torch.cat([x, x.new_zeros(padding)]) if padding else x).view(stage.size, width)
         parts, summed = torch.empty_like(slices), x.new_empty(width)
-        parts[stage.place].copy_(slices[stage.place])
+        parts[stage.rank].copy_(slices[stage.rank])
         stage.exchange([(i, slices[i]) for i in stage.others], [(i, parts[i]) for i in stage.others])
         self._backend.sum_parts(parts, summed)
         stage.all_gather(slices, summed)

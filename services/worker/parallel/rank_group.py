@@ -85,7 +85,7 @@ class RankGroup(Group):
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
         self.enter(PROBING)
         try:
-            communicator.try_out(gpu.place if gpu else torch.device("cpu"), heart)
+            communicator.probe(gpu.place if gpu else torch.device("cpu"), heart)
         except RuntimeError as error:  # A fault in NCCL's kernel comes to light in torch's next call.
             raise PeerLost(f"a test exchange failed: {brief(error)}") from None
         self.gather(None)

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-Transfers = Sequence[tuple[int, Tensor]]  # Each with the other rank's place in the set.
+Transfers = Sequence[tuple[int, Tensor]]  # Each with the other's rank within the set.
 
 
 class Collectives(ABC):
     """Tensors are contiguous, and not empty. A call takes effect in order with the device's other work."""
 
-    def __init__(self, place: int, size: int) -> None:
-        self.place, self.size = place, size
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
 
     @property
     def others(self) -> list[int]:
-        return [place for place in range(self.size) if place != self.place]
+        return [rank for rank in range(self.size) if rank != self.rank]
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> None:
@@ -29,7 +29,7 @@ class Collectives(ABC):
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         """`out` has a row for each rank's `x`."""
-        out[self.place].copy_(x)
+        out[self.rank].copy_(x)
         self.exchange([(other, x) for other in self.others], [(other, out[other]) for other in self.others])
 
     def check(self) -> None:  # noqa: B027
@@ -42,8 +42,8 @@ class Collectives(ABC):
 class Muted(Collectives):
     """Lets a rank warm up alone, using as much memory as the real exchanges do. It receives random values."""
 
-    def __init__(self, place: int, size: int) -> None:
-        super().__init__(place, size)
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
         torch.manual_seed(0)  # So that the self-test is the same at every start.
 
     def all_reduce(self, x: Tensor) -> None:

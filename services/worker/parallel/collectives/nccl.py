@@ -45,8 +45,8 @@ def mapped_library() -> str:
 class NcclCollectives(Collectives):
     """The current device must be this rank's. NCCL has no timeout here: the group detects hangs."""
 
-    def __init__(self, member: Member, name: str, place: int, size: int, stream: int) -> None:
-        super().__init__(place, size)
+    def __init__(self, member: Member, name: str, rank: int, size: int, stream: int) -> None:
+        super().__init__(rank, size)
         self._nccl = nccl = open_nccl()
         self._stream, self._heart = stream, member.heart
         self._types = {
@@ -57,13 +57,13 @@ class NcclCollectives(Collectives):
         }
         self._failure, self._polling = "", threading.Lock()
         self._communicator: Any = None
-        if place == 0:
+        if rank == 0:
             with self._calling():
                 unique_id = nccl.get_unique_id()
             member.put(name, unique_id)
         unique_id = member.get(name)
         with self._calling():
-            self._communicator = nccl.NcclCommunicator(size, unique_id, place)
+            self._communicator = nccl.NcclCommunicator(size, unique_id, rank)
 
     def all_reduce(self, x: Tensor) -> None:
         address, count, kind = self._describe(x)
