@@ -31,3 +31,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_lists_every_page():
     assert not set(PAGES[1:]) - {target for target, _ in links(PAGES[0])}
+
+
+def test_the_files_and_folders_that_the_pages_name_exist():
+    folders = "|".join(["tests", "scripts", *(path.name for path in (ROOT / "services").iterdir() if path.is_dir())])
+    named = {path for page in PAGES for path in re.findall(rf"`((?:{folders})/[\w/.]*)`", prose(page))}
+    assert len(named) > 50
+    assert not [path for path in named if not any((root / path).exists() for root in (ROOT, ROOT / "services"))]
