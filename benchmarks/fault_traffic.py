@@ -10,14 +10,14 @@ from tests.support.parsed_answers import closed
 from tests.support.servers import Front
 from tokenyard.client import Client
 
-_DOORS = ("stream", "whole", "grpc")
+_APIS = ("stream", "whole", "grpc")
 _KINDS = ("text", "text", "choices", "schema", "tool")
 _SCHEMA = closed(name={"type": "string", "pattern": "^[a-z]{40,120}$"}, rank={"enum": [1, 2, 3]})
 _TOOLS = [{"type": "function", "function": {"name": "note", "parameters": _SCHEMA}}]
 
 
 class Request(NamedTuple):
-    door: str
+    api: str
     kind: str
     prompt: str
     sampling: dict[str, Any]
@@ -34,11 +34,11 @@ class Choice:
 
 
 def random_requests(rng: random.Random, count: int) -> list[Request]:
-    shapes = itertools.islice(zip(itertools.cycle(_DOORS), itertools.cycle(_KINDS)), count)
+    shapes = itertools.islice(zip(itertools.cycle(_APIS), itertools.cycle(_KINDS)), count)
     return [_random_request(rng, *shape) for shape in shapes]
 
 
-def _random_request(rng: random.Random, door: str, kind: str) -> Request:
+def _random_request(rng: random.Random, api: str, kind: str) -> Request:
     sampling = {
         "max_tokens": rng.randint(50, 300),
         "seed": rng.randrange(1000),
@@ -51,12 +51,12 @@ def _random_request(rng: random.Random, door: str, kind: str) -> Request:
     if kind == "tool":
         sampling |= {"tools": _TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
     prompt = rng.choice(["Oak and ash. ", "Élan, 木. "]) * rng.randint(1, 12)
-    return Request(door, kind, prompt, sampling | rng.choice([{}, {"logprobs": 1}]))
+    return Request(api, kind, prompt, sampling | rng.choice([{}, {"logprobs": 1}]))
 
 
 def ask(front: Front, client: Client, request: Request) -> list[Choice]:
     messages, n = [{"role": "user", "content": request.prompt}], 3 if request.kind == "choices" else 1
-    if request.door != "grpc":
+    if request.api != "grpc":
         return _ask_over_http(front, request, {"messages": messages, "n": n})
     schema = _SCHEMA if request.kind == "schema" else None
     return [
@@ -72,7 +72,7 @@ def ask(front: Front, client: Client, request: Request) -> list[Choice]:
 
 
 def _ask_over_http(front: Front, request: Request, body: dict[str, Any]) -> list[Choice]:
-    body |= request.sampling | {"stream": request.door == "stream", "return_token_ids": True}
+    body |= request.sampling | {"stream": request.api == "stream", "return_token_ids": True}
     body |= {"guided_json": _SCHEMA} if request.kind == "schema" else {}
     status, reply = front.call("/v1/chat/completions", body)
     choices = defaultdict[int, Choice](Choice)

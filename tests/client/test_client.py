@@ -104,7 +104,7 @@ def test_a_text_its_ids_and_a_conversation_are_answered(client):
     assert client.model_info().names == ["scripted"] and client.status().ready
 
 
-def test_n_answers_equal_those_of_the_http_door(connect, tiny_server):
+def test_n_answers_equal_those_of_the_http_api(connect, tiny_server):
     options = {"seed": 3, "temperature": 1, "max_tokens": 9, "logprobs": 2, "ignore_eos": True}
     expected = tiny_server.complete(prompt="Oak", n=3, **options)
     client = connect(tiny_server.grpc_address)

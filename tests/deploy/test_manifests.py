@@ -68,13 +68,13 @@ def test_the_routers_addresses_are_headless_services_of_pods_that_listen_there(n
 
 
 @each_overlay
-def test_the_routers_service_and_scraping_lead_to_its_doors(name):
-    pods, doors = pods_of(overlay(name)), settings_by_pod(name)["router"]["RouterSettings"]
+def test_the_routers_service_and_scraping_lead_to_its_ports(name):
+    pods, router = pods_of(overlay(name)), settings_by_pod(name)["router"]["RouterSettings"]
     (service,) = (each["spec"] for each in of_kind(overlay(name), "Service") if each["metadata"]["name"] == "router")
     assert selected(pods, service["selector"]) == {"router"}
     targets = {each["name"]: port_number(pods["router"], each["targetPort"]) for each in service["ports"]}
-    assert targets == {"http": doors.port, "grpc": doors.grpc_port}
-    assert pods["router"]["metadata"]["annotations"]["prometheus.io/port"] == str(doors.port)
+    assert targets == {"http": router.port, "grpc": router.grpc_port}
+    assert pods["router"]["metadata"]["annotations"]["prometheus.io/port"] == str(router.port)
 
 
 @each_overlay

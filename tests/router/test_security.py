@@ -135,7 +135,7 @@ def test_our_own_commands_speak_tls_and_check_the_certificate(locked, pki, proce
     assert "CERTIFICATE_VERIFY_FAILED" in processes.diagnosis(*command, env=env)
 
 
-def test_the_doors_take_nothing_in_the_clear(locked):
+def test_the_apis_take_nothing_in_the_clear(locked):
     with pytest.raises(ConnectionError):
         locked.front.call("/health")
     with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):

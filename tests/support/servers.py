@@ -101,7 +101,7 @@ class Process:
 
 
 class Front:
-    """A router's two doors."""
+    """A router's two APIs."""
 
     def __init__(self, process, http_port, grpc_port):
         self.process, self.http_port = process, int(http_port)

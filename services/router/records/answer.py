@@ -34,7 +34,7 @@ class Answer:
         self.cached_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: Sequence[inference_pb2.TokenLogprobs] = ()  # Ids only. Set before the first delta.
         self.block_hashes: list[bytes] = []
-        self.followers: list[Answer] = []  # The prompt's other answers, while they wait for its prompt logprobs.
+        self.siblings: list[Answer] = []  # The prompt's other answers, while they wait for its prompt logprobs.
         self.is_shown = False  # The client may have seen some of it.
 
         self.attempt = 0  # How many times it has been sent to a worker.

@@ -62,7 +62,7 @@ class RequestRecord:
         # Only a prompt's first answer computes its logprobs. The others wait, and then share them.
         firsts = self.answers[::n]
         for first in firsts:
-            first.followers = self.answers[first.index + 1 : first.index + n]
+            first.siblings = self.answers[first.index + 1 : first.index + n]
         return firsts
 
     async def deltas(self, are_shown: bool = True) -> AsyncIterator[tuple[Answer, Delta]]:

@@ -13,35 +13,37 @@ _ORDER = attrgetter("queue_order")
 class AnswerQueue:
     """Ordered by priority, then by age.
 
-    Each required fingerprint has its own lane, so that answers which wait for one kind of worker block no others.
+    Each required fingerprint has its own subqueue, so that answers which wait for one kind of worker block no others.
     """
 
     def __init__(self) -> None:
-        self.lanes: dict[str, list[Answer]] = {}  # A lane is deleted when it becomes empty.
+        self.subqueues: dict[str, list[Answer]] = {}  # A subqueue is deleted when it becomes empty.
 
     def __len__(self) -> int:
-        return sum(map(len, self.lanes.values()))
+        return sum(map(len, self.subqueues.values()))
 
     def add(self, answer: Answer) -> None:
-        bisect.insort(self.lanes.setdefault(answer.required_fingerprint, []), answer, key=_ORDER)
+        bisect.insort(self.subqueues.setdefault(answer.required_fingerprint, []), answer, key=_ORDER)
 
     def discard(self, answer: Answer) -> bool:
         """Return whether it was queued."""
-        lane = self.lanes.get(answer.required_fingerprint, [])
-        index = bisect.bisect_left(lane, answer.queue_order, key=_ORDER)
-        if lane[index : index + 1] != [answer]:
+        subqueue = self.subqueues.get(answer.required_fingerprint, [])
+        index = bisect.bisect_left(subqueue, answer.queue_order, key=_ORDER)
+        if subqueue[index : index + 1] != [answer]:
             return False
-        del lane[index]
-        if not lane:
-            del self.lanes[answer.required_fingerprint]
+        del subqueue[index]
+        if not subqueue:
+            del self.subqueues[answer.required_fingerprint]
         return True
 
-    def first(self, skipped_lanes: Container[str] = ()) -> Answer | None:
-        heads = (lane[0] for fingerprint, lane in self.lanes.items() if fingerprint not in skipped_lanes)
+    def first(self, skipped_subqueues: Container[str] = ()) -> Answer | None:
+        heads = (
+            subqueue[0] for fingerprint, subqueue in self.subqueues.items() if fingerprint not in skipped_subqueues
+        )
         return min(heads, key=_ORDER, default=None)
 
     def evictable_for(self, priority: int) -> Answer | None:
         """The last answer that is less urgent than `priority`, and whose request has never reached a worker."""
-        from_the_back = reversed(self.lanes.get(ANY_WORKER, []))
+        from_the_back = reversed(self.subqueues.get(ANY_WORKER, []))
         less_urgent = itertools.takewhile(lambda answer: answer.priority > priority, from_the_back)
         return next((answer for answer in less_urgent if not answer.telemetry.is_placed), None)

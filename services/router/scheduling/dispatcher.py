@@ -79,8 +79,8 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Send queued answers to workers, in order, for as long as the workers' credit lasts."""
-        blocked_lanes: set[str] = set()
-        while answer := self.queue.first(blocked_lanes):
+        blocked_subqueues: set[str] = set()
+        while answer := self.queue.first(blocked_subqueues):
             compatible = self._workers_for(answer.required_fingerprint)
             long_enough = _with_context_for(answer, compatible)
             if candidates := _with_room_for(answer, long_enough):
@@ -91,12 +91,12 @@ class Dispatcher:
             elif compatible and not long_enough:
                 self.fail(answer, unavailable(f"no worker that is left has a context for {answer.length + 1} tokens"))
             else:
-                blocked_lanes.add(answer.required_fingerprint)
+                blocked_subqueues.add(answer.required_fingerprint)
 
     def on_tokens(self, answer: Answer, delta: Delta) -> None:
         """Pass a worker's new tokens to a tokenizer, which delivers them with their text."""
-        if answer.followers:
-            self._start_followers(answer)
+        if answer.siblings:
+            self._start_siblings(answer)
         if self.tokenizers:
             return self.tokenizers.push(answer, delta)
         add_token_text(delta.logprobs, None)
@@ -115,7 +115,7 @@ class Dispatcher:
         """End an answer's work, wherever it has got to. Calling it twice does no harm."""
         self._withdraw(answer)
         self.paused.discard(answer)
-        answer.when_read, answer.followers = None, []
+        answer.when_read, answer.siblings = None, []
         if self.tokenizers:
             self.tokenizers.drop(answer)
 
@@ -141,7 +141,7 @@ class Dispatcher:
         """Whether a queued or paused answer could continue only on this draining worker."""
         fingerprint = leaving.fingerprint
         has_paused = any(answer.required_fingerprint == fingerprint for answer in self.paused)
-        return (fingerprint in self.queue.lanes or has_paused) and leaving in self._workers_for(fingerprint)
+        return (fingerprint in self.queue.subqueues or has_paused) and leaving in self._workers_for(fingerprint)
 
     def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
         guilty = self._crashes.judge(answers) if crashed else []
@@ -155,11 +155,11 @@ class Dispatcher:
     def fail_overdue(self) -> None:
         """Fail the answers that have waited --failover-timeout for a worker or a tokenizer. Call it regularly."""
         waited = f"within {self._settings.failover_timeout:g} s"
-        for fingerprint in [each for each in self.queue.lanes if self._outages.has_timed_out(each)]:
+        for fingerprint in [each for each in self.queue.subqueues if self._outages.has_timed_out(each)]:
             did = (
                 "was ready" if fingerprint == ANY_WORKER else "with the same weights and kernels took over this answer"
             )
-            for answer in self.queue.lanes[fingerprint].copy():
+            for answer in self.queue.subqueues[fingerprint].copy():
                 self.fail(answer, unavailable(f"no worker {did} {waited}"))
         for answer in self.tokenizers.overdue() if self.tokenizers else ():
             self.fail(answer, unavailable(f"no tokenizer took over this answer {waited}"))
@@ -179,16 +179,16 @@ class Dispatcher:
 
     def _restart_unresumable(self) -> None:
         """No worker has the fingerprint that these need. If the client has seen nothing, any worker can start again."""
-        for fingerprint in [each for each in self.queue.lanes if not self._workers_for(each)]:
-            for answer in [answer for answer in self.queue.lanes[fingerprint] if not answer.is_shown]:
+        for fingerprint in [each for each in self.queue.subqueues if not self._workers_for(each)]:
+            for answer in [answer for answer in self.queue.subqueues[fingerprint] if not answer.is_shown]:
                 self.release(answer)
                 answer.telemetry.started_over()
                 self.queue.add(answer.start_over())
 
-    def _start_followers(self, first: Answer) -> None:
+    def _start_siblings(self, first: Answer) -> None:
         """The prompt's logprobs have arrived with its first answer, so its other answers can start."""
-        followers, first.followers = first.followers, []
-        for answer in followers:
+        siblings, first.siblings = first.siblings, []
+        for answer in siblings:
             answer.prompt_logprobs, answer.fingerprint = first.prompt_logprobs, first.fingerprint
             if answer.length < answer.max_length:
                 self.queue.add(answer)

@@ -18,6 +18,10 @@ class DType:
         """The numpy type that carries it."""
         return f"<i{self.size}"
 
+    def __reduce__(self) -> str:
+        """Types are compared by identity, so a rank must unpickle this module's own object, and not a copy."""
+        return self.name.upper()
+
 
 FLOAT32, FLOAT16, BFLOAT16 = DType("float32", "F32", 4), DType("float16", "F16", 2), DType("bfloat16", "BF16", 2)
 DTYPES = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}

@@ -39,7 +39,7 @@ class Role(NamedTuple):
     """What a rank does in a step. By default, all of it."""
 
     samples: bool = True  # If not, its forward pass returns nothing.
-    # Sends a step's sampled tokens to the other tensor ranks, or receives them in place, to be appended.
+    # Sends a step's sampled tokens to the other tensor-parallel ranks, or receives them in place, to be appended.
     share_tokens: Callable[[Any], None] | None = None
     on_stream: bool = True  # Its exchanges do not wait on the host.
     capturable: bool = True  # Every rank can use CUDA graphs.

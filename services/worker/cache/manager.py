@@ -157,10 +157,13 @@ class CacheManager:
         return None
 
     def _reserved_ends(self, sequence: Owner, table: BlockTable) -> list[int]:
-        """A full group gets blocks for all the tokens at once, and a windowed group for the first chunk."""
-        length = len(sequence.tokens)
-        first_chunk = min(length, table.published * BLOCK_SIZE + self.groups.least_chunk)
-        return [ceil_div(first_chunk if window else length, BLOCK_SIZE) for window in self.groups.windows]
+        """A full group gets blocks for all the tokens at once, and a windowed group for its window and one chunk.
+
+        With less, a prompt would be admitted that runs out of blocks halfway, and is preempted again and again.
+        """
+        length, cached = len(sequence.tokens), table.published * BLOCK_SIZE
+        ends = (max(cached, window) + self.groups.least_chunk if window else length for window in self.groups.windows)
+        return [ceil_div(min(end, length), BLOCK_SIZE) for end in ends]
 
     def _fits(self, sequence: Owner, table: BlockTable) -> bool:
         fresh = sum(end - table.published for end in self._reserved_ends(sequence, table))

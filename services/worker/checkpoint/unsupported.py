@@ -10,3 +10,10 @@ class UnsupportedVariant(Diagnosis):
 
 def unsupported(config: Config, key: str, because: str) -> Diagnosis:
     return UnsupportedVariant.from_proto(config.wrong(key, because, TRY_TRANSFORMERS).message)
+
+
+def supported_factor(config: Config, key: str, default: float) -> float:
+    """A number that our layers need above 0. transformers' code also takes the others."""
+    if (value := config.get(key, float, default)) <= 0:
+        raise unsupported(config, key, f"it is {value}, and only numbers above 0 are supported")
+    return config.positive(key, default)

@@ -39,7 +39,7 @@ class _Unmasked:
 
 
 class _Launched(NamedTuple):
-    plan: Scheduled
+    scheduled: Scheduled
     wait: Callable[[], StepResult]
     unmasked: _Unmasked
 
@@ -54,9 +54,9 @@ class Speculation(Protocol):
 
     def propose(self, scheduler: Scheduler, has_steps_in_flight: bool) -> bool: ...
 
-    def fill(self, plan: Scheduled) -> None: ...
+    def fill(self, scheduled: Scheduled) -> None: ...
 
-    def record(self, plan: Scheduled, outcomes: list[tuple[int, int]]) -> None: ...
+    def record(self, scheduled: Scheduled, outcomes: list[tuple[int, int]]) -> None: ...
 
 
 class Engine:
@@ -97,36 +97,36 @@ class Engine:
         if launch and self.speculator and self.speculator.propose(self.scheduler, bool(self._in_flight)):
             depth = 1
         while self._outputs is None and (room := depth - len(self._in_flight)) > 0:
-            if not (plan := self.scheduler.schedule(room)):
+            if not (scheduled := self.scheduler.schedule(room)):
                 break
             if self.speculator:
-                self.speculator.fill(plan)
+                self.speculator.fill(scheduled)
             unmasked = _Unmasked()
-            if plan.guided:
-                wait = self._runner.launch(plan.step, functools.partial(self._make_masks, plan, unmasked))
+            if scheduled.guided:
+                wait = self._runner.launch(scheduled.step, functools.partial(self._make_masks, scheduled, unmasked))
             else:
-                wait = self._runner.launch(plan.step)
-            self._in_flight.append(_Launched(plan, wait, unmasked))
+                wait = self._runner.launch(scheduled.step)
+            self._in_flight.append(_Launched(scheduled, wait, unmasked))
         if self._outputs is None and self._in_flight:
             self._read_oldest()
         outputs, self._outputs = self._outputs, None
         self._last_seconds = time.monotonic() - start - self._mask_seconds
         return outputs or []
 
-    def _make_masks(self, plan: Scheduled, unmasked: _Unmasked) -> Masks:
+    def _make_masks(self, scheduled: Scheduled, unmasked: _Unmasked) -> Masks:
         """For a step whose forward pass is under way.
 
         A mask's cost is known only once it is made, and a request may have 128 choices. So those that find their
         request's time used up take the same step again. That changes when they get a token, and never which.
         """
-        if any(sequence.awaited > 1 for sequence in plan.guided):
+        if any(sequence.tokens_in_flight > 1 for sequence in scheduled.guided):
             self._read_oldest()
         masks: Masks = {}
         spent, most = defaultdict[object, float](float), max(MASK_SECONDS, self._last_seconds)
-        for sequence in plan.guided:
+        for sequence in scheduled.guided:
             if sequence.finished or not (guide := sequence.guide):
                 continue
-            if spent[sequence.rules] > most and sequence in plan.retractable:
+            if spent[sequence.rules] > most and sequence in scheduled.retractable:
                 unmasked.deferred.add(sequence)
                 sequence.drafting = True
                 continue
@@ -143,14 +143,16 @@ class Engine:
         return masks
 
     def _read_oldest(self) -> None:
-        plan, wait, unmasked = self._in_flight.popleft()
+        scheduled, wait, unmasked = self._in_flight.popleft()
         result, row, outputs, outcomes = wait(), 0, list[Output](), []
         tokens, accept_if_ordinary = result.tokens, self.scheduler.accept_if_ordinary
-        for rows in plan.rows:
+        for rows in scheduled.rows:
             sequence, scores, samples, draft = rows
             if sequence.finished:  # It was cancelled, or it ended in the step before this one.
                 pass
-            elif rows is sequence.steady and not sequence.has_logprobs and accept_if_ordinary(sequence, tokens[row]):
+            elif (
+                rows is sequence.decode_rows and not sequence.has_logprobs and accept_if_ordinary(sequence, tokens[row])
+            ):
                 outputs.append(Output(sequence, [tokens[row]], None, ""))
             elif sequence in unmasked.deferred:
                 self.scheduler.retract(sequence)
@@ -161,7 +163,7 @@ class Engine:
             row += scores + samples
         self._steps, self._outputs = self._steps + 1, outputs
         if self.speculator:
-            self.speculator.record(plan, outcomes)
+            self.speculator.record(scheduled, outcomes)
 
     def _take(
         self, rows: Rows, result: StepResult, first: int, dead_ends: dict[Sequence, RequestError | None]

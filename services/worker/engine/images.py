@@ -51,7 +51,7 @@ class FeatureCache:
             self._room += self._entries.popitem(last=False)[1].nbytes
 
 
-def lacking(sequence: Sequence, start: int) -> list[ImagePlace]:
+def missing_images(sequence: Sequence, start: int) -> list[ImagePlace]:
     """The images that it needs, and does not hold, to be fed from `start` on."""
     return [
         place

@@ -18,7 +18,7 @@ from operator import attrgetter
 from ...common.units import ceil_div
 from ..cache.manager import CacheManager
 from ..cache.spec import BLOCK_SIZE
-from .images import features_between, lacking
+from .images import features_between, missing_images
 from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, NewTokens, Step
 from .step_budget import StepBudget
@@ -46,19 +46,19 @@ class Scheduler:
         max_step_tokens: int,
         stages: int = 1,
         rows: int = 0,
-        attention_parity: int = 0,
+        attention_crossover: int = 0,
     ) -> None:
         self.cache = cache
         self.max_sequences = max_sequences
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Most urgent first, then oldest.
         # Turned out of the line for want of an image's features. The caller takes them, and adds them again.
-        self.lacking: list[Sequence] = []
+        self.waiting_for_images: list[Sequence] = []
         self.isolated: dict[Sequence, int] = {}  # With their own priorities. While there are any, no other is fed.
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
         self._rows = rows or max_sequences
-        self._attention_parity = attention_parity
+        self._attention_crossover = attention_crossover
         self.piped, self._stages = stages > 1, stages
         self._free_slots = list(reversed(range(max_sequences)))
 
@@ -97,28 +97,28 @@ class Scheduler:
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
         self._make_way()
-        plan, preemptions = Scheduled(), self.preemptions
+        scheduled, preemptions = Scheduled(), self.preemptions
         budget = StepBudget(
             tokens=self._max_step_tokens,
             rows=self._rows - len(self.running),
             sequences=self._share(launches) if self.piped else self.max_sequences,
-            attention_parity=self._attention_parity,
+            attention_crossover=self._attention_crossover,
             is_shared=self._others_feel_a_long_step(),
         )
-        self._schedule_running(plan, budget)
+        self._schedule_running(scheduled, budget)
         if preemptions == self.preemptions:
-            self._schedule_waiting(plan, budget)
-        return plan if plan.step.slots else None
+            self._schedule_waiting(scheduled, budget)
+        return scheduled if scheduled.step.slots else None
 
     @staticmethod
     def retract(sequence: Sequence) -> None:
         """In place of `accept`: drop what a step sampled, as a wrong draft is. A later one feeds the token again."""
-        sequence.awaited, sequence.drafting = sequence.awaited - 1, False
+        sequence.tokens_in_flight, sequence.drafting = sequence.tokens_in_flight - 1, False
         sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
     def prompt_steps(self) -> dict[Sequence, int]:
         """For each that is partly fed: how far it is, in full steps."""
-        fed = (each for each in self.running if not each.steady and each.computed < len(each.tokens) - 1)
+        fed = (each for each in self.running if not each.decode_rows and each.computed < len(each.tokens) - 1)
         return {each: each.computed // self._max_step_tokens for each in fed}
 
     @staticmethod
@@ -127,12 +127,12 @@ class Scheduler:
         if token < 0 or token in sequence.stop_ids or sequence.guide or len(sequence.tokens) + 1 >= sequence.max_length:
             return False
         sequence.tokens.append(token)
-        sequence.awaited -= 1
+        sequence.tokens_in_flight -= 1
         return True
 
     def accept(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> tuple[list[int], str]:
         """Take in what a step sampled for an unfinished sequence. Return its new tokens, and why it ended, if so."""
-        sequence.awaited -= 1
+        sequence.tokens_in_flight -= 1
         tokens, reason, taken = sequence.tokens, "", 0
         if len(tokens) == sequence.max_length:  # It wants only its prompt's logprobs.
             self.finish(sequence)
@@ -156,14 +156,14 @@ class Scheduler:
             self.finish(sequence)
         return sampled[:taken], reason
 
-    def _schedule_running(self, plan: Scheduled, budget: StepBudget) -> None:
-        step, alone = plan.step, self.isolated
+    def _schedule_running(self, scheduled: Scheduled, budget: StepBudget) -> None:
+        step, alone = scheduled.step, self.isolated
         # Preemption shortens the list from its end, which has not had its turn.
         for sequence in itertools.takewhile(alone.__contains__, self.running) if alone else self.running:
             if budget.tokens == 0:
                 return
-            if not sequence.steady or sequence.draft:
-                self._catch_up(sequence, plan, budget)
+            if not sequence.decode_rows or sequence.draft:
+                self._catch_up(sequence, scheduled, budget)
                 continue
             position = sequence.computed  # Most of a step: `_catch_up` would come down to this for them.
             if position + 1 >= sequence.max_length:
@@ -176,17 +176,17 @@ class Scheduler:
             step.starts.append(position)
             step.counts.append(1)
             step.samples.append(1)
-            plan.rows.append(sequence.steady)
+            scheduled.rows.append(sequence.decode_rows)
             sequence.computed = position + 1
-            sequence.awaited += 1
+            sequence.tokens_in_flight += 1
             budget.tokens -= 1
 
-    def _catch_up(self, sequence: Sequence, plan: Scheduled, budget: StepBudget) -> None:
+    def _catch_up(self, sequence: Sequence, scheduled: Scheduled, budget: StepBudget) -> None:
         """Feed a running sequence what fits of the tokens that it has, and of its draft."""
-        step, length = plan.step, len(sequence.tokens) + sequence.awaited
-        if sequence.drafting or (sequence.awaited and length >= sequence.max_length):
+        step, length = scheduled.step, len(sequence.tokens) + sequence.tokens_in_flight
+        if sequence.drafting or (sequence.tokens_in_flight and length >= sequence.max_length):
             return
-        if self.piped and (sequence.awaited or len(step.slots) == budget.sequences):
+        if self.piped and (sequence.tokens_in_flight or len(step.slots) == budget.sequences):
             return
         later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
         if (count := length - sequence.computed) > 1:
@@ -197,49 +197,50 @@ class Scheduler:
         count = budget.take_scores(sequence, count, spared=bool(budget.kept))
         draft = self._take_draft(sequence, budget, later) if sequence.draft else []
         if self._grow(sequence, sequence.computed + count + len(draft), step):
-            self._feed(sequence, count, draft, plan)
+            self._feed(sequence, count, draft, scheduled)
             budget.tokens -= count + len(draft)
 
     def _take_draft(self, sequence: Sequence, budget: StepBudget, later: int) -> list[int]:
         """As much of it as fits without a token that a `later` sequence needs to decode, or a block that one holds."""
         draft, sequence.draft = sequence.draft, []
-        if sequence.awaited or not sequence.takes_drafts:
+        if sequence.tokens_in_flight or not sequence.takes_drafts:
             return []
         positions = min(sequence.max_length - 1, self.cache.reach(sequence)) - len(sequence.tokens)
         draft = draft[: max(min(budget.tokens - later - 1, positions, budget.rows), 0)]
         budget.rows -= len(draft)
         return draft
 
-    def _schedule_waiting(self, plan: Scheduled, budget: StepBudget) -> None:
-        step, admissible = plan.step, _MOST_ADMITTED_TOKENS
+    def _schedule_waiting(self, scheduled: Scheduled, budget: StepBudget) -> None:
+        step, admissible = scheduled.step, _MOST_ADMITTED_TOKENS
         if budget.kept:  # Only for the first.
             admissible, budget.work = 1, budget.kept
         while self.waiting and self._free_slots and admissible > 0 and budget.has_room_beside(len(step.slots)):
             sequence = self.waiting[0]
-            if sequence.awaited:  # Preempted with a step in flight, so some of its tokens are not known yet.
+            if sequence.tokens_in_flight:  # Preempted with a step in flight, so some of its tokens are not known yet.
                 return
-            if sequence.images and lacking(sequence, self.cache.cached_length(sequence)):
-                self.lacking.append(self.waiting.popleft())
+            if sequence.images and missing_images(sequence, self.cache.cached_length(sequence)):
+                self.waiting_for_images.append(self.waiting.popleft())
                 continue
             if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
                 return
-            self._feed_first_chunk(sequence, plan, budget)
+            self._feed_first_chunk(sequence, scheduled, budget)
             admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)
             admissible -= _GUIDE_TOKENS * bool(sequence.guide)
 
-    def _feed_first_chunk(self, sequence: Sequence, plan: Scheduled, budget: StepBudget) -> None:
+    def _feed_first_chunk(self, sequence: Sequence, scheduled: Scheduled, budget: StepBudget) -> None:
         count = min(len(sequence.tokens) - sequence.computed, self.cache.longest_chunk(sequence, len(self.running)))
         count = budget.take_chunk(sequence.computed, count)
         budget.rows -= 1
         count = budget.take_scores(sequence, count)
-        self._grow(sequence, sequence.computed + count, plan.step)  # The chunk was cut to the blocks that are free.
-        self._feed(sequence, count, [], plan)
+        # The chunk was cut to the blocks that are free.
+        self._grow(sequence, sequence.computed + count, scheduled.step)
+        self._feed(sequence, count, [], scheduled)
         budget.tokens -= count
 
     def _share(self, launches: int) -> int:
         """How many sequences a pipeline's next step takes."""
         live = min(self.max_sequences, len(self.running) + len(self.waiting))
-        ready = live - sum(bool(sequence.awaited) for sequence in self.running)
+        ready = live - sum(bool(sequence.tokens_in_flight) for sequence in self.running)
         return min(ceil_div(live, self._stages), ceil_div(ready, launches))
 
     def _others_feel_a_long_step(self) -> bool:
@@ -290,20 +291,20 @@ class Scheduler:
         self.preemptions += 1
         return last
 
-    def _feed(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
+    def _feed(self, sequence: Sequence, count: int, draft: list[int], scheduled: Scheduled) -> None:
         """Add `count` of its tokens to the step, and then its draft."""
-        step, start, end = plan.step, sequence.computed, sequence.computed + count
-        samples = 1 + len(draft) if end == len(sequence.tokens) + sequence.awaited else 0
+        step, start, end = scheduled.step, sequence.computed, sequence.computed + count
+        samples = 1 + len(draft) if end == len(sequence.tokens) + sequence.tokens_in_flight else 0
         scores = sequence.take_scores(end)
         self._send_inputs(sequence, end, draft, step)
         step.add(sequence.slot, start, count + len(draft), scores + samples)
         if scores or samples:
-            plan.rows.append(Rows(sequence, scores, samples, draft))
-        sequence.steady = None
+            scheduled.rows.append(Rows(sequence, scores, samples, draft))
+        sequence.decode_rows = None
         if samples:
-            self._await_sample(sequence, count, draft, plan)
+            self._await_sample(sequence, count, draft, scheduled)
         sequence.computed = end + len(draft)
-        self.cache.publish(sequence, sequence.computed - (sequence in plan.retractable))
+        self.cache.publish(sequence, sequence.computed - (sequence in scheduled.retractable))
 
     def _send_inputs(self, sequence: Sequence, end: int, draft: list[int], step: Step) -> None:
         """What the device lacks to run up to `end`: images' features, a pipeline's sampled tokens, and the draft."""
@@ -318,17 +319,17 @@ class Scheduler:
             sequence.drafting = True
             step.new_tokens.append(NewTokens(sequence.slot, end, draft))
 
-    def _await_sample(self, sequence: Sequence, count: int, draft: list[int], plan: Scheduled) -> None:
-        sequence.awaited += 1
+    def _await_sample(self, sequence: Sequence, count: int, draft: list[int], scheduled: Scheduled) -> None:
+        sequence.tokens_in_flight += 1
         if sequence.guide and not sequence.has_last_mask:
-            plan.step.masked = True
-            plan.guided.append(sequence)
+            scheduled.step.masked = True
+            scheduled.guided.append(sequence)
             if count == 1 and sequence.computed >= sequence.prompt_length:
-                plan.retractable.add(sequence)
+                scheduled.retractable.add(sequence)
         elif not (draft or self.piped):
-            sequence.steady = Rows(sequence, 0, 1, [])
+            sequence.decode_rows = Rows(sequence, 0, 1, [])
 
     def _evict(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.draft, sequence.has_last_mask, sequence.steady = -1, [], False, None
+        sequence.slot, sequence.draft, sequence.has_last_mask, sequence.decode_rows = -1, [], False, None

@@ -61,10 +61,10 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
-    awaited: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
+    tokens_in_flight: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # It sits out until a launched step is read, which may drop a draft or its sample.
     failed_on_draft: bool = False  # Its logits were not finite in such a step, so it takes no more drafts.
-    steady: Rows | None = None  # Its share of every step, while all it needs is to be fed its last token.
+    decode_rows: Rows | None = None  # Its share of every step, while all it needs is to be fed its last token.
     has_last_mask: bool = False  # Its slot has a mask that will not change again.
     cached_tokens: int | None = None  # How much of the prompt the prefix cache held when it first ran.
     finished: bool = False

@@ -17,21 +17,21 @@ _STRETCH_WHEN_ALONE = 4
 
 
 class StepBudget:
-    __slots__ = ("_parity", "_stretch", "kept", "rows", "sequences", "tokens", "work")
+    __slots__ = ("_crossover", "_stretch", "kept", "rows", "sequences", "tokens", "work")
 
-    def __init__(self, tokens: int, rows: int, sequences: int, attention_parity: int, is_shared: bool) -> None:
-        """At the position `attention_parity`, a token costs twice as much. With 0, all cost the same."""
+    def __init__(self, tokens: int, rows: int, sequences: int, attention_crossover: int, is_shared: bool) -> None:
+        """At the position `attention_crossover`, a token costs twice as much. With 0, all cost the same."""
         self.tokens, self.rows, self.sequences = tokens, rows, sequences
         self.work = float(tokens)  # For prompts, in tokens at the start of one.
         self.kept = 0  # What a long prompt has left for the first that waits.
-        self._parity, self._stretch = attention_parity or math.inf, 1 if is_shared else _STRETCH_WHEN_ALONE
+        self._crossover, self._stretch = attention_crossover or math.inf, 1 if is_shared else _STRETCH_WHEN_ALONE
 
     def has_room_beside(self, sequences: int) -> bool:
         return bool(self.tokens and self.rows) and self.work >= 1 and sequences < self.sequences
 
     def take_chunk(self, position: int, count: int, decoding: int = 0, overtaking: int = 0) -> int:
         """How many of a prompt's `count` tokens to feed. If not all fit, it leaves some to those behind it."""
-        cost = max((1 + position / self._parity) / self._stretch, 1)
+        cost = max((1 + position / self._crossover) / self._stretch, 1)
         if count <= min(self.tokens, self.work / cost):
             self.work -= count * cost
             return count

@@ -34,7 +34,7 @@ class Attention(Sublayer):
         width = 2 * (queries + keys)
         return Cost(width, self.qkv.inputs[0].size * width, multiplies_per_position=2 * queries)
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"head size": self.heads.size, "window": self.window, "attention scale": self.scale}
 
     def prepare(self, context: Context) -> AttentionParams:

@@ -47,7 +47,7 @@ class Layer:
     def cost(self, shard: Shard) -> Cost:
         return Cost()
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         """For the fingerprint: its sizes and settings. Names of tensors change no bit, and are left out."""
         return {}
 
@@ -109,11 +109,11 @@ def all_parameters(root: Layer, shard: Shard) -> Iterator[Parameter]:
     return (parameter for layer in root.walk() for parameter in layer.parameters(shard))
 
 
-def all_terms(root: Layer, max_model_len: int) -> dict[str, list[object]]:
+def all_fingerprint_terms(root: Layer, max_model_len: int) -> dict[str, list[object]]:
     """Each term's values over the layers. One that is zero or empty in all of them is left out."""
     terms: dict[str, list[object]] = {}
     for layer in root.walk():
-        for name, value in layer.terms(max_model_len).items():
+        for name, value in layer.fingerprint_terms(max_model_len).items():
             terms.setdefault(name, []).append(value)
     return {name: values for name, values in terms.items() if any(values)}
 

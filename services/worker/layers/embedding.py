@@ -18,7 +18,7 @@ class Embedding(Layer):
         self.table, self._scale = vocabulary_matrix(module, vocab_size, hidden_size, Kind.TABLE), scale
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"embedding scale": self._scale != 1 and self._scale}
 
     def prepare(self, context: Context) -> int:
@@ -40,7 +40,7 @@ class LogitsHead(Layer):
         """With tied embeddings, `matrix` is the embedding's table."""
         self.matrix, self.scale = matrix, scale
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"logits scale": self.scale != 1 and self.scale}
 
     def forward(self, x: Activations, context: Context) -> Activations:

@@ -62,7 +62,7 @@ class MixtureOfExperts(Sublayer):
         width = self._routing.chosen * (len(self._own_width(shard)) + self._hidden_size)
         return Cost(width, 3 * self._hidden_size * width)
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         routing = self._routing
         sizes = [routing.experts, routing.chosen, self._inner.size]
         return {"experts": sizes, "sigmoid routing": routing.sigmoid, "renormalized routing": routing.renormalizes}

@@ -34,7 +34,7 @@ class Linear(Sublayer):
         dims = (*(rows for _, rows in self.outputs), *self.inputs)
         return {what: count for dim in dims for what, count in dim.tp_limits.items()}
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         outputs = [len(rows.kept(Shard())) for _, rows in self.outputs]
         return {"matrix": [outputs, [dim.size for dim in self.inputs]], "bias": self.bias}
 

@@ -40,7 +40,7 @@ class MLP(Sublayer):
         width, products = len(self.down.inputs[0].kept(shard)), 3 if self.gate else 2
         return Cost((products - 1) * width, products * self.up.inputs[0].size * width)
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"activation": self._activation.name}
 
     def forward(self, x: Activations, context: Context) -> Activations:

@@ -11,7 +11,7 @@ class Norm(Sublayer):
     def __init__(self, module: str, size: int, eps: float) -> None:
         self.weight, self.eps = replicated_vector(f"{module}.weight", size), eps
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"norm epsilon": self.eps}
 
     def add_and_forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:

@@ -38,7 +38,7 @@ class RotaryEmbedding(Layer):
     def __init__(self, rotary: Rotary) -> None:
         self.rotary, self.size, self.max_length = rotary, 2 * len(rotary.frequencies), rotary.max_length
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         rotary = self.rotary.for_length(max_model_len)
         return {"rotary": [rotary.frequencies, rotary.magnitude]}
 
@@ -62,7 +62,7 @@ def read_rotary(config: Config, size: int, positions: int, partly: bool = False)
     if share != 1 and not partly:
         raise unsupported(owner, "partial_rotary_factor", "this family rotates whole heads")
     if share > 1 or (size := int(size * share + 1e-6)) % 2 or not size:
-        raise owner.wrong("partial_rotary_factor", "it, or `rotary_dim`, must leave an even part of a head")
+        raise unsupported(owner, "partial_rotary_factor", "it, or `rotary_dim`, must leave an even part of a head")
     kind = options.get("rope_type", str, options.get("type", str, "default"))
     if kind not in _SCALINGS:
         because = f"it is {quoted(kind)}, and the supported ones are {', '.join(_SCALINGS)}"

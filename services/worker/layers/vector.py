@@ -17,7 +17,7 @@ class LearnedVector(Layer):
         sources = (source_of(tensor, shard, rows, *self._columns) for tensor, rows in self._tensors)
         yield Parameter(self._name, Kind.VECTOR, tuple(sources))
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"vector": [dim.size for dim in (*(rows for _, rows in self._tensors), *self._columns)]}
 
     def values(self, context: Context) -> Vector:

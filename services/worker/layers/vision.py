@@ -53,7 +53,7 @@ class VisionTower(Sublayer):
     def takes(self, grid: Grid) -> bool:
         return min(grid) > 0 and grid.high * grid.wide <= self.sizes.side**2
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"patches across": self.sizes.side}
 
 
@@ -67,7 +67,7 @@ class BidirectionalAttention(Sublayer):
         self.out = unquantized_linear(f"{module}.{out}", width, width, bias=bias)
         self.width, self.heads = width, heads
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"head size": self.width // self.heads}
 
     def project(self, x: Activations, context: Context) -> Activations:

@@ -19,7 +19,7 @@ from ..checkpoint.names import rename_tensors
 from ..checkpoint.output_head import settle_tied_head
 from ..checkpoint.reading import Read
 from ..checkpoint.ties import CanTie, are_one_tensor
-from ..layers.base import Context, Layer, all_parameters, all_terms, total_cost
+from ..layers.base import Context, Layer, all_fingerprint_terms, all_parameters, total_cost
 from ..layers.block import Block
 from ..layers.decoder import Stage
 from ..layers.sharding import Shard
@@ -28,7 +28,7 @@ from ..parallel.layout import check_layout
 from .architecture import Architecture
 from .families import FAMILIES
 from .image_encoder import ImageEncoder
-from .interface import Footprint, Placement
+from .interface import Footprint, RankAssignment
 
 if TYPE_CHECKING:
     from ..parallel.communicator import Communicator
@@ -95,7 +95,7 @@ class BuiltinModel:
         return BuiltinPlan(architecture, matched, dtype or matched.stored_dtype, group, " ".join(filter(None, notices)))
 
     def __repr__(self) -> str:
-        return f"{self.name}({self.max_length}, {all_terms(_whole(self.architecture), self.max_length)})"
+        return f"{self.name}({self.max_length}, {all_fingerprint_terms(_whole(self.architecture), self.max_length)})"
 
 
 def describe_builtin(config: Config) -> BuiltinModel:
@@ -122,8 +122,8 @@ class BuiltinPlan:
         self._first_alike = _first_alike(architecture, whole)
         self._block_bytes: dict[tuple[Block, Shard], int] = {}
 
-    def footprint(self, placement: Placement) -> Footprint:
-        layers, shard, held = self._place(placement)
+    def footprint(self, assignment: RankAssignment) -> Footprint:
+        layers, shard, held = self._place(assignment)
         stage, costs = held.stage, [total_cost(block, shard) for block in held.stage.blocks]
         ends = self._matched(_Held(stage.without_blocks(), held.tower), shard).bytes_in_memory(self.dtype)
         attention = [cost.multiplies_per_position for cost in costs]
@@ -135,25 +135,27 @@ class BuiltinPlan:
             end_bytes=ends,
             step_width=3 * stage.hidden_size + max(cost.activations for cost in costs),
             image_bytes=held.tower.work_bytes if held.tower else 0,
-            attention_parity=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
+            attention_crossover=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
         )
 
-    def allocate(self, placement: Placement, backend: Backend, communicator: "Communicator | None") -> "BuiltinWeights":
-        _, shard, held = self._place(placement)
+    def allocate(
+        self, assignment: RankAssignment, backend: Backend, communicator: "Communicator | None"
+    ) -> "BuiltinWeights":
+        _, shard, held = self._place(assignment)
         return BuiltinWeights(held, shard, self._matched(held, shard), backend, communicator)
 
-    def identity(self, placement: Placement, length: int) -> object:
-        shard = self._place(placement)[1]
+    def identity(self, assignment: RankAssignment, length: int) -> object:
+        shard = self._place(assignment)[1]
         split = {"split at": shard.tp_size > 1 and shard.quantization_group, "expert parallel": shard.expert_parallel}
-        return all_terms(_whole(self._architecture), length) | split
+        return all_fingerprint_terms(_whole(self._architecture), length) | split
 
-    def _place(self, placement: Placement) -> tuple[range, Shard, _Held]:
-        decoder, tp_size = self._architecture.decoder, placement.tp_size
-        stage, tp_rank = divmod(placement.rank, tp_size)
-        bounds = [0, *itertools.accumulate(placement.partition or [len(decoder.blocks)])]
+    def _place(self, assignment: RankAssignment) -> tuple[range, Shard, _Held]:
+        decoder, tp_size = self._architecture.decoder, assignment.tp_size
+        stage, tp_rank = divmod(assignment.rank, tp_size)
+        bounds = [0, *itertools.accumulate(assignment.partition or [len(decoder.blocks)])]
         layers = range(bounds[stage], bounds[stage + 1])
-        shard = Shard(tp_rank, tp_size, placement.expert_parallel and tp_size > 1, self._quantization_group)
-        return layers, shard, _Held(decoder.stage(layers), self._architecture.tower if placement.rank == 0 else None)
+        shard = Shard(tp_rank, tp_size, assignment.expert_parallel and tp_size > 1, self._quantization_group)
+        return layers, shard, _Held(decoder.stage(layers), self._architecture.tower if assignment.rank == 0 else None)
 
     def _matched(self, layer: Layer, shard: Shard) -> MatchedTensors:
         return replace(self._whole, parameters=tuple(all_parameters(layer, shard)))
@@ -196,7 +198,7 @@ def _first_alike(architecture: Architecture, whole: MatchedTensors) -> dict[Bloc
         sources = (source for each in all_parameters(block, Shard()) for source in each.sources)
         schemes = (whole.schemes.get(source.tensor) for source in sources if whole.schemes)
         formats = tuple(scheme and (scheme.code, scheme.group, scheme.act_order) for scheme in schemes)
-        return repr(all_terms(block, 0)), formats
+        return repr(all_fingerprint_terms(block, 0)), formats
 
     first: dict[object, Block] = {}
     return {block: first.setdefault(form(block), block) for block in architecture.decoder.blocks}

@@ -7,7 +7,7 @@ from typing import Any
 from ...common.errors import quoted
 from ..checkpoint.config import Config
 from ..checkpoint.parameters import Kind
-from ..checkpoint.unsupported import unsupported
+from ..checkpoint.unsupported import supported_factor, unsupported
 from ..layers.attention import Attention, output_projection, qkv_projection
 from ..layers.base import Sublayer
 from ..layers.block import Block
@@ -86,6 +86,8 @@ def read_decoder(config: Config, defaults: Mapping[str, Any], partly_rotary: boo
         raise config.wrong("head_dim", f"it is {head_size}, and rotary positions need an even size")
     if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
         raise unsupported(config, "hidden_act", f"it is {quoted(activation)}, and only silu is supported")
+    if not config.get("is_causal", bool, True):
+        raise unsupported(config, "is_causal", "it is false, and only causal attention is supported")
     if (layers := config.size("num_hidden_layers")) > _MOST_LAYERS:
         raise config.wrong("num_hidden_layers", f"it is {layers}, and the limit is {_MOST_LAYERS:,}")
     return DecoderConfig(
@@ -94,7 +96,7 @@ def read_decoder(config: Config, defaults: Mapping[str, Any], partly_rotary: boo
         mlp_size=config.size("intermediate_size"),
         layers=layers,
         heads=Heads(heads, kv_heads, head_size),
-        norm_eps=config.positive("rms_norm_eps"),
+        norm_eps=supported_factor(config, "rms_norm_eps", _LLAMA["rms_norm_eps"]),
         rotary=RotaryEmbedding(read_rotary(config, head_size, config.size("max_position_embeddings"), partly_rotary)),
         is_tied=config.get("tie_word_embeddings", bool, False),
     )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..parallel.communicator import Communicator
 
 
-class Placement(NamedTuple):
+class RankAssignment(NamedTuple):
     """A rank in a layout. By default, the only one."""
 
     tp_size: int = 1
@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
     end_bytes: int  # Those of the weights that belong to no block: the embedding, the head and a vision tower.
     step_width: int  # About how many numbers a step holds at once, for each of its tokens.
     image_bytes: int = 0  # The most that encoding an image takes meanwhile.
-    attention_parity: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
+    attention_crossover: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
 
 
 class Weights(Protocol):
@@ -75,11 +75,13 @@ class LoadPlan(Protocol):
         """What the user should hear of how the checkpoint is read, if anything."""
         ...
 
-    def footprint(self, placement: Placement) -> Footprint: ...
+    def footprint(self, assignment: RankAssignment) -> Footprint: ...
 
-    def allocate(self, placement: Placement, backend: Backend, communicator: "Communicator | None") -> Weights: ...
+    def allocate(
+        self, assignment: RankAssignment, backend: Backend, communicator: "Communicator | None"
+    ) -> Weights: ...
 
-    def identity(self, placement: Placement, length: int) -> object:
+    def identity(self, assignment: RankAssignment, length: int) -> object:
         """Terms for the fingerprint: all that can change a logit, but for the weights, their type and the back end."""
         ...
 

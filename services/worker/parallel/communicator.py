@@ -1,7 +1,7 @@
 """What a model's step exchanges with other ranks, made of collectives.
 
-A sum over tensor ranks must not depend on the batch. The libraries choose their order by a message's size, which is
-harmless for two ranks, since addition commutes. For more, the addends travel whole and are added in rank order.
+A sum over ranks must not depend on the batch. The libraries choose their order by a message's size, which is harmless
+for two ranks, since addition commutes. For more, the addends travel whole and are added in rank order.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class Communicator:
     """Its methods take a back end's activations as arrays or tensors, and work in place."""
 
     def __init__(self, stage: Collectives, pipeline: Collectives, backend: Backend, reproducible: bool) -> None:
-        """`stage` has this stage's tensor ranks, and `pipeline` has the rank with this one's place in every stage."""
+        """`stage` has this stage's ranks, and `pipeline` has the rank with this one's place in every stage."""
         self._stage, self._pipeline, self._backend = stage, pipeline, backend
         self._real = (stage, pipeline)
         self.in_rank_order = reproducible and stage.size > 2

@@ -28,8 +28,8 @@ class LocalRank(NamedTuple):
 class Group:
     layout, rank = Layout(), 0
     partition: Sequence[int] = ()  # Each stage's number of layers, if the user gave them.
-    whole_experts = False
-    way = ""  # How the ranks exchange data, for the ready message.
+    expert_parallel = False
+    transport = ""  # How the ranks exchange data, for the ready message.
 
     def __init__(self, local_rank: LocalRank | None = None) -> None:
         self.local_rank = local_rank or LocalRank()

@@ -44,7 +44,7 @@ class RankGroup(Group):
         super().__init__(local_rank)
         self._master, self._attempt = (settings.master_addr or "", settings.master_port or 0), attempt
         self._probe = {state: threading.Event() for state in (group_pb2.PROBE_RUNNING, group_pb2.PROBE_PASSED)}
-        self.whole_experts, self._wanted = settings.enable_expert_parallel, settings.collectives
+        self.expert_parallel, self._wanted = settings.enable_expert_parallel, settings.collectives
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
         self._communicator: Communicator | None = None
@@ -90,9 +90,9 @@ class RankGroup(Group):
             raise PeerLost(f"a test exchange failed: {brief(error)}") from None
         self.gather(None)
         self._tell_of_probe(group_pb2.MemberMessage(passed=True), group_pb2.PROBE_PASSED)
-        self.way = self._library + " through the host" * (on_gpu and self._library == "gloo")
+        self.transport = self._library + " through the host" * (on_gpu and self._library == "gloo")
         if layout.tp_size > 1:
-            self.way += ", summing in rank order" if communicator.in_rank_order else ", with its own all-reduce"
+            self.transport += ", summing in rank order" if communicator.in_rank_order else ", with its own all-reduce"
         return communicator
 
     def lead(self, runner: Runner) -> Runner:

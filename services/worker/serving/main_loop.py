@@ -139,8 +139,8 @@ class MainLoop:
 
     def _prepare_again(self) -> None:
         """A sequence needs a skipped image after all if it was preempted, or if its cached prefix was evicted."""
-        while self._scheduler.lacking:
-            self._quarantine.note_preparing(sequence := self._scheduler.lacking.pop(0))
+        while self._scheduler.waiting_for_images:
+            self._quarantine.note_preparing(sequence := self._scheduler.waiting_for_images.pop(0))
             self._prepare(sequence)
 
     def _schedule_prepared(self) -> None:

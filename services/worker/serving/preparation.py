@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ...common.errors import RequestError, brief, internal
 from ...protocol.image_pb2 import Image
-from ..engine.images import Encoder, FeatureCache, lacking
+from ..engine.images import Encoder, FeatureCache, missing_images
 from ..engine.sequence import Sequence
 from ..guidance.grammar import Grammars
 from ..guidance.guide import Guide
@@ -47,7 +47,7 @@ class Preparer:
             for digest in {place.hash for place in sequence.images}:
                 if (features := self._features.get(digest)) is not None:
                     _hold(sequence, digest, features)
-            needs.images.update(wanted := dict.fromkeys(place.hash for place in lacking(sequence, start)))
+            needs.images.update(wanted := dict.fromkeys(place.hash for place in missing_images(sequence, start)))
             rules = None if sequence.guide else sequence.rules
             if rules and rules.is_empty:
                 sequence.guide = _new_guide(sequence, rules, None)

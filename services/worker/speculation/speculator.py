@@ -88,14 +88,14 @@ class Speculator:
             self._invested += self.clock() - start
         return bool(lengths)
 
-    def fill(self, plan: Scheduled) -> None:
+    def fill(self, scheduled: Scheduled) -> None:
         """Fill in the drafts that the step has found room for."""
-        if drafts := [(rows.sequence, rows.draft) for rows in plan.rows if rows.draft]:
+        if drafts := [(rows.sequence, rows.draft) for rows in scheduled.rows if rows.draft]:
             self._drafter.draft(drafts)
 
-    def record(self, plan: Scheduled, outcomes: list[tuple[int, int]]) -> None:
+    def record(self, scheduled: Scheduled, outcomes: list[tuple[int, int]]) -> None:
         """A step has been read. Each outcome is how many tokens a draft had, and how many were right."""
-        now, step, invested = self.clock(), plan.step, self._invested
+        now, step, invested = self.clock(), scheduled.step, self._invested
         seconds, self._last_read, self._invested = now - self._last_read - invested, now, 0.0
         for drafted, accepted in outcomes:
             self._drafter.learn(drafted, accepted)
@@ -105,7 +105,7 @@ class Speculator:
         size = len(step.slots)
         if invested and self._plain_seconds:
             self._balance -= invested / statistics.median(self._plain_seconds)
-        if step.admissions or step.counts != step.samples or any(rows.scores for rows in plan.rows):
+        if step.admissions or step.counts != step.samples or any(rows.scores for rows in scheduled.rows):
             return  # It also fed a prompt, so its time says nothing.
         if outcomes and self._knows_plain(size):
             proposed, right = (sum(column) / size for column in zip(*outcomes, strict=True))

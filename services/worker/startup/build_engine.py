@@ -22,7 +22,7 @@ from ..engine.engine import Engine
 from ..engine.scheduler import Scheduler
 from ..engine.step import Runner
 from ..models.image_encoder import ImageEncoder
-from ..models.interface import Placement, Weights
+from ..models.interface import RankAssignment, Weights
 from ..parallel.group import Group
 from ..speculation.lookup import Lookup
 from ..speculation.speculator import Drafter, Speculator
@@ -79,12 +79,12 @@ class _Builder:
         draft = described.draft and _confirm_ties(described.draft, Group(), reporter)
         self._draft = DraftLoader(draft, backend, local) if draft else None
         self._memory = self._plan_memory()
-        self._placement, self._footprint = self._memory.placements[group.rank], self._memory.footprints[group.rank]
+        self._assignment, self._footprint = self._memory.assignments[group.rank], self._memory.footprints[group.rank]
 
     def allocate_weights(self) -> tuple[Weights, int]:
         """On a GPU, also run the largest step on random weights, and return the most memory that it took."""
         backend, settings = self._backend, self._settings
-        weights = self._described.load_plan.allocate(self._placement, backend, self._communicator)
+        weights = self._described.load_plan.allocate(self._assignment, backend, self._communicator)
         if settings.load_format == "dummy" or backend.on_gpu:
             weights.randomize()
         if not backend.on_gpu:
@@ -102,7 +102,7 @@ class _Builder:
             peak_bytes += self._draft.warm_up(self._memory.step_tokens)
             block_bytes += self._draft.block_bytes
         peaks = group.gather(peak_bytes + self._footprint.image_bytes) if self._backend.on_gpu else None
-        cache, stages = self._memory.size_cache(group.gather(block_bytes), peaks), [*self._placement.partition]
+        cache, stages = self._memory.size_cache(group.gather(block_bytes), peaks), [*self._assignment.partition]
         sizes = f"{cache.blocks} blocks of KV cache, a context of {cache.length} and stages of {stages} layers"
         _check_alike(group, sizes, "planning memory", "give every machine the same --kv-cache-memory-bytes")
         if cache.notice:
@@ -140,18 +140,18 @@ class _Builder:
         return _merge_digests(group.gather(weights.read(self._described.read, progress)))
 
     def worker_info(self, digests: dict[str, str], encoder: ImageEncoder | None, length: int) -> worker_pb2.WorkerInfo:
-        described, settings, placement = self._described, self._settings, self._placement
+        described, settings, assignment = self._described, self._settings, self._assignment
         identities, labels = zip(*self._group.gather([self._backend.identity, self._backend.label]), strict=True)
         terms = {
             "arithmetic": fingerprint.ARITHMETIC_REVISION,
             "weights": digests,
             "type": described.load_plan.dtype.name,
-            "model": described.load_plan.identity(placement, length),
+            "model": described.load_plan.identity(assignment, length),
             # A pipeline changes no bit, unless its stages run on different kernels.
-            "kernels": identities[0] if len(set(identities)) == 1 else [identities, placement.partition],
+            "kernels": identities[0] if len(set(identities)) == 1 else [identities, assignment.partition],
             "tower's kernels": encoder and encoder.identity,
-            "tensor ranks": placement.tp_size,
-            "sums in any order": placement.tp_size > 2 and not settings.reproducible,
+            "tensor ranks": assignment.tp_size,
+            "sums in any order": assignment.tp_size > 2 and not settings.reproducible,
         }
         about = inference_pb2.GetModelInfoResponse(
             names=settings.served_model_name or [described.source.name],
@@ -175,19 +175,19 @@ class _Builder:
 
     def new_scheduler(self, cache: CacheSize) -> Scheduler:
         return Scheduler(
-            CacheManager(cache.blocks, self._memory.groups, self._settings.enable_prefix_caching),
+            CacheManager(cache.blocks, self._memory.cache_groups, self._settings.enable_prefix_caching),
             max_sequences=self._settings.max_num_seqs,
             max_step_tokens=self._memory.step_tokens,
             stages=self._group.layout.stages,
             rows=sampled_rows(self._settings),
-            attention_parity=self._footprint.attention_parity,
+            attention_crossover=self._footprint.attention_crossover,
         )
 
     def summary(self, backends: str, cache: CacheSize) -> str:
         plan, options = self._described.load_plan, self._settings.speculation
         facts = [
-            f"{format_bytes(plan.footprint(Placement()).weight_bytes)} of {plan.types} weights on {backends}",
-            _describe_ranks(self._group, self._placement),
+            f"{format_bytes(plan.footprint(RankAssignment()).weight_bytes)} of {plan.types} weights on {backends}",
+            _describe_ranks(self._group, self._assignment),
             f"a context of {cache.length:,} tokens",
             f"a KV cache for {cache.tokens:,}",
         ]
@@ -199,7 +199,7 @@ class _Builder:
         group, backend, described = self._group, self._backend, self._described
         sharers = 1 if backend.on_gpu else group.local_rank.replicas
         memories = [Memory(*each) for each in group.gather([size // sharers for size in backend.memory()])]
-        given = Placement(group.layout.tp_size, group.partition, expert_parallel=group.whole_experts)
+        given = RankAssignment(group.layout.tp_size, group.partition, expert_parallel=group.expert_parallel)
         draft_bytes = group.gather(self._draft.weight_bytes if self._draft else 0)[0]
         plan = plan_memory(
             described.model,
@@ -215,7 +215,7 @@ class _Builder:
         return plan
 
     def _limits(self, length: int) -> StepLimits:
-        settings, groups = self._settings, len(self._memory.groups)
+        settings, groups = self._settings, len(self._memory.cache_groups)
         layout = SlotLayout(self._described.model.vocab_size, length, settings.max_logprobs, groups)
         return StepLimits(sampled_rows(settings), self._memory.step_tokens, layout)
 
@@ -257,11 +257,11 @@ def _merge_digests(by_rank: list[dict[str, str]]) -> dict[str, str]:
     return digests
 
 
-def _describe_ranks(group: Group, placement: Placement) -> str:
+def _describe_ranks(group: Group, assignment: RankAssignment) -> str:
     layout = group.layout
     if layout.ranks == 1:
         return ""
-    words = [f"{layout.tp_size} tensor ranks"] * (layout.tp_size > 1)
-    words += [f"{layout.stages} stages of {','.join(map(str, placement.partition))} layers"] * (layout.stages > 1)
+    words = [f"{layout.tp_size} tensor-parallel ranks"] * (layout.tp_size > 1)
+    words += [f"{layout.stages} stages of {','.join(map(str, assignment.partition))} layers"] * (layout.stages > 1)
     machines = f" on {layout.machines} machines" * (layout.machines > 1)
-    return f"{' in each of '.join(words)}{machines}, over {group.way}"
+    return f"{' in each of '.join(words)}{machines}, over {group.transport}"

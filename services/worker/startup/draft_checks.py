@@ -11,7 +11,7 @@ from ...common.settings.parallel import ParallelSettings
 from ...common.settings.speculation import refusal, unused_options
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
-from ..models.interface import Placement
+from ..models.interface import RankAssignment
 from .description import Description, describe
 
 _TOKENIZER = "tokenizer.json"
@@ -80,7 +80,7 @@ def limits_of(served: Description, parallel: ParallelSettings) -> Iterator[str]:
         yield "Answers here may depend on the batch, so speculation may change them in the same way."
     if draft and model.takes_images:
         yield "The draft model sees no images, so fewer of its tokens are accepted in answers about them."
-    if draft and any(spec.window for spec in served.load_plan.footprint(Placement()).caches):
+    if draft and any(spec.window for spec in served.load_plan.footprint(RankAssignment()).caches):
         yield "With a draft model, layers with a sliding window keep their whole context in the KV cache."
     if draft and draft.model.max_length < (settings.max_model_len or model.max_length):
         yield f"The draft model proposes tokens only within its own context, of {draft.model.max_length:,} tokens."

@@ -7,7 +7,7 @@ from ...common.units import format_bytes
 from ..backends import choose_backend
 from ..backends.interface import Backend, StepLimits
 from ..backends.slot_table import SlotLayout
-from ..models.interface import Placement
+from ..models.interface import RankAssignment
 from ..parallel.group import LocalRank
 from ..speculation.draft_model import DraftModel
 from .description import Description
@@ -25,7 +25,7 @@ class DraftLoader:
         )
         self._backend = make_backend(described.load_plan.dtype)
         self._backend.share_threads(beside)
-        self._footprint = described.load_plan.footprint(Placement())
+        self._footprint = described.load_plan.footprint(RankAssignment())
         self.weight_bytes = self._footprint.weight_bytes
         self.block_bytes = self._backend.block_bytes(self._footprint.caches)
 
@@ -33,7 +33,7 @@ class DraftLoader:
         """Make room for the weights. Return the most memory that it takes on a GPU without its cache, or 0."""
         described, backend = self._described, self._backend
         with about_the_draft_model():
-            self._weights = described.load_plan.allocate(Placement(), backend, None)
+            self._weights = described.load_plan.allocate(RankAssignment(), backend, None)
             if backend.on_gpu or described.settings.load_format == "dummy":
                 self._weights.randomize()
             if not backend.on_gpu:

@@ -14,7 +14,7 @@ from ...common.units import format_bytes
 from ..backends import block_sizer
 from ..backends.interface import Memory
 from ..backends.slot_table import SlotLayout
-from ..models.interface import Footprint, LoadPlan, Model, Placement
+from ..models.interface import Footprint, LoadPlan, Model, RankAssignment
 from ..parallel.layout import Layout, given_partition, layout_flags
 from . import memory_plan
 from .description import Description
@@ -66,8 +66,10 @@ class MemoryEstimator:
         process, devices = self._process_bytes(layout), self._devices(layout, parallel)
         taken = self.with_overheads * process * (1 if on_gpu else len(layout.on_machine(0)))
         memories = [Memory(max(0, each.available - taken), each.total) for each in devices]
-        given = Placement(layout.tp_size, given_partition(parallel), expert_parallel=parallel.enable_expert_parallel)
-        draft_bytes = self.draft.load_plan.footprint(Placement()).weight_bytes if self.draft else 0
+        given = RankAssignment(
+            layout.tp_size, given_partition(parallel), expert_parallel=parallel.enable_expert_parallel
+        )
+        draft_bytes = self.draft.load_plan.footprint(RankAssignment()).weight_bytes if self.draft else 0
         plan = memory_plan.plan_memory(
             self.model, self.load_plan, settings, layout, given, memories, on_gpu, draft_bytes
         )
@@ -77,7 +79,7 @@ class MemoryEstimator:
         steps = [self._step_bytes(self.model, each, tokens, layout, rank) for rank, each in enumerate(footprints)]
         block_bytes = [size_of(each.caches) for each in footprints]
         if draft := self.draft:
-            whole = draft.load_plan.footprint(Placement())
+            whole = draft.load_plan.footprint(RankAssignment())
             steps[0] += self._step_bytes(draft.model, whole._replace(image_bytes=0), tokens, Layout(), 0)
             block_bytes[0] += block_sizer(settings, draft.load_plan.dtype, on_gpu)(whole.caches)
         peaks = [each.weight_bytes + step for each, step in zip(footprints, steps, strict=True)]
@@ -129,7 +131,7 @@ class MemoryEstimator:
             layouts = (f"{flags} (a KV cache for {each.cache_tokens:,} tokens)" for flags, each in chosen.items())
             return f"use {' or '.join(layouts)}{unset}"
         total = sum(each.total for each in self.hardware.memories)
-        weights = self.load_plan.footprint(Placement()).weight_bytes
+        weights = self.load_plan.footprint(RankAssignment()).weight_bytes
         if not (self.hardware.on_gpu and parallel.nnodes == 1 and weights > total * memory_plan.USUAL_GPU_SHARE):
             return ""
         return f"find more GPUs: the weights take {format_bytes(weights)}, and these have {format_bytes(total)} in all"

@@ -13,7 +13,7 @@ from ...common.units import ceil_div, format_bytes
 from ..backends.interface import Memory
 from ..cache.groups import CacheGroups, group_layers, one_group
 from ..cache.spec import BLOCK_SIZE, CacheSpec
-from ..models.interface import Footprint, LoadPlan, Model, Placement
+from ..models.interface import Footprint, LoadPlan, Model, RankAssignment
 from ..parallel.layout import Layout, split_layers
 
 _USUAL_CPU_CACHE = 4 << 30
@@ -27,7 +27,7 @@ class DoesNotFit(Diagnosis):
     """Another layout, or more memory, may help."""
 
 
-class Pool(NamedTuple):
+class DeviceMemory(NamedTuple):
     """One memory, and the ranks that draw on it: a GPU's one, or on the CPU all of a machine's."""
 
     ranks: range
@@ -77,10 +77,10 @@ class MemoryPlan:
     settings: WorkerSettings
     model_limit: int
     on_gpu: bool
-    pools: list[Pool]
-    placements: list[Placement]  # For each rank, as are the footprints.
+    devices: list[DeviceMemory]
+    assignments: list[RankAssignment]  # For each rank, as are the footprints.
     footprints: list[Footprint]
-    groups: CacheGroups
+    cache_groups: CacheGroups
     step_tokens: int
 
     def check_weights(self) -> None:
@@ -92,17 +92,17 @@ class MemoryPlan:
             rooms = self._left("the weights", [each.weight_bytes for each in self.footprints])
         else:
             rooms = self._left("the weights and the largest step", peaks)
-        sizes = [sum(block_bytes[rank] for rank in pool.ranks) for pool in self.pools]
-        counts = [self._count_blocks(*each) for each in zip(self.pools, sizes, rooms, strict=True)]
+        sizes = [sum(block_bytes[rank] for rank in device.ranks) for device in self.devices]
+        counts = [self._count_blocks(*each) for each in zip(self.devices, sizes, rooms, strict=True)]
         tightest = counts.index(min(counts))
-        return self._fit_context(self.pools[tightest], counts[tightest], sizes[tightest])
+        return self._fit_context(self.devices[tightest], counts[tightest], sizes[tightest])
 
     def _left(self, what: str, taken: Sequence[int]) -> list[int]:
-        """Of each pool's budget. `what` is a plural."""
-        rooms = [pool.budget - sum(taken[rank] for rank in pool.ranks) for pool in self.pools]
+        """Of each device's budget. `what` is a plural."""
+        rooms = [device.budget - sum(taken[rank] for rank in device.ranks) for device in self.devices]
         if (least := min(rooms)) > 0:
             return rooms
-        _, (available, _), budget, name = self.pools[rooms.index(least)]
+        _, (available, _), budget, name = self.devices[rooms.index(least)]
         needed, because = budget - least, f"{format_bytes(available)} is available"
         fix = "free some memory, use more GPUs or machines with -tp or -pp, or serve a quantized checkpoint"
         if budget < available:
@@ -114,26 +114,26 @@ class MemoryPlan:
             fix = f"raise the container's memory limit above {format_bytes(limit + needed - available)}, or {fix}"
         raise _misfit(f"{what} do not fit in memory", f"they take {format_bytes(needed)}{name}, and {because}", fix)
 
-    def _count_blocks(self, pool: Pool, block_bytes: int, free: int) -> int:
+    def _count_blocks(self, device: DeviceMemory, block_bytes: int, free: int) -> int:
         settings = self.settings
-        one_sequence = self.groups.blocks_for(settings.max_model_len or self.model_limit) * block_bytes
-        whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.groups) * block_bytes
+        one_sequence = self.cache_groups.blocks_for(settings.max_model_len or self.model_limit) * block_bytes
+        whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.cache_groups) * block_bytes
         size = min(
             free, whole * settings.max_num_seqs * 16
         )  # More would only hold prefixes that nobody asks for again.
         if not self.on_gpu:  # A length that the user asked for may take more than the usual half.
             room = max(free // 2, one_sequence) if settings.max_model_len else free // 2
             size = min(size, room, max(_USUAL_CPU_CACHE, one_sequence))
-        given = (settings.num_gpu_blocks_override or 0) * len(self.groups)  # That flag's block spans all layers.
+        given = (settings.num_gpu_blocks_override or 0) * len(self.cache_groups)  # That flag's block spans all layers.
         blocks = given or (settings.kv_cache_memory_bytes or size) // block_bytes
         if (size := blocks * block_bytes) > free:
-            because = f"it would take {format_bytes(size)}{pool.name}, and the model leaves {format_bytes(free)}"
+            because = f"it would take {format_bytes(size)}{device.name}, and the model leaves {format_bytes(free)}"
             raise _misfit("the KV cache does not fit in memory", because, "ask for a smaller one")
         return blocks
 
-    def _fit_context(self, pool: Pool, blocks: int, block_bytes: int) -> CacheSize:
+    def _fit_context(self, device: DeviceMemory, blocks: int, block_bytes: int) -> CacheSize:
         """The cache always holds one sequence of the greatest length: the scheduler relies on that."""
-        asked, groups, size = self.settings.max_model_len, self.groups, format_bytes(blocks * block_bytes)
+        asked, groups, size = self.settings.max_model_len, self.cache_groups, format_bytes(blocks * block_bytes)
         tokens = groups.longest_context(blocks, length := asked or self.model_limit)
         if tokens == length:
             return CacheSize(blocks, length, groups.tokens_in(blocks, length))
@@ -141,7 +141,7 @@ class MemoryPlan:
             needed = format_bytes(groups.blocks_for(length) * block_bytes)
             raise _misfit(
                 f"the KV cache cannot hold one sequence of {length} tokens",
-                f"that takes {needed}{pool.name}, and the cache has {size}, for {tokens} tokens",
+                f"that takes {needed}{device.name}, and the cache has {size}, for {tokens} tokens",
                 "lower --max-model-len, or give the cache more, by --gpu-memory-utilization or --kv-cache-memory-bytes",
             )
         notice = f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
@@ -153,45 +153,50 @@ def plan_memory(
     load_plan: LoadPlan,
     settings: WorkerSettings,
     layout: Layout,
-    given: Placement,
+    given: RankAssignment,
     memories: Sequence[Memory],
     on_gpu: bool,
     draft_bytes: int = 0,
 ) -> MemoryPlan:
     """`memories` is what each rank sees. `given` has the user's partition, or none. Rank 0 holds a draft model too."""
-    pools = _pools(settings, layout, memories, on_gpu)
-    partition = given.partition or _balance_stages(model.layers, load_plan, layout, given, pools, draft_bytes)
-    placements = [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
-    footprints = [load_plan.footprint(each) for each in placements]
+    devices = _devices(settings, layout, memories, on_gpu)
+    partition = given.partition or _balance_stages(model.layers, load_plan, layout, given, devices, draft_bytes)
+    assignments = [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
+    footprints = [load_plan.footprint(each) for each in assignments]
     footprints[0] = footprints[0]._replace(weight_bytes=footprints[0].weight_bytes + draft_bytes)
     # A draft model uses the served model's block numbers, and may read any earlier position.
     length = None if draft_bytes else settings.max_model_len or model.max_length
     groups, footprints = _group_caches(footprints, layout, length)
     usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
     step_tokens = settings.max_num_batched_tokens or usual
-    return MemoryPlan(settings, model.max_length, on_gpu, pools, placements, footprints, groups, step_tokens)
+    return MemoryPlan(settings, model.max_length, on_gpu, devices, assignments, footprints, groups, step_tokens)
 
 
-def _pools(settings: WorkerSettings, layout: Layout, memories: Sequence[Memory], on_gpu: bool) -> list[Pool]:
+def _devices(settings: WorkerSettings, layout: Layout, memories: Sequence[Memory], on_gpu: bool) -> list[DeviceMemory]:
     if on_gpu:
         owners = {layout.name(rank): range(rank, rank + 1) for rank in range(layout.ranks)}
     else:
         owners = {f"machine {machine}": layout.on_machine(machine) for machine in range(layout.machines)}
-    pools = []
+    devices = []
     for owner, ranks in owners.items():
         memory, name = min(memories[rank] for rank in ranks), f" on {owner}" * (len(owners) > 1)
-        pools.append(Pool(ranks, memory, _budget(settings, memory, on_gpu, name), name))
-    return pools
+        devices.append(DeviceMemory(ranks, memory, _budget(settings, memory, on_gpu, name), name))
+    return devices
 
 
 def _balance_stages(
-    layers: int, load_plan: LoadPlan, layout: Layout, given: Placement, pools: Sequence[Pool], draft_bytes: int
+    layers: int,
+    load_plan: LoadPlan,
+    layout: Layout,
+    given: RankAssignment,
+    devices: Sequence[DeviceMemory],
+    draft_bytes: int,
 ) -> list[int]:
     """Each pipeline stage's number of layers, by the memory that it has left for them."""
     even = split_layers(layers, [1] * layout.stages)
     if layout.stages == 1:
         return even
-    budgets = [pool.budget // len(pool.ranks) for pool in pools for _ in pool.ranks]
+    budgets = [device.budget // len(device.ranks) for device in devices for _ in device.ranks]
     ends = [load_plan.footprint(given._replace(partition=even, rank=rank)).end_bytes for rank in range(layout.ranks)]
     ends[0] += draft_bytes
     stages = map(layout.in_stage, range(layout.stages))

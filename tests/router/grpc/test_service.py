@@ -38,7 +38,7 @@ def test_every_service_has_health_and_reflection(processes, tiny):
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 0}, {"seed": 0, "temperature": 2, "top_k": 9}])
-def test_both_doors_give_the_same_answer_and_zero_is_a_value(tiny_server, sampling):
+def test_both_apis_give_the_same_answer_and_zero_is_a_value(tiny_server, sampling):
     sampling = sampling | {"max_tokens": 30, "logprobs": 0}
     replies = list(tiny_server.grpc.Generate(api.GenerateRequest(prompt="Oak", sampling=sampling)))
     (choice,) = tiny_server.complete(prompt="Oak", **{"temperature": None} | sampling)["choices"]

@@ -44,7 +44,7 @@ def test_no_tokenizer_runs_and_every_row_of_the_embedding_is_a_token(server):
     assert server.complete(prompt=[last], logit_bias={last: 100}, max_tokens=1)["choices"][0]["token_ids"] == [last]
 
 
-def test_both_doors_give_the_usual_ids_with_no_text_and_name_tokens_by_id(server, tiny_server):
+def test_both_apis_give_the_usual_ids_with_no_text_and_name_tokens_by_id(server, tiny_server):
     sampling = {"temperature": 0, "max_tokens": 20, "logprobs": 2, "allowed_token_ids": list(range(256))}
     (usual,), (choice,) = (each.complete(prompt=[5, 6], **sampling)["choices"] for each in (tiny_server, server))
     names = [f"token_id:{token}" for token in usual["token_ids"]]

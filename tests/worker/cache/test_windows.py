@@ -67,6 +67,13 @@ def test_a_model_whose_layers_all_have_windows_serves_any_length_from_one_window
     assert long_answers(model)[0] == long_answers(keeping_everything(folder))[0]
 
 
+def test_a_prompt_is_admitted_only_when_its_window_fits_so_none_is_computed_twice(tmp_path):
+    folder = write_checkpoint(tmp_path, "Mistral", sliding_window=700)
+    model = load(folder, num_gpu_blocks_override=70, max_num_batched_tokens=256, enable_prefix_caching=False)
+    run(model, [make_sequence(model, random_tokens(600, seed), 20) for seed in range(4)])
+    assert model.engine.scheduler.preemptions == 0
+
+
 def test_a_pipeline_gives_the_same_bits(hybrid):
     answers, _ = run_group(long_answers, hybrid, {"pipeline_parallel_size": 2}, device="cpu", **TIGHT)
     assert answers == long_answers(load(hybrid))[0]

@@ -155,7 +155,7 @@ def test_two_machines_serve_one_model_and_both_say_so_when_their_link_is_cut(mac
     client = processes.start("complete", "-q", "Oak", "--max-tokens=12", "--temperature=0", program=programs[0])
     assert client.wait() == 0
     assert client.output.rstrip("\n").endswith(tiny_server.complete(prompt="Oak", max_tokens=12)["choices"][0]["text"])
-    assert "2 tensor ranks on 2 machines" in first.output
+    assert "2 tensor-parallel ranks on 2 machines" in first.output
 
     ranks = [*ranks_of(first).values(), *ranks_of(second).values()]
     ip("link", "set", "wire", "down")

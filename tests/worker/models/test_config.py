@@ -11,7 +11,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.checkpoint.generation_config import read_default_sampling, read_eos_ids
 from tokenyard.worker.models.builtin import describe_builtin
-from tokenyard.worker.models.interface import Placement
+from tokenyard.worker.models.interface import RankAssignment
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 VARIANTS = [
@@ -73,7 +73,7 @@ def test_keys_and_defaults_are_those_of_transformers(family, values):
     every_layer = ["sliding_attention" if family in ("Mistral", "Phi3") else "full_attention"] * ours.layers
     kinds = getattr(theirs, "layer_types", every_layer)
     windows = [theirs.sliding_window or 0 if kind == "sliding_attention" else 0 for kind in kinds]
-    assert [spec.window for spec in ours.plan(None, None).footprint(Placement()).caches] == windows
+    assert [spec.window for spec in ours.plan(None, None).footprint(RankAssignment()).caches] == windows
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,8 @@ def test_a_scaling_sets_the_longest_context(scaling, length):
         ({"hidden_act": "gelu"}, "`hidden_act`"),
         ({"rms_norm_eps": float("nan")}, "`rms_norm_eps`"),
         ({"tie_word_embeddings": "false"}, "`tie_word_embeddings`"),
+        ({"rms_norm_eps": 0}, "--model-impl transformers"),
+        ({"is_causal": False}, "`is_causal`"),
         ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"rope_scaling": {"type": "linear"}}, "`rope_scaling.factor`"),

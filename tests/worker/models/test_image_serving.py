@@ -62,7 +62,7 @@ def read(connection):
     return list(zip(choice["token_ids"], logprobs, strict=True)), details.get("cached_tokens", 0)
 
 
-def test_both_doors_give_what_the_engine_gives(folder, plain):
+def test_both_apis_give_what_the_engine_gives(folder, plain):
     tokens, logprobs = zip(*read(send(plain))[0], strict=True)
     request = GenerateRequest(
         messages=[turn(*PARTS)], sampling={"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -72,7 +72,7 @@ def test_both_doors_give_what_the_engine_gives(folder, plain):
     assert logprobs[0] == pytest.approx(expected.logprobs[0].chosen, abs=1e-6)
 
 
-def test_an_image_by_url_gets_the_answer_of_its_bytes_through_both_doors(folder, plain):
+def test_an_image_by_url_gets_the_answer_of_its_bytes_through_both_apis(folder, plain):
     (folder / "picture.png").write_bytes(saved(PARTS[1]))
     expected = read(send(plain, PARTS[:2]))[0]
     with HTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=folder)) as site:

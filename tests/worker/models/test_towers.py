@@ -27,7 +27,7 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.protocol.image_pb2 import Image, Slice
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.models.builtin import describe_builtin
-from tokenyard.worker.models.interface import Placement
+from tokenyard.worker.models.interface import RankAssignment
 
 TWO_IMAGES = turn("Compare ", noise(90, 50), " with ", noise(33, 70, seed=1), ".")
 LIMIT = 3e-4
@@ -152,7 +152,7 @@ def test_features_are_the_same_bits_on_any_number_of_threads(minicpmv, backend):
 def test_only_the_first_rank_holds_the_tower(idefics3):
     model = describe_builtin(Config(json.loads((idefics3 / "config.json").read_text())))
     plan, text = model.plan(None, None), replace(model, architecture=replace(model.architecture, tower=None))
-    ranks = [Placement(2, [1, 1], rank) for rank in range(4)]
+    ranks = [RankAssignment(2, [1, 1], rank) for rank in range(4)]
     more = [plan.footprint(each).weight_bytes > text.plan(None, None).footprint(each).weight_bytes for each in ranks]
     assert more == [True, False, False, False]
 

@@ -42,7 +42,7 @@ def test_eight_tensor_ranks_with_uneven_shares_and_replicated_kv_heads(checkpoin
     folder = checkpoint("wide")
     answers, fingerprint, summary, _ = run_group(alone_and_together, folder, {"tensor_parallel_size": 8}, **SETTINGS)
     check_against_transformers(folder, answers)
-    assert "8 tensor ranks, over gloo, summing in rank order" in summary
+    assert "8 tensor-parallel ranks, over gloo, summing in rank order" in summary
     assert fingerprint != load(folder, **SETTINGS).info.model.fingerprint
 
 
@@ -60,7 +60,7 @@ def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
     folder, layout = checkpoint("qwen2"), {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     answers, summary = run_group(only_alone, folder, layout, backend="reference", **SETTINGS)
     check_against_transformers(folder, answers)
-    assert "2 tensor ranks in each of 2 stages" in summary
+    assert "2 tensor-parallel ranks in each of 2 stages" in summary
 
 
 @pytest.mark.parametrize(

@@ -44,15 +44,15 @@ def check(folder, twin, **layout):
 
 
 @pytest.mark.parametrize(
-    ("family", "config", "whole_experts"),
+    ("family", "config", "expert_parallel"),
     [
         ("Mixtral", {"num_local_experts": 3}, False),
         ("Qwen3Moe", {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}, True),
     ],
 )
-def test_every_format_over_two_tensor_ranks_in_two_stages(tmp_path, family, config, whole_experts):
+def test_every_format_over_two_tensor_ranks_in_two_stages(tmp_path, family, config, expert_parallel):
     plain = write_checkpoint(tmp_path / "plain", family, num_hidden_layers=len(FORMATS) + 1, **SHAPE | config)
-    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": whole_experts}
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": expert_parallel}
     check(*in_every_format(plain, tmp_path), **layout)
 
 

@@ -48,9 +48,9 @@ def fingerprint(server):
 @pytest.mark.parametrize(
     ("layout", "said"),
     [
-        ("-tp 2", "2 tensor ranks, over gloo, with its own all-reduce"),
-        ("-tp 3", "3 tensor ranks, over gloo, summing in rank order"),
-        ("-tp 2 -pp 2", "2 tensor ranks in each of 2 stages of 15,15 layers"),
+        ("-tp 2", "2 tensor-parallel ranks, over gloo, with its own all-reduce"),
+        ("-tp 3", "3 tensor-parallel ranks, over gloo, summing in rank order"),
+        ("-tp 2 -pp 2", "2 tensor-parallel ranks in each of 2 stages of 15,15 layers"),
     ],
 )
 def test_tensor_ranks_match_transformers_and_repeat_in_a_batch(processes, oracle, prompts, layout, said):

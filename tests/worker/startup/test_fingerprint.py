@@ -4,7 +4,7 @@ import pytest
 
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.models.builtin import describe_builtin
-from tokenyard.worker.models.interface import Placement
+from tokenyard.worker.models.interface import RankAssignment
 from tokenyard.worker.startup.fingerprint import digest
 
 TEXT = {
@@ -49,7 +49,7 @@ CONFIGS = {
 FIXED = {"version": 2.6, "vision_feature_select_strategy": "full", "text_config": TEXT}
 
 
-def terms(name, values, length=1024, placement=Placement()):  # noqa: B008
+def terms(name, values, length=1024, placement=RankAssignment()):  # noqa: B008
     values = FIXED | values | {"vision_config": values.get("vision_config", {}) | {"model_type": "pixtral"}}
     return describe_builtin(Config(values | {"architectures": [name]})).plan(None, None).identity(placement, length)
 
@@ -79,7 +79,9 @@ def test_limits_and_unused_tensors_do_not_count():
 
 def test_how_experts_are_split_counts_only_where_they_are_split():
     name = "MixtralForCausalLM"
-    alone, split = ({of(name, CONFIGS[name], 9, Placement(tp, (), 0, ep)) for ep in (False, True)} for tp in (1, 2))
+    alone, split = (
+        {of(name, CONFIGS[name], 9, RankAssignment(tp, (), 0, ep)) for ep in (False, True)} for tp in (1, 2)
+    )
     assert (len(alone), len(split)) == (1, 2)
 
 

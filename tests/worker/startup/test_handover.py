@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SILENT, generate, load
+from tests.worker.models.test_families import CASES
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_pinned, open_source
 from tokenyard.worker.checkpoint import shards
@@ -14,13 +15,18 @@ from tokenyard.worker.startup.build_engine import build_engine
 from tokenyard.worker.startup.description import describe
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
-def test_the_plan_is_made_once_and_gives_the_same_model(tmp_path, monkeypatch, family):
-    expected = load(write_checkpoint(tmp_path, family, shard_size="50KB"))
-    described = describe(source := open_source(str(tmp_path), SILENT), WorkerSettings(device="cpu"))
+@pytest.mark.parametrize(
+    ("case", "dtype"), [(case, "float32") for case in CASES] + [(next(iter(CASES)), "bfloat16")], ids=str
+)
+def test_the_plan_is_made_once_and_gives_the_same_model(tmp_path, monkeypatch, case, dtype):
+    family, config = CASES[case]
+    expected = load(write_checkpoint(tmp_path, family, **{"shard_size": "50KB"} | config), dtype=dtype)
+    described = describe(source := open_source(str(tmp_path), SILENT), WorkerSettings(device="cpu", dtype=dtype))
     assert described.load_plan
     packed = handover.pack(described)
     monkeypatch.delattr(shards, "read_header")
     monkeypatch.delattr(BuiltinModel, "plan")
-    model = build_engine(handover.unpack(packed, open_pinned(source.name, source.pin())), SILENT, Group())
+    unpacked = handover.unpack(packed, open_pinned(source.name, source.pin()))
+    assert unpacked.load_plan.dtype is described.load_plan.dtype
+    model = build_engine(unpacked, SILENT, Group())
     assert model.info == expected.info and generate(model, [1, 2, 3]) == generate(expected, [1, 2, 3])

@@ -69,7 +69,7 @@ class KernelOps(MixedOps):
 
     def logits(self, x: Tensor, matrix: Tensor | Composite, batch: CudaBatch) -> Tensor:
         out, width = batch.logits, matrix.rows if isinstance(matrix, Composite) else len(matrix)
-        if out.shape[1] != width:  # These are one tensor rank's.
+        if out.shape[1] != width:  # These are one tensor-parallel rank's.
             out = out.new_empty((len(out), width))
         if isinstance(matrix, Composite):
             return self.multiply(x.index_select(0, batch.sampled_rows), matrix, None, None, out)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ...backends.ops import Activations
 from ...checkpoint.config import Config
+from ...checkpoint.unsupported import supported_factor
 from ...layers.base import Context, Sublayer
 from ...layers.block import Block
 from ..architecture import Architecture
@@ -14,7 +15,7 @@ class _Scaled(Sublayer):
     def __init__(self, inner: Sublayer, factor: float) -> None:
         self.inner, self._factor = inner, factor
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"residual scale": self._factor}
 
     def forward(self, x: Activations, context: Context) -> Activations:
@@ -26,7 +27,7 @@ def build(config: Config) -> Architecture:
     base = read_decoder(config, {})
     bias, mlp_bias = config.get("attention_bias", bool, False), config.get("mlp_bias", bool, False)
     embedding, scores, residual, logits = (
-        config.positive(key, 1.0)
+        supported_factor(config, key, 1.0)
         for key in ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
     )
 

@@ -36,7 +36,7 @@ class _NormAcrossHeads(Layer):
         tensors = [(f"{module}.q_norm.weight", heads.query_dim), (f"{module}.k_norm.weight", heads.kv_dim)]
         self.weight, self._heads, self._eps = LearnedVector(tensors), heads, eps
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"norm epsilon": self._eps}
 
     def prepare(self, context: Context) -> WideNorm:

@@ -47,8 +47,8 @@ class _Tower(VisionTower):
         self.blocks = [_block(f"vision_tower.transformer.layers.{layer}", sizes) for layer in range(sizes.layers)]
         self.projector = projector
 
-    def terms(self, max_model_len: int) -> Mapping[str, object]:
-        return {**super().terms(max_model_len), "rotary": self._theta}
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {**super().fingerprint_terms(max_model_len), "rotary": self._theta}
 
     def forward(self, x: Activations, context: Context) -> Activations:
         batch = context.batch

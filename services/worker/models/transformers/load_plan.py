@@ -13,7 +13,7 @@ from ...cache.spec import CacheSpec
 from ...checkpoint.headers import DTYPE_OF_CODE, StoredTensor
 from ...checkpoint.leftovers import training_heads_notice
 from ...checkpoint.ties import CanTie, untied_notice
-from ..interface import Footprint, Placement
+from ..interface import Footprint, RankAssignment
 from .design import Design
 from .dry_run import Findings
 from .matching import differing_twins, match_tensors, needed_tensors, untie
@@ -51,21 +51,21 @@ class TransformersPlan:
         sizes = (size for each in is_matrix.keys() - tables for size in each.shape[-2:])
         self._widest = max((size for size in sizes if size < findings.vocab_size), default=0)
 
-    def footprint(self, placement: Placement) -> Footprint:
+    def footprint(self, assignment: RankAssignment) -> Footprint:
         layers = self._findings.layers
         caches = [CacheSpec(each.kv_heads, each.head_size, each.window) for each in layers]
         query_width = max(each.heads * each.head_size for each in layers)
         return Footprint(range(len(layers)), caches, query_width, self._bytes, 0, _COPIES * self._widest)
 
     def allocate(
-        self, placement: Placement, backend: Backend, communicator: "Communicator | None"
+        self, assignment: RankAssignment, backend: Backend, communicator: "Communicator | None"
     ) -> TransformersWeights:
         backend.role = backend.role._replace(capturable=False)  # The model's code may read a tensor on the host.
         ops = ops_for(backend)
         untie(model := self._design.build(ops.dtype), self._untied)
         return TransformersWeights(model, self._findings, self._recipes, self._stored, ops)
 
-    def identity(self, placement: Placement, length: int) -> object:
+    def identity(self, assignment: RankAssignment, length: int) -> object:
         return repr(self._design)
 
     def _stored_dtype(self) -> DType:

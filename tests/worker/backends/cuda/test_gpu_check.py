@@ -12,7 +12,6 @@ from benchmarks.gpu_check import Job, run_jobs
 ROOT = Path(__file__).parents[4]
 # What a GPU host may lack.
 ABSENT = [
-    "msgspec",
     "openai",
     "grpc_health",
     "grpc_reflection",
