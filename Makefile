@@ -13,12 +13,15 @@ INSTALLED := .venv/.installed-$(EXTRA)
 NATIVE := $(shell find services tests benchmarks -name '*.cpp' -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 CPU_KERNELS := $(wildcard services/worker/backends/cpu/kernels/*) services/worker/backends/slot_table.h
 PROTOC := .cache/protoc/bin/python
+# A file's tests share servers, so they stay in one process. Each process has a core, and torch must not take more.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+	--numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 # Python is not built with the sanitizers, so they are loaded first. New memory is filled with NaN.
 SANITIZED = LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=4194304:malloc_context_size=0
 
-.PHONY: run tools test test-cuda gpu-check lint format protos check-protos bench settings clean
+.PHONY: run tools test test-all test-cuda gpu-check lint format protos check-protos bench settings clean
 
 run: $(INSTALLED)
 	@exec $(BIN)/tokenyard serve '$(MODEL)' $(ARGS)
@@ -26,8 +29,11 @@ run: $(INSTALLED)
 # What the tests and the linters need in .venv, so that they can then run side by side.
 tools: $(INSTALLED) .venv/.group-test .venv/.group-lint .cache/oracles/.ready .cache/clients/.ready
 
-test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/clients/.ready
-	$(BIN)/python -m pytest $(ARGS)
+test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/clients/.ready
+	$(PYTEST) $(ARGS)
 
 test-cuda: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/cuda12/.ready .cache/cuda13/.ready
 	$(SANITIZED) $(BIN)/python -m pytest --capture=sys tests/worker/backends/cuda $(ARGS)

@@ -47,6 +47,7 @@ def test_chat_sends_the_whole_conversation(processes, smol_server, url, tmp_path
         assert output(processes, "chat", url, *flags, stdin=typed) == expected
 
 
+@pytest.mark.slow
 def test_bench_counts_what_was_served(processes, url):
     flags = ["--num-prompts=5", "--max-concurrency=2", "--random-input-len=7", "--random-output-len=6"]
     figures = json.loads(output(processes, "bench", url, *flags, "--vocab-size=49152", "--json"))

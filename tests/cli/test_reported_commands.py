@@ -14,6 +14,8 @@ from tests.support.quantized import quantize
 from tests.support.servers import Front
 from tokenyard.worker.engine.step import Logprobs
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(40, 80))
 TOOL = {
     "name": "paint",

@@ -16,6 +16,7 @@ from tests.support.programs import need
 from tests.support.servers import has_ended, only_diagnosis, wait_for
 
 
+@pytest.mark.slow
 def test_the_request_that_it_prints_works_when_pasted(smol_server):
     need("curl")
     command = re.search(r"(?s)  (curl .*?)\n  [^\n]*tokenyard chat", smol_server.process.output)[1]
@@ -24,6 +25,7 @@ def test_the_request_that_it_prints_works_when_pasted(smol_server):
     assert "loading weights: 100%" in smol_server.process.output and "--host 0.0.0.0" in smol_server.process.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activated", [True, False])
 def test_the_command_that_it_prints_works_when_pasted(processes, tiny, tmp_path, activated):
     env = {"PATH": sysconfig.get_path("scripts") if activated else str(tmp_path)}
@@ -45,6 +47,7 @@ def test_no_service_maps_torch(smol_server):
     assert not [name for name, child in children.items() if any("libtorch" in m.path for m in child.memory_maps())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_behind(processes, tiny, number):
     process = processes.serve(tiny).process
@@ -96,6 +99,7 @@ def test_the_usual_grpc_port_gives_way_when_it_is_taken(processes, tiny):
         assert processes.start("serve", tiny, "--port=0").expect(r"gRPC  \S+:(\d+)\n")[1] != "50051"
 
 
+@pytest.mark.slow
 def test_a_service_that_dies_or_hangs_is_named_and_started_again_and_no_answer_is_lost(processes, long_model):
     front = processes.serve(long_model, "--hang-timeout=5", "--cpu-threads=1")
     request = {"prompt": "Oak", "seed": 1, "ignore_eos": True, "max_tokens": 200}
@@ -110,6 +114,7 @@ def test_a_service_that_dies_or_hangs_is_named_and_started_again_and_no_answer_i
     process.expect(r"(?s)the worker ended unexpectedly.*signal 9.*again in 0.5 s.*the worker hangs.*again in 1 s")
 
 
+@pytest.mark.slow
 def test_sigterm_waits_for_answers_and_ctrl_c_then_does_not(processes, long_model):
     front = processes.serve(long_model, "--cpu-threads=1", "--shutdown-timeout=600")
     children, stream = front.process.children().values(), front.stream(prompt="a", max_tokens=10**6, ignore_eos=True)

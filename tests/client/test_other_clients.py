@@ -1,4 +1,4 @@
-"""Other people's clients, each in a process of the environment that `make test` sets up for them."""
+"""Other people's clients, each in a process of the environment that `make test-all` sets up for them."""
 
 import json
 import os
@@ -10,6 +10,8 @@ import pytest
 from tests.support.checkpoints import TOKENS, write_checkpoint
 from tests.support.programs import clients
 from tests.support.scripted import CALLS, KEY
+
+pytestmark = pytest.mark.slow
 
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",

@@ -10,6 +10,8 @@ from tests.deploy.dockerfile import ROOT
 from tests.deploy.manifests import OVERLAYS, as_started, container_of, of_kind, overlay, pods_of, render
 from tests.support.servers import Processes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -31,6 +31,7 @@ def arguments(fault, folder):
     return [str(folder), *PORTS, *fault.flags.split(), *["--skip-tokenizer-init"] * (not fault.in_tokenizer)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_serve_says_why_not(processes, folder, fault):
     process = screen.start(processes, "serve", *arguments(fault, folder), env=fault.env, cwd=folder)

@@ -8,6 +8,8 @@ import pytest
 
 from tests.faults import rig, screen
 
+pytestmark = pytest.mark.slow
+
 STARTING, PROBING, LOADING, SERVING = "starting", "probing the links", "loading the weights", "serving"
 SEGFAULT, KILLED = r"signal 11 \(Segmentation fault\)", r"signal 9 \(Killed\), and not from the kernel's OOM killer"
 RANKS = ["worker", "-tp=2", "--rank-timeout-seconds=4"]

@@ -84,6 +84,7 @@ def env(endpoint, tmp_path):
     return {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "", **cache}
 
 
+@pytest.mark.slow
 def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
     first = processes.serve("acme/tiny", env=env)
     assert "downloading model-00001-of-00002.safetensors: 100%" in first.process.output
@@ -92,6 +93,7 @@ def test_a_model_is_downloaded_once_and_then_serves_offline(processes, env):
     assert offline.complete(prompt="Oak")["choices"] == first.complete(prompt="Oak")["choices"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status", "said"),
     [
@@ -107,6 +109,7 @@ def test_checks_download_no_weights(processes, env, tmp_path, command, status, s
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1 << 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "filename"),
     [
@@ -120,6 +123,7 @@ def test_a_file_that_the_hub_fails_to_give_is_not_taken_as_absent(processes, env
     assert f"cannot download {filename}" in said and "status 503" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filled_by", ["serve", "snapshot_download"])
 def test_a_cached_model_starts_when_the_hub_is_out_of_reach(processes, env, filled_by):
     if filled_by == "serve":
@@ -142,6 +146,7 @@ def test_a_terminal_gets_progress_bars(processes, env):
     assert all(text.encode() in seen for text in ("downloading model-", "loading weights", "━"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "said"),
     [
@@ -155,6 +160,7 @@ def test_the_hubs_refusals_are_diagnosed(processes, env, name, said):
     assert said in processes.diagnosis("serve", name, "--port=0", env=env)
 
 
+@pytest.mark.slow
 def test_a_gated_models_revision_goes_to_the_download_dir_and_serves_from_there_offline(processes, env, tmp_path):
     flags = ["--revision=v1", f"--download-dir={tmp_path / 'elsewhere'}"]
     server = processes.serve("acme/gated", *flags, env=env | {"HF_TOKEN": "hf_granted"})

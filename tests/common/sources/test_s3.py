@@ -52,6 +52,7 @@ def diagnosis(model, **settings):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_two_ranks_stream_smollm2_directly_and_through_a_proxy_that_cuts(store, smol, processes, tmp_path):
     model, size = store.upload(smol, "llama-3.1-8B"), (smol / "model.safetensors").stat().st_size
     flags = ["--load-format", "runai_streamer", "--tensor-parallel-size", "2"]
@@ -84,6 +85,7 @@ def test_gguf_is_named_as_an_object_and_under_a_prefix(store, tmp_path):
     assert all("is in GGUF format" in diagnosis(model) for model in (prefix, f"{prefix}/tiny.gguf"))
 
 
+@pytest.mark.slow
 def test_a_reported_command_line_serves_a_bare_bucket_on_four_ranks(store, tiny, tiny_server, processes):
     store.client.create_bucket(Bucket="bare")
     flags = ["--load-format", "runai_streamer", "--tensor-parallel-size", "4", "--max-num-seqs", "8"]
