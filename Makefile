@@ -29,7 +29,7 @@ run: $(INSTALLED)
 # What the tests and the linters need in .venv, so that they can then run side by side.
 tools: $(INSTALLED) .venv/.group-test .venv/.group-lint .cache/oracles/.ready .cache/clients/.ready
 
-test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready
+test: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/clients/.ready
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: $(INSTALLED) .venv/.group-test .cache/oracles/.ready .cache/clients/.ready

@@ -17,6 +17,8 @@ import pytest
 from tests.support.programs import need
 from tokenyard.worker.backends.cuda import programs
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -1,4 +1,4 @@
-"""Other people's clients, each in a process of the environment that `make test-all` sets up for them."""
+"""Other people's clients, each in a process of the environment that `make test` sets up for them."""
 
 import json
 import os

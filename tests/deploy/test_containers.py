@@ -21,7 +21,7 @@ from tests.deploy.traffic import LongAnswer, short_answers, tokens_of
 from tests.support.checkpoints import write_checkpoint
 from tests.support.servers import SMOL, Processes, free_port, wait_for
 
-pytestmark = pytest.mark.timeout(1800)  # The first test builds the images.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # The first test builds the images.
 
 TARGETS = ("router", "tokenizer", "worker")
 SHORT = 24

@@ -127,6 +127,7 @@ def test_grpcurl_gets_an_answer_with_the_authority_and_the_key(locked, pki):
     assert "finish_reason" in subprocess.run([*command, *call], capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["https", "grpcs"])
 def test_our_own_commands_speak_tls_and_check_the_certificate(locked, pki, processes, scheme):
     address = locked.front.grpc_address if scheme == "grpcs" else f"127.0.0.1:{locked.front.http_port}"
@@ -165,6 +166,7 @@ def test_cors_is_off_unless_the_origin_is_allowed(locked, tiny_server):
         assert "Access-Control-Allow-Origin" not in response.headers
 
 
+@pytest.mark.slow
 def test_mutual_tls_checks_both_sides_and_leaves_a_port_for_probes(processes, tiny, pki):
     probes = free_port()
     good = processes.service("worker", tiny, *mutual(pki), f"--health-port={probes}")

@@ -27,6 +27,7 @@ def returned_id(front, path, body=None, **headers):
         return response.headers["X-Request-Id"], response.read().decode()
 
 
+@pytest.mark.slow
 def test_max_logprobs_raises_the_limit_and_the_values_are_transformers(server, tiny):
     request = {"prompt": [1, 2, 3], "max_tokens": 1, "return_tokens_as_token_ids": True}
     choice = server.complete(**request, logprobs=200, prompt_logprobs=150)["choices"][0]

@@ -14,6 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.servers import PATIENCE, Processes, free_port, read_response, wait_for
 from tokenyard.protocol import inference_pb2
 
+pytestmark = pytest.mark.slow
+
 _HASTY = (
     "from tokenyard.common.net import rpc; rpc.MAX_SILENCE_SECONDS = 2; from tokenyard.cli.main import main; main()"
 )

@@ -19,6 +19,7 @@ def worker(tiny):
         yield processes.service("worker", tiny, "--cpu-threads=1").address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tls", [False, True])
 def test_a_large_answer_reaches_a_slow_reader_whole(processes, worker, tmp_path, tls):
     authority, context = trustme.CA(), ssl.create_default_context()

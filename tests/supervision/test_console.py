@@ -68,6 +68,7 @@ def check_serves(process, http_port):
         front.complete(**ASK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["reader gone", "disk full", "nobody reads"])
 def test_serve_serves_on_and_obeys_sigterm(processes, tiny, unwritable, why):
     port, fd = free_port(), unwritable(why)

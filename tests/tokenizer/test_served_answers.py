@@ -86,6 +86,7 @@ def check(calls):
         jsonschema.validate(json.loads(arguments), SCHEMAS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parser", FAMILIES)
 def test_forced_calls_fit_their_schemas(serve, parser):
     front, request, ends = serve(parser), {"tools": TOOLS, "tool_choice": "required"}, (EOS, ID["</minimax:tool_call>"])

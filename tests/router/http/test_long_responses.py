@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from tests.support.servers import Processes
 from tokenyard.router.http.writing.lazy_json import fragments
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS = "/v1/completions"
 PROMPT = [token % 250 for token in range(900)]
 JSON = st.recursive(

@@ -10,6 +10,8 @@ from tests.support.programs import need
 from tests.support.scripted import KEY, MARKUP, THOUGHT
 from tests.support.servers import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = [
     "--disable-gpu",
     "--disable-quic",

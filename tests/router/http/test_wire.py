@@ -85,6 +85,7 @@ def test_what_is_outside_strings_does_not_depend_on_where_a_body_is_cut(texts, s
     assert (counts[-1], b"".join(chunks).decode()) == (2 * len(texts), f"[{', ' * (len(texts) - 1)}]")
 
 
+@pytest.mark.slow
 def test_a_bad_chunk_after_a_good_one_gets_a_400(server):
     with socket.create_connection(("127.0.0.1", server.http_port), PATIENCE) as connection:
         connection.sendall(POST + b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n")

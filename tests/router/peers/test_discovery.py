@@ -11,6 +11,8 @@ from tests.support import rigged
 from tests.support.programs import absent, need
 from tests.support.servers import free_port, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosts(tmp_path):

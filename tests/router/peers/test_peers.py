@@ -7,6 +7,8 @@ import pytest
 from tests.support.checkpoints import edit_json
 from tests.support.servers import Processes, free_port
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def first(tiny):

@@ -12,6 +12,8 @@ from tokenyard.protocol import tokenizer_pb2, tokenizer_pb2_grpc
 from tokenyard.protocol.inference_pb2 import GenerateRequest
 from tokenyard.router.requests.size import size_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def services(smol):

@@ -35,6 +35,7 @@ def open_stream(front, body):
     return connection if connection.response.status == 200 else None
 
 
+@pytest.mark.slow
 def test_a_client_that_leaves_mid_stream_frees_its_place(narrow):
     connection = open_stream(narrow, ENDLESS)
     assert connection.response.readline().startswith(b"data: ")
@@ -148,6 +149,7 @@ def test_a_deadline_ends_a_request_wherever_it_is(narrow):
     assert narrow.call("/v1/completions", SHORT | {"timeout": 0})[0] == 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_a_reader_that_stops_gives_up_its_place_and_later_gets_the_same_answer(narrow, protocol):
     await_idle(narrow)
@@ -176,6 +178,7 @@ def test_a_stop_string_ends_the_workers_work(narrow):
     assert narrow.complete(**SHORT)["usage"]["completion_tokens"] == 2
 
 
+@pytest.mark.slow
 def test_a_crowd_on_two_small_workers_gets_the_plain_answers(processes, tiny):
     flags = ("--max-num-seqs=4", "--num-gpu-blocks-override=8", "--cpu-threads=1")
     workers = [processes.service("worker", tiny, *flags) for _ in range(2)]
@@ -192,6 +195,7 @@ def test_a_crowd_on_two_small_workers_gets_the_plain_answers(processes, tiny):
         assert list(pool.map(ask, range(120))) == [ask(seed) for seed in range(120)]
 
 
+@pytest.mark.slow
 def test_sampling_defaults_come_from_the_generation_config(processes, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "generation_config.json", top_k=1)

@@ -89,6 +89,7 @@ def test_an_answer_outlives_a_killed_a_drained_and_a_frozen_worker(worker, route
     front.process.expect(f"(?s){victim.address}: it has made no progress for 2 s.*{victim.address} works now")
 
 
+@pytest.mark.slow
 def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes, worker, long_model, plain, brake):
     tokenizers, own = [processes.service("tokenizer", long_model) for _ in range(2)], worker()
     flags = [f"--tokenizer-address={tokenizers[1].address}", "--hang-timeout=2"]
@@ -114,6 +115,7 @@ def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes,
     assert stream.whole() == plain and read_response(unencoded)[0] == 200
 
 
+@pytest.mark.slow
 def test_a_tool_call_a_structured_output_and_n_choices_outlive_a_killed_worker(worker, router, brake):
     victim = worker()
     front, schema = router(victim), closed(text={"type": "string", "pattern": "^[a-z]{150}$"}, n={"enum": [1, 2]})
@@ -159,6 +161,7 @@ def test_a_tool_call_a_structured_output_and_n_choices_outlive_a_killed_worker(w
     assert front.metric("tokenyard_requests_moved_total", cause="crash") == 5
 
 
+@pytest.mark.slow
 def test_services_start_in_any_order_and_requests_wait_for_a_worker(processes, worker, tiny_tokenizer, plain, brake):
     brake.touch()
     port = free_port()
@@ -178,6 +181,7 @@ def test_services_start_in_any_order_and_requests_wait_for_a_worker(processes, w
     assert front.metric("tokenyard_requests_moved_total", cause="crash") == 1
 
 
+@pytest.mark.slow
 def test_only_the_same_fingerprint_continues_an_answer_and_the_wait_has_a_limit(worker, router):
     workers = [worker(), worker("--dtype=float32")]
     front = router(*workers, flags=["--failover-timeout=2"])
@@ -193,6 +197,7 @@ def test_only_the_same_fingerprint_continues_an_answer_and_the_wait_has_a_limit(
     assert front.call("/v1/completions", REQUEST)[0] == front.call("/v1/models")[0] == 503
 
 
+@pytest.mark.slow
 def test_drains_do_not_count_and_a_worker_with_no_successor_finishes_what_it_can(worker, router, plain, brake):
     brake.touch()
     workers = [worker() for _ in range(5)]
@@ -212,6 +217,7 @@ def test_drains_do_not_count_and_a_worker_with_no_successor_finishes_what_it_can
     assert "Cannot use the worker" not in front.process.output.partition("is leaving")[2]
 
 
+@pytest.mark.slow
 def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, router, plain, brake):
     brake.touch()
     victim = worker()
@@ -227,6 +233,7 @@ def test_a_request_that_crashes_workers_fails_alone_the_third_time(worker, route
     assert [stream.whole() for stream in bystanders] == [plain, plain] and victim.popen.poll() is None
 
 
+@pytest.mark.slow
 def test_an_innocent_answer_survives_any_number_of_crashes(worker, router, plain):
     victim = worker()
     front = router(victim)
@@ -240,6 +247,7 @@ def test_an_innocent_answer_survives_any_number_of_crashes(worker, router, plain
     assert not stream.error
 
 
+@pytest.mark.slow
 def test_a_prompt_that_hangs_tokenizers_ends_them_and_fails_the_third_time(processes, worker, long_model):
     start = functools.partial(processes.service, "tokenizer", long_model, program=rigged.PROGRAM)
     with ThreadPoolExecutor() as pool:
@@ -256,6 +264,7 @@ def test_a_prompt_that_hangs_tokenizers_ends_them_and_fails_the_third_time(proce
     assert all("in rigged_encode" in only_diagnosis(each) for each in tokenizers)
 
 
+@pytest.mark.slow
 def test_an_answer_that_crashes_tokenizers_fails_the_third_time(processes, worker, long_model):
     program = (sys.executable, "-c", FRAGILE_TOKENIZER)
     with ThreadPoolExecutor() as pool:
@@ -270,6 +279,7 @@ def test_an_answer_that_crashes_tokenizers_fails_the_third_time(processes, worke
     assert front.complete(prompt=[1], allowed_token_ids=[65], max_tokens=2)["choices"][0]["text"] == "bb"
 
 
+@pytest.mark.slow
 def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
     own = worker("--hang-timeout=1.5")
     front = router(own, flags=["--hang-timeout=2"])
@@ -290,6 +300,7 @@ def test_a_busy_worker_is_healthy_and_a_hung_one_is_not(worker, router):
     hung.close()
 
 
+@pytest.mark.slow
 def test_a_router_turns_unready_finishes_its_streams_and_tells_those_that_take_too_long(worker, router, plain, brake):
     brake.touch()
     own = worker()

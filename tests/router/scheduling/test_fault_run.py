@@ -1,5 +1,9 @@
+import pytest
+
 from benchmarks import fleet_faults
 from tests.support.checkpoints import write_checkpoint
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_answer_is_lost_or_changed_by_any_kind_of_fault(tiny, tmp_path):

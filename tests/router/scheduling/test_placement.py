@@ -86,6 +86,7 @@ def cached(front, prompt, **fields):
     return front.complete(prompt=prompt, max_tokens=1, **fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_routers_follow_the_caches_that_others_filled_and_emptied(processes, workers):
     early, filler = start_router(processes, workers), start_router(processes, workers, "--placement=round-robin")
     prompts = [[token] * 161 for token in range(6)]  # A cache holds one.

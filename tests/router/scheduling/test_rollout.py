@@ -8,6 +8,8 @@ from tests.support import rigged
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.servers import free_port, read_response, wait_for
 
+pytestmark = pytest.mark.slow
+
 REQUEST = {"prompt": "Oak", "seed": 5, "max_tokens": 200, "ignore_eos": True, "return_token_ids": True}
 
 

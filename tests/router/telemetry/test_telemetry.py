@@ -177,6 +177,7 @@ def test_the_counters_add_up_to_what_clients_were_told(front):
     assert grown == [120, 64, 15, 3, 3, 3, 12]
 
 
+@pytest.mark.slow
 def test_a_real_prometheus_scrapes_the_queue_the_cache_and_the_latency(front, processes, tmp_path):
     port, job = (
         free_port(),
@@ -203,6 +204,7 @@ def query(port, expression):
         return json.load(reply)["data"]["result"]
 
 
+@pytest.mark.slow
 def test_status_shows_workers_load_and_cache_once_or_live(front, processes):
     with busy(front):
         table = processes.start("status", f"--url={front.url}")

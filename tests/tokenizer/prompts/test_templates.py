@@ -61,6 +61,7 @@ def lost(render, name, history, tools):
         return str(error)
 
 
+@pytest.mark.slow
 def test_every_template_writes_every_text_of_every_history(render, templates):
     cases = [(history, TOOLS) for history in HISTORIES.values()] + [("s u a u", []), ("u call r", ODD_TOOLS)]
     found = {(name, history): lost(render, name, history, tools) for name in templates for history, tools in cases}

@@ -9,6 +9,8 @@ import pytest
 from tests.support.programs import need
 from tokenyard.worker.backends.cpu import native
 
+pytestmark = pytest.mark.slow
+
 KERNELS = Path(native.__file__).parent / "kernels"
 SOURCES = [*sorted(KERNELS.glob("*.cpp")), Path(__file__).with_name("kernel_check.cpp")]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

@@ -65,6 +65,7 @@ def folder(tiny, tmp_path):
     return write_mistral(tiny, tmp_path / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 3}, {"pipeline_parallel_size": 2}], ids=str)
 def test_one_rank_tensor_ranks_and_a_pipeline_match_transformers(interleaved, layout):
     folder, oracle = interleaved

@@ -169,6 +169,7 @@ def test_dummy_weights_are_packed_as_the_config_says(checkpoint):
     assert generate(dummy, PROMPT).finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_smollm2_in_8_bit_gptq_still_answers(processes, smol, tmp_path):
     server = processes.serve(quantize(smol, tmp_path, "gptq", bits=8, group_size=128)[0], "--max-model-len=256")
     question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}

@@ -233,6 +233,7 @@ def test_a_stored_head_that_cannot_be_the_models_is_left_out_with_a_notice(origi
     assert fingerprint(folder) == fingerprint(original("tied"))
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_a_differing_head_and_read_their_rows_of_pickled_views(tmp_path):
     source = write_checkpoint(tmp_path / "source", "Mixtral", num_local_experts=3, tie_word_embeddings=True)
     tensors = in_memory(source).state_dict()

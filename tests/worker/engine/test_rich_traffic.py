@@ -143,6 +143,7 @@ def run_random_traffic(seed, monkeypatch, speculate=None):
     return scheduler.preemptions, sum(reply.cached_tokens for reply in router.replies), len(cancelled), refusals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_seed", range(0, 100, 50))
 def test_any_traffic_gets_the_plain_replies_and_leaks_nothing(first_seed, monkeypatch):
     totals = [run_random_traffic(seed, monkeypatch) for seed in range(first_seed, first_seed + 50)]

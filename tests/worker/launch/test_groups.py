@@ -15,6 +15,8 @@ from tests.support.checkpoints import edit_json
 from tests.support.programs import absent, need
 from tests.support.servers import free_port, has_ended, only_diagnosis
 
+pytestmark = pytest.mark.slow
+
 REQUEST = {"prompt": [1, 2, 3], "max_tokens": 5, "ignore_eos": True}
 
 

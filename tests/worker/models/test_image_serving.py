@@ -101,6 +101,7 @@ def test_chunks_and_the_prefix_cache_change_nothing_and_mix_no_images(processes,
         assert other == read(send(plain, parts))[0] != expected and cached == before_it
 
 
+@pytest.mark.slow
 def test_tensor_and_pipeline_ranks_agree_with_one(processes, folder, tokenizer, plain):
     worker = processes.service(
         "worker", folder, "-tp", "2", "-pp", "2", "--max-num-batched-tokens=20", "--max-num-seqs=4"
@@ -152,6 +153,7 @@ def test_a_bad_image_is_refused_by_name(plain, files, words):
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT and words in raised.value.details()
 
 
+@pytest.mark.slow
 def test_a_hung_tower_ends_its_worker_though_the_step_loop_is_idle(processes, folder, tokenizer):
     worker = processes.service("worker", folder, "--hang-timeout=1", program=rigged.PROGRAM, env={"HUNG_TOWER": "1"})
     waiting = route(processes, tokenizer, worker).send("/v1/chat/completions", {"messages": [openai_turn(*PARTS)]})

@@ -4,6 +4,8 @@ import transformers
 from tests.support.checkpoints import load_oracle, worst_error
 from tests.support.engines import BACKENDS, load, make_sequence, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def oracle(smol):

@@ -10,6 +10,8 @@ from tests.support.pictures import openai_turn, shape
 from tests.support.published import published
 from tests.support.servers import Processes
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What colour and what shape is this?"
 
 

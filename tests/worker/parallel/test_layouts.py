@@ -38,6 +38,7 @@ def check_against_transformers(folder, answers):
     )
 
 
+@pytest.mark.slow
 def test_eight_tensor_ranks_with_uneven_shares_and_replicated_kv_heads(checkpoint):
     folder = checkpoint("wide")
     answers, fingerprint, summary, _ = run_group(alone_and_together, folder, {"tensor_parallel_size": 8}, **SETTINGS)
@@ -46,6 +47,7 @@ def test_eight_tensor_ranks_with_uneven_shares_and_replicated_kv_heads(checkpoin
     assert fingerprint != load(folder, **SETTINGS).info.model.fingerprint
 
 
+@pytest.mark.slow
 def test_seven_stages_with_tied_embeddings_give_the_bits_and_the_fingerprint_of_one_rank(checkpoint):
     folder, layout = checkpoint("deep"), {"pipeline_parallel_size": 7, "pp_layer_partition": "1,1,3,1,1,1,1"}
     answers, fingerprint, summary, preemptions = run_group(
@@ -63,6 +65,7 @@ def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
     assert "2 tensor-parallel ranks in each of 2 stages" in summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout"),
     [("granite", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}), ("phi3", {"tensor_parallel_size": 3})],

@@ -8,6 +8,8 @@ from tests.support.quantized import quantize
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together
 
+pytestmark = pytest.mark.slow
+
 # Two ranks split its heads and its experts in the middle of a group.
 SHAPE = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 6, "head_dim": 32}
 ROTARY = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}}

@@ -10,6 +10,8 @@ from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.protocol.inference_pb2 import GenerateRequest, GetModelInfoRequest, GetStatusRequest
 from tokenyard.worker.engine.step import Logprobs
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ["--max-model-len=2048", "--no-enable-prefix-caching", "--skip-tokenizer-init"]
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.9, "seed": 1, "top_p": 0.9}, {"temperature": 0}]
 

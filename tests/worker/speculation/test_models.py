@@ -75,6 +75,7 @@ def test_a_draft_model_may_run_on_transformers_code(tiny, plain, tmp_path):
     assert run(model, [looping(model)]) == plain[-1:] and model.engine.speculator.drafts
 
 
+@pytest.mark.slow
 def test_rank_0_drafts_for_tensor_ranks_in_a_pipeline(tiny, cousin):
     layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     plain, (answers, (_, drafted, right)) = run_group(both_ways, tiny, layout, device="cpu", spec_model=str(cousin))

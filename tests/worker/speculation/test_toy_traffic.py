@@ -33,6 +33,7 @@ DRAFTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_any_traffic_gets_the_plain_replies_and_leaks_nothing(name, monkeypatch):
     speculators = []

@@ -10,6 +10,8 @@ from tokenyard.common.errors import Diagnosis
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.tokenizer.loading import load_tokenizer
 
+pytestmark = pytest.mark.slow
+
 OWN_TOKENIZER = {"AutoTokenizer": [None, "tokenization_heron.HeronTokenizer"]}
 
 
