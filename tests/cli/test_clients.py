@@ -34,6 +34,7 @@ def test_a_quick_prompt_is_sent_even_if_it_is_only_white_space(smol_server, caps
     assert capsys.readouterr().out.endswith("\n")
 
 
+@pytest.mark.slow
 def test_chat_sends_the_whole_conversation(processes, smol_server, url, tmp_path):
     messages, expected = [{"role": "system", "content": "Be brief."}], ""
     for line in ("My name is Oak.", "What is my name?"):
@@ -64,6 +65,7 @@ def test_the_tokens_of_one_chunk_share_the_wait_for_it():
     assert token_gaps([(1.0, 1), (2.0, 1), (8.0, 3)]) == [1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_refusal_is_diagnosed(processes, url):
     assert "temperature: it must be at least 0" in processes.diagnosis("complete", url, "-q", "a", "--temperature=-1")
     assert "maximum context length" in processes.diagnosis("bench", url, "--random-input-len=3000", "--num-prompts=1")

@@ -59,6 +59,7 @@ def test_a_signal_leaves_no_process_behind(processes, tiny, number):
     assert process.output == output
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_starting_leaves_no_process_behind(processes, smol):
     process = processes.start("serve", smol, "--port=0", "--grpc-port=0")
     process.expect("loading weights")
@@ -77,6 +78,7 @@ def test_a_folder_that_is_not_a_model_gets_the_workers_diagnosis(processes, tmp_
     assert "there is no config.json" in processes.diagnosis("serve", tmp_path, "--port=0")
 
 
+@pytest.mark.slow
 def test_a_missing_tokenizer_is_diagnosed_and_the_fix_works(processes, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     assert "--tokenizer" in processes.diagnosis("serve", folder, "--port=0")

@@ -201,6 +201,7 @@ def test_a_refusal_has_its_code_and_the_servers_words(connect, client, scripted_
     assert error.code == StatusCode.UNAVAILABLE and str(port) in error.message
 
 
+@pytest.mark.slow
 def test_tls_trusts_only_the_authority_that_it_is_given(connect, processes, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 import tokenyard
@@ -22,6 +23,7 @@ def test_the_examples_with_text_run(scripted_server, monkeypatch, capsys):
     assert re.search(r"\n(yes|no)\nINVALID_ARGUMENT \S*temperature: ", printed) and names["result"].startswith("Rain")
 
 
+@pytest.mark.slow
 def test_the_example_with_an_image_runs_and_the_model_sees_it(processes, tmp_path, monkeypatch):
     (example,) = (each for each in EXAMPLES if "photo.png" in each)
     write_idefics3(tmp_path / "model")

@@ -63,6 +63,7 @@ def test_s3_without_its_package_or_its_server_is_named(processes, folder, hidden
     assert SECRET not in screen.check_failure(process, cause)
 
 
+@pytest.mark.slow
 def test_many_problems_fit_one_screen_and_check_explains_them_all(processes, folder):
     for name in ("a missing shard", "a broken template"):
         FAULTS[name].damage(folder)

@@ -187,6 +187,7 @@ def test_mutual_tls_checks_both_sides_and_leaves_a_port_for_probes(processes, ti
         next(channel.stream_stream("/tokenyard.v1.Worker/Stream")(iter([b""])))
 
 
+@pytest.mark.slow
 def test_a_router_without_the_workers_key_says_so(processes, tiny):
     worker = processes.service("worker", tiny, env={"VLLM_API_KEY": KEY + "\n"})
     processes.router(None, worker.address).process.expect("it has an --api-key")

@@ -68,6 +68,7 @@ def test_first_come_first_served_ignores_priorities(server):
     server.process.expect(r"(?s)cmpl-early: length.*cmpl-urgent: length")
 
 
+@pytest.mark.slow
 def test_a_lower_max_logprobs_and_max_new_tokens_are_caps(processes, tiny):
     front = processes.serve(tiny, "--max-logprobs=0", '--override-generation-config={"max_new_tokens": 5}')
     for asked, expected in [({}, 5), ({"max_tokens": 3}, 3), ({"max_tokens": 10**6, "min_tokens": 9}, 5)]:

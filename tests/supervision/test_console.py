@@ -79,6 +79,7 @@ def test_serve_serves_on_and_obeys_sigterm(processes, tiny, unwritable, why):
     assert server.wait() == 0
 
 
+@pytest.mark.slow
 def test_services_that_run_alone_do_too(processes, tiny, unwritable):
     ports = {name: free_port() for name in ("router", "worker", "tokenizer")}
     peers = [f"--{name}-address=127.0.0.1:{ports[name]}" for name in ("worker", "tokenizer")]
@@ -111,6 +112,7 @@ def test_compiled_code_does_not_wait_for_the_pipe_either(processes, unwritable, 
             pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["serve", "worker"])
 def test_a_diagnosis_is_printed_although_standard_output_is_stuck(processes, unwritable, command):
     process = processes.start(command, "./absent", "--port=0", "--swap-space=1", stdout=unwritable("nobody reads"))

@@ -162,6 +162,7 @@ def random_schema(chance, depth=0):
     )
 
 
+@pytest.mark.slow
 def test_200_answers_under_varied_schemas_all_validate(serve):
     front, chance = serve("hermes"), random.Random(0)
     point = {"$defs": {"Point": closed(x={"type": "integer", "minimum": 0, "maximum": 9}, up={"type": "boolean"})}}

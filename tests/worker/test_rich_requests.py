@@ -94,11 +94,13 @@ def test_resumed_from_any_of_the_tokens_so_far(loader, plain):
             assert (rest.ending, rest.prompt_logprobs) == (whole.ending, [])
 
 
+@pytest.mark.slow
 def test_on_two_stages(folder, plain):
     replies, preemptions = run_group(twice_together, folder, {"pipeline_parallel_size": 2}, **SETTINGS | TIGHT)
     assert replies == plain and preemptions
 
 
+@pytest.mark.slow
 def test_on_two_tensor_ranks(folder):
     replies, _ = run_group(twice_together, folder, {"tensor_parallel_size": 2}, **SETTINGS | TIGHT)
     check_against_transformers(folder, replies, 0.001)

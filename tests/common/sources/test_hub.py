@@ -173,6 +173,7 @@ def test_a_gated_models_revision_goes_to_the_download_dir_and_serves_from_there_
     assert "not in the hub's cache, and HF_HUB_OFFLINE is set" in said
 
 
+@pytest.mark.slow
 def test_a_model_that_has_only_mistrals_files_is_downloaded_and_starts_without_the_hub(processes, env):
     for endpoint in (env["HF_ENDPOINT"], f"http://127.0.0.1:{free_port()}"):
         options = {"env": env | {"HF_ENDPOINT": endpoint}}
@@ -180,6 +181,7 @@ def test_a_model_that_has_only_mistrals_files_is_downloaded_and_starts_without_t
         assert worker.expect("is ready") and tokenizer.expect("32,000 tokens")
 
 
+@pytest.mark.slow
 def test_a_token_without_access_and_a_wrong_revision_are_diagnosed(processes, env, tiny):
     said = processes.diagnosis("worker", "acme/gated", env=env | {"HF_TOKEN": "hf_stranger"})
     assert "the token has no access" in said and "hf_stranger" not in said

@@ -115,6 +115,7 @@ def test_mistrals_format_and_tokenizer_load_from_s3(store, tiny, tmp_path):
     assert load_tokenizer(model, SILENT).size == 32000
 
 
+@pytest.mark.slow
 def test_a_model_is_found_past_the_first_page_of_a_listing(store, tiny, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda number: store.put(f"crowded/a-{number}", b""), range(1000)))
@@ -124,6 +125,7 @@ def test_a_model_is_found_past_the_first_page_of_a_listing(store, tiny, monkeypa
     assert any("continuation-token" in path for path in proxy.requests)
 
 
+@pytest.mark.slow
 def test_throttling_is_waited_out_and_concurrency_is_kept(store, tiny, monkeypatch):
     options = LoaderOptions(concurrency=3, memory_limit=100_000)
     with Proxy(store, lambda number, _: "throttle" if number % 4 == 1 else None) as proxy:

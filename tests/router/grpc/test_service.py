@@ -23,6 +23,7 @@ def test_grpcurl_streams_an_answer_by_reflection(smol_server):
     assert len(replies) > 1 and replies[-1]["usage"]["completion_tokens"] == 8
 
 
+@pytest.mark.slow
 def test_every_service_has_health_and_reflection(processes, tiny):
     tokenizer, worker = processes.service("tokenizer", tiny), processes.service("worker", tiny)
     router = processes.router(tokenizer.address, worker.address)

@@ -94,6 +94,7 @@ def test_a_bad_chunk_after_a_good_one_gets_a_400(server):
         assert b" 400 " in connection.recv(100)
 
 
+@pytest.mark.slow
 def test_a_router_takes_more_connections_than_the_soft_limit_that_it_started_with(processes, tiny_tokenizer):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     no_worker = tiny_tokenizer  # A router is live without one.

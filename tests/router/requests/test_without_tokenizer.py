@@ -91,6 +91,7 @@ def test_what_the_ready_message_prints_works_when_pasted(server):
     assert json.loads(curl)["choices"][0]["token_ids"] and b" 0 failed" in bench
 
 
+@pytest.mark.slow
 def test_bench_measures_it(processes, url):
     process = processes.start("bench", f"--url={url}", "--vocab-size=301", "--num-prompts=4", "--json")
     assert process.wait() == 0, process.output
@@ -100,6 +101,7 @@ def test_bench_measures_it(processes, url):
     ] > 0
 
 
+@pytest.mark.slow
 def test_a_client_counts_every_token_however_they_are_chunked(url):
     async def count():
         async with connect(TargetSettings(url)) as connection:
@@ -110,12 +112,14 @@ def test_a_client_counts_every_token_however_they_are_chunked(url):
     assert asyncio.run(count()) == 900
 
 
+@pytest.mark.slow
 def test_a_router_alone_needs_only_a_worker(processes, folder):
     router = processes.router(None, processes.service("worker", folder).address)
     router.process.expect("tokenyard bench --vocab-size 301")
     assert router.complete(prompt=[1], max_tokens=1)["choices"][0]["token_ids"]
 
 
+@pytest.mark.slow
 def test_naming_a_tokenizer_as_well_is_diagnosed(processes, tiny):
     for command in (("serve", tiny, f"--tokenizer={tiny}"), ("router", "--tokenizer-address=127.0.0.1:1")):
         assert "cannot be used together" in processes.diagnosis(*command, "--skip-tokenizer-init")

@@ -125,6 +125,7 @@ def test_the_queue_goes_by_priority_and_sheds_the_least_urgent(narrow):
     late.close()
 
 
+@pytest.mark.slow
 def test_an_urgent_request_sheds_no_choice_of_a_request_that_has_begun(narrow):
     await_idle(narrow)
     begun = narrow.stream(**ENDLESS, n=4).read(1)
@@ -134,6 +135,7 @@ def test_an_urgent_request_sheds_no_choice_of_a_request_that_has_begun(narrow):
     begun.close()
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_a_request_wherever_it_is(narrow):
     await_idle(narrow)
     running = narrow.stream(**ENDLESS, timeout=3)

@@ -121,6 +121,7 @@ def test_json_logs_are_one_object_a_line_and_name_each_request(front, processes)
     assert lines[-1]["level"] == "error" and "no folder" in lines[-1]["because"]
 
 
+@pytest.mark.slow
 def test_the_standard_variables_turn_tracing_on_and_a_drain_stays_in_the_trace(processes, long_model, receiver):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.http_url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
     workers = [processes.service("worker", long_model, env=env, program=rigged.PROGRAM) for _ in range(2)]

@@ -131,6 +131,7 @@ def test_the_calls_that_a_token_costs_do_not_grow_with_the_text_held_back():
     assert calls(1023) <= calls(8)
 
 
+@pytest.mark.slow
 @given(st.data(), st.booleans(), st.booleans())
 def test_an_answer_goes_on_from_its_replayed_tokens_as_if_it_had_not_moved(byte_level, data, skip, include):
     tokens = data.draw(st.lists(st.sampled_from([1, 2, *EMOJI, *EMOJI, *COLOURS[:2]]), min_size=30, max_size=80))

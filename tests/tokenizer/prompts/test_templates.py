@@ -68,6 +68,7 @@ def test_every_template_writes_every_text_of_every_history(render, templates):
     assert {case: words for case, words in found.items() if words} == {}
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.data(), ANY_HISTORY, st.sampled_from([[], TOOLS, ODD_TOOLS]))
 def test_any_history_can_be_sent_to_any_template(render, templates, data, history, tools):

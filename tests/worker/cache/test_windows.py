@@ -50,6 +50,7 @@ def test_logprobs_match_transformers(hybrid, backend, impl):
     assert worst_error(load_oracle(hybrid), LONG_PROMPT, generate(model, LONG_PROMPT, 40)) < 5e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_layers_of_different_shapes_share_the_blocks(tmp_path, backend, monkeypatch):
     monkeypatch.setattr("tests.support.checkpoints.transformers.Gemma4Config", transformers.Gemma4TextConfig)
@@ -74,6 +75,7 @@ def test_a_prompt_is_admitted_only_when_its_window_fits_so_none_is_computed_twic
     assert model.engine.scheduler.preemptions == 0
 
 
+@pytest.mark.slow
 def test_a_pipeline_gives_the_same_bits(hybrid):
     answers, _ = run_group(long_answers, hybrid, {"pipeline_parallel_size": 2}, device="cpu", **TIGHT)
     assert answers == long_answers(load(hybrid))[0]

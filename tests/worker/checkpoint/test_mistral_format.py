@@ -85,6 +85,7 @@ def test_each_key_of_params_json_has_its_meaning(tmp_path, case):
     assert worst_error(load_oracle(original), PROMPT, generate(model, PROMPT)) < 0.002
 
 
+@pytest.mark.slow
 def test_smollm2_in_mistrals_layout_gives_the_same_bits_and_a_sensible_answer(smol, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
@@ -95,6 +96,7 @@ def test_smollm2_in_mistrals_layout_gives_the_same_bits_and_a_sensible_answer(sm
     assert answer == generate(load(smol, max_model_len=128), prompt, 12)
 
 
+@pytest.mark.slow
 def test_a_model_whose_tower_merges_patches_serves_its_text(processes, tmp_path):
     original = write_checkpoint(tmp_path / "original", "Mistral", vocab_size=32768, sliding_window=None)
     vision = dict.fromkeys(["vision_encoder.ln_pre.weight", "patch_merger.merging_layer.weight"])

@@ -110,6 +110,7 @@ def test_every_layout_that_is_suggested_works(heads, layers, tp_size, stages, ma
         assert tp_size <= heads and stages <= layers and tp_size * stages <= machines * (gpus or 999)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "env", "said"),
     [

@@ -111,6 +111,7 @@ def test_tensor_and_pipeline_ranks_agree_with_one(processes, folder, tokenizer, 
     assert ours == [(token, pytest.approx(logprob, abs=0.01)) for token, logprob in expected]
 
 
+@pytest.mark.slow
 def test_an_answer_outlives_its_worker(processes, folder, tokenizer, plain, brake):
     workers = [processes.service("worker", folder, program=rigged.PROGRAM) for _ in range(2)]
     front, expected = route(processes, tokenizer, *workers), read(send(plain, max_tokens=200))[0]

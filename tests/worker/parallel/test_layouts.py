@@ -58,6 +58,7 @@ def test_seven_stages_with_tied_embeddings_give_the_bits_and_the_fingerprint_of_
     check_against_transformers(folder, answers)
 
 
+@pytest.mark.slow
 def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
     folder, layout = checkpoint("qwen2"), {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     answers, summary = run_group(only_alone, folder, layout, backend="reference", **SETTINGS)

@@ -82,6 +82,7 @@ def test_rank_0_drafts_for_tensor_ranks_in_a_pipeline(tiny, cousin):
     assert answers == plain and 0 < right < drafted
 
 
+@pytest.mark.slow
 def test_a_server_drafts_right_changes_no_answer_and_counts_its_drafts(tiny, tiny_server, processes):
     config = json.dumps({"method": "draft_model", "model": str(tiny), "num_speculative_tokens": 3})
     server = processes.serve(tiny, "--max-model-len=64", "--speculative-config", config)

@@ -150,6 +150,7 @@ def cue(text, *later):
     return {"model": "scripted", "messages": [{"role": "user", "content": text}, *later], "seed": 1}
 
 
+@pytest.mark.slow
 def test_the_stream_helper_joins_the_reasoning_and_the_content_of_each_choice(chats):
     with chats.stream(**cue("[think]"), n=2) as stream:
         finished = [event.content for event in stream if event.type == "content.done"]

@@ -93,6 +93,7 @@ def test_prompt_logprobs_match_transformers(checkpoint):
     assert scores == pytest.approx(expected.tolist(), abs=5e-4)
 
 
+@pytest.mark.slow
 def test_gpt2_matches_transformers_and_is_held_once(gpt2):
     prompt = [464, 3139, 286, 4881, 318, 6342, 13, 383, 3139, 286, 8031, 318]
     before = psutil.Process().memory_info().rss
