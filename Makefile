@@ -97,7 +97,7 @@ $(INSTALLED): .venv/.created pyproject.toml setup.py $(wildcard constraints/*) $
 
 # cupy and NVRTC of one CUDA, which cannot share an environment with the other's. The rest is borrowed from .venv.
 .cache/cuda12/.ready: NVRTC := nvidia-cuda-nvrtc-cu12
-.cache/cuda13/.ready: NVRTC := nvidia-cuda-nvrtc
+.cache/cuda13/.ready: NVRTC := nvidia-cuda-nvrtc nvidia-cuda-nvdisasm
 .cache/cuda%/.ready: .venv/.created constraints/cuda%.txt
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --constraint constraints/cuda$*.txt cupy-cuda$*x $(NVRTC)

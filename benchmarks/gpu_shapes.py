@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+Config = dict[str, Any]
 
-def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab: int, tied: bool) -> dict[str, Any]:
+
+def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab: int, length: int) -> Config:
     return {
         "architectures": ["LlamaForCausalLM"],
         "dtype": "bfloat16",
@@ -14,39 +16,60 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab:
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "vocab_size": vocab,
-        "tie_word_embeddings": tied,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": length,
     }
+
+
+def _with_experts(dense: Config, experts: int, chosen: int, head_size: int) -> Config:
+    sizes = {"num_experts": experts, "num_experts_per_tok": chosen, "moe_intermediate_size": dense["intermediate_size"]}
+    return dense | sizes | {"architectures": ["Qwen3MoeForCausalLM"], "head_dim": head_size, "norm_topk_prob": True}
+
+
+def _with_quantized(config: Config) -> dict[str, Config]:
+    int4, fp8 = {"quant_method": "gptq", "bits": 4, "group_size": 128}, {"quant_method": "fp8"}
+    fp8_in_blocks = fp8 | {"weight_block_size": [128, 128]}
+    quantized = {"8B-int4": int4, "8B-fp8": fp8_in_blocks}
+    return {"8B": config} | {name: config | {"quantization_config": each} for name, each in quantized.items()}
 
 
 @dataclass(frozen=True)
 class Scale:
-    models: dict[str, dict[str, Any]]  # config.json, by name.
+    models: dict[str, Config]  # config.json, by name.
     cold_bytes: int  # Reading this much leaves nothing useful in the L2 cache.
     rows: tuple[int, ...]  # Of a linear.
     context: int
+    long_context: int
     decodes: int  # Sequences in the timed decode attention.
     streams: int
     prompt: int
     answer: int
 
 
-# The shapes of Llama-3.2-1B and Llama-3.1-8B.
+# The shapes of Llama-3.1-8B, Llama-3.2-1B and Qwen3-30B-A3B.
 REAL = Scale(
-    {"1B": _llama(2048, 8192, 16, 32, 8, 128256, True), "8B": _llama(4096, 14336, 32, 32, 8, 128256, False)},
+    {
+        **_with_quantized(_llama(4096, 14336, 32, 32, 8, 128256, 131072)),
+        "1B": _llama(2048, 8192, 16, 32, 8, 128256, 131072) | {"tie_word_embeddings": True},
+        "experts": _with_experts(_llama(2048, 768, 48, 32, 4, 151936, 131072), 128, 8, 128),
+    },
     cold_bytes=1 << 30,
     rows=(1, 16, 64, 256, 4096),
     context=4096,
+    long_context=100_000,
     decodes=64,
     streams=256,
     prompt=128,
     answer=256,
 )
 TINY = Scale(
-    {"8B": _llama(128, 64, 1, 2, 1, 300, False)},
+    {
+        **_with_quantized(_llama(128, 128, 1, 2, 1, 300, 512)),
+        "experts": _with_experts(_llama(128, 32, 1, 2, 1, 300, 512), 4, 2, 64),
+    },
     cold_bytes=1 << 16,
     rows=(1, 16, 40),
-    context=272,
+    context=64,
+    long_context=272,
     decodes=2,
     streams=3,
     prompt=5,

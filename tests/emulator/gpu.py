@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.emulator import build
+from tokenyard.worker.backends.cpu.memory import new_shared_memory, open_shared_memory
 from tokenyard.worker.backends.cuda import driver, gpu, programs
 from tokenyard.worker.backends.interface import Memory
 
@@ -55,7 +56,7 @@ class EmulatedGpu(gpu.Gpu):
     def install(self, replace):
         """Make this the GPU that a worker finds. `replace` is setattr, or a MonkeyPatch's."""
         replace(driver, "look_for_gpu", lambda: driver.Found(True, cuda=13, oldest_card=(9, 0)))
-        replace(gpu, "open_gpu", lambda index=0: self)
+        replace(gpu, "open_gpu", lambda index: self)
         return self
 
     def compiler_version(self):
@@ -81,7 +82,9 @@ class EmulatedGpu(gpu.Gpu):
 
             def run():
                 copied = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-                if fault := entry(*grid, threads, shared, next(self.backwards), copied):
+                # Ranks' blocks wait for each other, and here only one runs at a time, so they must keep one order.
+                backwards = next(self.backwards) and name != "sum_over_peers"
+                if fault := entry(*grid, threads, shared, backwards, copied):
                     raise Fault(f"{name}: {fault.decode()}")
 
             if self.capturing:
@@ -92,6 +95,22 @@ class EmulatedGpu(gpu.Gpu):
 
     def enqueue(self, work):
         self.capturing.nodes.append(work) if self.capturing else work()
+
+    def split_sums(self, allowed):
+        pass
+
+    def multiply(self, x, matrix, out):
+        """In an order of sums that is not the kernels'."""
+        return out.copy_(x.float() @ matrix.float().T)
+
+    def new_shared_memory(self, size):
+        return open_shared_memory(handle := new_shared_memory(size)), handle
+
+    def open_shared_memory(self, handle):
+        return open_shared_memory(handle)
+
+    def new_host_word(self):
+        return torch.zeros(1, dtype=torch.int32, device="cpu")
 
     def upload(self, words):
         assert not self.capturing and words.ndim == 1
@@ -112,8 +131,9 @@ class EmulatedGpu(gpu.Gpu):
         self.waits += 1
 
     def capture(self, works):
-        for work in works:
-            work()
+        """To save time, only the last and smallest is really run as a warm-up."""
+        self._loaded(works[:-1])
+        works[-1]()
         return [self._record(work).replay for work in works]
 
     def seconds(self, works, repeats=3):
@@ -125,6 +145,9 @@ class EmulatedGpu(gpu.Gpu):
 
     def peak_bytes(self):
         return self.peak
+
+    def kept_bytes(self):
+        return 0
 
     def _loaded(self, works):
         """Run only so far as to load the kernels."""

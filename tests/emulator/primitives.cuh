@@ -29,6 +29,9 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
 inline int atomicOr(int* at, int value) { return std::exchange(*at, *at | value); }
+inline unsigned atomicInc(unsigned* at, unsigned last) { return std::exchange(*at, *at >= last ? 0 : *at + 1); }
+inline void __threadfence() {}
+inline void __syncwarp() { emulator::shuffle_xor(0, 0); }
 inline void __syncthreads() { emulator::wait_for_block(); }
 
 inline float __uint_as_float(unsigned bits) {
@@ -65,14 +68,29 @@ inline unsigned pack(float low, float high) {
   return emulator::narrow(low, BFLOAT16) | unsigned(emulator::narrow(high, BFLOAT16)) << 16;
 }
 
-// The source is read here, where the sanitizers check its bounds and its alignment, even if it is not used.
-inline void copy_async(unsigned shared, const void* global, bool valid) {
-  struct alignas(16) Chunk {
-    unsigned long long low, high;
-  };
-  const volatile Chunk* source = static_cast<const Chunk*>(global);
-  const Chunk chunk = {source->low, source->high}, zeros = {};
-  emulator::copy_async(shared, valid ? &chunk : &zeros);
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) { return emulator::fma_pairs(a, b, c, BFLOAT16); }
+inline unsigned twice(unsigned pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001u; }
+inline unsigned masked_xor(unsigned word, unsigned mask, unsigned bits) { return (word & mask) ^ bits; }
+inline void store_release(unsigned* at, unsigned value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+
+// The rank that this one waits for may need the core.
+inline unsigned load_acquire(const unsigned* at) { return emulator::pause(), __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+
+template <class T>
+T* shared_at(unsigned address) {
+  return reinterpret_cast<T*>(shared_memory() + (address - shared_start()));
+}
+
+template <class T>
+T* settled(T* pointer) {
+  return pointer;
+}
+
+// The source is read here, where the sanitizers check its bounds and its alignment.
+template <class Unit>
+void copy_async(unsigned shared, const Unit* global, bool valid) {
+  const Unit unit = valid ? *global : Unit{};
+  emulator::copy_async(shared, &unit, sizeof unit);
 }
 
 template <int kPending>

@@ -1,5 +1,7 @@
 #include "runtime.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -17,6 +19,7 @@ namespace {
 struct Copy {
   char* target;
   char bytes[16];
+  unsigned size;
   int group;
 };
 
@@ -68,9 +71,9 @@ void pass_on(Context* from) {
   if (from != &scheduler) switch_context(from, &scheduler);
 }
 
-char* sixteen_shared_bytes(unsigned address) {
-  if (address % 16) fail("a shared address is not aligned");
-  if (address < kSharedStart || address - kSharedStart + 16 > shared_size) fail("a shared address is out of bounds");
+char* shared_bytes_at(unsigned address, unsigned size) {
+  if (address % size) fail("a shared address is not aligned");
+  if (address < kSharedStart || address - kSharedStart + size > shared_size) fail("a shared address is out of bounds");
   return shared + (address - kSharedStart);
 }
 
@@ -112,7 +115,7 @@ void run_block(int count, bool backwards) {
     for (int i = 0; i < count; i++) {
       threads[i].waiting = Waiting::kNothing;
       for (size_t j = threads[i].landed; j < threads[i].copies.size(); j++) {
-        memset(threads[i].copies[j].target, 0xff, 16);  // It may land at any time.
+        memset(threads[i].copies[j].target, 0xff, threads[i].copies[j].size);  // It may land at any time.
       }
     }
     for (int i = 0; i < count && !*fault; i += 32) run_warp(threads + (backwards ? count - 32 - i : i), backwards);
@@ -219,6 +222,8 @@ void wait_for_block() {
   pass_on(self->fiber.context());
 }
 
+void pause() { usleep(20); }
+
 unsigned long long shuffle_xor(unsigned long long value, int mask) {
   Shuffle operands = {value, mask};
   join_warp(run_shuffle, &operands);
@@ -226,7 +231,7 @@ unsigned long long shuffle_xor(unsigned long long value, int mask) {
 }
 
 void load_matrices(unsigned* out, int count, bool transposed, unsigned row_address) {
-  const char* row = place.thread.x % 32 < 8u * count ? sixteen_shared_bytes(row_address) : nullptr;
+  const char* row = place.thread.x % 32 < 8u * count ? shared_bytes_at(row_address, 16) : nullptr;
   MatrixLoad operands = {out, count, transposed, reinterpret_cast<const unsigned short*>(row)};
   join_warp(run_matrix_load, &operands);
 }
@@ -236,10 +241,10 @@ void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1, bool bfloat16
   join_warp(run_product, &operands);
 }
 
-void copy_async(unsigned shared_address, const void* bytes) {
-  Copy copy = {sixteen_shared_bytes(shared_address), {}, self->groups};
-  memcpy(copy.bytes, bytes, 16);
-  memset(copy.target, 0xff, 16);
+void copy_async(unsigned shared_address, const void* bytes, unsigned size) {
+  Copy copy = {shared_bytes_at(shared_address, size), {}, size, self->groups};
+  memcpy(copy.bytes, bytes, size);
+  memset(copy.target, 0xff, size);
   self->copies.push_back(copy);
 }
 
@@ -249,7 +254,7 @@ void wait_for_copies(int pending) {
   for (; self->landed < self->copies.size(); self->landed++) {
     const Copy& copy = self->copies[self->landed];
     if (copy.group >= self->groups - pending) return;
-    memcpy(copy.target, copy.bytes, 16);
+    memcpy(copy.target, copy.bytes, copy.size);
   }
 }
 
@@ -269,6 +274,20 @@ unsigned short narrow(float value, bool bfloat16) {
   const int exponent = std::max(int(bits >> 23 & 0xff) - 127, -14);
   const float scaled = std::fabs(value) * same_bits<float>((127 + 10 - exponent) << 23);
   return sign | (((exponent + 14) << 10) + int(std::nearbyint(scaled)));
+}
+
+// A double holds the product exactly. Going to float by rounding to odd keeps the second rounding from being wrong.
+unsigned fma_pairs(unsigned a, unsigned b, unsigned c, bool bfloat16) {
+  unsigned pair = 0;
+  for (int shift : {0, 16}) {
+    const double exact =
+        double(widen(a >> shift, bfloat16)) * widen(b >> shift, bfloat16) + widen(c >> shift, bfloat16);
+    const float nearest = float(exact);
+    unsigned bits = same_bits<unsigned>(nearest);
+    if (std::isfinite(nearest) && nearest != exact) bits = (bits - (std::fabs(nearest) > std::fabs(exact))) | 1;
+    pair |= unsigned(narrow(same_bits<float>(bits), bfloat16)) << shift;
+  }
+  return pair;
 }
 
 }  // namespace emulator

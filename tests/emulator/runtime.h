@@ -28,17 +28,19 @@ char* shared_memory();
 constexpr unsigned kSharedStart = 1024;  // Its address in the shared window. On a GPU, that is not 0 either.
 
 void wait_for_block();
+void pause();
 
 // Each of these waits for the warp's 32 lanes, which must all be in the same one.
 unsigned long long shuffle_xor(unsigned long long value, int mask);
 void load_matrices(unsigned* out, int count, bool transposed, unsigned row_address);
 void mma(float* sums, const unsigned* a, unsigned b0, unsigned b1, bool bfloat16);
 
-void copy_async(unsigned shared_address, const void* bytes);
+void copy_async(unsigned shared_address, const void* bytes, unsigned size);
 void commit_copies();
 void wait_for_copies(int pending);
 
 float widen(unsigned short bits, bool bfloat16);
 unsigned short narrow(float value, bool bfloat16);
+unsigned fma_pairs(unsigned a, unsigned b, unsigned c, bool bfloat16);
 
 }  // namespace emulator

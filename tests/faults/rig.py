@@ -102,6 +102,8 @@ def install():
         importlib.import_module("tokenyard.worker.launch.fork_client").CAN_FORK = False
     if "NCCL_DOUBLE_FAULTS" in os.environ:
         _emulate_gpus()
+    if "RIG_EMULATED_GPU" in os.environ and "worker" in sys.orig_argv:
+        importlib.import_module("tests.emulator.gpu").EmulatedGpu().install(setattr)
     if fault := os.environ.get("RIG_FAULT"):
         _plant(*fault.split("|"))
 

@@ -14,7 +14,7 @@ from tokenyard.worker.backends.dtypes import BFLOAT16
 def connect(group):
     """For a job that has no model: a rank's back end and its communicator."""
     backend = choose_backend(WorkerSettings(device="cuda"), SILENT, group.local_rank.gpu)(BFLOAT16)
-    return backend, group.connect(backend, reproducible=True)
+    return backend, group.connect(backend, reproducible=True, reporter=SILENT)
 
 
 def python_with_cupy(cuda=13):

@@ -10,7 +10,9 @@ from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.units import ceil_div
 from tokenyard.protocol.common_pb2 import Sampling
 from tokenyard.worker.backends.composite import Composite, Router, SubmatrixForm
+from tokenyard.worker.backends.cuda.attention_work import Appetite, Appetites
 from tokenyard.worker.backends.cuda.backend import CudaBackend
+from tokenyard.worker.backends.cuda.linears import Operands
 from tokenyard.worker.backends.cuda.runner import CudaRunner
 from tokenyard.worker.backends.interface import Backend, StepLimits
 from tokenyard.worker.backends.ops import AttentionParams
@@ -19,6 +21,8 @@ from tokenyard.worker.cache.manager import NewBlocks
 from tokenyard.worker.cache.spec import CacheSpec
 from tokenyard.worker.engine.step import Admission, NewTokens, Step
 
+SPLITTING = Appetites(Appetite(4, 100), Appetite(32, 100))
+
 
 class Bench:
     def __init__(self, gpu, dtype):
@@ -26,6 +30,7 @@ class Bench:
         self.ours = CudaBackend(dtype, gpu, WorkerSettings(enforce_eager=True), SILENT)
         self.reference = CudaBackend(dtype, gpu, WorkerSettings(backend="reference"), SILENT)
         assert not self.ours.fallbacks
+        self.linears = self.ours.kernels.linears
         self._generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape, scale=1.0, dtype=None):
@@ -35,7 +40,11 @@ class Bench:
     def floats(self, *shape):
         return self.random(*shape, dtype=torch.float32)
 
-    def batch(self, runs, lengths=None, vocab_size=50):
+    def multiply(self, way, product, x, picked=None):
+        out = self.linears.new_output(product, len(x if picked is None else picked)).fill_(torch.nan)
+        return self.linears.run(way, product, Operands(x, out, picked))
+
+    def batch(self, runs, lengths=None, vocab_size=50, appetites=SPLITTING):
         """`runs` has (slot, start, count) for each sequence. A slot's blocks depend only on `lengths`."""
         lengths = lengths or {slot: start + count for slot, start, count in runs}
         blocks = list(range(self.blocks(lengths)))
@@ -47,7 +56,10 @@ class Bench:
             step.new_blocks.append(NewBlocks(slot, 0, [blocks.pop() for _ in range(ceil_div(length, 16))]))
         layout = SlotLayout(vocab_size, max(lengths.values()) + 1)
         limits = StepLimits(max(lengths) + 1, sum(step.counts), layout)
-        return CudaRunner(self.gpu, lambda batch: None, None, limits, graphs=False).feed(step)[1]
+        runner = CudaRunner(self.gpu, lambda batch: None, None, limits, appetites, graphs=False)
+        runner.feed(step)
+        step.admissions.clear()  # As in any step but a sequence's first.
+        return runner.feed(step)[1]
 
     def blocks(self, lengths):
         return sum(ceil_div(length, 16) for length in lengths.values())
@@ -92,3 +104,11 @@ class Bench:
 
 def same_bits(a, b):
     return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def in_the_kernels_order(x, matrix, out):
+    """A stand-in for cuBLAS that adds as the emulator's tensor cores do: 16 products, and then those to the sum."""
+    total = torch.zeros(out.shape)
+    for own, weights in zip(x.float().split(16, dim=1), matrix.float().split(16, dim=1), strict=True):
+        total += sum(torch.outer(a, b) for a, b in zip(own.T, weights.T, strict=True))
+    return out.copy_(total)

@@ -89,7 +89,7 @@ CHANGES_NOTHING = (
         "ranks are plain processes, and several machines need --nnodes",
     ),
     Group(
-        "disable-custom-all-reduce all2all-backend= enable-dbo ubatch-size= dbo-decode-token-threshold= "
+        "all2all-backend= enable-dbo ubatch-size= dbo-decode-token-threshold= "
         "dbo-prefill-token-threshold= dp-sync-interval= disable-nccl-for-dp-synchronization enable-nccl-comm-suspend "
         "dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size= "
         "decode-context-parallel-size=,-dcp enable-hc-sp enable-shm-tensor-arena shm-tensor-arena-slots= "

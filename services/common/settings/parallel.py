@@ -89,9 +89,13 @@ class ParallelSettings:
     )
     collectives: str = setting(
         "auto",
-        "The library for collectives between ranks. `auto` is nccl on GPUs and gloo on the CPU. On GPUs, gloo goes "
+        "How ranks exchange data. `auto` is nccl on GPUs. On the CPU it is gloo, with the all-reduce over shared "
+        "memory. `peer` gives GPUs such an all-reduce too, which has never run on real cards. On GPUs, gloo goes "
         "through host memory, which is slow.",
-        choices=("auto", "nccl", "gloo"),
+        choices=("auto", "nccl", "gloo", "peer"),
+    )
+    disable_custom_all_reduce: bool = setting(
+        False, "Leave every all-reduce to NCCL or gloo, and use no shared or peer memory for it. Answers stay the same."
     )
     rank_timeout_seconds: int = setting(
         10,

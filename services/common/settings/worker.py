@@ -129,8 +129,8 @@ class WorkerSettings(HubSettings):
     reproducible: bool = setting(
         True,
         "Use batch-invariant kernels, so that an answer does not depend on the other requests in its batch. With "
-        "--no-reproducible, cuBLAS does the matrix products where it is faster, and NCCL or gloo does the all-reduce "
-        "in its own order.",
+        "--no-reproducible, cuBLAS does the matrix products wherever it is faster, whatever its order of sums, and "
+        "NCCL or gloo does the all-reduce in its own order.",
     )
     cpu_threads: int | None = setting(
         None,

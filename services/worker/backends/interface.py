@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...common.host import available_memory, total_memory
+from ...common.lifecycle.heartbeat import Heart
 from ..cache.spec import CacheSpec
 from ..engine.step import Runner
 from .composite import PackedRows, SubmatrixForm, random_rows
 from .dtypes import FLOAT32, DType, RawArray
 from .eager import EagerRunner
 from .ops import Activations, Batch, LayerCache, Matrix, Ops, Vector
+from .peer_sum import PeerSum
 from .slot_table import SlotLayout
 
 Submatrix: TypeAlias = Any  # Each back end has its own type.
@@ -60,6 +62,10 @@ class Backend(Ops):
     def share_threads(self, other: "Backend") -> None:
         """Before any weight is made: run on the threads of a back end of the same kind, with which it takes turns."""
         return
+
+    def new_peer_sum(self, rank: int, ranks: int, heart: Heart) -> PeerSum | None:
+        """For this one of a stage's ranks, if the back end has such a sum."""
+        return None
 
     def memory(self) -> Memory:
         return Memory(available_memory(), total_memory())

@@ -21,6 +21,7 @@ Vector: TypeAlias = Any
 LayerCache: TypeAlias = Any
 Batch: TypeAlias = Any
 Routes: TypeAlias = Any  # Each token's experts, and their weights.
+Head: TypeAlias = Callable[[Activations, Batch], Activations]
 
 
 class Activation(enum.IntEnum):
@@ -66,6 +67,10 @@ class Ops(ABC):
     def between_ranks(self, exchange: Callable[..., None], *operands: Activations) -> None:
         """At this point of every step, call `exchange` with the operands as tensors or arrays."""
         exchange(*operands)
+
+    def on_sampled_rows(self, head: Head, x: Activations, batch: Batch) -> Activations:
+        """End the forward pass with `head(x, batch)`. A back end may put it off, and run it with a batch of its own."""
+        return head(x, batch)
 
     def sum_parts(self, parts: Any, out: Any) -> None:
         """On torch's tensors, for an exchange: add the rows of `parts` from first to last, in float32."""
@@ -136,6 +141,13 @@ class Ops(ABC):
     @abstractmethod
     def attend(self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch) -> Activations:
         """Causal attention of the queries. All keys and values come from the cache, this step's too."""
+
+    def store_and_attend(
+        self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch
+    ) -> Activations:
+        """Those two in a row, which a back end may fuse. Afterwards `qkv` holds anything."""
+        self.rotate_and_store(qkv, attention, cache, batch)
+        return self.attend(qkv, attention, cache, batch)
 
     @abstractmethod
     def attend_all(self, queries: Activations, keys: Activations, values: Activations, heads: int) -> Activations:

@@ -28,7 +28,7 @@ _SECONDS_TO_ANNOUNCE = 5
 # The settings that must be the same on every machine.
 _SHARED = (
     *("tensor_parallel_size", "pipeline_parallel_size", "pp_layer_partition", "nnodes", "collectives"),
-    *("enable_expert_parallel", "config_format"),
+    *("disable_custom_all_reduce", "enable_expert_parallel", "config_format"),
     *("dtype", "load_format", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "reproducible"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "max_logprobs"),
     *("speculative_config", "spec_method", "spec_model", "spec_tokens"),

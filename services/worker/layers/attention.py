@@ -57,9 +57,7 @@ class Attention(Sublayer):
 
     def forward(self, x: Activations, context: Context) -> Activations:
         params, cache = context.constants[self], context.caches[self]
-        x = self.project(x, context)
-        context.ops.rotate_and_store(x, params, cache, context.batch)
-        x = context.ops.attend(x, params, cache, context.batch)
+        x = context.ops.store_and_attend(self.project(x, context), params, cache, context.batch)
         return self.out.forward(x, context)
 
 

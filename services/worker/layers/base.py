@@ -94,7 +94,7 @@ class Context:
     def all_reduce(self, x: Activations) -> Activations:
         """Sum it over the tensor-parallel ranks, in place."""
         if ranks := self.tensor_parallel:
-            self.ops.between_ranks(ranks.sum, x)
+            ranks.all_reduce(x)
         return x
 
     def prepared_for(self, root: Layer) -> "Context":

@@ -58,7 +58,10 @@ class Stage(Layer):
             x = block.forward(residual, x, context)
         if self.end:
             norm, head = self.end
-            return head.forward(norm.add_and_forward(residual, x, context), context)
+            x = norm.add_and_forward(residual, x, context)
+            return context.ops.on_sampled_rows(
+                lambda x, batch: head.forward(x, replace(context, batch=batch)), x, context.batch
+            )
         assert context.communicator
         return context.ops.between_ranks(context.communicator.send_to_next_stage, residual, x)
 

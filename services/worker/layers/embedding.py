@@ -29,7 +29,7 @@ class Embedding(Layer):
         """The start of the residual stream."""
         rows = context.ops.embed(context.weights[self.table.name], context.batch, context.constants[self])
         if ranks := context.tensor_parallel:
-            context.ops.between_ranks(ranks.merge, rows)
+            ranks.all_reduce(rows, is_exact=True)
         if self._scale != 1:
             context.ops.scale(rows, self._scale)
         return rows

@@ -8,12 +8,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...common.lifecycle.heartbeat import Heart
 from ...common.units import ceil_div, round_up
+from ..backends.cpu.peer_sum import CpuPeerSum
 from ..backends.interface import Backend
+from ..backends.ops import Activations
+from ..backends.peer_sum import PeerSum
 from .collectives.interface import Collectives, Muted
 from .layout import split_width
 from .membership.member import PeerLost
@@ -25,29 +29,44 @@ _WARMING_ELEMENTS = [1 << bits for bits in range(12, 28, 2)]
 
 
 class Communicator:
-    """Its methods take a back end's activations as arrays or tensors, and work in place."""
+    """But for `all_reduce`, its methods take a back end's activations as arrays or tensors. All work in place."""
 
     def __init__(self, stage: Collectives, pipeline: Collectives, backend: Backend, reproducible: bool) -> None:
         """`stage` has this stage's ranks, and `pipeline` has the rank with this one's place in every stage."""
         self._stage, self._pipeline, self._backend = stage, pipeline, backend
         self._real = (stage, pipeline)
         self.in_rank_order = reproducible and stage.size > 2
+        self.peers: PeerSum | None = None  # Once it has passed its probe.
+        self._is_aborted = False
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
         self._stage, self._pipeline = (Muted(each.rank, each.size) for each in self._real)
+        peers, self.peers = self.peers, None
         try:
             yield
         finally:
-            self._stage, self._pipeline = self._real
+            (self._stage, self._pipeline), self.peers = self._real, peers
 
     def check(self) -> None:
         for collectives in self._real:
             collectives.check()
+        if self._is_aborted and self.peers:
+            raise PeerLost("a sum over shared memory was cut short by another rank's error")
 
     def abort(self) -> None:
+        self._is_aborted = True
+        if self.peers:
+            self.peers.abort()
         for collectives in self._real:
             collectives.abort()
+
+    def all_reduce(self, x: Activations, is_exact: bool = False) -> None:
+        """An op of the step. `is_exact` says that all ranks but one have zero, so that the order does not matter."""
+        if self.peers and self.peers.takes(x):
+            self.peers.sum(x)
+        else:
+            self._backend.between_ranks(self.merge if is_exact else self.sum, x)
 
     def sum(self, rows: Any) -> None:
         with _flat(rows) as x:
@@ -60,7 +79,6 @@ class Communicator:
                 self._sum_by_slices(x)
 
     def merge(self, rows: Any) -> None:
-        """A sum in which all ranks but one have zero, so that any order is exact."""
         with _flat(rows) as x:
             self._stage.all_reduce(x)
 
@@ -74,6 +92,12 @@ class Communicator:
 
     def gather_logits(self, own: Any, whole: Any = None) -> None:
         """To the stage's first rank, which alone has `whole`."""
+        if isinstance(self.peers, CpuPeerSum) and len(own):
+            parts = self.peers.gather(own.view(np.int32).ravel(), is_wanted=whole is not None)
+            self.check()
+            if whole is not None:
+                np.concatenate([part.view(np.float32).reshape(len(own), -1) for part in parts], axis=1, out=whole)
+            return
         own = torch.as_tensor(own)
         if len(own) and whole is None:
             self._stage.exchange([(0, own.contiguous())], [])
@@ -85,6 +109,11 @@ class Communicator:
 
     def share_tokens(self, tokens: Any) -> None:
         """From the stage's first rank."""
+        if isinstance(self.peers, CpuPeerSum):
+            parts = self.peers.gather(tokens, is_wanted=True)
+            self.check()
+            tokens[:] = parts[0]
+            return
         x, stage = torch.as_tensor(tokens), self._stage
         stage.exchange([], [(0, x)]) if stage.rank else stage.exchange([(other, x) for other in stage.others], [])
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common.lifecycle.heartbeat import heart
+from ...common.lifecycle.reporter import Reporter
 from ..backends.interface import Backend
 from ..engine.step import Runner
 from .layout import Layout
@@ -42,7 +43,7 @@ class Group:
         """Exchange a JSON value with every rank. Returns them all, in rank order."""
         return [value]
 
-    def connect(self, backend: Backend, reproducible: bool) -> "Communicator | None":
+    def connect(self, backend: Backend, reproducible: bool, reporter: Reporter) -> "Communicator | None":
         """Connect to the other ranks and test the links. This also sets the back end's `role`."""
         return None
 

@@ -12,12 +12,14 @@ import torch
 
 from ...common.errors import Diagnosis, brief
 from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS, IDLE, SERVING, heart
+from ...common.lifecycle.reporter import Reporter
 from ...common.net.ports import join_address
 from ...common.settings.parallel import ParallelSettings
 from ...protocol import group_pb2
 from ..backends.cpu.backend import CpuBackend
 from ..backends.cuda.backend import CudaBackend
 from ..backends.interface import Backend, Role
+from ..backends.peer_sum import PeerSum
 from ..engine.step import Runner
 from .collectives.interface import Collectives, Muted
 from .collectives.nccl import NcclCollectives, mapped_library, open_nccl
@@ -27,6 +29,7 @@ from .group import Group, LocalRank
 from .layout import Layout, given_partition
 from .membership.member import Member, PeerLost
 from .membership.roster import CONNECTING, PROBING
+from .peer_probe import open_peer_sum
 from .steps import Leader, Wire, follow
 
 _TOKEN_BYTES = 32  # A rank shows rank 0 a random token, so that a stray connection is not taken for it.
@@ -45,6 +48,7 @@ class RankGroup(Group):
         self._master, self._attempt = (settings.master_addr or "", settings.master_port or 0), attempt
         self._probe = {state: threading.Event() for state in (group_pb2.PROBE_RUNNING, group_pb2.PROBE_PASSED)}
         self.expert_parallel, self._wanted = settings.enable_expert_parallel, settings.collectives
+        self._allows_peers = not settings.disable_custom_all_reduce
         self._leader: Leader | None = None
         self._wires: dict[int, Wire] = {}
         self._communicator: Communicator | None = None
@@ -60,7 +64,7 @@ class RankGroup(Group):
         self.member.put(f"{turn}/{self.rank}", json.dumps(value).encode())
         return [json.loads(self.member.get(f"{turn}/{rank}")) for rank in range(self.layout.ranks)]
 
-    def connect(self, backend: Backend, reproducible: bool) -> Communicator:
+    def connect(self, backend: Backend, reproducible: bool, reporter: Reporter) -> Communicator:
         layout, on_gpu = self.layout, backend.on_gpu
         gpu = backend.gpu if isinstance(backend, CudaBackend) else None
         if not on_gpu and self._wanted == "nccl":  # There is a GPU, but torch turned out to have no support for it.
@@ -91,7 +95,10 @@ class RankGroup(Group):
         self.gather(None)
         self._tell_of_probe(group_pb2.MemberMessage(passed=True), group_pb2.PROBE_PASSED)
         self.transport = self._library + " through the host" * (on_gpu and self._library == "gloo")
-        if layout.tp_size > 1:
+        communicator.peers = self._open_peers(backend, reporter)
+        if communicator.peers:
+            self.transport += f", summing over {'peer' if on_gpu else 'shared'} memory"
+        elif layout.tp_size > 1:
             self.transport += ", summing in rank order" if communicator.in_rank_order else ", with its own all-reduce"
         return communicator
 
@@ -169,6 +176,22 @@ class RankGroup(Group):
             return NcclCollectives(self.member, f"nccl/{own}", own.index(self.rank), len(own), stream)
 
         return open_own(stages), open_own(pipelines)
+
+    def _open_peers(self, backend: Backend, reporter: Reporter) -> PeerSum | None:
+        layout = self.layout
+        is_wanted = self._wanted == "peer" or (self._wanted == "auto" and not backend.on_gpu)
+        if not (is_wanted and self._allows_peers and layout.tp_size > 1):
+            return None
+        try:
+            if len(layout.on_machine(0)) % layout.tp_size == 0:
+                return open_peer_sum(backend, layout, self.rank, self.gather, heart)
+            why = "a stage spans several machines" * (self._wanted == "peer")
+        except OSError as error:
+            why = str(error)
+        if why and self.rank == 0:
+            message = f"Warning: the ranks sum over {self._library} and not over shared memory, because {why}."
+            reporter.notice(f"{message} Answers stay the same, and steps are slower.", "warning")
+        return None
 
     def _own_address(self) -> str:
         """The local address that routes to machine 0. Machine 0 itself uses the address that the others dialled."""

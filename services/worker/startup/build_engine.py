@@ -73,7 +73,7 @@ class _Builder:
         self._backend = backend = make_backend(described.load_plan.dtype)
         kind = f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}"
         _check_alike(group, kind, "choosing a back end", "give --device and --dtype on every machine")
-        self._communicator = group.connect(backend, self._settings.reproducible)
+        self._communicator = group.connect(backend, self._settings.reproducible, reporter)
 
         group.enter("planning memory")
         draft = described.draft and _confirm_ties(described.draft, Group(), reporter)

@@ -118,7 +118,7 @@ class MemoryEstimator:
         if not self.hardware.on_gpu:
             return 4 * words + footprint.image_bytes
         # The sampler's scratch, attention's partial sums, and the whole of the slot table.
-        words += sequences * (logits + SlotLayout(vocab, length).width) + 4096 * footprint.query_width
+        words += sequences * (logits + SlotLayout(vocab, length).width) + 8192 * footprint.query_width
         return 4 * words + footprint.image_bytes + _GRAPHS_AND_CODE
 
     def _advise(self, parallel: ParallelSettings) -> str:

@@ -43,7 +43,7 @@ def test_eight_tensor_ranks_with_uneven_shares_and_replicated_kv_heads(checkpoin
     folder = checkpoint("wide")
     answers, fingerprint, summary, _ = run_group(alone_and_together, folder, {"tensor_parallel_size": 8}, **SETTINGS)
     check_against_transformers(folder, answers)
-    assert "8 tensor-parallel ranks, over gloo, summing in rank order" in summary
+    assert "8 tensor-parallel ranks, over gloo, summing over shared memory" in summary
     assert fingerprint != load(folder, **SETTINGS).info.model.fingerprint
 
 

@@ -50,8 +50,8 @@ def fingerprint(server):
 @pytest.mark.parametrize(
     ("layout", "said"),
     [
-        ("-tp 2", "2 tensor-parallel ranks, over gloo, with its own all-reduce"),
-        ("-tp 3", "3 tensor-parallel ranks, over gloo, summing in rank order"),
+        ("-tp 2", "2 tensor-parallel ranks, over gloo, summing over shared memory"),
+        ("-tp 3 --collectives gloo", "3 tensor-parallel ranks, over gloo, summing in rank order"),
         ("-tp 2 -pp 2", "2 tensor-parallel ranks in each of 2 stages of 15,15 layers"),
     ],
 )

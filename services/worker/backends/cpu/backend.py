@@ -5,6 +5,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ....common.lifecycle.heartbeat import Heart
 from ....common.units import ceil_div, round_up
 from ...cache.spec import BLOCK_SIZE, CacheSpec
 from ..cache_layout import spans_in_block
@@ -15,6 +16,7 @@ from . import native
 from .eager import CpuEagerRunner
 from .memory import Arena
 from .ops import CpuCache, CpuOps
+from .peer_sum import CpuPeerSum
 from .recording import Kernels, Recording
 
 Floats = NDArray[np.float32]
@@ -33,6 +35,9 @@ class CpuBackend(CpuOps, Backend):
     def share_threads(self, other: Backend) -> None:
         assert isinstance(other, CpuBackend)
         self.kernels = other.kernels
+
+    def new_peer_sum(self, rank: int, ranks: int, heart: Heart) -> CpuPeerSum:
+        return CpuPeerSum(self.kernels, rank, ranks, heart)
 
     def new_matrix(self, shape: tuple[int, ...], gated: bool) -> native.Matrix:
         outputs, inputs = shape

@@ -1,8 +1,12 @@
-"""Zeroed memory that is taken from the system only as it is touched, in huge pages where it offers them."""
+"""Zeroed memory that is taken from the system only as it is touched, in huge pages where it offers them.
+
+Also memory that ranks share.
+"""
 
 import contextlib
 import ctypes
 import mmap
+import os
 
 from ....common.units import round_up
 
@@ -10,6 +14,7 @@ _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 _REGION = 256 << 20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+_shared: list[mmap.mmap] = []
 
 
 class Arena:
@@ -34,3 +39,21 @@ class Arena:
             self._next, self._end = round_up(start, _HUGE_PAGE), start + length
         self._next += size
         return self._next - size
+
+
+def new_shared_memory(size: int) -> str:
+    """Return a path by which this user's processes can open it, for as long as this one lives.
+
+    It has no name in /dev/shm, so it needs no room there, and a crash leaves nothing behind.
+    """
+    if not hasattr(os, "memfd_create"):
+        raise OSError("it needs Linux")
+    os.ftruncate(descriptor := os.memfd_create("tokenyard"), size)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def open_shared_memory(path: str) -> int:
+    """Return its address. It stays mapped."""
+    with open(path, "r+b") as file:
+        _shared.append(region := mmap.mmap(file.fileno(), 0))
+    return ctypes.addressof(ctypes.c_char.from_buffer(region))

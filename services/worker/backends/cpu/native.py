@@ -86,6 +86,13 @@ class Attention(ctypes.Structure):
     )
 
 
+Callback = ctypes.CFUNCTYPE(None)
+
+
+class Peers(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "rank ranks capacity"), ("regions", POINTER(c_void_p)), ("wait", Callback))
+
+
 def open_library(path: Path) -> ctypes.CDLL:
     """Calls release the GIL."""
     rows, matrix, batch, attention = POINTER(Rows), POINTER(Matrix), POINTER(Batch), POINTER(Attention)
@@ -116,11 +123,14 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_rotate_and_store": [c_void_p, rows, attention, batch],
         "record_attend": [c_void_p, rows, rows, attention, batch],
         "record_attend_all": [c_void_p, rows, rows, rows, rows, c_int32],
+        **{name: [POINTER(Peers)] for name in ("next_peer_buffer", "meet_peers", "peers_have_arrived")},
+        "record_sum_over_peers": [c_void_p, rows, POINTER(Peers)],
         "record_sample": [c_void_p, c_void_p, rows, batch],
     }
     library = ctypes.CDLL(str(path))
     for name, arguments in signatures.items():
         function = getattr(library, name)
         function.argtypes, function.restype = arguments, c_void_p if name.startswith("new_") else None
-    library.pool_progress.restype = c_int64
+    library.pool_progress.restype, library.peers_have_arrived.restype = c_int64, ctypes.c_bool
+    library.next_peer_buffer.restype = c_int32
     return library

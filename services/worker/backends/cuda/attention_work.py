@@ -8,20 +8,33 @@ from numpy.typing import NDArray
 from ....common.units import ceil_div
 from ..interface import StepLimits
 from ..step_arrays import StepArrays
-from .programs import SEGMENT, WIDE
+from .programs import SEGMENT, SPAN
 
-_ITEM_WORDS = 5  # The first token, how many, their slot, the first one's position, and the segment.
-_MOST_NARROW_TOKENS = 4  # A sequence that feeds no more, as with a draft, is taken a token at a time.
-_MOST_PARTS = 4096  # A million tokens of context. It bounds the scratch memory; any further tokens are not split.
+HEADER_WORDS, ITEM_WORDS = 2, 7  # attention.cu's Work and Item.
+_PART_COLUMN = 5
+_MOST_PARTS = 8192  # Of one token each. It bounds the scratch memory: any further tokens are not split.
+_NOTHING = np.zeros(HEADER_WORDS, np.int32)
+
+Words = NDArray[np.int32]
+
+
+class Appetite(NamedTuple):
+    """What keeps the card busy with one shape of the kernel."""
+
+    tokens: int  # In one item.
+    items: int  # At once. With 0, no context is split.
+
+
+class Appetites(NamedTuple):
+    narrow: Appetite = Appetite(1, 0)  # It takes the sequences that feed no more than one item's tokens.
+    wide: Appetite = Appetite(64, 0)
 
 
 class AttentionWork(NamedTuple):
-    """Both lists start with their number of items."""
-
-    narrow: NDArray[np.int32]  # Single tokens, a segment at a time where the context is long. Those come first.
-    wide: NDArray[np.int32]  # Runs of a prompt's tokens.
-    first_parts: NDArray[np.int32]  # For each token, its first item if it is split, or else -1.
-    parts: int
+    narrow: Words
+    wide: Words
+    merges: Words  # The wide items' runs of tokens that were split. The narrow kernel merges its own.
+    parts: int  # The two kernels use the same room in turn.
 
 
 def most_parts(tokens: int, max_model_len: int) -> int:
@@ -29,33 +42,70 @@ def most_parts(tokens: int, max_model_len: int) -> int:
 
 
 def array_sizes(limits: StepLimits) -> dict[str, int]:
-    narrow = limits.tokens + most_parts(limits.tokens, limits.layout.max_model_len)
-    wide = limits.tokens // WIDE.tokens + limits.sequences
-    return {"narrow": 1 + _ITEM_WORDS * narrow, "wide": 1 + _ITEM_WORDS * wide, "first_parts": limits.tokens}
+    items = limits.tokens + most_parts(limits.tokens, limits.layout.max_model_len)
+    return dict.fromkeys(("narrow", "wide", "merges"), HEADER_WORDS + ITEM_WORDS * items)
 
 
-def plan_attention(step: StepArrays) -> AttentionWork:
-    counts = np.diff(step.sequence_starts)
-    is_narrow = np.repeat(counts <= _MOST_NARROW_TOKENS, counts)
+def plan_attention(step: StepArrays, appetites: Appetites) -> AttentionWork:
+    firsts, counts = step.sequence_starts[:-1], np.diff(step.sequence_starts)
+    is_short = counts <= appetites.narrow.tokens
+    narrow, narrow_parts = _items(step, firsts[is_short], counts[is_short], appetites.narrow.items)
+    if is_short.all():
+        return AttentionWork(_listed(narrow), _NOTHING, _NOTHING, narrow_parts)
 
-    segments = np.where(is_narrow & (step.positions >= SEGMENT), step.positions // SEGMENT + 1, 0)
-    segments[segments.cumsum() > _MOST_PARTS] = 0
-    first_parts = np.where(segments > 0, segments.cumsum() - segments, -1).astype(np.int32)
-    split, whole = np.repeat(np.arange(len(segments)), segments), np.flatnonzero(is_narrow & (segments == 0))
-    own_segments = np.concatenate([np.arange(len(split)) - first_parts[split], np.full(len(whole), -1)])
-    narrow = _items(step, np.concatenate([split, whole]), 1, own_segments)
-
-    left = np.repeat(step.sequence_starts[1:], counts) - np.arange(len(is_narrow))  # To its sequence's end.
-    runs = np.flatnonzero(~is_narrow & ((np.repeat(counts, counts) - left) % WIDE.tokens == 0))
-    runs = runs[np.argsort(-step.positions[runs], kind="stable")]  # The longest first, so that none ends the step late.
-    return AttentionWork(narrow, _items(step, runs, np.minimum(left[runs], WIDE.tokens), -1), first_parts, len(split))
+    tokens = appetites.wide.tokens
+    runs = np.where(is_short, 0, -(-counts // tokens))
+    skipped = _count_within(runs) * tokens
+    left = np.repeat(counts, runs) - skipped
+    wide, parts = _items(step, np.repeat(firsts, runs) + skipped, np.minimum(left, tokens), appetites.wide.items)
+    merges = wide[wide[:, _PART_COLUMN] == 1]  # Whatever is split has a second part.
+    return AttentionWork(_listed(narrow), _listed(wide), _listed(merges), max(narrow_parts, parts))
 
 
-def _items(
-    step: StepArrays, tokens: NDArray[np.intp], counts: int | NDArray[np.intp], segments: int | NDArray[np.intp]
-) -> NDArray[np.int32]:
-    words = np.empty(1 + _ITEM_WORDS * len(tokens), np.int32)
-    words[0] = len(tokens)
-    for column, values in enumerate((tokens, counts, step.slots[tokens], step.positions[tokens], segments), 1):
-        words[column::_ITEM_WORDS] = values
-    return words
+def _items(step: StepArrays, firsts: Words, counts: Words, at_once: int) -> tuple[Words, int]:
+    """For runs of tokens. Also return how many parts they write."""
+    ends = step.positions[firsts] + counts
+    part_keys, splits = _split(ends, counts, at_once)
+    parts = splits * counts
+    # The longest items come first, so that none ends the step late.
+    order = np.argsort(-np.where(splits, part_keys, ends), kind="stable")
+    repeats = np.maximum(splits[order], 1)
+    columns = (
+        firsts,
+        counts,
+        step.slots[firsts],
+        ends - counts,
+        part_keys * (splits > 0),
+        splits,
+        parts.cumsum() - parts,
+    )
+    items = np.array(columns, np.int32).T[np.repeat(order, repeats)]
+    items[:, _PART_COLUMN] = _count_within(repeats)
+    return items, int(parts.sum())
+
+
+def _split(ends: Words, counts: Words, at_once: int) -> tuple[int, Words]:
+    """The keys in a part, and each run's number of parts, or 0.
+
+    A run is split if it alone would take over half of a block's fair share of the step.
+    """
+    if not at_once:
+        return SPAN, np.zeros_like(ends)
+    longest = max(int(ends.sum()) // (2 * at_once), SEGMENT)
+    for part_keys in (SPAN,) if longest >= SPAN else (SEGMENT, SPAN):
+        splits = np.where(ends > max(longest, part_keys), -(-ends // part_keys), 0)
+        if splits @ counts <= _MOST_PARTS:
+            return part_keys, splits
+    order = np.argsort(-ends, kind="stable")
+    splits[order[(splits * counts)[order].cumsum() > _MOST_PARTS]] = 0
+    return SPAN, splits
+
+
+def _count_within(repeats: Words) -> Words:
+    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    counted: Words = np.arange(repeats.sum()) - np.repeat(repeats.cumsum() - repeats, repeats)
+    return counted
+
+
+def _listed(items: Words) -> Words:
+    return np.concatenate([(len(items), items[:, 1].max(initial=0)), items.ravel()], dtype=np.int32)

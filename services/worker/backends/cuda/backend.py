@@ -8,21 +8,28 @@ import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
+from ....common.lifecycle.heartbeat import Heart
 from ....common.lifecycle.reporter import Reporter
 from ....common.settings.worker import WorkerSettings
 from ...cache.spec import CacheSpec
 from ..composite import SubmatrixForm, random_rows
 from ..dtypes import FLOAT32, DType, RawArray
 from ..interface import Forward, Memory, StepLimits
+from ..ops import AttentionParams, Head
+from ..peer_sum import PeerSum
 from ..reference.backend import ReferenceBackend
 from ..reference.cache import TorchCache
 from ..reference.runner import TorchBatch
 from ..reference.submatrices import TorchSubmatrix
+from .attention_work import most_parts
+from .batch import CudaBatch
 from .gpu import Gpu
 from .ops import OPS, KernelOps
+from .peer_sum import GpuPeerSum
 from .programs import KernelError, sources_digest
-from .runner import CudaBatch, CudaRunner
+from .runner import CudaRunner
 from .self_test import Op, SelfTest
+from .tuning import tune
 from .warm_up_steps import WarmUpStep, largest_step, varied_step
 
 
@@ -55,13 +62,17 @@ class CudaBackend(ReferenceBackend):
 
     def warm_up(self, forward: Forward, limits: StepLimits, specs: Sequence[CacheSpec]) -> int:
         with _out_of_memory("trying the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
-            weights, before = self.gpu.peak_bytes(), self.gpu.memory()
+            weights = self.gpu.peak_bytes()
+            self.gpu.memory()
             self._test_and_tune(forward, limits, specs)
             self._warn()
-            kept = max(0, before.available - self.gpu.memory().available)  # Kernels' code, and libraries' own.
+            kept = self.gpu.kept_bytes()  # Kernels' code, and libraries' own.
+            self.gpu.memory()
             # Only the reference's attention takes more memory as the context grows.
             runner = self._run(forward, largest_step(limits, longest_context="attend" in self.fallbacks), specs)
-            peak = weights + kept + self.gpu.peak_bytes()
+            # That step had no long context to split. The graphs do have room for one.
+            parts = most_parts(limits.tokens, limits.layout.max_model_len) * self.kernels.largest_part_bytes
+            peak = weights + kept + self.gpu.peak_bytes() + parts
             del runner  # Its graphs count only while they live.
             self.gpu.memory()
         return peak
@@ -85,7 +96,7 @@ class CudaBackend(ReferenceBackend):
         generator = torch.Generator(self.gpu.place).manual_seed(seed)
         submatrix.weights.view(torch.uint8).random_(generator=generator)
         mantissas = submatrix.scales.random_(1 << 15, generator=generator).bitwise_left_shift_(8)
-        mantissas.bitwise_xor_(torch.from_numpy(row.scales).to(self.gpu.place))
+        submatrix.scales.copy_(submatrix.held_scales(mantissas ^ torch.from_numpy(row.scales).to(self.gpu.place)))
         if submatrix.order is not None and row.order is not None:
             submatrix.order.copy_(
                 torch.from_numpy(np.stack([np.roll(row.order, place) for place in range(form.stack)]))
@@ -97,16 +108,30 @@ class CudaBackend(ReferenceBackend):
 
     def new_runner(self, forward: Forward, caches: Sequence[TorchCache], limits: StepLimits) -> CudaRunner:
         with _out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization, or add --enforce-eager"):
-            return CudaRunner(
-                self.gpu, lambda batch: forward(batch, caches), self.sample, limits, self.captures, self.role
-            )
+            run, appetites = lambda batch: forward(batch, caches), self.kernels.appetites
+            return CudaRunner(self.gpu, run, self.sample, limits, appetites, self.captures, self.role)
+
+    def new_peer_sum(self, rank: int, ranks: int, heart: Heart) -> PeerSum:
+        try:
+            return GpuPeerSum(self.gpu, self.dtype, rank, ranks)
+        except KernelError as error:
+            raise OSError(str(error)) from None
+
+    def store_and_attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> Tensor:
+        if self.fallbacks.keys() & {"rotate_and_store", "attend"}:
+            attended: Tensor = super().store_and_attend(qkv, attention, cache, batch)
+            return attended
+        return self.kernels.store_and_attend(qkv, attention, cache, batch)
+
+    def on_sampled_rows(self, head: Head, x: Tensor, batch: CudaBatch) -> Tensor | None:
+        return batch.defer_head(head, x) if batch.defer_head else head(x, batch)
 
     def new_rows(self, batch: TorchBatch, width: int, sampled_only: bool = False) -> Tensor:
         return batch.logits if sampled_only and isinstance(batch, CudaBatch) else super().new_rows(batch, width)
 
     def _test_and_tune(self, forward: Forward, limits: StepLimits, specs: Sequence[CacheSpec]) -> None:
         if "linear" not in self.fallbacks:
-            self.kernels.linears.build()
+            self.gpu.split_sums(not self._settings.reproducible)
         test = SelfTest(self.gpu, self.kernels, self.weight_type)
         test.failures, self.fallbacks = self.fallbacks, dict.fromkeys(OPS, "")  # Meanwhile nothing is captured.
         for op in OPS:
@@ -114,10 +139,11 @@ class CudaBackend(ReferenceBackend):
         self._run(forward, varied_step(limits.layout), specs)
         self.fallbacks, self._used = test.failures, [op for op in OPS if op in test.used]
         self._settle()
-        for (op, _), products in test.products.items():
+        linears = self.kernels.linears
+        for (op, kind), products in test.products.items():
             if op not in self.fallbacks:
                 rows = min(limits.tokens, limits.sequences) if op == "logits" else limits.tokens
-                self.kernels.linears.tune(products, rows, with_cublas=not self._settings.reproducible)
+                linears.tuned[kind] = tune(linears, products, rows, self._settings.reproducible)
 
     def _run(self, forward: Forward, warm_up: WarmUpStep, specs: Sequence[CacheSpec]) -> CudaRunner:
         """Layers of one shape share one small cache, of random keys and values."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 _NO_DEVICE, _STUB_LIBRARY = 100, 34
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _OLDEST_FOR_CUDA_13 = (7, 5)
+_MOST_PROCESSES = 256
 
 
 class Found(NamedTuple):
@@ -95,6 +96,27 @@ def _free_bytes(bus: bytes, total: int) -> int:
             if status == 0 and total <= whole < 1.1 * total:
                 return int(min(free, total))
     return total
+
+
+class _Process(ctypes.Structure):
+    """nvmlProcessInfo_t."""
+
+    _fields_ = (("pid", ctypes.c_uint), ("bytes", ctypes.c_longlong), ("instances", ctypes.c_uint * 2))
+
+
+def own_bytes(uuid: str) -> int | None:
+    """What this process holds on a card. None where NVML cannot tell, as in containers where it has the host's ids."""
+    with contextlib.suppress(OSError, AttributeError):
+        nvml, handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        count, processes = ctypes.c_uint(_MOST_PROCESSES), (_Process * _MOST_PROCESSES)()
+        if not (
+            nvml.nvmlInit_v2()
+            or nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}".encode(), ctypes.byref(handle))
+            or nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle, ctypes.byref(count), processes)
+        ):
+            own = (each.bytes for each in processes[: count.value] if each.pid == os.getpid() and each.bytes > 0)
+            return next(own, None)
+    return None
 
 
 if __name__ == "__main__":

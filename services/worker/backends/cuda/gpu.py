@@ -3,12 +3,13 @@
 The tests' emulator replaces this class and nothing else, so it is kept small.
 """
 
+import contextlib
 import functools
 import gc
 import importlib.metadata
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,8 @@ class NoGpuSupport(Diagnosis):
 
 
 @functools.cache
-def open_gpu(index: int = 0) -> "Gpu":
+def open_gpu(index: int, /) -> "Gpu":
+    """There is one for each card, since each has a stream of its own."""
     found = driver.look_for_gpu()
     if not (torch.version.cuda if found.cuda else torch.version.hip):
         fix = f"install Tokenyard with its {found.extra} extra" if found.cuda else "install torch's build for ROCm"
@@ -70,7 +72,7 @@ class Gpu(Device):
         self.architecture = properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = getattr(properties, "shared_memory_per_block_optin", _USUAL_SHARED_BYTES)
-        self._held = self._outside_torch = 0
+        self._uuid, self._held, self._outside_torch = str(properties.uuid), 0, 0
 
     @property
     def stream(self) -> int:
@@ -91,6 +93,33 @@ class Gpu(Device):
     def load(self, built: Any, name: str, sizes: Sequence[int], shared_bytes: int) -> Function:
         """`sizes` are those of the kernel's parameters, which only the emulator can check."""
         return load_function(built, name, shared_bytes, self.stream)
+
+    def split_sums(self, allowed: bool) -> None:
+        """Whether cuBLAS may split a product's sums, for the whole process. Only cuBLASLt can be told not to."""
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        matmul = torch.backends.cuda.matmul
+        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = (False, allowed)
+
+    def multiply(self, x: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
+        """By cuBLAS. `out` has x's type, or float32."""
+        if out.dtype is x.dtype:
+            return torch.mm(x, matrix.T, out=out)
+        return torch.mm(x, matrix.T, out_dtype=out.dtype, out=out)
+
+    def new_shared_memory(self, size: int) -> tuple[int, str]:
+        """Zeros that last as long as the process: their address, and a handle for other processes."""
+        with _cuda_runtime(self.place.index) as runtime:
+            runtime.memset(address := runtime.malloc(size), 0, size)
+            runtime.deviceSynchronize()
+            return address, runtime.ipcGetMemHandle(address).hex()
+
+    def open_shared_memory(self, handle: str) -> int:
+        with _cuda_runtime(self.place.index) as runtime:
+            return int(runtime.ipcOpenMemHandle(bytes.fromhex(handle)))
+
+    def new_host_word(self) -> Tensor:
+        """A kernel that is running can read it, at the same address."""
+        return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def upload(self, words: NDArray[np.int32]) -> Tensor:
         # torch keeps a pool of pinned buffers, and hands one out again only when its copy has ended.
@@ -118,19 +147,25 @@ class Gpu(Device):
         for work in works:
             work()  # Whatever is compiled or set up on first use must not be captured.
         self.synchronize()
-        gc.collect()  # To free an earlier graph during a capture would spoil it.
-        for work in works:
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-            replays.append(graph.replay)
+        torch.cuda.empty_cache()  # Dead graphs' memory, which torch cannot give back during a capture.
+        collects = gc.isenabled()
+        gc.disable()  # To free an earlier graph during a capture would spoil it.
+        try:
+            for work in works:
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+                replays.append(graph.replay)
+        finally:
+            if collects:
+                gc.enable()
         return replays
 
     def seconds(self, works: Sequence[Work], repeats: int = 3) -> list[float]:
-        """The median time of each, as a graph, so that Python's share is left out."""
+        """The median time of each, as a graph, to leave Python out. Each should take far longer than a replay."""
         times = []
         for replay in self.capture(works):
             events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
@@ -155,9 +190,27 @@ class Gpu(Device):
         outside = max(0, self._used_outside_torch() - self._outside_torch)
         return torch.cuda.max_memory_reserved() - self._held + outside
 
+    def kept_bytes(self) -> int:
+        """How much more is still in use than at `memory`."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        return max(0, torch.cuda.memory_reserved() + self._used_outside_torch() - self._held - self._outside_torch)
+
     def _used_outside_torch(self) -> int:
+        """Where the driver cannot tell processes apart, this includes the others on the card."""
         free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
+        return (driver.own_bytes(self._uuid) or total - free) - torch.cuda.memory_reserved()
+
+
+@contextlib.contextmanager
+def _cuda_runtime(device: int) -> Iterator[Any]:
+    from cupy_backends.cuda.api import runtime
+
+    try:
+        runtime.setDevice(device)
+        yield runtime
+    except runtime.CUDARuntimeError as error:
+        raise OSError(brief(error)) from None
 
 
 def load_function(cubin: bytes, name: str, shared_bytes: int, stream: int) -> Function:

@@ -30,7 +30,12 @@ class Kernel:
 
     def __init__(self, gpu: Gpu, built: Any, program: Program, name: str, shared_bytes: int) -> None:
         element = torch.bfloat16 if dict(program.defines)["BFLOAT16"] else torch.float16
-        pointed_to = {"Element*": element, "float*": torch.float32, "int*": torch.int32}
+        pointed_to: dict[str, tuple[torch.dtype, ...]] = {
+            "Element*": (element,),
+            "float*": (torch.float32,),
+            "int*": (torch.int32,),
+        }
+        pointed_to |= {"Index*": (torch.int64,), "void*": (element, torch.int32)}
         self._name, self._shared_bytes, self._place = name, shared_bytes, gpu.place
         signature = read_signature(program.filename, name)
         self._parameters = [(parameter, pointed_to.get(kind) or kind) for kind, parameter in signature]
@@ -48,7 +53,7 @@ class Kernel:
         values: list[int | float] = []
         for name, kind in self._parameters:
             value = arguments.pop(name)
-            if isinstance(kind, torch.dtype):
+            if isinstance(kind, tuple):
                 values.append(0 if value is None else self._address(name, value, kind))
             elif isinstance(value, TorchBatch):
                 values += value.table.data_ptr(), *value.layout.for_kernels
@@ -60,9 +65,9 @@ class Kernel:
         if 0 not in (grid := (grid, 1) if isinstance(grid, int) else grid):
             self._function(grid, threads, self._shared_bytes, ctypes.addressof(self._pointers))
 
-    def _address(self, name: str, tensor: Tensor, dtype: torch.dtype) -> int:
-        if tensor.dtype is not dtype or tensor.device != self._place or not tensor.is_contiguous():
-            raise TypeError(f"{self._name} takes {name} as contiguous {dtype} on {self._place}")
+    def _address(self, name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> int:
+        if tensor.dtype not in dtypes or tensor.device != self._place or not tensor.is_contiguous():
+            raise TypeError(f"{self._name} takes {name} as contiguous {dtypes[0]} on {self._place}")
         return tensor.data_ptr()
 
 

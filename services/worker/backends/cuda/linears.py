@@ -1,108 +1,191 @@
-"""Launches products, each in the way that was fastest on this card for its shape and about that many rows."""
+"""Launches products, plain or quantized, each in the way that tuning chose for its shape and about that many rows."""
 
 import bisect
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....common.units import ceil_div
+from ..composite import SubmatrixForm
 from ..dtypes import DType
+from ..reference.submatrices import TorchSubmatrix
 from .gpu import Gpu
 from .launch import Library
-from .programs import TILES, KernelError, Tile, program
+from .programs import KernelError, Tile, WeightFormat, expand_program, program
 
-_TUNED_ROWS = (4, 16, 32, 64, 128, 256, 512, 1024, 2048)  # Each stands for the counts down to the one before.
-_BYTES_TO_MISS_CACHE = 256 << 20  # In a real step every matrix comes from memory, and not from the L2 cache.
+TUNED_ROWS = (4, 16, 32, 64, 128, 256, 512, 1024, 2048)  # Each stands for the counts down to the one before.
 CUBLAS = None  # In place of a tile.
+_THREADS = 256
 
 
 class Product(NamedTuple):
-    matrix: Tensor
+    """A matrix, or a submatrix of a composite one, with what is done to its sums."""
+
+    weights: Tensor  # [rows, inputs], of elements or of codes in words. Experts have a stack of those.
     bias: Tensor | None = None
     gated: bool = False
-    to_logits: bool = False
+    to_float: bool = False
+    format: WeightFormat = WeightFormat()
+    scales: Tensor | None = None
+    places: Tensor | None = None  # Of experts.
+
+    @classmethod
+    def of(cls, form: SubmatrixForm, submatrix: TorchSubmatrix, bias: Tensor | None, to_float: bool) -> "Product":
+        """`bias` is the whole matrix's."""
+        bias, places = None if bias is None else bias[form.column :], submatrix.places if form.experts else None
+        return cls(
+            submatrix.weights, bias, form.gated, to_float, WeightFormat.of(form.packing), submatrix.scales, places
+        )
 
     @property
     def kind(self) -> tuple[object, ...]:
-        return self.matrix.shape, self.bias is None, self.gated, self.to_logits
+        return self.weights.shape, self.bias is None, self.gated, self.to_float, self.format
+
+    @property
+    def rows(self) -> int:
+        return self.weights.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.weights.shape[-1] * (32 // self.format.code.bits if self.format.code else 1)
 
     @property
     def outputs(self) -> int:
-        return len(self.matrix) // 2 if self.gated else len(self.matrix)
+        return self.rows // 2 if self.gated else self.rows
+
+
+class Routed(NamedTuple):
+    """How rows meet experts."""
+
+    experts: int  # All of the layer's.
+    sort: Callable[[int], tuple[Tensor, Tensor]]  # For a tile's height: the tiles and the pairs, as in experts.cu.
+
+
+class Operands(NamedTuple):
+    x: Tensor
+    out: Tensor
+    picked: Tensor | None = None  # The rows of x to use.
+    column: int = 0  # Where in `out` the products go.
+    routed: Routed | None = None
+
+
+class Tuned(NamedTuple):
+    tiles: Sequence[Tile] = ()  # For each of TUNED_ROWS.
+    cublas_rows: Container[int] = ()  # The exact numbers of rows that go to cuBLAS.
+
+
+def tuned_index(rows: int) -> int:
+    return min(bisect.bisect_left(TUNED_ROWS, rows), len(TUNED_ROWS) - 1)
 
 
 class Linears:
     def __init__(self, gpu: Gpu, library: Library, dtype: DType) -> None:
-        self._gpu, self._library, self._dtype = gpu, library, dtype
-        self._programs = {tile: tile.program(dtype) for tile in TILES if tile.shared_bytes <= gpu.shared_bytes}
-        self.tiles = list(self._programs)
-        self.choices: dict[tuple[object, ...], list[Tile | None]] = {}  # By kind, for each of the tuned row counts.
+        self.gpu, self._library, self._dtype = gpu, library, dtype
+        self.element: torch.dtype = getattr(torch, dtype.name)
+        self._rowwise = program("rowwise.cu", dtype)
+        self.tuned: dict[tuple[object, ...], Tuned] = {}  # By kind.
+        self.observer: Callable[[Product, Operands], None] | None = None  # For the self-test.
 
-    def build(self) -> None:
-        self._library.build(self._programs.values())
+    def tiles(self, weights: WeightFormat) -> list[Tile]:
+        return [tile for tile in weights.tiles if tile.shared_bytes <= self.gpu.shared_bytes]
 
-    def candidates(self, rows: int) -> list[Tile]:
+    def build(self, weights: WeightFormat) -> None:
+        self._library.build(tile.program(self._dtype) for tile in self.tiles(weights))
+
+    def candidates(self, weights: WeightFormat, rows: int) -> list[Tile]:
         """The likeliest to be fastest comes first."""
-        tallest = min(max(rows, 16), max(tile.m for tile in self.tiles))
+        tiles = self.tiles(weights)
+        tallest = min(max(rows, 16), max(tile.m for tile in tiles))
         shortest = tallest if rows >= 1024 else tallest // 4
-        return sorted((tile for tile in self.tiles if shortest <= tile.m <= tallest), key=lambda tile: -tile.m)
+        return sorted((tile for tile in tiles if shortest <= tile.m <= tallest), key=lambda tile: -tile.m)
 
     def choose(self, product: Product, rows: int) -> Tile | None:
-        index = min(bisect.bisect_left(_TUNED_ROWS, rows), len(_TUNED_ROWS) - 1)
-        tuned = self.choices.get(product.kind, ())
-        return tuned[index] if index < len(tuned) else self.candidates(_TUNED_ROWS[index])[0]
+        index, tuned = tuned_index(rows), self.tuned.get(product.kind, Tuned())
+        if rows in tuned.cublas_rows:
+            return CUBLAS
+        return tuned.tiles[index] if index < len(tuned.tiles) else self.candidates(product.format, TUNED_ROWS[index])[0]
 
-    def run(self, tile: Tile | None, product: Product, x: Tensor, out: Tensor, picked: Tensor | None = None) -> Tensor:
-        rows, inputs = len(out), product.matrix.shape[1]
-        if inputs % 8:
-            raise KernelError(f"a matrix has {inputs} inputs, and the kernel needs a multiple of 8")
+    def multiply(self, product: Product, operands: Operands) -> Tensor:
+        """Experts are not tuned: their tile is the first that holds an expert's share of the rows."""
+        if product.inputs % 8:
+            raise KernelError(f"a matrix has {product.inputs} inputs, and the kernel needs a multiple of 8")
+        if self.observer:
+            self.observer(product, operands)
+        rows = ceil_div(len(operands.out), operands.routed.experts if operands.routed else 1)
+        return self.run(self.choose(product, rows), product, operands) if rows else operands.out
+
+    def run(self, tile: Tile | None, product: Product, operands: Operands) -> Tensor:
         if tile is CUBLAS:
-            return self._cublas(product, x if picked is None else x.index_select(0, picked), out)
-        blocks = ceil_div(rows, tile.m) * ceil_div(product.outputs, tile.n // 2 if product.gated else tile.n)
-        self._library.get(self._programs[tile], "linear", tile.shared_bytes)(
-            blocks,
+            return self._cublas(product, operands)
+        x, out, picked, column, routed = operands
+        tiles, picked = routed.sort(tile.m) if routed else (None, picked)
+        row_tiles = ceil_div(len(out), tile.m) if tiles is None else len(tiles)
+        self._library.get(tile.program(self._dtype), "linear", tile.shared_bytes)(
+            row_tiles * ceil_div(product.outputs, tile.n // 2 if product.gated else tile.n),
             tile.threads,
-            out=None if product.to_logits else out,
-            float_out=out if product.to_logits else None,
             x=x,
             picked=picked,
-            matrix=product.matrix,
-            bias=product.bias,
-            rows=rows,
-            outputs=product.outputs,
-            inputs=inputs,
-            gated=product.gated,
+            weights=product.weights,
+            scales=product.scales,
+            tiles=tiles,
+            places=product.places,
+            experts=0 if product.places is None else len(product.places),
+            pairs_in_a_row=len(out) // len(x) if routed else 1,
+            row_tiles=row_tiles,
+            rows=len(out),
+            inputs=product.inputs,
+            **_output(out, product.bias, product.outputs, product.gated, column),
         )
         return out
 
     def new_output(self, product: Product, rows: int) -> Tensor:
-        return product.matrix.new_empty((rows, product.outputs), dtype=torch.float32 if product.to_logits else None)
+        dtype = torch.float32 if product.to_float else self.element
+        return product.weights.new_empty((rows, product.outputs), dtype=dtype)
 
-    def tune(self, products: Sequence[Product], most_rows: int, with_cublas: bool) -> None:
-        """Time each way on products of one kind, for up to `most_rows` rows."""
-        first, choices = products[0], []
-        enough = products[: ceil_div(_BYTES_TO_MISS_CACHE, first.matrix.nbytes)]
-        cublas = [CUBLAS] * (with_cublas and not (first.gated and first.outputs % 4))
+    def expand(self, product: Product) -> Tensor:
+        """Its matrix as elements."""
+        if not (code := product.format.code):
+            return product.weights.view(product.rows, product.inputs)
+        out = product.weights.new_empty((product.rows, product.inputs), dtype=self.element)
+        eighths, group = out.numel() // 8, product.format.group
+        self._library.get(expand_program(self._dtype, code), "expand")(
+            ceil_div(eighths, _THREADS),
+            _THREADS,
+            out=out,
+            codes=product.weights,
+            scales=product.scales,
+            eighths=eighths,
+            group=group,
+        )
+        return out
 
-        def run_all(way: Tile | None, x: Tensor, out: Tensor) -> None:
-            for product in enough:
-                self.run(way, product, x, out)
+    def finish(self, sums: Tensor, out: Tensor, bias: Tensor | None, gated: bool, column: int = 0) -> Tensor:
+        """Add the bias, gate and round, as the linear kernel does."""
+        outputs, are_floats = sums.shape[1] // (1 + gated), sums.dtype is torch.float32
+        if outputs % 4:
+            raise KernelError(f"a gated matrix's width is {outputs}, and the kernel needs a multiple of 4")
+        self._library.get(self._rowwise, "finish_product")(
+            (len(out), ceil_div(outputs, 4 * _THREADS)),
+            _THREADS,
+            products=None if are_floats else sums,
+            float_products=sums if are_floats else None,
+            **_output(out, bias, outputs, gated, column),
+        )
+        return out
 
-        for tuned in _TUNED_ROWS[: bisect.bisect_left(_TUNED_ROWS, most_rows) + 1]:
-            rows, ways = min(tuned, most_rows), [*self.candidates(tuned), *cublas]
-            x, out = first.matrix.new_empty((rows, first.matrix.shape[1])).normal_(), self.new_output(first, rows)
-            times = self._gpu.seconds([functools.partial(run_all, way, x, out) for way in ways])
-            choices.append(ways[times.index(min(times))])
-        self.choices[first.kind] = choices
+    def _cublas(self, product: Product, operands: Operands) -> Tensor:
+        x, out, picked, column, _ = operands
+        x, matrix = x if picked is None else x.index_select(0, picked), self.expand(product)
+        if product.bias is None and not product.gated and out.shape[1] == product.rows:
+            return self.gpu.multiply(x, matrix, out)
+        sums = out.new_empty((len(out), product.rows), dtype=None if product.bias is None else torch.float32)
+        return self.finish(self.gpu.multiply(x, matrix, sums), out, product.bias, product.gated, column)
 
-    def _cublas(self, product: Product, x: Tensor, out: Tensor) -> Tensor:
-        y = x @ product.matrix.T if product.gated or product.to_logits else torch.mm(x, product.matrix.T, out=out)
-        if product.bias is not None:
-            y += product.bias
-        if product.gated:
-            gate = self._library.get(program("rowwise.cu", self._dtype), "gate")
-            gate(len(out), 256, out=out, x=y, width=product.outputs)
-        return out.copy_(y) if product.to_logits else out
+
+def _output(out: Tensor, bias: Tensor | None, outputs: int, gated: bool, column: int) -> dict[str, object]:
+    """What output.cuh takes."""
+    is_float = out.dtype is torch.float32
+    targets = {"out": None if is_float else out, "float_out": out if is_float else None}
+    return targets | {"bias": bias, "outputs": outputs, "gated": gated, "stride": out.shape[1], "column": column}

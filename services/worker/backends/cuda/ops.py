@@ -7,41 +7,40 @@ from ....common.requests.limits import MAX_LOGIT_BIASES
 from ....common.units import ceil_div, round_up
 from ..composite import Composite, WideNorm
 from ..dtypes import DType
-from ..ops import AttentionParams, add_in_order
-from ..reference.cache import TorchCache
+from ..ops import add_in_order
+from .attention import AttentionOps
+from .batch import CudaBatch
 from .gpu import Gpu
 from .launch import Library
-from .linears import Linears, Product
+from .linears import Linears, Operands, Product
 from .mixed import MixedOps
-from .programs import HEAD_SIZES, NARROW, REDUCE_BYTES, WIDE, KernelError, program
-from .runner import CudaBatch
+from .programs import REDUCE_BYTES, KernelError, program
 
 OPS = (
     *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
     *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
 )
-_HEADS_PER_BLOCK = 4
 _SUM_THREADS = 128
 _NORM_THREADS = 256
 
 
-class KernelOps(MixedOps):
+class KernelOps(MixedOps, AttentionOps):
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
-        super().__init__(Library(gpu), dtype)
-        self._gpu = gpu
+        library = Library(gpu)
+        self.linears = Linears(gpu, library, dtype)
+        MixedOps.__init__(self, library, self.linears, dtype)
+        AttentionOps.__init__(self, gpu, library, dtype)
         self._element = getattr(torch, dtype.name)
         self._sampling = program("sampling.cu", dtype)
-        self._head_starts: dict[tuple[int, ...], Tensor] = {}
-        self.linears = Linears(gpu, self._library, dtype)
 
     def embed(self, table: Tensor, batch: CudaBatch, first_token: int = 0) -> Tensor:
         rows, width = len(batch.slots), table.shape[1]
         out = table.new_empty((rows, width), dtype=torch.float32)
-        held = {"first_token": first_token, "tokens": len(table)}
+        held = {"first_token": first_token, "tokens": len(table), "features": batch.feature_rows}
         self._library.get(self._rowwise, "embed")(
             rows, _row_threads(width), out=out, embedding=table, width=width, **held, **_tokens(batch)
         )
-        return batch.with_features(out, self._gpu)
+        return out
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         (rows, width), out = residual.shape, torch.empty_like(residual, dtype=self._element)
@@ -71,10 +70,10 @@ class KernelOps(MixedOps):
         out, width = batch.logits, matrix.rows if isinstance(matrix, Composite) else len(matrix)
         if out.shape[1] != width:  # These are one tensor-parallel rank's.
             out = out.new_empty((len(out), width))
+        operands = Operands(x, out, batch.sampled_rows)
         if isinstance(matrix, Composite):
-            return self.multiply(x.index_select(0, batch.sampled_rows), matrix, None, None, out)
-        product = Product(matrix, to_logits=True)
-        return self.linears.run(self.linears.choose(product, len(out)), product, x, out, batch.sampled_rows)
+            return self.multiply(matrix, None, operands, None)
+        return self.linears.multiply(Product(matrix, to_float=True), operands)
 
     def sum_squares(self, qkv: Tensor, norm: WideNorm) -> Tensor:
         out, sizes = qkv.new_empty((len(qkv), 2), dtype=torch.float32), {"queries": norm.queries, "keys": norm.keys}
@@ -105,65 +104,6 @@ class KernelOps(MixedOps):
             ceil_div(len(out), 4 * _SUM_THREADS), _SUM_THREADS, out=out, parts=parts, count=len(parts), size=len(out)
         )
 
-    def rotate_and_store(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
-        self._library.get(self._rowwise, "rotate_and_store")(
-            (len(qkv), ceil_div(attention.heads + attention.kv_heads, _HEADS_PER_BLOCK)),
-            32 * _HEADS_PER_BLOCK,
-            qkv=qkv,
-            **_cache(cache, batch),
-            rotary_table=attention.rotary_table,
-            q_norm=attention.q_norm,
-            k_norm=attention.k_norm,
-            heads=attention.heads,
-            kv_heads=attention.kv_heads,
-            head_size=attention.head_size,
-            rotary_size=attention.rotary_size,
-            eps=attention.norm_eps,
-            **_tokens(batch),
-        )
-
-    def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> Tensor:
-        heads, size, starts = attention.heads, attention.head_size, attention.head_starts
-        if size not in HEAD_SIZES:
-            raise KernelError(f"the head size is {size}, and the kernel takes {' or '.join(map(str, HEAD_SIZES))}")
-        if starts not in self._head_starts:
-            self._head_starts[starts] = torch.tensor(starts, dtype=torch.int32, device=qkv.device)
-        out = qkv.new_empty((len(qkv), heads * size))
-        parts = qkv.new_empty((batch.parts, heads, size + 2), dtype=torch.float32)
-        group = max(map(int.__sub__, starts[1:], starts))
-        for shape, work, items in ((WIDE, batch.wide, batch.wide_items), (NARROW, batch.narrow, batch.narrow_items)):
-            shared_bytes, passes = shape.shared_bytes(size), ceil_div(shape.tokens * group, 16 * shape.warps)
-            blocks = items * attention.kv_heads * passes
-            if shape is NARROW:  # No more than run at once: in a graph, the rest would mostly find nothing to do.
-                blocks = min(blocks, self._gpu.multiprocessors * (self._gpu.shared_bytes // (shared_bytes + 1024)))
-            self._library.get(shape.program(self._dtype, size), "attend", shared_bytes)(
-                blocks,
-                32 * shape.warps,
-                out=out,
-                parts=parts,
-                qkv=qkv,
-                **_cache(cache, batch),
-                table=batch,
-                work=work,
-                head_starts=self._head_starts[starts],
-                heads=heads,
-                kv_heads=attention.kv_heads,
-                passes=passes,
-                window=attention.window,
-                scale=attention.scale or size**-0.5,
-            )
-        if batch.parts:
-            self._library.get(NARROW.program(self._dtype, size), "merge_parts")(
-                (len(qkv), heads),
-                size,
-                out=out,
-                parts=parts,
-                first_parts=batch.first_parts,
-                positions=batch.positions,
-                window=attention.window,
-            )
-        return out
-
     def sample(self, logits: Tensor, batch: CudaBatch) -> Tensor:
         rows, width = logits.shape
         results = logits.new_zeros((rows, batch.layout.result_width), dtype=torch.int32)
@@ -175,17 +115,11 @@ class KernelOps(MixedOps):
         return results
 
     def _multiply(self, product: Product, x: Tensor) -> Tensor:
-        linears = self.linears
-        return linears.run(linears.choose(product, len(x)), product, x, linears.new_output(product, len(x)))
+        return self.linears.multiply(product, Operands(x, self.linears.new_output(product, len(x))))
 
 
 def _tokens(batch: CudaBatch) -> dict[str, object]:
     return {"table": batch, "slots": batch.slots, "positions": batch.positions}
-
-
-def _cache(cache: TorchCache, batch: CudaBatch) -> dict[str, object]:
-    offset = batch.layout.blocks_of(cache.group) - batch.layout.blocks
-    return {"cache": cache.pages[0], "block_stride": cache.pages.stride(0), "blocks_offset": offset}
 
 
 def _threads(width: int, values_each: int) -> int:

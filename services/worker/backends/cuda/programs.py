@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +10,15 @@ from typing import NamedTuple
 
 import xxhash
 
-from ...cache.spec import BLOCK_SIZE
-from ..composite import Code
+from ....common.units import ceil_div
+from ..composite import Code, Packing
 from ..dtypes import BFLOAT16, DType
 
 KERNELS = Path(__file__).parent / "kernels"
-HEAD_SIZES = (64, 128)
-SEGMENT = 256  # Attention's softmax starts afresh at multiples of this. Changing it changes the bits of every answer.
+# Attention's borders, which softmax.cuh describes. Changing either changes the bits of answers.
+SEGMENT, SPAN = 256, 2048
 REDUCE_BYTES = 256  # kReduceBytes.
-MIXED_THREADS = 128
-FEW_ROWS = 32
+PEER_BLOCKS, MOST_PEERS = 32, 8
 
 
 class KernelError(Exception):
@@ -39,6 +39,31 @@ def program(filename: str, dtype: DType, **defines: int) -> Program:
     return Program(filename, (("BFLOAT16", int(dtype is BFLOAT16)), *defines.items()))
 
 
+class WeightFormat(NamedTuple):
+    """By default, plain elements."""
+
+    code: Code | None = None
+    group: int = 0
+
+    @classmethod
+    def of(cls, packing: Packing | None) -> "WeightFormat":
+        return cls(packing.code, packing.group) if packing else cls()
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"BITS": self.code.bits if self.code else 16, "FLOAT8": int(self.code is Code.FLOAT8)}
+
+    def row_bytes(self, columns: int) -> int:
+        """In shared memory, with padding and scales."""
+        if self.code is None:
+            return 2 * columns
+        return columns * self.code.bits // 8 + 16 + 4 * columns // math.gcd(columns, self.group)
+
+    @property
+    def tiles(self) -> list["Tile"]:
+        return [tile._replace(format=self) for tile in (PACKED_TILES if self.code else TILES)]
+
+
 class Tile(NamedTuple):
     """A shape of the linear kernel, as linear.cu describes it. All give the same bits."""
 
@@ -48,6 +73,7 @@ class Tile(NamedTuple):
     warps_m: int
     warps_n: int
     stages: int
+    format: WeightFormat = WeightFormat()
 
     @property
     def threads(self) -> int:
@@ -55,11 +81,13 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return max(self.stages * (self.m + self.n) * self.k * 2, self.m * (self.n + 8) * 4)
+        stage = self.m * self.k * 2 + self.n * self.format.row_bytes(self.k)
+        return max(self.stages * stage, self.m * (self.n + 8) * 4)
 
+    @functools.cache  # noqa: B019
     def program(self, dtype: DType) -> Program:
-        names = ("TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES")
-        return program("linear.cu", dtype, **dict(zip(names, self, strict=True)))
+        sizes = dict(zip(("TILE_M", "TILE_N", "TILE_K", "WARPS_M", "WARPS_N", "STAGES"), self[:-1], strict=True))
+        return program("linear.cu", dtype, **sizes, **self.format.defines, GROUP=self.format.group)
 
 
 # A few rows are bound by memory: their tiles are narrow, so that every multiprocessor has some, and deep, so that each
@@ -78,53 +106,71 @@ TILES = (
     Tile(128, 64, 64, 2, 2, 4),
     Tile(128, 256, 64, 2, 4, 3),
 )
+# For quantized weights, each warp takes all of a tile's rows, so that no code is converted twice.
+PACKED_TILES = (
+    Tile(16, 64, 256, 1, 4, 3),
+    Tile(16, 32, 256, 1, 2, 5),
+    Tile(32, 32, 128, 1, 2, 6),
+    Tile(64, 64, 128, 1, 4, 3),
+    Tile(128, 128, 64, 1, 4, 3),
+)
+
+
+class HeadShape(NamedTuple):
+    key: int
+    value: int
+    value_stride: int  # The width of a row of values in the cache. If they are part of the keys, it is the keys'.
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.value, 128)
+
+    @property
+    def part_width(self) -> int:
+        return self.value // self.bands + 4
 
 
 class AttentionShape(NamedTuple):
-    """A shape of the attention kernel. Both give the same bits."""
+    """A shape of the attention kernel. All give the same bits."""
 
+    head: HeadShape
     warps: int
-    tokens: int  # The most in one item.
-    stages: int = 3
 
-    def shared_bytes(self, head_size: int) -> int:
-        return self.stages * 4 * BLOCK_SIZE * head_size * 2
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
 
-    def program(self, dtype: DType, head_size: int) -> Program:
-        return program(
-            "attention.cu", dtype, HEAD_SIZE=head_size, WARPS=self.warps, STAGES=self.stages, SEGMENT=SEGMENT
-        )
-
-
-NARROW, WIDE = AttentionShape(warps=1, tokens=1), AttentionShape(warps=4, tokens=64)
-
-
-class MixedTile(NamedTuple):
-    """A shape of the kernel for composite matrices. All of one code give the same bits."""
-
-    code: Code | None
-    m: int
-    n: int
+    @property
+    def stages(self) -> int:
+        return 3 if self.warps == 1 else 4
 
     @property
     def shared_bytes(self) -> int:
-        return MIXED_THREADS // 32 * self.m * (self.n + 8) * 4
+        slab = 64 if max(self.head.key, self.head.value) <= 64 else 128
+        return self.stages * 64 * slab * 2 + self.rows * (2 * self.head.key + 16) + 8
 
+    @functools.cache  # noqa: B019
     def program(self, dtype: DType) -> Program:
-        bits, is_float = self.code.bits if self.code else 16, int(self.code is Code.FLOAT8)
-        return program("mixed.cu", dtype, BITS=bits, FLOAT8=is_float, TILE_M=self.m, TILE_N=self.n)
+        sizes = dict(zip(("KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE"), self.head, strict=True))
+        return program("attention.cu", dtype, **sizes, WARPS=self.warps, STAGES=self.stages, SEGMENT=SEGMENT, SPAN=SPAN)
 
 
-def mixed_tile(code: Code | None, few_rows: bool) -> MixedTile:
-    """Plain elements take more registers than codes do."""
-    return MixedTile(code, 16, 16) if few_rows else MixedTile(code, 32, 64 if code else 32)
+@functools.cache
+def attention_shapes(head: HeadShape, shared_bytes: int) -> tuple[AttentionShape, AttentionShape]:
+    """The narrow one, for a few tokens of each sequence, and the widest that fits the card, for prompts."""
+    if head.key % 16 or head.value % (16 * head.bands):
+        raise KernelError(f"the head size is {head.key}, and the kernel needs a multiple of {16 * head.bands}")
+    wide = [AttentionShape(head, warps) for warps in (8, 4, 2)]
+    fitting = [shape for shape in wide if shape.shared_bytes <= shared_bytes]
+    return AttentionShape(head, 1), fitting[0] if fitting else AttentionShape(head, 1)
 
 
-def all_programs(dtype: DType) -> list[Program]:
-    attention = [shape.program(dtype, size) for shape in (NARROW, WIDE) for size in HEAD_SIZES]
-    mixed = [mixed_tile(code, few_rows) for code in (None, *Code) for few_rows in (True, False)]
-    plain = [program(name, dtype) for name in ("rowwise.cu", "sampling.cu", "experts.cu")]
-    return [*plain, *attention, *(tile.program(dtype) for tile in TILES), *(tile.program(dtype) for tile in mixed)]
+def expand_program(dtype: DType, code: Code) -> Program:
+    return program("expand.cu", dtype, **WeightFormat(code).defines)
+
+
+def peer_sum_program(dtype: DType) -> Program:
+    return program("peer_sum.cu", dtype, BLOCKS=PEER_BLOCKS, MOST_RANKS=MOST_PEERS)
 
 
 @functools.cache
@@ -138,4 +184,4 @@ def sources() -> dict[str, str]:
 def sources_digest() -> str:
     """Comments and layout change no bit."""
     code = [re.sub(r"//.*", "", text).split() for text in sources().values()]
-    return xxhash.xxh3_64_hexdigest(json.dumps([code, SEGMENT]).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps([code, SEGMENT, SPAN]).encode())

@@ -1,35 +1,23 @@
-"""Runs steps on the GPU, two at a time, and replays a graph for those that only decode."""
+"""Runs steps on the GPU, two at a time. Those of up to 512 tokens replay graphs."""
 
-import bisect
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...engine.step import Features, Step
 from ..interface import Role, StepLimits
 from ..reference.runner import TorchBatch, TorchRunner
 from ..step_arrays import StepArrays, flatten_step
-from .attention_work import array_sizes, most_parts, plan_attention
+from .attention_work import Appetites, array_sizes, most_parts, plan_attention
+from .batch import AttentionLists, CudaBatch
 from .gpu import Gpu
+from .graphs import StepGraphs
+from .padding import MOST_IN_A_GRAPH, pad, padded_sizes
 
-_GRAPH_SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
-
-
-@dataclass(frozen=True)
-class CudaBatch(TorchBatch):
-    """In a graph the rows are padded, with slots of -1, and the three counts are only upper bounds."""
-
-    narrow: Tensor  # As in AttentionWork.
-    wide: Tensor
-    first_parts: Tensor
-    narrow_items: int
-    wide_items: int
-    parts: int
-    logits: Tensor  # Room for them. All graphs write to the same.
+_LISTS = ("narrow", "wide", "merges")
 
 
 class CudaRunner(TorchRunner):
@@ -39,52 +27,67 @@ class CudaRunner(TorchRunner):
         forward: Callable[[TorchBatch], Tensor],
         sample: Callable[[Tensor, TorchBatch], Tensor],
         limits: StepLimits,
+        appetites: Appetites,
         graphs: bool,
         role: Role = Role(),  # noqa: B008
     ) -> None:
-        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits))
+        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits) | {"feature_rows": 2 + limits.tokens})
         # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
-        self.depth = 2 if role.on_stream else 1
-        most = min(limits.sequences, limits.tokens)
-        self._logits = torch.empty(
-            (most, limits.layout.vocab_size * role.samples), dtype=torch.float32, device=gpu.place
-        )
-        most = min(most, _GRAPH_SIZES[-1])
-        self.graph_sizes = [*(size for size in _GRAPH_SIZES if size < most), most] if graphs else []
+        self.depth, self._appetites = 2 if role.on_stream else 1, appetites
+        shape = min(limits.sequences, limits.tokens), limits.layout.vocab_size * role.samples
+        self._logits = torch.empty(shape, dtype=torch.float32, device=gpu.place)
+        self._features: Tensor | None = None
         self._words["slots"].fill_(-1)  # The warm-up before a capture must touch no sequence.
-        self._words["first_parts"].fill_(-1)
-        works = [functools.partial(forward, self._graph_batch(size)) for size in reversed(self.graph_sizes)]
-        self._replays = gpu.capture(works)[::-1] if graphs else []
+        self._sizes = padded_sizes(limits.tokens) if graphs else []  # Only our own kernels can skip padding.
+        self.graphs = StepGraphs(gpu, forward, self._graph_batch, limits) if graphs else None
 
     def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:
         host = flatten_step(step)
-        tokens, work = len(host.slots), plan_attention(host)
-        graph = bisect.bisect_left(self.graph_sizes, tokens)
-        decodes = len(host.sampled_rows) == tokens and not (work.wide[0] or step.features)
-        replays = decodes and graph < len(self.graph_sizes)
-        rows = np.zeros((3, self.graph_sizes[graph] if replays else tokens), np.int32)
-        rows[:2, tokens:] = -1
-        rows[:, :tokens] = work.first_parts, host.slots, host.positions
-        for name, values in (("narrow", work.narrow), ("wide", work.wide), ("first_parts", rows[0])):
-            self._words.write(name, values)
-        self._write(step, rows[1], rows[2], np.arange(rows.shape[1], dtype=np.int32) if replays else host.sampled_rows)
-        batch = self._batch(host, int(work.narrow[0]), int(work.wide[0]), work.parts, step.features)
-        if not replays:
+        work, size = plan_attention(host, self._appetites), pad(len(host.slots), self._sizes)
+        graphs, sampled = self.graphs if size <= MOST_IN_A_GRAPH else None, len(host.sampled_rows)
+        for name, words in zip(_LISTS, work[:-1], strict=True):
+            self._words.write(name, words)
+        self._write_features(step.features, size)
+        sampled_rows = (
+            _padded(host.sampled_rows, pad(sampled, graphs.sampled_sizes), 0) if graphs else host.sampled_rows
+        )
+        self._write(step, _padded(host.slots, size, -1), _padded(host.positions, size, 0), sampled_rows)
+
+        narrow, wide, merges = (self._words[name] if getattr(work, name)[0] else None for name in _LISTS)
+        if step.admissions and len(step.slots) > 1:
+            # A new sequence may share a block that another fills in this very step, so all keys must be stored before
+            # any is read. Beside the wide kernel they are, even if it has nothing to do.
+            wide = self._words["wide"]
+        batch = self._batch(host, size, sampled, AttentionLists(narrow, wide, merges, work.parts), step.features)
+        if not graphs:
             return self._forward(batch), batch
-        self._replays[graph]()
+        graphs.replay(size, sampled, needs_wide=wide is not None)
         return batch.logits, batch
 
-    def _graph_batch(self, size: int) -> CudaBatch:
-        parts, rows = most_parts(size, self._layout.max_model_len), np.zeros(size, np.int32)
-        return self._batch(StepArrays(rows, rows, rows, rows), size + parts, 0, parts)
+    def _write_features(self, features: Sequence[Features], size: int) -> None:
+        words = np.zeros(2 + size * bool(features), np.int32)
+        self._features = None
+        if features:
+            rows = np.concatenate([np.arange(row, row + len(values)) for row, values in features])
+            self._features = self._device.upload(np.concatenate([each for _, each in features]).view(np.int32).ravel())
+            words[:2].view(np.int64)[0], words[2:] = self._features.data_ptr(), -1
+            words[2 + rows] = np.arange(len(rows))
+        self._words.write("feature_rows", words)
+
+    def _graph_batch(self, size: int, sampled: int, is_wide: bool) -> CudaBatch:
+        parts, words, nothing = most_parts(size, self._layout.max_model_len), self._words, np.zeros(0, np.int32)
+        wide, merges = words["wide"] if is_wide else None, words["merges"] if is_wide and parts else None
+        host = StepArrays(nothing, nothing, nothing, nothing)
+        return self._batch(host, size, sampled, AttentionLists(words["narrow"], wide, merges, parts))
 
     def _batch(
-        self, host: StepArrays, narrow_items: int, wide_items: int, parts: int, features: Sequence[Features] = ()
+        self, host: StepArrays, size: int, sampled: int, lists: AttentionLists, features: Sequence[Features] = ()
     ) -> CudaBatch:
-        tokens, sampled, words = len(host.slots), len(host.sampled_rows), self._words
-        return CudaBatch(
-            *(self._table, self._layout, *self._rows(tokens, sampled), host),
-            *(words["narrow"], words["wide"], words["first_parts"], narrow_items, wide_items, parts),
-            logits=self._logits[:sampled],
-            features=features,
-        )
+        common = self._table, self._layout, *self._rows(size, sampled), host
+        return CudaBatch(*common, lists, self._words["feature_rows"], self._logits[:sampled], features=features)
+
+
+def _padded(values: NDArray[np.int32], size: int, filler: int) -> NDArray[np.int32]:
+    padded = np.full(size, filler, np.int32)
+    padded[: len(values)] = values
+    return padded

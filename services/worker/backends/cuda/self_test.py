@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,18 @@ from ..ops import AttentionParams
 from ..reference.cache import TorchCache
 from ..reference.submatrices import Routes
 from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
+from .attention_work import Appetite, Appetites, plan_attention
+from .batch import AttentionLists, CudaBatch
 from .gpu import Gpu
-from .linears import Product
+from .linears import Operands, Product
 from .ops import KernelOps
-from .programs import FEW_ROWS, KernelError
+from .programs import KernelError
+from .tuning import same_bits
 
 Op = Callable[..., Any]
+_ALL = 1 << 20
+# Attention by each shape of its kernel alone: with every context whole, and with every context split.
+_EVERY_CUT = [Appetites(Appetite(tokens, items), Appetite(64, items)) for tokens in (0, _ALL) for items in (0, _ALL)]
 
 
 class SelfTest:
@@ -28,14 +35,16 @@ class SelfTest:
         self._tried: set[tuple[object, ...]] = set()
         self.used: set[str] = set()
         self.failures: dict[str, str] = {}  # Why, for each op.
-        self.products: defaultdict[tuple[str, object], list[Product]] = defaultdict(list)  # All seen, by op and kind.
+        self.products: defaultdict[tuple[str, tuple[object, ...]], list[Product]] = defaultdict(
+            list
+        )  # All seen, by op and kind.
 
     def watch(self, name: str, reference: Op) -> Op:
         """The reference op, which also tries the kernel whenever it meets a new shape."""
 
         def op(*arguments: Any) -> Any:
             self.used.add(name)
-            if product := _product(name, arguments):
+            for product in _products(name, arguments):
                 self.products[name, product.kind].append(product)
             shapes = (name, *map(_shape, arguments))
             if name in self.failures or shapes in self._tried:
@@ -43,7 +52,7 @@ class SelfTest:
             self._tried.add(shapes)
             changed = _changed(name, arguments)
             before = [tensor.clone() for tensor in changed]
-            ours = self._try(name, arguments, product, changed)
+            ours = self._try(name, arguments, changed)
             for tensor, old in zip(changed, before, strict=True):
                 tensor.copy_(old)
             result = reference(*arguments)
@@ -53,41 +62,45 @@ class SelfTest:
 
         return op
 
-    def _try(
-        self, name: str, arguments: tuple[Any, ...], product: Product | None, changed: list[Tensor]
-    ) -> list[Tensor] | None:
+    def _try(self, name: str, arguments: tuple[Any, ...], changed: list[Tensor]) -> list[Tensor] | None:
+        self._kernels.linears.observer = self._try_every_tile
         try:
             try:
                 result = getattr(self._kernels, name)(*arguments)
-                if product:
-                    self._try_every_tile(product, arguments, result)
-                if name == "mixed_linear":
-                    self._try_both_tiles(arguments)
+                if name == "attend":
+                    self._try_every_cut(*arguments)
             finally:
+                self._kernels.linears.observer = None
                 self._wait(name)
         except KernelError as error:
             self.failures[name] = str(error)
             return None
         return [tensor.clone() for tensor in (*_parts(name, result, arguments), *changed)]
 
-    def _try_every_tile(self, product: Product, arguments: tuple[Any, ...], result: Tensor) -> None:
-        linears, picked = self._kernels.linears, arguments[2].sampled_rows if product.to_logits else None
-        for tile in linears.tiles:
-            other = linears.run(tile, product, arguments[0], torch.full_like(result, torch.nan), picked)
+    def _try_every_tile(self, product: Product, operands: Operands) -> None:
+        linears, first = self._kernels.linears, None
+        linears.build(product.format)
+        for tile in linears.tiles(product.format):
+            out = linears.run(tile, product, operands._replace(out=torch.full_like(operands.out, torch.nan)))
             self._wait("linear")
-            if not torch.equal(other, result):
+            if not same_bits(out, first := out if first is None else first):
                 raise KernelError(f"its tile of {tile.m} by {tile.n} does not give the bits of another")
 
-    def _try_both_tiles(self, arguments: tuple[Any, ...]) -> None:
-        kernels, results = self._kernels, []
-        try:
-            for kernels.few_rows in (0, 1 << 30):
-                results += _parts("mixed_linear", kernels.mixed_linear(*arguments), arguments)
-        finally:
-            kernels.few_rows = FEW_ROWS
-        self._wait("mixed_linear")
-        if not torch.equal(*results):
-            raise KernelError("its small tile does not give the bits of its large one")
+    def _try_every_cut(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
+        """The narrow shape also rotates and stores, so it must leave the cache as the others do."""
+        kernels, first = self._kernels, None
+        run = kernels.attend if "rotate_and_store" in self.failures else kernels.store_and_attend
+        for own in (batch, *(self._cut(batch, appetites) for appetites in _EVERY_CUT)):
+            pages = cache.pages.clone()
+            results = run(qkv.clone(), attention, cache._replace(pages=pages), own), pages
+            self._wait("attend")
+            if not all(map(same_bits, results, first := first or results)):
+                raise KernelError("its bits depend on how a step is cut up")
+
+    def _cut(self, batch: CudaBatch, appetites: Appetites) -> CudaBatch:
+        work = plan_attention(batch.host, appetites)
+        narrow, wide, merges = (self._gpu.upload(words) if words[0] else None for words in work[:-1])
+        return replace(batch, attention=AttentionLists(narrow, wide, merges, work.parts))
 
     def _wait(self, name: str) -> None:
         try:
@@ -119,10 +132,14 @@ class SelfTest:
                 self.failures[name] = f"it is off by {error:.3g} from the reference, among values up to {scale:.3g}"
 
 
-def _product(name: str, arguments: tuple[Any, ...]) -> Product | None:
-    if name == "logits" and isinstance(arguments[1], Tensor):
-        return Product(arguments[1], to_logits=True)
-    return Product(arguments[1], arguments[2], name == "gated_linear") if name in ("linear", "gated_linear") else None
+def _products(name: str, arguments: tuple[Any, ...]) -> list[Product]:
+    """Those that can be tuned, which experts' cannot."""
+    if name not in ("linear", "gated_linear", "mixed_linear", "logits") or isinstance(arguments[-1], Routes):
+        return []
+    matrix, bias, is_head = arguments[1], None if name == "logits" else arguments[2], name == "logits"
+    if isinstance(matrix, Composite):
+        return [Product.of(*each, bias, is_head or matrix.to_float) for each in matrix.submatrices]
+    return [Product(matrix, bias, name == "gated_linear", is_head)]
 
 
 def _shape(argument: Any) -> object:

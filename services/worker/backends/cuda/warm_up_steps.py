@@ -10,7 +10,7 @@ from ...cache.spec import BLOCK_SIZE
 from ...engine.step import Admission, NewTokens, Step
 from ..interface import StepLimits
 from ..slot_table import SlotLayout
-from .programs import SEGMENT
+from .programs import SEGMENT, SPAN
 
 
 class WarmUpStep(NamedTuple):
@@ -20,9 +20,9 @@ class WarmUpStep(NamedTuple):
 
 
 def varied_step(layout: SlotLayout) -> WarmUpStep:
-    """A chunk of a prompt across two segments, a split context and a new sequence, sampled three ways, and a score."""
+    """A chunk of a prompt across two segments, a long context and a new sequence, sampled three ways, and a score."""
     last = layout.max_model_len - 1
-    ends = [min(end, last) for end in (SEGMENT + 45, 2 * SEGMENT + 19, 1, 1)]
+    ends = [min(end, last) for end in (SEGMENT + 45, SPAN + SEGMENT + 19, 1, 1)]
     counts = [min(count, end) for count, end in zip((70, 1, 1, 1), ends, strict=True)]
     alternatives = min(DEFAULT_MAX_LOGPROBS, layout.max_logprobs)
     samplings = [
@@ -47,8 +47,7 @@ def largest_step(limits: StepLimits, longest_context: bool) -> WarmUpStep:
     for slot in range(sequences):
         count = 1 + min(spare, last - 1)
         spare -= count - 1
-        # Single tokens go deep enough to fill attention's scratch memory, in all but the longest contexts.
-        end = last if longest_context and slot == 0 else min(last, max(count, 16 * SEGMENT))
+        end = last if longest_context and slot == 0 else count
         _add(step, layout, slot, end, count, Sampling(temperature=0), [0] * ceil_div(end, BLOCK_SIZE))
     return WarmUpStep(step, limits, 1)
 

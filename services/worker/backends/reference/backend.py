@@ -40,7 +40,7 @@ class ReferenceBackend(TorchOps, Backend):
         matrix[first_row : first_row + len(values)].copy_(values)
 
     def new_submatrix(self, form: SubmatrixForm) -> TorchSubmatrix:
-        return new_torch_submatrix(form, self.weight_type, self.device.place)
+        return new_torch_submatrix(form, self.weight_type, self.activation_type, self.device.place)
 
     def write_submatrix(
         self, submatrix: TorchSubmatrix, place: int, first_row: int, rows: RawArray | PackedRows

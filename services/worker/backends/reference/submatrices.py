@@ -1,4 +1,8 @@
-"""Composite matrices on torch's tensors, which the CUDA kernels read too, and their product in plain torch."""
+"""Composite matrices on torch's tensors, which the CUDA kernels read too, and their product in plain torch.
+
+They differ from composite.py's layout in two ways, both for kernels/codes.cuh. Codes are interleaved within each 16
+bytes. And with 16-bit activations, an integer code's zero and scale are two numbers of that type.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,16 +30,49 @@ class TorchSubmatrix(NamedTuple):
     scales: Tensor | None
     order: Tensor | None
     places: Tensor
+    code: Code | None = None
+    scale_type: torch.dtype = torch.float32
 
     def write(self, place: int, first_row: int, rows: PackedRows) -> None:
-        assert self.scales is not None
-        for target, values in ((self.weights, rows.codes), (self.scales, rows.scales)):
-            target[place, first_row : first_row + len(values)].copy_(torch.from_numpy(values).view(torch.int32))
+        assert self.scales is not None and self.code
+        codes, scales = (torch.from_numpy(each).to(self.weights.device) for each in (rows.codes, rows.scales))
+        span = slice(first_row, first_row + len(codes))
+        self.weights[place, span] = _interleave(codes, self.code.bits).view(torch.int32)
+        self.scales[place, span] = self.held_scales(scales)
         if self.order is not None:
             self.order[place].copy_(torch.from_numpy(rows.order))
 
+    def held_scales(self, words: Tensor) -> Tensor:
+        """From composite.py's words."""
+        if self.scale_type is torch.float32:
+            return words
+        zeros, scales = (words & 255) + self._zero_offset, (words & -256).view(torch.float32)
+        return torch.stack([each.to(self.scale_type) for each in (zeros, scales)], dim=-1).view(torch.int32)[..., 0]
 
-def new_torch_submatrix(form: SubmatrixForm, element: torch.dtype, place: torch.device) -> TorchSubmatrix:
+    def matrix(self, place: int, rows: slice) -> Tensor:
+        """Those rows' weights. Quantized ones come in float32."""
+        if self.scales is None or not self.code:
+            return self.weights[place, rows]
+        codes = _deinterleave(self.weights[place, rows].view(torch.uint8), self.code.bits)
+        values, words = codes.float(), self.scales[place, rows, :, None]
+        if self.code is Code.FLOAT8:  # By way of float16, which every device has.
+            magnitudes = ((codes & 127).to(torch.int16) << 7).view(torch.float16).float()
+            values = magnitudes * torch.where(codes < 128, 256, -256)
+        zeros, scales = words & 255, (words & -256).view(torch.float32)
+        if self.scale_type is not torch.float32:
+            zeros, scales = words.view(self.scale_type).float().split(1, dim=-1)
+            zeros = zeros - self._zero_offset
+        return ((values.view(*words.shape[:2], -1) - zeros) * scales).flatten(1)
+
+    @property
+    def _zero_offset(self) -> int:
+        """What the kernels' conversion adds to a code."""
+        return 1024 if self.scale_type is torch.float16 else 128 if self.code is Code.INT4 else -128
+
+
+def new_torch_submatrix(
+    form: SubmatrixForm, element: torch.dtype, activation_type: torch.dtype, place: torch.device
+) -> TorchSubmatrix:
     def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.empty((form.stack, *shape), dtype=dtype, device=place)
 
@@ -43,7 +80,24 @@ def new_torch_submatrix(form: SubmatrixForm, element: torch.dtype, place: torch.
     if (packing := form.packing) is None:
         return TorchSubmatrix(new(form.rows, form.inputs, dtype=element), None, None, places)
     weights, scales = (new(form.rows, packing.inputs // each) for each in (32 // packing.code.bits, packing.group))
-    return TorchSubmatrix(weights, scales, new(packing.inputs) if packing.reordered else None, places)
+    order = new(packing.inputs) if packing.reordered else None
+    scale_type = torch.float32 if packing.code is Code.FLOAT8 else activation_type
+    return TorchSubmatrix(weights, scales, order, places, packing.code, scale_type)
+
+
+def _interleave(packed: Tensor, bits: int) -> Tensor:
+    """Within 16 bytes, column 8i + 2t + e goes to word t, half e, place i."""
+    codes = _unpack(packed, bits).view(len(packed), -1, 16 // bits, 8).transpose(2, 3).flatten(1)
+    return codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def _deinterleave(packed: Tensor, bits: int) -> Tensor:
+    """To a byte for each code."""
+    return _unpack(packed, bits).view(len(packed), -1, 8, 16 // bits).transpose(2, 3).flatten(1)
+
+
+def _unpack(packed: Tensor, bits: int) -> Tensor:
+    return packed if bits == 8 else torch.stack([packed & 15, packed >> 4], dim=2)
 
 
 def multiply(x: Tensor, matrix: Composite, routes: Routes | None) -> Tensor:
@@ -62,19 +116,6 @@ def multiply(x: Tensor, matrix: Composite, routes: Routes | None) -> Tensor:
                 own, step = own.float(), max(1, _UNPACKED_AT_ONCE // own.shape[1])
                 for first in range(0, form.rows, step):
                     # Rounded, as a tensor core needs them.
-                    weights = _weights(form, submatrix, place, slice(first, first + step)).to(x.dtype)
+                    weights = submatrix.matrix(place, slice(first, first + step)).to(x.dtype)
                     y[rows, form.column + first : form.column + first + len(weights)] = own @ weights.float().T
     return y
-
-
-def _weights(form: SubmatrixForm, submatrix: TorchSubmatrix, place: int, rows: slice) -> Tensor:
-    if form.packing is None or submatrix.scales is None:
-        return submatrix.weights[place, rows]
-    codes, words = submatrix.weights[place, rows].view(torch.uint8), submatrix.scales[place, rows, :, None]
-    if form.packing.code is Code.INT4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=2)
-    values = codes.float()
-    if form.packing.code is Code.FLOAT8:  # By way of float16, which every device has.
-        values = ((codes & 127).to(torch.int16) << 7).view(torch.float16).float() * torch.where(codes < 128, 256, -256)
-    grouped = values.view(len(words), -1, form.packing.group)
-    return ((grouped - (words & 255)) * (words & -256).view(torch.float32)).flatten(1)

@@ -68,8 +68,8 @@ class _OnTorch:
         return table[ids].to(self.dtype)
 
     def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: TorchBatch) -> Tensor:
-        self.backend.rotate_and_store(qkv, attention, cache, batch)
-        return self.backend.attend(qkv, attention, cache, batch)
+        attended: Tensor = self.backend.store_and_attend(qkv, attention, cache, batch)
+        return attended
 
 
 class _OnCpuKernels:

@@ -12,7 +12,7 @@ from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
 def gpu(request):
     """It is also what a back end opens."""
     if request.config.getoption("--gpu"):
-        yield real.open_gpu()
+        yield real.open_gpu(0)
         return
     with pytest.MonkeyPatch.context() as patch:
         yield EmulatedGpu().install(patch.setattr)

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static int setting(const char* name) { return atoi(getenv(name)); }
 
@@ -42,4 +43,23 @@ int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned gr
   }
   printf("\n");
   return strcmp(function, "embed") == 0 || extra;
+}
+
+// And of NVML, to list a card's processes. On the card "host", their ids are those outside a container.
+typedef struct {
+  unsigned pid;
+  unsigned long long bytes;
+  unsigned instance, compute_instance;
+} Process;
+
+int nvmlInit_v2(void) { return 0; }
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, long* card) {
+  *card = !strcmp(uuid, "GPU-own") ? 1 : !strcmp(uuid, "GPU-host") ? 2 : 0;
+  return *card ? 0 : 6;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned* count, Process* processes) {
+  processes[0] = (Process){getpid() + 1, 7ull << 30}, processes[1] = (Process){getpid() + 2 * (card == 2), 5ull << 30};
+  return *count = 2, 0;
 }

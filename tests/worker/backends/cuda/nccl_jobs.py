@@ -28,6 +28,21 @@ def sum_rows(group):
     return verdicts
 
 
+def sum_over_peers(group):
+    """Whether sums of every size, also from a graph, have the bits of NCCL's in rank order. Some are too large."""
+    backend, communicator = connect(group)
+    generator, peers = torch.Generator().manual_seed(group.rank), communicator.peers
+    verdicts = []
+    for size in (4, 2052, 70_000, 4, peers.capacity + 8):
+        x = (torch.randn(1, size, generator=generator) ** 3).to(backend.gpu.place, torch.bfloat16)
+        ours, expected = x.clone(), x.clone()
+        communicator.sum(expected)
+        (replay,) = backend.gpu.capture([lambda ours=ours, x=x: communicator.all_reduce(ours.copy_(x))])
+        replay()
+        verdicts.append((peers.takes(x), torch.equal(ours, expected)))
+    return group.gather(verdicts)
+
+
 def answer_and_count_calls(model):
     """Also the kinds of call that went into graphs, where the emulator's NCCL can tell."""
     answers = alone_and_together(model, 4)

@@ -21,15 +21,13 @@ from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
 
 def linear(bench):
     """With five slices, so that the last copy goes to the stage where the sums then lie."""
-    product, linears = Product(bench.random(64, 600)), bench.ours.kernels.linears
-    return linears.run(Tile(64, 64, 128, 2, 2, 3), product, bench.random(64, 600), linears.new_output(product, 64))
+    return bench.multiply(Tile(64, 64, 128, 2, 2, 3), Product(bench.random(64, 600)), bench.random(64, 600))
 
 
 def attention(bench):
-    """With one block, which therefore takes several units."""
-    layer, batch = bench.attention((0, 1), 64), bench.batch([(0, 100, 128)])
-    object.__setattr__(batch, "wide_items", 1)
-    return bench.ours.attend(bench.random(128, 3 * 64), layer, bench.cache(layer, {0: 228}), batch)
+    """Blocks run one at a time, so the first takes several units."""
+    layer, batch = bench.attention((0, 2), 64), bench.batch([(0, 100, 128)])
+    return bench.ours.attend(bench.random(128, 4 * 64), layer, bench.cache(layer, {0: 228}), batch)
 
 
 def sampling(bench):
@@ -47,7 +45,6 @@ def experts(bench):
 
 
 WORK = {
-    "mixed.cu": experts,
     "experts.cu": experts,
     "linear.cu": linear,
     "attention.cu": attention,
@@ -57,6 +54,7 @@ WORK = {
 ORDERING = [
     pytest.param(name, found.span(), id=f"{name}:{text[: found.start()].count(chr(10)) + 1}")
     for name, text in sources().items()
+    if name != "peer_sum.cu"  # Its barriers order what other processes see.
     for found in re.finditer(r"__syncthreads\(\);|wait_for_copies<.*>\(\);", text)
 ]
 

@@ -69,9 +69,9 @@ def test_tokens_and_logprobs_match_transformers(gpu, checkpoint, case, dtype, to
     oracle = load_oracle(checkpoint(case))
     answer = generate(load_on_gpu(checkpoint(case), dtype=dtype), PROMPT)
     assert worst_error(oracle, PROMPT, answer) < tolerance
-    if dtype == "float16":
-        expected = oracle.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False, eos_token_id=-1)
-        assert answer.tokens == expected[0, len(PROMPT) :].tolist()
+    if dtype == "float16":  # Each token is transformers' greedy choice, unless two are closer than its rounding.
+        logits = oracle(torch.tensor([PROMPT + answer.tokens[:-1]]), logits_to_keep=len(answer.tokens)).logits[0]
+        assert (logits.amax(1) - logits[range(len(logits)), answer.tokens]).max() < 0.005
 
 
 def check_alone_and_in_a_batch(model, oracle):
@@ -85,7 +85,7 @@ def check_alone_and_in_a_batch(model, oracle):
 @pytest.mark.parametrize("case", CASES_WITH_EXPERTS)
 def test_experts_match_transformers_and_repeat_in_a_batch(gpu, checkpoint, case):
     model = load_on_gpu(checkpoint(case), dtype="float16")
-    assert model.runner.graph_sizes
+    assert model.runner.graphs
     check_alone_and_in_a_batch(model, load_oracle(checkpoint(case)))
 
 
@@ -111,8 +111,11 @@ def test_windowed_layers_free_their_blocks_and_change_no_bit(gpu, checkpoint):
     assert answers(tight) == answers(keeping_everything(folder, load_on_gpu))
 
 
-def test_cublas_takes_products_only_when_allowed(gpu, checkpoint):
-    plain, fast = load_on_gpu(checkpoint("llama")), load_on_gpu(checkpoint("llama"), reproducible=False)
+def test_cublas_takes_small_products_only_without_reproducibility(gpu, checkpoint):
+    plain, fast = (
+        load_on_gpu(checkpoint("llama"), enforce_eager=True),
+        load_on_gpu(checkpoint("llama"), reproducible=False),
+    )
     assert "not reproducible" in fast.info.model.backend and "reproducible" not in plain.info.model.backend
     assert fast.info.model.fingerprint != plain.info.model.fingerprint
     assert worst_error(load_oracle(checkpoint("llama")), PROMPT, generate(fast, PROMPT)) < 0.2
@@ -160,7 +163,7 @@ def test_a_launch_never_waits_and_the_next_starts_before_its_tokens_are_read(gpu
 
         runner.launch, runner._forward = watched_launch, lambda batch: (events.append("python"), forward(batch))[1]
         run(model, [make_sequence(model, PROMPT[:9], 3, top_k=5, temperature=1) for _ in range(3)])
-    assert events == ["launch", "python", "launch", "read", "launch", "read", "read"]
+    assert events == ["launch", "launch", "read", "launch", "read", "read"]
 
 
 @pytest.fixture(scope="module")
@@ -177,6 +180,24 @@ test_in_a_batch_at_any_chunk_size = common.test_in_a_batch_at_any_chunk_size
 test_from_the_prefix_cache = common.test_from_the_prefix_cache
 test_after_preemption = common.test_after_preemption
 test_resumed_from_the_tokens_so_far = common.test_resumed_from_the_tokens_so_far
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_a_short_turn_on_a_block_that_another_sequence_fills_in_the_same_step(loader, enforce_eager):
+    prompts = [PROMPT[:33], [*PROMPT[:32], 5, 6, 7]]
+    model = loader(max_num_batched_tokens=30, enforce_eager=enforce_eager)
+    for first in range(4):  # The emulator runs the two in either order, from one launch to the next.
+        order = [[first, *prompt[1:]] for prompt in prompts[:: (-1) ** first]]
+        sequences = [make_sequence(model, prompt, 2) for prompt in order]
+        together = run(model, sequences)
+        assert sequences[1].cached_tokens == 32
+        assert together == [generate(model, prompt, 2) for prompt in order]
+
+
+def test_a_padded_step_beyond_the_graphs_changes_no_bit(loader):
+    model = loader(max_num_batched_tokens=700, enable_prefix_caching=False)
+    sequences = [make_sequence(model, PROMPT, 2), make_sequence(model, PROMPT[::-1], 2)]
+    assert run(model, sequences)[0] == generate(model, PROMPT, 2)
 
 
 def test_with_drafts_in_a_graph(loader, plain):

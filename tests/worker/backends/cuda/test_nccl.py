@@ -39,6 +39,26 @@ def test_a_sum_in_rank_order_is_the_same_in_any_batch(real):
     assert real or not verdicts[False][0], "the double's own all-reduce must depend on the size, as NCCL's may"
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_sum_over_peer_memory_has_the_bits_of_nccls(real, ranks):
+    if real and torch.cuda.device_count() < ranks:
+        pytest.skip("needs a card for each rank")
+    verdicts = run_on_gpus(jobs.sum_over_peers, None, {"tensor_parallel_size": ranks, "collectives": "peer"}, real)
+    assert verdicts == [[[True, True]] * 4 + [[False, True]]] * ranks
+
+
+def test_a_model_has_the_same_bits_over_peer_memory_unless_that_is_disabled(real, folder):
+    if real and torch.cuda.device_count() < 2:
+        pytest.skip("needs a card for each rank")
+    layout = {"tensor_parallel_size": 2, "collectives": "peer"}
+    peer, plain = (
+        run_on_gpus(jobs.answer_and_count_calls, folder, layout | {"disable_custom_all_reduce": off}, real, **SETTINGS)
+        for off in (False, True)
+    )
+    assert peer[:2] == plain[:2] and peer[3] == plain[3]
+    assert "summing over peer memory" in peer[2] and "peer" not in plain[2]
+
+
 def test_three_tensor_ranks_match_transformers_with_their_exchanges_in_graphs(real, folder):
     layout = {"tensor_parallel_size": 3}
     answers, _, summary, _, captured = run_on_gpus(jobs.answer_and_count_calls, folder, layout, real, **SETTINGS)

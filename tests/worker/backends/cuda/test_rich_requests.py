@@ -35,7 +35,7 @@ def test_a_preempted_batch_equals_each_alone(model, together):
     assert model.engine.scheduler.preemptions and one_by_one(model, WIDTH) == together
 
 
-def test_a_step_with_features_replays_no_graph_and_never_waits(gpu, model, together, monkeypatch):
+def test_a_step_with_features_never_waits(gpu, model, together, monkeypatch):
     """One token at a time, an image's rows look like decoding. Only the engine's own masks may wait."""
     runner, request = model.engine._runner, REQUESTS[7]
     launch = runner.launch

@@ -9,7 +9,7 @@ from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
 from tokenyard.common.errors import Diagnosis
 from tokenyard.common.lifecycle.reporter import Reporter
-from tokenyard.worker.backends.cuda import linears
+from tokenyard.worker.backends.cuda import programs
 from tokenyard.worker.backends.cuda.gpu import Gpu
 from tokenyard.worker.backends.interface import Memory
 
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def few_tiles(monkeypatch):
     """Each start tries and tunes every tile, and a broken kernel is compiled anew for each."""
-    monkeypatch.setattr(linears, "TILES", [linears.TILES[index] for index in (0, 4, 9, -1)])
+    monkeypatch.setattr(programs, "TILES", [programs.TILES[index] for index in (0, 4, 9, -1)])
 
 
 def start(folder, reports=None, **settings):
@@ -44,16 +44,18 @@ def check_answers(folder, model, tolerance=0.2):
 @pytest.mark.parametrize(
     ("filename", "old", "new", "ops", "why"),
     [
-        ("attention.cu", "using Tile", "unknown Tile", "attend", "error"),
-        ("attention.cu", "segment <= position / SEGMENT", "segment < position / SEGMENT", "attend", "off by"),
-        ("rowwise.cu", "x[0] * cosine - x[1] * sine", "x[0] * cosine + x[1] * sine", "rotate_and_store", "off by"),
+        ("attention.cu", "using Slab", "unknown Slab", "attend", "error"),
+        ("attention.cu", "scale * kLog2E", "scale", "attend", "off by"),
+        ("softmax.cuh", "start + i <= last", "start + i < last", "attend", "how a step is cut"),
+        ("attention.cu", "norm, unit.position(row)", "norm, 0", "attend", "how a step is cut"),
+        ("rotary.cuh", "x[0] * cosine - x[1] * sine", "x[0] * cosine + x[1] * sine", "rotate_and_store", "off by"),
         ("rowwise.cu", "      store4(residual + start + i, sum);", "", "add_norm", "off by"),
         ("rowwise.cu", "Index(token) * width", "Index(token / 2) * width", "embed", "off by"),
         ("sampling.cu", "= max(token, 0)", "= 0", "sample", "tokens differ"),
         (
             "linear.cu",
-            "+= added.at[i]",
-            "+= added.at[i] + (TILE_N == 256) * 0.01f",
+            "- first_row), place",
+            "- first_row) - (TILE_N == 256), place",
             "linear, gated_linear, logits",
             "tile",
         ),
@@ -107,9 +109,12 @@ def test_a_kernel_that_crashes_is_named(emulator, folder):
 
 def test_the_cache_takes_what_the_measured_peak_leaves(emulator, folder):
     emulator.free, emulator.peak = Memory(10 * MIB, 16 * MIB), MIB  # Once for the weights, and once for the step.
-    block_bytes = 2 * 2 * 16 * 64 * 2
-    assert start(folder, gpu_memory_utilization=0.5)[0].engine.scheduler.cache.pool.size == 6 * MIB // block_bytes
-    assert start(folder)[0].engine.scheduler.cache.pool.size == 7 * MIB // block_bytes
+    block_bytes, parts = 2 * 2 * 16 * 64 * 2, 32 * 4 * 2 * 68 * 4  # Each token of a step may have four segments.
+    assert (
+        start(folder, gpu_memory_utilization=0.5)[0].engine.scheduler.cache.pool.size
+        == (6 * MIB - parts) // block_bytes
+    )
+    assert start(folder)[0].engine.scheduler.cache.pool.size == (7 * MIB - parts) // block_bytes
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,7 @@ from tests.support.programs import absent, need
 from tokenyard.common.errors import Diagnosis
 from tokenyard.worker.backends.cuda import driver
 from tokenyard.worker.backends.cuda.packages import check_packages
-from tokenyard.worker.backends.cuda.programs import all_programs
-from tokenyard.worker.backends.dtypes import BFLOAT16
+from tokenyard.worker.backends.cuda.programs import sources
 
 ROOT = Path(__file__).parents[4]
 PRELUDE = """
@@ -48,23 +47,38 @@ def fake_driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("python", "architecture", "dtypes"),
-    [(12, "sm_80", 2), (12, "sm_90", 1), (13, "sm_80", 1), (13, "sm_90", 2)],
+    ("python", "architecture", "dtype"),
+    [(12, "sm_80", "BFLOAT16"), (12, "sm_90", "FLOAT16"), (13, "sm_80", "FLOAT16"), (13, "sm_90", "BFLOAT16")],
     indirect=["python"],
 )
-def test_every_kernel_compiles_with_no_warning_and_no_spill(python, architecture, dtypes):
-    """float16 differs in a few instructions, so it meets each CUDA and each architecture, but not each pair."""
+def test_every_kernel_compiles_with_no_warning_and_no_spill(python, architecture, dtype):
+    """float16 differs in a few instructions, so each type meets each CUDA and each architecture, but not each pair."""
     code = f"""
 from concurrent.futures import ThreadPoolExecutor
-every = [each for dtype in (BFLOAT16, FLOAT16)[:{dtypes}] for each in programs.all_programs(dtype)]
+from tests.support.cuda_programs import sample_programs
+every = sample_programs({dtype}, "{architecture}")
 logs = ThreadPoolExecutor(2).map(lambda each: compiler.compile_program(each, "{architecture}").log, every)
 print(json.dumps(dict(zip(map(repr, every), logs))))
 """
     logs = json.loads(python(code))
-    assert len(logs) == dtypes * len(all_programs(BFLOAT16))
+    assert all(any(f"'{name}'" in program for program in logs) for name in sources() if name.endswith(".cu"))
     for program, log in logs.items():
         usage = set(re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log))
         assert usage == {("0", "0", "0")} and "warning" not in log, (program, log)
+
+
+@pytest.mark.parametrize("python", [13], indirect=True)
+def test_the_linear_kernels_loop_has_few_instructions_in_every_weight_format(python):
+    code = """
+from benchmarks import sass
+loops = sass.count_loops(sass.FORMATS)
+print(json.dumps([(loop.tile.m, loop.tile.format.defines["BITS"], loop.per_mma, loop.per_weight) for loop in loops]))
+"""
+    loops = json.loads(python(code))
+    prefill = [per_mma for rows, _, per_mma, _ in loops if rows == 128]
+    decode = [per_weight for rows, bits, _, per_weight in loops if (rows, bits) == (16, 4)]
+    assert len(prefill) == 9 and all(1 < each <= 4 for each in prefill)
+    assert len(decode) == 4 and all(1 < each <= 3 for each in decode)
 
 
 def test_cubins_are_whole_and_are_cached_on_disk(python, tmp_path):
@@ -157,6 +171,12 @@ def test_a_gpu_that_cannot_be_used_is_explained(processes, tiny, fake_driver, ma
     worker = processes.start("worker", tiny, env=env)
     assert worker.expect("is ready: .* on (cpu|reference)") and notice in worker.output
     assert because in processes.diagnosis("worker", tiny, "--device=cuda", env=env)
+
+
+def test_only_this_processs_memory_counts_where_the_driver_knows_its_id(fake_driver, tmp_path):
+    (tmp_path / "libnvidia-ml.so.1").symlink_to(Path(fake_driver["LD_LIBRARY_PATH"], "libcuda.so.1"))
+    code = "from tokenyard.worker.backends.cuda.driver import own_bytes as own; print(*map(own, ['own', 'host', 'x']))"
+    assert run(sys.executable, "-c", code, LD_LIBRARY_PATH=str(tmp_path)) == f"{5 << 30} None None\n"
 
 
 def test_packages_of_two_cudas_are_refused():

@@ -121,6 +121,17 @@ struct Attention {
   }
 };
 
+// The tensor-parallel ranks on this machine.
+struct Peers {
+  int32_t rank, ranks, capacity;
+  struct Region* const* regions;
+  void (*wait)();  // Returns once they have arrived, or never will.
+
+  int next_buffer() const;    // Which of its two this rank fills before it next meets the others.
+  void meet() const;          // Tell them that it is filled, and wait for theirs.
+  bool have_arrived() const;  // At this rank's latest meeting.
+};
+
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type);
 void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token);
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
@@ -146,6 +157,7 @@ void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const Wid
 void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend_all(ThreadPool& pool, const Rows& out, const Rows& q, const Rows& k, const Rows& v, int heads);
+void sum_over_peers(ThreadPool& pool, const Rows& x, const Peers& peers);
 void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch);
 
 // out = x / rms(x) * weight. `out` may be `x`.

@@ -115,6 +115,14 @@ void record_attend_all(Program* program, const Rows* out, const Rows* q, const R
       [=, out = *out, q = *q, k = *k, v = *v](ThreadPool& pool) { attend_all(pool, out, q, k, v, heads); });
 }
 
+int next_peer_buffer(const Peers* peers) { return peers->next_buffer(); }
+void meet_peers(const Peers* peers) { peers->meet(); }
+bool peers_have_arrived(const Peers* peers) { return peers->have_arrived(); }
+
+void record_sum_over_peers(Program* program, const Rows* x, const Peers* peers) {
+  program->push_back([x = *x, peers = *peers](ThreadPool& pool) { sum_over_peers(pool, x, peers); });
+}
+
 void record_sample(Program* program, int* results, const Rows* logits, const Batch* batch) {
   program->push_back([=, logits = *logits](ThreadPool& pool) { sample(pool, results, logits, *batch); });
 }

@@ -1,7 +1,5 @@
 #include "thread_pool.h"
 
-#include <chrono>
-
 #include "simd.h"
 
 namespace tokenyard {
@@ -9,23 +7,6 @@ namespace {
 
 // Long enough to bridge the host's work between two steps.
 constexpr std::chrono::microseconds kSpinBeforeSleep{300};
-constexpr int kPausesPerYield = 64;
-
-// Spins until `done`, for up to kSpinBeforeSleep. It yields now and then: another service may be waiting for this
-// core, or the very thread that this one waits for.
-template <class Done>
-bool spin_until(Done done) {
-  for (std::chrono::steady_clock::time_point deadline{};;) {
-    for (int pauses = 0; pauses < kPausesPerYield; pauses++) {
-      if (done()) return true;
-      spin_pause();
-    }
-    const auto now = std::chrono::steady_clock::now();
-    if (deadline == decltype(deadline){}) deadline = now + kSpinBeforeSleep;
-    if (now > deadline) return false;
-    std::this_thread::yield();
-  }
-}
 
 // Returns a task from the front or the back of a run, or -1.
 int take(std::atomic<uint64_t>& bounds, bool front) {
@@ -70,7 +51,7 @@ void ThreadPool::share(int count, const void* context, Call call) {
     wake_.notify_all();
   }
   work(0);
-  while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  while (!spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; }, kSpinBeforeSleep)) {
     std::this_thread::sleep_for(std::chrono::microseconds{20});  // An idle core draws a displaced thread over.
   }
 }
@@ -90,7 +71,7 @@ void ThreadPool::work(int thread) {
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = 0; !closing_;) {
     const auto started = [&] { return ops_started_ != seen; };
-    if (!spin_until(started)) {
+    if (!spin_until(started, kSpinBeforeSleep)) {
       std::unique_lock lock(mutex_);
       sleepers_++;
       wake_.wait(lock, started);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -12,6 +13,24 @@
 #include "simd.h"
 
 namespace tokenyard {
+
+constexpr int kPausesPerYield = 64;
+
+// Spins until `done`, for up to `limit`. It yields now and then: another service may be waiting for this
+// core, or the very thread that this one waits for.
+template <class Done>
+bool spin_until(Done done, std::chrono::microseconds limit) {
+  for (std::chrono::steady_clock::time_point deadline{};;) {
+    for (int pauses = 0; pauses < kPausesPerYield; pauses++) {
+      if (done()) return true;
+      spin_pause();
+    }
+    const auto now = std::chrono::steady_clock::now();
+    if (deadline == decltype(deadline){}) deadline = now + limit;
+    if (now > deadline) return false;
+    std::this_thread::yield();
+  }
+}
 
 // Each thread starts on its own run of consecutive tasks, so that it can prefetch the next, and then takes from the
 // ends of the others' runs. An op is over when its tasks are, not when every thread has shown up: the other services

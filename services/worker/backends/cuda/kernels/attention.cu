@@ -1,254 +1,351 @@
-// Causal attention over the paged cache, on tensor cores, for prefill and decode alike.
+// Causal attention over the paged cache, on tensor cores, for prefill and decode alike. softmax.cuh has its order of
+// sums.
 //
-//   qkv[tokens, heads + 2 kv_heads, HEAD_SIZE]    cache[blocks, key or value, kv_heads, kBlockSize, HEAD_SIZE]
-//   out[tokens, heads, HEAD_SIZE]                 parts[items, heads, HEAD_SIZE + 2]
+//   qkv[tokens, row_width], which starts with [heads, KEY_SIZE]     keys[blocks, kv_heads, kBlockSize, KEY_SIZE]
+//   out[tokens, heads, VALUE_SIZE]                                  values[blocks, kv_heads, kBlockSize, VALUE_STRIDE]
+//   parts[any, heads, kBands, kPartWidth]
 //
-// Blocks lie `block_stride` elements apart. This layer's block table starts `blocks_offset` after a slot's first.
+// Blocks lie `block_stride` elements apart. This layer's block table starts `blocks_offset` after a slot's first. The
+// values may be the first columns of the keys, as in latent attention.
 //
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
-// for all of them. A row meets its keys in tiles of kKeys, with a running softmax that starts afresh at each multiple
-// of SEGMENT, and the segments are folded together from first to last. Both borders are fixed positions, and a tile or
-// a segment that a row cannot see changes no bit of it. So a row's result is the same among any neighbours, and whether
-// one block walks all its segments or several blocks take one each and `merge_parts` folds them.
-#include "common.cuh"
+// for all of them. With one warp, the kernel also does the work of its neighbours, which saves two launches a layer: it
+// merges the parts of a split context, and with `rotates` it does all that rotate_and_store does.
+#include "rotary.cuh"
+#include "softmax.cuh"
 
 using namespace tokenyard;
 
 namespace {
 
-using Tile = SharedTile<HEAD_SIZE>;
 constexpr int kThreads = 32 * WARPS, kRows = 16 * WARPS;
-constexpr int kKeys = 2 * kBlockSize, kTilesPerSegment = SEGMENT / kKeys;
-constexpr int kStageBytes = 2 * kKeys * Tile::kRowBytes;  // Keys, then values.
-constexpr int kPartWidth = HEAD_SIZE + 2;                 // Sums, then their peak and their weight.
-constexpr float kNoPeak = -1e30f;                         // Finite, so that the difference of two is 0.
+constexpr bool kMerges = WARPS == 1, kCanRotate = WARPS == 1 && KEY_SIZE == VALUE_SIZE;
 
-// As attention_work.py writes it, after the number of items.
+// A tile passes through shared memory in slabs of columns: its keys' slabs, and then one of values.
+constexpr int kSlab = KEY_SIZE <= 64 && kValues <= 64 ? 64 : 128, kKeySlabs = (KEY_SIZE + kSlab - 1) / kSlab;
+using Slab = SharedTile<kSlab>;
+constexpr int kSlabBytes = kKeys * Slab::kRowBytes;
+constexpr int kQueriesStart = STAGES * kSlabBytes, kQueryBytes = 2 * KEY_SIZE + 16;  // Padded, for the banks.
+constexpr int kNextUnitsStart = kQueriesStart + kRows * kQueryBytes;
+
+DEVICE constexpr int columns_of(int slab) {
+  return slab == kKeySlabs ? kValues : slab == kKeySlabs - 1 ? KEY_SIZE - slab * kSlab : kSlab;
+}
+
+// As attention_work.py writes them.
 struct Item {
   int first_token, tokens, slot, position;  // The position of its first token.
-  int segment;                              // The only one to take, or below 0 for all.
+  int part_keys, part;                      // It takes the part-th stretch of this many keys, or with 0, all of them.
+  int first_part;                           // Where its tokens' parts start. They go stretch by stretch.
 };
 
-// The factors that bring a total and a new part to a common peak, which becomes the total's.
-struct Fold {
-  float of_total, of_part;
+struct Work {
+  int count, most_tokens;
 
-  DEVICE Fold(float& peak, float part_peak) {
-    const float common = fmaxf(peak, part_peak);
-    of_total = fast_exp2(peak - common), of_part = fast_exp2(part_peak - common), peak = common;
-  }
-  DEVICE float operator()(float total, float part) const { return fmaf(part, of_part, total * of_total); }
+  DEVICE const Item& item(int index) const { return reinterpret_cast<const Item*>(this + 1)[index]; }
 };
 
-DEVICE int first_visible(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
+// What a block does at once: up to kRows of an item's rows, for one KV head and one band of its values.
+struct Unit {
+  Item item;
+  int kv_head, band, first_head, group, first_row, end_row;
 
-// A softmax under way for a warp's 16 rows, of which a lane holds parts of two. Scores are in powers of 2.
-struct Softmax {
-  float peak[2], weight[2], sums[HEAD_SIZE / 8][4];
-
-  DEVICE void reset() {
-    UNROLL for (int r = 0; r < 2; r++) peak[r] = kNoPeak, weight[r] = 0;
-    UNROLL for (int i = 0; i < HEAD_SIZE / 2; i++) sums[i / 4][i % 4] = 0;
+  DEVICE Unit(const Work& work, const int* head_starts, int kv_heads, int passes, int index) {
+    first_row = index % passes * kRows, index /= passes;
+    band = index % kBands, index /= kBands;
+    kv_head = index % kv_heads, item = work.item(index / kv_heads);
+    first_head = head_starts[kv_head], group = head_starts[kv_head + 1] - first_head;
+    end_row = min(first_row + kRows, item.tokens * group);
   }
 
-  // Here `weight` is of this lane's columns only. It turns the scores into their weights.
-  DEVICE void weigh(float (&scores)[kKeys / 8][4]) {
-    UNROLL for (int r = 0; r < 2; r++) {
-      float top = peak[r];
-      UNROLL for (int i = 0; i < kKeys / 4; i++) top = fmaxf(top, scores[i / 2][2 * r + i % 2]);
-      top = reduce_lanes<4>(top, Max());
-      const float shrink = fast_exp2(peak[r] - top);
-      peak[r] = top, weight[r] *= shrink;
-      UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) sums[i / 2][2 * r + i % 2] *= shrink;
-      UNROLL for (int i = 0; i < kKeys / 4; i++) {
-        float& score = scores[i / 2][2 * r + i % 2];
-        score = fast_exp2(score - top);
-        weight[r] += score;
-      }
-    }
-  }
-
-  DEVICE void add_values(const float (&weights)[kKeys / 8][4], unsigned values) {
-    UNROLL for (int k = 0; k < kKeys / 16; k++) {
-      unsigned a[4], b[4];
-      UNROLL for (int i = 0; i < 4; i++) {
-        a[i] = pack(weights[2 * k + i / 2][i % 2 * 2], weights[2 * k + i / 2][i % 2 * 2 + 1]);
-      }
-      UNROLL for (int n = 0; n < HEAD_SIZE / 16; n++) {
-        load_matrices_transposed(b, Tile::square(values + Tile::by_columns(), k, n));
-        mma(sums[2 * n], a, b[0], b[1]);
-        mma(sums[2 * n + 1], a, b[2], b[3]);
-      }
-    }
-  }
-
-  // Here `weight` is the whole row's.
-  DEVICE void fold(const Softmax& part) {
-    UNROLL for (int r = 0; r < 2; r++) {
-      const Fold folded(peak[r], part.peak[r]);
-      weight[r] = folded(weight[r], reduce_lanes<4>(part.weight[r], Sum()));
-      UNROLL for (int i = 0; i < HEAD_SIZE / 4; i++) {
-        sums[i / 2][2 * r + i % 2] = folded(sums[i / 2][2 * r + i % 2], part.sums[i / 2][2 * r + i % 2]);
-      }
-    }
+  DEVICE int position(int row) const { return item.position + min(row, end_row - 1) / group; }
+  // The keys that its rows see, in all parts.
+  DEVICE int first_key(int window) const { return first_visible(position(first_row), window); }
+  DEVICE int last_key() const { return position(end_row - 1); }
+  // A row's place among the item's [tokens, heads, kBands].
+  DEVICE int place(int row, int heads) const {
+    return (row / group * heads + first_head + row % group) * kBands + band;
   }
 };
 
-// Copies one tile after another to shared memory. Positions before `begin` and from `end` on arrive as zeros: their
+struct Pages {
+  Element *keys, *values;  // Of one KV head, in block 0.
+  const int* blocks;
+  int block_stride;
+};
+
+// Copies one slab after another to shared memory. Positions before `begin` and from `end` on arrive as zeros: their
 // blocks may belong to another sequence, and hold NaN.
-class TileStream {
+class SlabStream {
  public:
-  DEVICE TileStream(const Element* head, int plane, int block_stride, const int* blocks, int begin, int end)
-      : head_(head),
-        blocks_(blocks),
-        plane_(plane),
-        block_stride_(block_stride),
+  DEVICE SlabStream(const Pages& pages, int band, int begin, int end)
+      : keys_(pages.keys + own_row() % kBlockSize * KEY_SIZE + own_column()),
+        values_(pages.values + own_row() % kBlockSize * VALUE_STRIDE + band * kValues + own_column()),
+        blocks_(pages.blocks),
+        block_stride_(pages.block_stride),
         begin_(begin),
         end_(end),
         start_(begin / kKeys * kKeys) {
     look_up();
   }
 
-  DEVICE void fetch(unsigned stage) {
-    constexpr int kRowsAtOnce = kThreads / Tile::kChunks;
-    static_assert(kBlockSize % kRowsAtOnce == 0, "a pass must stay within one block");
-    if (start_ < end_) {
+  DEVICE void fetch(int slab, unsigned stage) {
+    const bool is_values = slab == kKeySlabs;
+    if (start_ < end_ && (columns_of(slab) == kSlab || own_column() < columns_of(slab))) {
       UNROLL for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-        const Element* block = head_ + Index(ids_[first / kBlockSize]) * block_stride_;
-        const Element* from = block + thread() * 8 + first % kBlockSize * HEAD_SIZE;
-        const unsigned to = Tile::below(stage + Tile::own_chunk(), first);
-        const int position = start_ + first + thread() / Tile::kChunks;
-        const bool valid = position >= begin_ && position < end_;
-        copy_async(to, from, valid);
-        copy_async(to + kStageBytes / 2, from + plane_, valid);
+        const Element* from = is_values ? values_ + first % kBlockSize * VALUE_STRIDE
+                                        : keys_ + first % kBlockSize * KEY_SIZE + slab * kSlab;
+        const int position = start_ + first + own_row();
+        copy_async(Slab::below(stage + Slab::own_chunk(), first),
+                   reinterpret_cast<const Chunk*>(from + Index(ids_[first * kIds / kKeys]) * block_stride_),
+                   position >= begin_ && position < end_);
       }
-      start_ += kKeys;
-      look_up();  // A tile ahead, so that the next copies need not wait for it.
     }
+    if (is_values) start_ += kKeys, look_up();  // Early, so that the next copies need not wait for it.
     commit_copies();
   }
 
  private:
+  static constexpr int kRowsAtOnce = kThreads / Slab::kChunks;
+  static constexpr int kIds = kKeys / (kRowsAtOnce > kBlockSize ? kRowsAtOnce : kBlockSize);
+
+  static DEVICE int own_row() { return thread() / Slab::kChunks; }
+  static DEVICE int own_column() { return thread() % Slab::kChunks * 8; }
+
   DEVICE void look_up() {
-    UNROLL for (int i = 0; i < 2; i++) ids_[i] = start_ + i * kBlockSize < end_ ? blocks_[start_ / kBlockSize + i] : 0;
+    UNROLL for (int i = 0; i < kIds; i++) {
+      const int position = start_ + i * (kKeys / kIds) + own_row();
+      ids_[i] = position < end_ ? blocks_[static_cast<unsigned>(position) / kBlockSize] : 0;
+    }
   }
 
-  const Element* head_;
+  const Element *keys_, *values_;
   const int* blocks_;
-  int plane_, block_stride_, begin_, end_, start_, ids_[2];
+  int block_stride_, begin_, end_, start_, ids_[kIds];
 };
 
-// The two rows of which a lane holds parts.
+// A warp's 16 rows. They lie in shared memory, and as many of their columns as there is room for stay in registers.
 struct Queries {
-  unsigned fragments[HEAD_SIZE / 16][4];
-  int positions[2];  // Below 0 for a row past the last, which then sees nothing.
+  static constexpr int kKept = WARPS == 1 || KEY_SIZE < 64 || kKeySlabs > 1 ? 1 : 4;  // In sixteens.
+  unsigned kept[kKept][4];
+  int positions[2];  // Of the two rows of which this lane holds parts.
+  int first, last;   // The warp's positions. With no rows, the last is below 0.
 
-  DEVICE void load(int r, const Element* query, int position) {
-    positions[r] = position;
-    UNROLL for (int i = 0; i < HEAD_SIZE / 8; i++) {
-      fragments[i / 2][i % 2 * 2 + r] = position < 0 ? 0 : reinterpret_cast<const unsigned*>(query)[4 * i + lane() % 4];
+  DEVICE explicit Queries(const Unit& unit) {
+    const int row = unit.first_row + 16 * warp();
+    UNROLL for (int r = 0; r < 2; r++) positions[r] = unit.position(row + lane() / 4 + 8 * r);
+    first = unit.position(row), last = row < unit.end_row ? unit.position(row + 15) : -1;
+    UNROLL for (int k = 0; k < kKept; k++) load(kept[k], k);
+  }
+
+  static DEVICE unsigned address(int row) { return shared_start() + kQueriesStart + (16 * warp() + row) * kQueryBytes; }
+
+  static DEVICE void load(unsigned (&to)[4], int k) {
+    load_matrices(to, address(lane() % 16) + lane() / 16 * 16 + 32 * k);
+  }
+
+  DEVICE void score(float (&scores)[kKeys / 8][4], int slab, unsigned keys) const {
+    UNROLL for (int k = 0; k < kSlab / 16; k++) {
+      if (16 * k >= columns_of(slab)) continue;
+      const int overall = slab * kSlab / 16 + k;
+      unsigned a[4], b[4];
+      UNROLL for (int i = 0; i < 4; i++) a[i] = kept[overall % kKept][i];
+      if (overall >= kKept) load(a, overall);
+      UNROLL for (int n = 0; n < kKeys / 16; n++) {
+        load_matrices(b, Slab::square(keys + Slab::by_rows(), n, k));
+        mma(scores[2 * n], a, b[0], b[1]);
+        mma(scores[2 * n + 1], a, b[2], b[3]);
+      }
     }
   }
 
-  DEVICE void score(float (&scores)[kKeys / 8][4], unsigned keys, int start, int window, float scale) const {
-    UNROLL for (int k = 0; k < HEAD_SIZE / 16; k++) {
-      UNROLL for (int n = 0; n < kKeys / 16; n++) {
-        unsigned b[4];
-        load_matrices(b, Tile::square(keys + Tile::by_rows(), n, k));
-        mma(scores[2 * n], fragments[k], b[0], b[1]);
-        mma(scores[2 * n + 1], fragments[k], b[2], b[3]);
-      }
-    }
+  // Only a tile on the diagonal, or on the window's edge, has anything to hide.
+  DEVICE void mask(float (&scores)[kKeys / 8][4], int start, int window) const {
+    if (start + kKeys - 1 <= first && start >= first_visible(last, window)) return;
     const unsigned reach = window ? window : 1u << 31;  // A later key's distance wraps around, to more than this.
     UNROLL for (int i = 0; i < kKeys / 2; i++) {
       const unsigned distance = positions[i / 2 % 2] - (start + i / 4 * 8 + lane() % 4 * 2 + i % 2);
-      scores[i / 4][i % 4] = distance < reach ? scores[i / 4][i % 4] * scale : minus_infinity();
+      if (distance >= reach) scores[i / 4][i % 4] = minus_infinity();
     }
   }
 };
 
-DEVICE void walk(Softmax& total, const Queries& queries, TileStream stream, int first_tile, int end, int window,
-                 float scale) {
-  const unsigned stages = shared_start();
-  UNROLL for (int stage = 0; stage < STAGES - 1; stage++) stream.fetch(stages + stage * kStageBytes);
-  Softmax part;
-  total.reset(), part.reset();
-  for (int tile = first_tile, stage = 0; tile * kKeys < end; tile++, stage = stage == STAGES - 1 ? 0 : stage + 1) {
-    wait_for_copies<STAGES - 2>();
-    __syncthreads();  // This tile is in, and every warp is done with the one before.
-    stream.fetch(stages + (stage == 0 ? STAGES - 1 : stage - 1) * kStageBytes);
-    float scores[kKeys / 8][4] = {};
-    queries.score(scores, stages + stage * kStageBytes, tile * kKeys, window, scale);
-    part.weigh(scores);
-    part.add_values(scores, stages + stage * kStageBytes + kStageBytes / 2);
-    if ((tile + 1) % kTilesPerSegment == 0 || (tile + 1) * kKeys >= end) total.fold(part), part.reset();
+DEVICE void add_values(Softmax& softmax, const unsigned (&weights)[kKeys / 16][4], unsigned values) {
+  UNROLL for (int i = 0; i < kKeys / 16 * (kValues / 16); i++) {
+    const int k = i / (kValues / 16), n = i % (kValues / 16);
+    unsigned b[4];
+    load_matrices_transposed(b, Slab::square(values + Slab::by_columns(), k, n));
+    mma(softmax.sums[2 * n], weights[k], b[0], b[1]);
+    mma(softmax.sums[2 * n + 1], weights[k], b[2], b[3]);
   }
-  __syncthreads();  // Before the next walk's copies.
 }
+
+// Over the keys from `begin` to `end`, of which the stream has fetched STAGES - 1 slabs. Registers hold a segment and a
+// span. The sum of earlier spans is seldom touched, and waits in `carried`, where each row of each block has a part.
+DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, float* carried, int begin, int end,
+                 int window, float scale) {
+  const unsigned first_stage = shared_start(), last_stage = first_stage + (STAGES - 1) * kSlabBytes;
+  unsigned stage = last_stage;
+  const auto next_slab = [&](int slab) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();  // This slab is in, and every warp is done with the one before.
+    stream.fetch((slab + STAGES - 1) % (kKeySlabs + 1), stage);
+    stage = stage == last_stage ? first_stage : stage + kSlabBytes;
+  };
+
+  Softmax segment;
+  span.reset(), segment.reset();
+  NO_UNROLL for (int start = begin / kKeys * kKeys; start < end; start += kKeys) {
+    const bool sees = WARPS == 1 || start <= queries.last, is_last = start + kKeys >= end;
+    float scores[kKeys / 8][4] = {};
+    UNROLL for (int slab = 0; slab < kKeySlabs; slab++) {
+      next_slab(slab);
+      if (sees) queries.score(scores, slab, stage);
+    }
+    next_slab(kKeySlabs);
+    if (sees) {
+      unsigned weights[kKeys / 16][4];
+      queries.mask(scores, start, window);
+      segment.weigh(weights, scores, scale);
+      add_values(segment, weights, stage);
+    }
+    if ((start + kKeys) % SEGMENT && !is_last) continue;
+    segment.close(), span.fold(segment);
+    if ((start + kKeys) % SPAN == 0 || is_last) {
+      float* const own = carried + (static_cast<int>(blockIdx.x) * kRows + 16 * warp() + lane() / 4) * kPartWidth;
+      if (start / SPAN > begin / SPAN) {
+        UNROLL for (int r = 0; r < 2; r++) segment.load(r, own + 8 * r * kPartWidth);
+        __syncwarp();
+        segment.fold(span), span = segment;
+      }
+      if (!is_last) span.store(0, own), span.store(1, own + 8 * kPartWidth), span.reset();
+    }
+    segment.reset();
+  }
+}
+
+// The cache gets those of the item's tokens that lie from `begin` to `end`. Other units may write the same bytes.
+DEVICE void store_new_keys(const Unit& unit, const Element* keys, int row_width, int to_values, const Pages& pages,
+                           const Rotary& rotary, const float* norm, int begin, int end) {
+  for (int first = max(begin, unit.item.position); first < end; first += 32 / kHeadLanes) {
+    const int own = first + lane() / kHeadLanes, position = min(own, end - 1);
+    const Element* from = keys + Index(unit.item.first_token + position - unit.item.position) * row_width;
+    const Index at = Index(pages.blocks[position / kBlockSize]) * pages.block_stride + position % kBlockSize * KEY_SIZE;
+    rotary.apply(own < end ? pages.keys + at : nullptr, from, norm, position, pages.values + at, from + to_values);
+  }
+  __syncwarp();
+}
+
+// To shared memory. Rows past the last keep whatever was there, and reach only sums that are never stored.
+DEVICE void stage_queries(const Unit& unit, const Element* qkv, int row_width, bool rotates, const Rotary& rotary,
+                          const float* norm) {
+  const int warps_first = unit.first_row + 16 * warp();
+  NO_UNROLL for (int first = 0; first < 16 && warps_first + first < unit.end_row; first += 32 / kHeadLanes) {
+    const int own = first + lane() / kHeadLanes, row = min(warps_first + own, unit.end_row - 1);
+    const Element* from = qkv + Index(unit.item.first_token + row / unit.group) * row_width +
+                          (unit.first_head + row % unit.group) * KEY_SIZE;
+    if (kCanRotate && rotates) {
+      rotary.apply(shared_at<Element>(Queries::address(own)), from, norm, unit.position(row));
+      continue;
+    }
+    for (int chunk = lane() % kHeadLanes; chunk < KEY_SIZE / 8; chunk += kHeadLanes) {
+      copy_async(Queries::address(own) + 16 * chunk, reinterpret_cast<const Chunk*>(from) + chunk, true);
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  __syncwarp();
+}
+
+// `place` is the row's among the item's [tokens, heads, kBands].
+DEVICE void merge(Element* out, const float* parts, const Item& item, int place, int heads, int window) {
+  const Index rows = heads * kBands;
+  merge_row(out + (item.first_token * rows + place) * kValues, parts + (item.first_part * rows + place) * kPartWidth,
+            item.tokens * rows * kPartWidth, item.part_keys, item.position + place / (heads * kBands), window);
+}
+
+// Of the units that share these rows, the last to end merges them. Which one that is changes no bit.
+DEVICE void merge_if_last(Element* out, const float* parts, unsigned* arrivals, const Unit& unit, int heads,
+                          int window) {
+  const Item& item = unit.item;
+  const unsigned others = unit.last_key() / item.part_keys - unit.first_key(window) / item.part_keys;
+  unsigned* const arrived = arrivals + item.first_token * heads * kBands + unit.place(unit.first_row, heads);
+  __threadfence();
+  __syncwarp();
+  if (reduce_lanes(lane() == 0 ? atomicInc(arrived, others) : 0u, Max()) != others) return;
+  __threadfence();
+  for (int row = unit.first_row + lane() / RowPart::kLanes; row < unit.end_row; row += 32 / RowPart::kLanes) {
+    merge(out, parts, item, unit.place(row, heads), heads, window);
+  }
+}
+
+// Where a block's first thread tells the others. Two places take turns, so one barrier is enough.
+DEVICE unsigned* next_unit(int turn) { return shared_at<unsigned>(shared_start() + kNextUnitsStart) + turn; }
 
 }  // namespace
 
-// A unit is kRows of an item's rows for one KV head, which takes `passes` units at most. The number of items is read
-// here, and blocks go round them, so that one launch in a graph serves any lengths.
+// The number of items is read here, and each block takes the next unit when it is free. So one launch in a graph serves
+// any step. `counters` has the number of units taken, and then one for each row. They all wrap around to 0 by the end.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attend(Element* out, float* parts, const Element* qkv, const Element* cache, SlotTable table, const int* work,
-           const int* head_starts, int heads, int kv_heads, int passes, int window, float scale, int block_stride,
-           int blocks_offset) {
-  const int units = work[0] * kv_heads * passes;
-  for (int unit = static_cast<int>(blockIdx.x); unit < units; unit += static_cast<int>(gridDim.x)) {
-    const int index = unit / passes / kv_heads, kv_head = unit / passes % kv_heads, first_row = unit % passes * kRows;
-    const Item item = reinterpret_cast<const Item*>(work + 1)[index];
-    const int first_head = head_starts[kv_head], group = head_starts[kv_head + 1] - first_head;
-    const int end_row = min(first_row + kRows, item.tokens * group);
-    int start = first_visible(item.position + first_row / group, window);
-    int end = item.position + (end_row - 1) / group + 1;
-    if (item.segment >= 0) start = max(start, item.segment * SEGMENT), end = min(end, (item.segment + 1) * SEGMENT);
-    if (first_row >= end_row || start >= end) continue;
+    attend(Element* out, float* parts, float* carried, int* counters, const Element* qkv, Element* keys,
+           Element* values, SlotTable table, const int* work, const int* head_starts, const float* rotary_table,
+           const float* q_norm, const float* k_norm, int rotates, int rotary_size, float eps, int row_width, int heads,
+           int kv_heads, int largest_group, int window, float scale, int block_stride, int blocks_offset) {
+  const Work& items = *reinterpret_cast<const Work*>(work);
+  const int passes = (items.most_tokens * largest_group + kRows - 1) / kRows;
+  const int units = items.count * kv_heads * kBands * passes;
+  unsigned* const taken = reinterpret_cast<unsigned*>(counters);
+  const Rotary rotary = {rotary_table, rotary_size, KEY_SIZE, eps};
 
-    const int own_row = first_row + warp() * 16 + lane() / 4;
-    Queries queries;
-    UNROLL for (int r = 0; r < 2; r++) {
-      const int row = min(own_row + 8 * r, end_row - 1), token = item.first_token + row / group;
-      const Element* query = qkv + (Index(token) * (heads + 2 * kv_heads) + first_head + row % group) * HEAD_SIZE;
-      queries.load(r, query, own_row + 8 * r < end_row ? item.position + row / group : -1);
-    }
-    const TileStream stream(cache + kv_head * kBlockSize * HEAD_SIZE, kv_heads * kBlockSize * HEAD_SIZE, block_stride,
-                            table.blocks(item.slot) + blocks_offset, start, end);
-    Softmax total;
-    walk(total, queries, stream, start / kKeys, end, window, scale * kLog2E);
-
-    UNROLL for (int r = 0; r < 2; r++) {
-      const int row = own_row + 8 * r, head = first_head + row % group;
-      if (row >= end_row) continue;
-      if (item.segment >= 0) {
-        Floats2* const to = reinterpret_cast<Floats2*>(parts + (Index(index) * heads + head) * kPartWidth);
-        UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++) {
-          to[4 * n + lane() % 4] = {{total.sums[n][2 * r], total.sums[n][2 * r + 1]}};
-        }
-        if (lane() % 4 == 0) to[HEAD_SIZE / 2] = {{total.peak[r], total.weight[r]}};
-      } else {
-        const Index at = (Index(item.first_token + row / group) * heads + head) * HEAD_SIZE;
-        const float inverse = __fdividef(1.f, total.weight[r]);
-        UNROLL for (int n = 0; n < HEAD_SIZE / 8; n++) {
-          reinterpret_cast<unsigned*>(out + at)[4 * n + lane() % 4] =
-              pack(total.sums[n][2 * r] * inverse, total.sums[n][2 * r + 1] * inverse);
-        }
+  for (int index = static_cast<int>(blockIdx.x), turn = 0; index < units; turn ^= 1) {
+    const auto take_next = [&] {
+      if (thread() == 0) *next_unit(turn) = gridDim.x + atomicInc(taken, units - 1);
+    };
+    const Unit unit(items, head_starts, kv_heads, passes, index);
+    const int part_keys = unit.item.part_keys, begin = max(unit.first_key(window), unit.item.part * part_keys);
+    const int end = part_keys ? min(unit.last_key() + 1, (unit.item.part + 1) * part_keys) : unit.last_key() + 1;
+    if (unit.first_row < unit.end_row && begin < end) {
+      const Pages pages = {keys + unit.kv_head * kBlockSize * KEY_SIZE,
+                           values + unit.kv_head * kBlockSize * VALUE_STRIDE,
+                           table.blocks(unit.item.slot) + blocks_offset, block_stride};
+      if (kCanRotate && rotates) {
+        store_new_keys(unit, qkv + (heads + unit.kv_head) * KEY_SIZE, row_width, kv_heads * KEY_SIZE, pages, rotary,
+                       k_norm, begin, end);
       }
+      SlabStream stream(pages, unit.band, begin, end);
+      UNROLL for (int i = 0; i < STAGES - 1; i++) stream.fetch(i % (kKeySlabs + 1), shared_start() + i * kSlabBytes);
+      take_next();  // While the first keys are on their way.
+      stage_queries(unit, qkv, row_width, rotates, rotary, q_norm);
+      const Queries queries(unit);
+      Softmax total;
+      walk(total, queries, stream, carried, begin, end, window, scale * kLog2E);
+
+      const Unit done(items, head_starts, kv_heads, passes, index);  // Read again: the walk needs the registers.
+      const Item& item = done.item;
+      UNROLL for (int r = 0; r < 2; r++) {
+        const int row = done.first_row + 16 * warp() + lane() / 4 + 8 * r;
+        if (row >= done.end_row) continue;
+        const int first = item.part_keys ? item.first_part + item.part * item.tokens : item.first_token;
+        const Index at = Index(first) * heads * kBands + done.place(row, heads);
+        item.part_keys ? total.store(r, parts + at * kPartWidth) : total.write_result(r, out + at * kValues);
+      }
+      if (kMerges && item.part_keys) merge_if_last(out, parts, taken + 1, done, heads, window);
+    } else {
+      take_next();
     }
+    __syncthreads();  // Also before the next unit's copies.
+    index = static_cast<int>(*next_unit(turn));
   }
 }
 
-// The grid is tokens by heads, with a thread for each dimension. `first_parts` has the item of each token's first
-// segment, or is below 0 where the token was not split.
-extern "C" __global__ void merge_parts(Element* out, const float* parts, const int* first_parts, const int* positions,
-                                       int window) {
-  const int first = first_parts[blockIdx.x], position = positions[blockIdx.x];
-  if (first < 0) return;
-  float peak = kNoPeak, weight = 0, sum = 0;
-  UNROLL_8 for (int segment = first_visible(position, window) / SEGMENT; segment <= position / SEGMENT; segment++) {
-    const float* part = parts + (Index(first + segment) * gridDim.y + blockIdx.y) * kPartWidth;
-    const Fold folded(peak, part[HEAD_SIZE]);
-    weight = folded(weight, part[HEAD_SIZE + 1]), sum = folded(sum, part[thread()]);
+// `work` has one item for each run of tokens that was split. Its rows are spread over the whole grid.
+extern "C" __global__ void __launch_bounds__(32, 1)
+    merge_parts(Element* out, const float* parts, const int* work, int heads, int window) {
+  const Work& items = *reinterpret_cast<const Work*>(work);
+  const int most = items.most_tokens * heads * kBands, at_once = 32 / RowPart::kLanes;
+  for (int row = static_cast<int>(blockIdx.x) * at_once + lane() / RowPart::kLanes; row < items.count * most;
+       row += static_cast<int>(gridDim.x) * at_once) {
+    const Item& item = items.item(row / most);
+    if (row % most < item.tokens * heads * kBands) merge(out, parts, item, row % most, heads, window);
   }
-  out[(Index(blockIdx.x) * gridDim.y + blockIdx.y) * HEAD_SIZE + thread()] = narrow(sum * __fdividef(1.f, weight));
 }

@@ -32,6 +32,7 @@ struct alignas(sizeof(T) * kCount) Wide {
 };
 using Floats2 = Wide<float, 2>;
 using Floats4 = Wide<float, 4>;
+using Chunk = Wide<unsigned, 4>;
 
 DEVICE Floats4 load4(const float* from) { return *reinterpret_cast<const Floats4*>(from); }
 

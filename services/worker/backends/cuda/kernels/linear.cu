@@ -1,12 +1,19 @@
-// out[rows, outputs] = x[rows, inputs] matrix[outputs, inputs]^T + bias, on tensor cores. `inputs` is a multiple of 8.
-// A gated matrix has twice the rows, and gives silu(first half) * second half. `picked` names the rows of x to use.
+// out[rows, column + outputs] = x[rows, inputs] weights[outputs, inputs]^T + bias, on tensor cores. A gated matrix has
+// twice the rows, and gives silu(first half) * second half. `picked` names the rows of x to use.
+//
+// BITS is 16 for weights that are elements, and `inputs` is then a multiple of 8. Other weights are codes (codes.cuh),
+// which become elements in registers. Each GROUP of them has a scale, and GROUP is a multiple of 32.
 //
 // Each output is one chain of mma instructions along the inputs, 16 at a time, from the first to the last. A tile only
-// decides which chains run side by side, so every tile gives the same bits, and the host may pick the fastest.
+// decides which chains run side by side, so every tile gives the same bits, and the host may pick the fastest. A
+// quantized matrix also gives the bits of its expansion.
 //
 // A block takes TILE_M rows and TILE_N matrix rows, with WARPS_M x WARPS_N warps. It keeps STAGES slices of TILE_K
 // inputs in shared memory, of which all but one are on their way.
-#include "common.cuh"
+#include "output.cuh"
+#if BITS < 16
+#include "codes.cuh"
+#endif
 
 using namespace tokenyard;
 
@@ -18,125 +25,179 @@ constexpr int kWarpM = TILE_M / WARPS_M, kWarpN = TILE_N / WARPS_N;
 constexpr int kSteps = TILE_K / 16;
 constexpr int kPortions = TILE_M < 128 ? 1 : 3;  // Large tiles spread a slice's copies over this many steps.
 constexpr bool kFewRows = TILE_M <= 32;
-constexpr int kStageBytes = (TILE_M + TILE_N) * Tile::kRowBytes;
 constexpr int kSumsStride = TILE_N + 8;  // The padding spreads a warp's sums over the banks.
 constexpr int kBand = 8;                 // Blocks that run together share this many tiles of rows, in the L2 cache.
+constexpr int kWeightsStart = TILE_M * Tile::kRowBytes;  // In a stage, after x.
 
-// This thread's share of copying an operand's slices. Columns past its end arrive as zeros. Rows past its end reach
-// only sums that are never stored, so any row can stand in for them; with kSkip, a row below 0 is not copied at all.
-template <int kRows, bool kSkip>
+// Rows of units in shared memory, with SharedTile's members for copying.
+template <int kUnits, int kUnitBytes, int kPadding>
+struct PlainTile {
+  static constexpr int kChunks = kUnits, kRowBytes = kUnits * kUnitBytes + kPadding;
+
+  static DEVICE unsigned offset(int row, int unit) { return row * kRowBytes + unit * kUnitBytes; }
+  static DEVICE unsigned below(unsigned address, int rows) { return address + rows * kRowBytes; }
+};
+
+// This thread's share of copying an operand's slices. Up to kMostLanes threads take a row, so that each has few
+// addresses to keep. Columns past the operand's end arrive as zeros. Rows past its end reach only sums that are never
+// stored, so any row can stand in for them; with kSkip, a row below 0 is not copied at all.
+//
+// Each of the operand's units is copied to kRepeats places in turn.
+template <class Unit, class Layout, int kRows, bool kSkip = false, int kMostLanes = 8, unsigned kRepeats = 1>
 class Copier {
  public:
   template <class RowAt>
-  DEVICE Copier(const Element* operand, int inputs, RowAt row_at)
-      : chunks_(reinterpret_cast<const Wide<Element, 8>*>(operand)) {
+  DEVICE Copier(const void* operand, Index first_row, int row_units, RowAt row_at) : end_(row_units * kRepeats) {
     UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      starts_[pass] = row_at(thread() / Tile::kChunks + pass * kRowsAtOnce) * (inputs / 8);
+      const int row = row_at(min(thread() / kLanes + pass * kRowsAtOnce, kRows - 1));
+      rows_[pass] = settled(static_cast<const Unit*>(operand) + (first_row + max(row, 0)) * row_units);
+      skips_[pass] = (kSkip && row < 0) || (kRowsAtOnce > kRows && thread() >= kRows * kLanes);
     }
   }
 
   // One of kPortions of the passes.
-  DEVICE void copy(unsigned to, unsigned chunk, bool valid, int portion) const {
+  DEVICE void copy(int slice, unsigned tile, int portion) const {
+    const unsigned first = slice * Layout::kChunks + thread() % kLanes;
+    const unsigned own = tile + Layout::offset(thread() / kLanes, thread() % kLanes);
     UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      if (pass % kPortions != portion || (kSkip && starts_[pass] < 0)) continue;
-      copy_async(Tile::below(to, pass * kRowsAtOnce), chunks_ + (starts_[pass] + chunk), valid);
+      if (pass % kPortions != portion || skips_[pass]) continue;
+      UNROLL for (int i = 0; i < Layout::kChunks; i += kLanes) {
+        const Unit* from = kRepeats == 1 ? rows_[pass] + first + i : rows_[pass] + (first + i) / kRepeats;
+        copy_async(Layout::below(own, pass * kRowsAtOnce) + i * sizeof(Unit), from, int(first) < end_ - i);
+      }
     }
   }
 
  private:
-  static constexpr int kRowsAtOnce = kThreads / Tile::kChunks, kPasses = kRows / kRowsAtOnce;
-  static_assert(kPasses * kRowsAtOnce == kRows, "the threads must cover the tile evenly");
+  static constexpr int kLanes = Layout::kChunks < kMostLanes ? Layout::kChunks : kMostLanes;
+  static constexpr int kRowsAtOnce = kThreads / kLanes, kPasses = (kRows + kRowsAtOnce - 1) / kRowsAtOnce;
+  static_assert(kRowsAtOnce > kRows || kPasses * kRowsAtOnce == kRows, "the threads must cover the tile evenly");
 
-  const Wide<Element, 8>* chunks_;
-  int starts_[kPasses];
+  int end_;
+  const Unit* rows_[kPasses];
+  bool skips_[kPasses];
 };
 
 // A warp's operands for 16 inputs.
 struct Fragments {
-  static constexpr int kTilesPerLoad = kWarpN == 8 ? 1 : 2;
-  unsigned x[kWarpM / 16][4];
-  unsigned weights[kWarpN / 8 / kTilesPerLoad][2 * kTilesPerLoad];
+  unsigned x[kWarpM / 16][4], weights[kWarpN / 8][2];
 
-  DEVICE void load(unsigned stage, int step) {
-    const unsigned own_x = stage + (warp() / WARPS_N * kWarpM * Tile::kRowBytes + Tile::by_columns());
-    const unsigned own_weights = stage + ((TILE_M + warp() % WARPS_N * kWarpN) * Tile::kRowBytes + Tile::by_rows());
-    UNROLL for (int m = 0; m < kWarpM / 16; m++) load_matrices(x[m], Tile::square(own_x, m, step));
-    UNROLL for (int n = 0; n < kWarpN / 8 / kTilesPerLoad; n++) {
-      load_matrices(weights[n], Tile::square(own_weights, n, step));
-    }
+  DEVICE void load_x(unsigned stage, int step) {
+    const unsigned own = stage + (warp() / WARPS_N * kWarpM * Tile::kRowBytes + Tile::by_columns());
+    UNROLL for (int m = 0; m < kWarpM / 16; m++) load_matrices(x[m], Tile::square(own, m, step));
   }
 
   DEVICE void multiply(float (&sums)[kWarpM / 16][kWarpN / 8][4]) const {
     UNROLL for (int m = 0; m < kWarpM / 16; m++) {
-      UNROLL for (int n = 0; n < kWarpN / 8; n++) {
-        const auto& loaded = weights[n / kTilesPerLoad];
-        mma(sums[m][n], x[m], loaded[n % kTilesPerLoad * 2], loaded[n % kTilesPerLoad * 2 + 1]);
-      }
+      UNROLL for (int n = 0; n < kWarpN / 8; n++) mma(sums[m][n], x[m], weights[n][0], weights[n][1]);
     }
   }
 };
 
-struct Output {
-  Element* elements;  // One of these two is null.
-  float* floats;
-  const float* bias;
-  int rows, outputs, first_row, first_output;
-
-  // From the tile's sums in shared memory, so that a warp writes whole lines.
-  template <bool kGated>
-  DEVICE void write(const float* sums) const {
-    constexpr int kSpan = kGated ? TILE_N / 2 : TILE_N;
-    const int column = thread() % (kSpan / 4) * 4, output = first_output + column;
-    const int count = min(4, outputs - output), end = count > 0 ? min(TILE_M, rows - first_row) : 0;
-    Floats4 added = {}, added_to_up = {};
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (bias && i < count) added.at[i] = bias[output + i];
-      if (bias && i < count && kGated) added_to_up.at[i] = bias[outputs + output + i];
-    }
-    for (int row = thread() / (kSpan / 4); row < end; row += kThreads / (kSpan / 4)) {
-      Floats4 y = load4(sums + row * kSumsStride + column);
-      UNROLL for (int i = 0; i < 4; i++) y.at[i] += added.at[i];
-      if constexpr (kGated) {
-        const Floats4 up = load4(sums + row * kSumsStride + kSpan + column);
-        UNROLL for (int i = 0; i < 4; i++) y.at[i] = silu_times(y.at[i], up.at[i] + added_to_up.at[i]);
-      }
-      store(Index(first_row + row) * outputs + output, y, count);
-    }
-  }
-
-  DEVICE void store(Index at, const Floats4& y, int count) const {
-    if (outputs % 4 == 0) return floats ? store4(floats + at, y) : store4(elements + at, y);
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (i < count && floats) floats[at + i] = y.at[i];
-      if (i < count && elements) elements[at + i] = narrow(y.at[i]);
-    }
-  }
+struct Matrix {
+  const void* weights;
+  const int* scales;
+  int inputs;
+  Index first_row;  // Of its place in a stack.
 };
 
-}  // namespace
+#if BITS == 16
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    linear(Element* out, float* float_out, const Element* x, const int* picked, const Element* matrix,
-           const float* bias, int rows, int outputs, int inputs, int gated) {
-  const int span = gated ? TILE_N / 2 : TILE_N, block = static_cast<int>(blockIdx.x);
-  const int row_tiles = (rows + TILE_M - 1) / TILE_M, band_blocks = kBand * ((outputs + span - 1) / span);
-  const int band_start = block / band_blocks * kBand, band_tiles = min(kBand, row_tiles - band_start);
-  const int first_row = (band_start + block % band_blocks % band_tiles) * TILE_M;
-  const int first_output = block % band_blocks / band_tiles * span;
+// Brings the weights to shared memory, and from there to a warp's fragments.
+class Weights {
+ public:
+  static constexpr int kBytes = TILE_N * Tile::kRowBytes;
 
-  const Copier<TILE_M, kFewRows> x_copier(x, inputs, [&](int row) {
-    return first_row + row >= rows ? -int(kFewRows) : picked ? picked[first_row + row] : first_row + row;
-  });
-  const Copier<TILE_N, false> weights_copier(matrix, inputs, [&](int row) {
-    return min(first_output + (row < span ? row : row - span), outputs - 1) + (row < span ? 0 : outputs);
-  });
+  template <class RowAt>
+  DEVICE Weights(const Matrix& matrix, RowAt row_at)
+      : copier_(matrix.weights, matrix.first_row, matrix.inputs / 8, row_at) {}
+
+  DEVICE void fetch(int slice, unsigned tile, int portion) const { copier_.copy(slice, tile, portion); }
+
+  DEVICE void load(unsigned (&to)[kWarpN / 8][2], unsigned tile, int step) {
+    constexpr int kAtOnce = kWarpN == 8 ? 1 : 2;
+    const unsigned own = tile + (warp() % WARPS_N * kWarpN * Tile::kRowBytes + Tile::by_rows());
+    UNROLL for (int n = 0; n < kWarpN / 8; n += kAtOnce) {
+      unsigned loaded[2 * kAtOnce];
+      load_matrices(loaded, Tile::square(own, n / 2, step));
+      UNROLL for (int i = 0; i < 2 * kAtOnce; i++) to[n + i / 2][i % 2] = loaded[i];
+    }
+  }
+
+ private:
+  Copier<Chunk, Tile, TILE_N> copier_;
+};
+
+#else
+
+// The same for codes, which are followed by their scales.
+class Weights {
+  // A slice has a scale for each run of this many columns. A large group's scale is there several times.
+  static constexpr int kLowestBit = GROUP & -GROUP, kScaled = kLowestBit < TILE_K ? kLowestBit : TILE_K;
+  using Codes = PlainTile<TILE_K / kCodesInChunk, 16, 16>;  // The padding spreads eight rows over the banks.
+  using Scales = PlainTile<TILE_K / kScaled, 4, 0>;
+  static constexpr int kScalesStart = TILE_N * Codes::kRowBytes;
+  static constexpr int kScalesAtOnce = Scales::kChunks < 4 ? Scales::kChunks : 4;
+
+ public:
+  static constexpr int kBytes = kScalesStart + TILE_N * Scales::kRowBytes;
+
+  template <class RowAt>
+  DEVICE Weights(const Matrix& matrix, RowAt row_at)
+      : code_copier_(matrix.weights, matrix.first_row, matrix.inputs / kCodesInChunk, row_at),
+        scale_copier_(matrix.scales, matrix.first_row, matrix.inputs / GROUP, row_at) {}
+
+  DEVICE void fetch(int slice, unsigned tile, int portion) const {
+    code_copier_.copy(slice, tile, portion);
+    scale_copier_.copy(slice, tile + kScalesStart, portion);
+  }
+
+  // Steps must come in order: one load brings the codes of several.
+  DEVICE void load(unsigned (&to)[kWarpN / 8][2], unsigned tile, int step) {
+    const int first_row = warp() % WARPS_N * kWarpN, pair = 2 * step, scaled = 16 * step / kScaled;
+    if (pair % (2 * kPairsInWord) == 0) {
+      const unsigned own = tile + ((first_row + lane() % 8 + lane() / 16 * 8) * Codes::kRowBytes + lane() / 8 % 2 * 16);
+      UNROLL for (int n = 0; n < kWarpN / 16; n++) {
+        load_matrices(codes_[n], own + n * 16 * Codes::kRowBytes + pair / kPairsInWord * 16);
+      }
+    }
+    const unsigned own_scales = tile + kScalesStart + (first_row + lane() / 4) * Scales::kRowBytes + 4 * scaled;
+    UNROLL for (int n = 0; n < kWarpN / 8; n++) {
+      if (16 * step % (kScaled * kScalesAtOnce) == 0) {
+        words_[n] = *shared_at<Wide<unsigned, kScalesAtOnce> >(own_scales + 8 * n * Scales::kRowBytes);
+      }
+      if (16 * step % kScaled == 0) scales_[n] = Scale(words_[n].at[scaled % kScalesAtOnce]);
+      const unsigned codes = codes_[n / 2][n % 2 * 2 + pair / kPairsInWord % 2];
+      UNROLL for (int i = 0; i < 2; i++) to[n][i] = scales_[n].pair(codes, (pair + i) % kPairsInWord);
+    }
+  }
+
+ private:
+  Copier<Chunk, Codes, TILE_N> code_copier_;
+  Copier<int, Scales, TILE_N, false, kThreads / TILE_N, GROUP / kScaled> scale_copier_;
+  unsigned codes_[kWarpN / 16][4];
+  Wide<unsigned, kScalesAtOnce> words_[kWarpN / 8];
+  Scale scales_[kWarpN / 8];
+};
+
+#endif
+
+constexpr int kStageBytes = kWeightsStart + Weights::kBytes;
+static_assert(kStageBytes % 128 == 0, "as SharedTile needs");
+
+using XCopier = Copier<Chunk, Tile, TILE_M, kFewRows>;
+
+// Leaves the tile's sums in shared memory, from where a warp can write whole lines.
+DEVICE void multiply(const XCopier& x, Weights& weights, int inputs) {
   // Slices past the last are fetched too, as zeros, which leaves the loop without a branch.
   const auto fetch = [&](int slice, unsigned stage, int portion) {
-    const int chunk = slice * Tile::kChunks + thread() % Tile::kChunks;
-    const bool valid = chunk < inputs / 8;
-    weights_copier.copy(stage + Tile::own_chunk() + TILE_M * Tile::kRowBytes, valid ? chunk : 0, valid, portion);
-    x_copier.copy(stage + Tile::own_chunk(), valid ? chunk : 0, valid, portion);
+    weights.fetch(slice, stage + kWeightsStart, portion);
+    x.copy(slice, stage, portion);
     if (portion == kPortions - 1) commit_copies();
+  };
+  const auto load = [&](Fragments& to, unsigned stage, int step) {
+    weights.load(to.weights, stage + kWeightsStart, step);
+    to.load_x(stage, step);
   };
 
   const unsigned first_stage = shared_start(), last_stage = first_stage + (STAGES - 1) * kStageBytes;
@@ -150,7 +211,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   float sums[kWarpM / 16][kWarpN / 8][4] = {};
   Fragments fragments[2];
   unsigned stage = first_stage, spent = last_stage;
-  fragments[0].load(stage, 0);
+  load(fragments[0], stage, 0);
   NO_UNROLL for (int slice = 0; slice * TILE_K < inputs; slice++) {
     fetch(slice + STAGES - 1, spent, 0);
     UNROLL for (int step = 0; step < kSteps; step++) {
@@ -160,7 +221,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         spent = stage;
         stage = stage == last_stage ? first_stage : stage + kStageBytes;
       }
-      fragments[(step + 1) % 2].load(stage, (step + 1) % kSteps);
+      load(fragments[(step + 1) % 2], stage, (step + 1) % kSteps);
       if (step > 0 && step < kPortions) fetch(slice + STAGES - 1, spent, step);
       fragments[step % 2].multiply(sums);
     }
@@ -168,8 +229,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   wait_for_copies<0>();
   __syncthreads();  // The last zeros have landed, so the sums can take their place.
 
-  float* const tile_sums = reinterpret_cast<float*>(shared_memory());
-  float* const own = tile_sums + (warp() / WARPS_N * kWarpM + lane() / 4) * kSumsStride + warp() % WARPS_N * kWarpN;
+  float* const own = reinterpret_cast<float*>(shared_memory()) +
+                     (warp() / WARPS_N * kWarpM + lane() / 4) * kSumsStride + warp() % WARPS_N * kWarpN;
   UNROLL for (int m = 0; m < kWarpM / 8; m++) {
     UNROLL for (int n = 0; n < kWarpN / 8; n++) {
       const Floats2 pair = {{sums[m / 2][n][m % 2 * 2], sums[m / 2][n][m % 2 * 2 + 1]}};
@@ -177,6 +238,42 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   __syncthreads();
-  const Output output = {out, float_out, bias, rows, outputs, first_row, first_output};
-  gated ? output.write<true>(tile_sums) : output.write<false>(tile_sums);
+}
+
+}  // namespace
+
+// With `tiles` (experts.cu), the weights are a stack, and `picked` lists pairs: a pair is a row of out, and x has one
+// row for every `pairs_in_a_row` of them. `places` gives each of `experts` its place in the stack, or -1.
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    linear(Element* out, float* float_out, const Element* x, const int* picked, const void* weights, const int* scales,
+           const float* bias, const int* tiles, const int* places, int experts, int pairs_in_a_row, int row_tiles,
+           int rows, int outputs, int inputs, int gated, int stride, int column) {
+  const int span = gated ? TILE_N / 2 : TILE_N, block = static_cast<int>(blockIdx.x);
+  const int band_blocks = kBand * ((outputs + span - 1) / span), band_start = block / band_blocks * kBand;
+  const int band_tiles = min(kBand, row_tiles - band_start), tile = band_start + block % band_blocks % band_tiles;
+  const int first_output = block % band_blocks / band_tiles * span;
+  int first_row = tile * TILE_M, count = min(TILE_M, rows - first_row), place = 0;
+  if (tiles) {
+    const int expert = tiles[3 * tile];
+    first_row = tiles[3 * tile + 1], count = tiles[3 * tile + 2];
+    place = count && expert < experts ? places[expert] : -1;
+    if (place < 0) return;
+  }
+
+  const XCopier x_copier(x, 0, inputs / 8, [&](int row) {
+    return row >= count ? -int(kFewRows) : picked ? picked[first_row + row] / pairs_in_a_row : first_row + row;
+  });
+  Weights own_weights({weights, scales, inputs, Index(place) * outputs * (1 + gated)}, [&](int row) {
+    return min(first_output + (row < span ? row : row - span), outputs - 1) + (row < span ? 0 : outputs);
+  });
+  multiply(x_copier, own_weights, inputs);
+
+  const int across = gated ? thread() % (TILE_N / 8) : thread() % (TILE_N / 4);
+  const int first = gated ? thread() / (TILE_N / 8) : thread() / (TILE_N / 4);
+  const Output output(out, float_out, bias, outputs, first_output + 4 * across, gated, stride, column);
+  for (int row = first; row < count; row += (1 + gated) * (4 * kThreads / TILE_N)) {
+    const float* sums = reinterpret_cast<const float*>(shared_memory()) + row * kSumsStride + 4 * across;
+    const int to = tiles ? picked[first_row + row] : first_row + row;
+    gated ? output.write_gated(to, load4(sums), load4(sums + TILE_N / 2)) : output.write(to, load4(sums));
+  }
 }

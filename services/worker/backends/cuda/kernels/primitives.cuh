@@ -23,6 +23,11 @@ DEVICE char* shared_memory() {
 // Where shared_memory() starts, as the copies and the loads of matrices address it.
 DEVICE unsigned shared_start() { return static_cast<unsigned>(__cvta_generic_to_shared(shared_memory())); }
 
+template <class T>
+DEVICE T* shared_at(unsigned address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // Two floats, rounded to the nearest elements. The instruction takes the high one first.
 DEVICE unsigned pack(float low, float high) {
   unsigned pair;
@@ -40,18 +45,65 @@ DEVICE float widen(unsigned short bits) {
 #endif
 }
 
+// a * b + c for each of two pairs of elements, rounded once. Subnormals are kept.
+DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn." ELEMENT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// A pair's low or high element in both places. As an operand of `fma_pairs`, it costs no instruction.
+DEVICE unsigned twice(unsigned pair, int half) {
+  unsigned short elements[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(elements[0]), "=h"(elements[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(elements[half]));
+  return pair;
+}
+
+// (word & mask) ^ bits. With two constants, the compiler would make it two instructions.
+DEVICE unsigned masked_xor(unsigned word, unsigned mask, unsigned bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// Between GPUs: what the block wrote before this store is seen by whoever loads the value.
+DEVICE void store_release(unsigned* at, unsigned value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" : : "l"(at), "r"(value) : "memory");
+}
+
+DEVICE unsigned load_acquire(const unsigned* at) {
+  unsigned value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
 // Exactly 1 at 0, and 0 at minus infinity.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Starts to copy 16 bytes, or to write 16 zeros if `valid` is false.
-DEVICE void copy_async(unsigned shared, const void* global, bool valid) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0)
-               : "memory");
+// Hides how a pointer was worked out. The compiler would otherwise add up its terms again at every use.
+template <class T>
+DEVICE T* settled(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Starts to copy 16 bytes or 4, or if `valid` is false, to write as many zeros without reading.
+template <class Unit>
+DEVICE void copy_async(unsigned shared, const Unit* global, bool valid) {
+  if constexpr (sizeof(Unit) == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    static_assert(sizeof(Unit) == 4);
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+                 :
+                 : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(valid ? 4 : 0)
+                 : "memory");
+  }
 }
 
 // Closes a group of this thread's copies.

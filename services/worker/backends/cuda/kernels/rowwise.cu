@@ -1,16 +1,23 @@
 // The ops that take each token's row alone. A row's sums have one order, which only its width sets.
-#include "common.cuh"
+#include "output.cuh"
+#include "rotary.cuh"
 
 using namespace tokenyard;
 
 // out[rows, width] = each token's row of embedding[tokens, width], which starts at `first_token`, or zeros if it has
 // none. A block takes a row; `width` is a multiple of 4.
+//
+// `features` starts with the address of the step's image features, in two words, or 0. That way a graph can find them.
+// It goes on with each token's row among them, or -1.
 extern "C" __global__ void embed(float* out, const Element* embedding, SlotTable table, const int* slots,
-                                 const int* positions, int width, int first_token, int tokens) {
+                                 const int* positions, const int* features, int width, int first_token, int tokens) {
   const int slot = slots[blockIdx.x], token = slot < 0 ? -1 : table.tokens(slot)[positions[blockIdx.x]] - first_token;
   const bool held = token >= 0 && token < tokens;
+  const float* const given = reinterpret_cast<const float*>(Index(features[1]) << 32 | unsigned(features[0]));
+  const int row = given ? features[2 + blockIdx.x] : -1;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    store4(out + Index(blockIdx.x) * width + i, held ? load4(embedding + Index(token) * width + i) : Floats4{});
+    const Floats4 own = held ? load4(embedding + Index(token) * width + i) : Floats4{};
+    store4(out + Index(blockIdx.x) * width + i, row < 0 ? own : load4(given + Index(row) * width + i));
   }
 }
 
@@ -49,16 +56,18 @@ extern "C" __global__ void scale(Element* elements, float* floats, int width, fl
   }
 }
 
-// out[rows, width] = silu(first half) * second half of x[rows, 2 width], for a product by cuBLAS or by submatrices. Our
-// linears otherwise do this as they store. A block takes a row; `width` is a multiple of 4.
-extern "C" __global__ void gate(Element* out, const Element* x, int width) {
-  const Index start = Index(blockIdx.x) * width;
-  for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    Floats4 y = load4(x + 2 * start + i);
-    const Floats4 up = load4(x + 2 * start + width + i);
-    UNROLL for (int j = 0; j < 4; j++) y.at[j] = silu_times(y.at[j], up.at[j]);
-    store4(out + start + i, y);
-  }
+// Does to products[rows, outputs] what linear.cu does to its sums, for those of cuBLAS or of several submatrices. They
+// are elements or floats: one of the two is null. Gated ones are twice as wide. The grid is rows by stretches of
+// columns, of which a thread takes 4; `outputs` is a multiple of 4.
+extern "C" __global__ void finish_product(Element* out, float* float_out, const Element* products,
+                                          const float* float_products, const float* bias, int outputs, int gated,
+                                          int stride, int column) {
+  const int row = static_cast<int>(blockIdx.x), first = 4 * (static_cast<int>(blockIdx.y) * threads() + thread());
+  if (first >= outputs) return;
+  const Index at = Index(row) * outputs * (1 + gated) + first;
+  const auto load = [&](Index from) { return products ? load4(products + from) : load4(float_products + from); };
+  const Output output(out, float_out, bias, outputs, first, gated, stride, column);
+  gated ? output.write_gated(row, load(at), load(at + outputs)) : output.write(row, load(at));
 }
 
 // out[rows, 2] = the sums of the squares of qkv[rows, width]'s queries, and of the keys that this rank counts. The grid
@@ -84,7 +93,7 @@ extern "C" __global__ void normalize(Element* qkv, const float* squares, const f
   own = narrow(widen(own) * rsqrtf(mean + eps) * weight[i]);
 }
 
-// out[size] = the rows of parts[count, size], one from each tensor rank, added from first to last in float32. A thread
+// out[size] = the rows of parts[count, size], one from each rank, added from first to last in float32. A thread
 // takes 4 columns; `size` is a multiple of 4.
 extern "C" __global__ void sum_parts(Element* out, const Element* parts, int count, int size) {
   const Index at = 4 * (Index(blockIdx.x) * threads() + thread());
@@ -97,60 +106,23 @@ extern "C" __global__ void sum_parts(Element* out, const Element* parts, int cou
   store4(out + at, sum);
 }
 
-namespace {
-
-DEVICE float saturate(float x) { return fminf(fmaxf(x, -kLargestElement), kLargestElement); }  // Of NaN too.
-
-}  // namespace
-
 // Norms and rotates the queries of qkv[rows, heads + 2 kv_heads, head_size] in place. Does the same to its keys, and
-// writes them and its values to cache[blocks, key or value, kv_heads, kBlockSize, head_size]. The grid is rows by
-// groups of heads: a warp takes one query head, or one key head with its values.
-//
-// Cached values are always finite, because attention multiplies those that a row may not see by 0. A value that was NaN
-// makes its key NaN instead, which spoils exactly the rows that do see it.
-extern "C" __global__ void rotate_and_store(Element* qkv, Element* cache, SlotTable table, const int* slots,
-                                            const int* positions, const float* rotary_table, const float* q_norm,
-                                            const float* k_norm, int heads, int kv_heads, int head_size,
-                                            int rotary_size, float eps, int block_stride, int blocks_offset) {
+// writes them and its values to the cache, which attention.cu describes. The grid is rows by groups of heads.
+extern "C" __global__ void rotate_and_store(Element* qkv, Element* keys, Element* values, SlotTable table,
+                                            const int* slots, const int* positions, const float* rotary_table,
+                                            const float* q_norm, const float* k_norm, int heads, int kv_heads,
+                                            int head_size, int rotary_size, float eps, int block_stride,
+                                            int blocks_offset) {
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
-  const int head = static_cast<int>(blockIdx.y) * (threads() / 32) + warp();
-  if (slot < 0 || head >= heads + kv_heads) return;
-  Element* const own = qkv + (Index(blockIdx.x) * (heads + 2 * kv_heads) + head) * head_size;
+  if (slot < 0) return;
+  const int wanted = (static_cast<int>(blockIdx.y) * threads() + thread()) / kHeadLanes;
+  const int head = min(wanted, heads + kv_heads - 1);
   const bool is_key = head >= heads;
-
-  const float* const norm = is_key ? k_norm : q_norm;
-  float scale = 1;
-  if (norm) {
-    float squares = 0;
-    for (int i = lane(); i < head_size; i += 32) squares = fmaf(widen(own[i]), widen(own[i]), squares);
-    scale = rsqrtf(reduce_lanes(squares, Sum()) / static_cast<float>(head_size) + eps);
-  }
-
-  const int plane = kv_heads * kBlockSize * head_size, half = rotary_size / 2;
-  Element* keys = nullptr;
-  if (is_key) {
-    const int within = ((head - heads) * kBlockSize + position % kBlockSize) * head_size;
-    keys = cache + Index(table.blocks(slot)[blocks_offset + position / kBlockSize]) * block_stride + within;
-  }
-  const float* const angles = rotary_table + Index(position) * rotary_size;
-  for (int pair = lane(); pair < head_size / 2; pair += 32) {
-    const bool rotates = pair < half;
-    const int at[2] = {rotates ? pair : 2 * pair, rotates ? pair + half : 2 * pair + 1};
-    const float cosine = rotates ? angles[pair] : 1.f, sine = rotates ? angles[half + pair] : 0.f;
-    float x[2], values[2] = {};
-    UNROLL for (int i = 0; i < 2; i++) {
-      x[i] = norm ? widen(own[at[i]]) * scale * norm[at[i]] : widen(own[at[i]]);
-      if (is_key) values[i] = widen(own[kv_heads * head_size + at[i]]);
-    }
-    const float y[2] = {x[0] * cosine - x[1] * sine, x[1] * cosine + x[0] * sine};
-    UNROLL for (int i = 0; i < 2; i++) {
-      if (is_key) {
-        keys[at[i]] = narrow(values[i] != values[i] ? values[i] : y[i] != y[i] ? y[i] : saturate(y[i]));
-        keys[plane + at[i]] = narrow(saturate(values[i]));
-      } else {
-        own[at[i]] = narrow(y[i]);
-      }
-    }
-  }
+  Element* const own = qkv + (Index(blockIdx.x) * (heads + 2 * kv_heads) + head) * head_size;
+  const Index block = table.blocks(slot)[blocks_offset + position / kBlockSize];
+  const Index at = block * block_stride + (max(0, head - heads) * kBlockSize + position % kBlockSize) * head_size;
+  Element* const to = is_key ? keys + at : own;
+  const Rotary rotary = {rotary_table, rotary_size, head_size, eps};
+  rotary.apply(wanted == head ? to : nullptr, own, is_key ? k_norm : q_norm, position, values + at,
+               is_key ? own + kv_heads * head_size : nullptr);
 }
