@@ -1,128 +1,170 @@
-"""`make gpu-check`: the CUDA tests on a real card, and then its timings. It needs no network and no model.
+"""`make gpu-check`: the CUDA tests on a real card, and its timings. It needs no network and no model.
 
-Each part is a process with a deadline, because a kernel that faults spoils its process, and one run should show all.
+It runs in parts, the most telling first, and each ends within 8 minutes. Figures add up in the output folder from one
+run to the next, so the parts can be run one at a time.
 """
 
 import argparse
+import importlib.util
 import json
 import os
-import subprocess
+import shutil
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenyard.common.host import usable_cores
 from tokenyard.worker.backends.cuda import driver
 
-from .gpu_report import ENGINES, report
+from .gpu_jobs import FAILED, SKIPPED, Job, Outcome, run_jobs
+from .gpu_report import report
 from .gpu_shapes import REAL, TINY
 
-_TESTS = ("models", "start", "sampling", "linear", "attention", "mixed", "rowwise")
-_SUMS = "nccl sums"
-_SECONDS = 450  # For everything.
-_LINES_OF_A_FAILURE = 12
+_SECONDS_FOR_A_PART = 470
+_SECONDS_FOR_A_TEST, _SECONDS_FOR_A_TIMING = 300, 180
+_TESTS = Path("tests/worker/backends/cuda")
+_NEEDED = ("torch", "transformers", "pytest_timeout", "hypothesis", "grpc", "msgspec", "psutil", "xxhash")
+_NEEDED_TO_SERVE = ("aiohttp", "grpc_health", "grpc_reflection", "jinja2", "llguidance", "pydantic", "ruamel", "uvloop")
 
 
-class Job(NamedTuple):
-    name: str
-    arguments: list[str]  # Python's.
-    seconds: float
+class Part(NamedTuple):
+    tests: tuple[str, ...] = ()  # Files in _TESTS. They run first, side by side.
+    timings: tuple[str, ...] = ()  # Each has the card to itself.
 
 
-def run_jobs(jobs: list[Job], output: Path, at_once: int, deadline: float) -> dict[str, str]:
-    """Return what went wrong with each that failed."""
-
-    def run(job: Job) -> str:
-        log, start = output / f"{job.name.replace(' ', '-')}.log", time.monotonic()
-        with log.open("w") as file:
-            try:
-                limit = max(0, min(job.seconds, deadline - start))
-                status = subprocess.call([sys.executable, *job.arguments], stdout=file, stderr=file, timeout=limit)
-                why = f"exit status {status}" if status else ""
-            except subprocess.TimeoutExpired:
-                why = "out of time"
-        print(f"{job.name}: {why or 'ok'} ({time.monotonic() - start:.0f} s)", flush=True)
-        tail = log.read_text(errors="replace").splitlines()[-_LINES_OF_A_FAILURE:]
-        return why and "\n  ".join([f"{why}; see {log}", *(line[:200] for line in tail)])
-
-    with ThreadPoolExecutor(at_once) as pool:
-        return {job.name: why for job, why in zip(jobs, pool.map(run, jobs), strict=True) if why}
+PARTS = {
+    "kernels": Part(
+        ("linear", "attention", "mixed", "rowwise", "sampling"),
+        ("linears bfloat16", "attention", "model 8B", "linears int4"),
+    ),
+    "models": Part(("real_shapes", "models", "start"), ("model 8B-int4", "model 8B not-reproducible")),
+    "formats": Part((), ("experts", "linears fp8", "model experts", "model 8B-fp8", "model 1B")),
+    "features": Part(
+        ("serving", "rich_requests", "speculation", "images", "fallback"),
+        ("model 8B served", "model 8B transformers"),
+    ),
+    "sanitizer": Part(tuple(f"{name} sanitized" for name in ("attention", "mixed", "linear", "rowwise", "sampling"))),
+    "ranks": Part(("nccl",), ("sums",)),
+}
 
 
-def time_part(part: str, rehearse: bool) -> dict[str, Any]:
-    import torch
-
+def measure(name: str, rehearse: bool) -> dict[str, Any]:
     from tokenyard.worker.backends.cuda import gpu
 
     from . import gpu_kernels, gpu_models, gpu_sums
 
-    if part == _SUMS:
-        return gpu_sums.time_sums(rehearse)
-    (model, kind), scale = part.split(), TINY if rehearse else REAL
-    arguments = (gpu.open_gpu(), scale.models[model], scale)
-    if kind == "kernels":
-        torch.backends.cuda.enable_cudnn_sdp(True)  # At these fixed shapes, torch may use its fastest.
-        return gpu_kernels.time_kernels(*arguments)
-    if kind == "transformers":
-        return gpu_models.time_transformers(*arguments)
-    if kind == "4-bit":
-        arguments[1]["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128}
-    return gpu_models.time_engine(*arguments, reproducible=kind != "not-reproducible")
+    scale = TINY if rehearse else REAL
+    match name.split():
+        case ["sums"]:
+            return gpu_sums.time_sums(rehearse)
+        case ["linears", weights]:
+            return gpu_kernels.time_linears(gpu.open_gpu(0), scale, weights)
+        case ["experts"]:
+            return gpu_kernels.time_experts(gpu.open_gpu(0), scale)
+        case ["attention"]:
+            return gpu_kernels.time_attention(gpu.open_gpu(0), scale)
+        case ["model", model, "transformers"]:
+            return gpu_models.time_transformers(gpu.open_gpu(0), scale.models[model], scale)
+        case ["model", model, "served"]:
+            return gpu_models.time_server(scale.models[model], scale)
+        case words:
+            return gpu_models.time_engine(scale.models[words[1]], scale, reproducible=len(words) == 2)
 
 
 def check(output: Path, rehearse: bool, only: str) -> bool:
-    deadline, scale = time.monotonic() + _SECONDS, TINY if rehearse else REAL
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider", *["--gpu"] * (not rehearse)]
-    *tests, nccl = (
-        Job(f"test {n}", [*pytest, f"tests/worker/backends/cuda/test_{n}.py"], 150) for n in (*_TESTS, "nccl")
-    )
-    timing = ["-m", "benchmarks.gpu_check", f"--output={output}", *["--rehearse"] * rehearse, "--part"]
-    # What the targets need comes first, in case time runs out.
-    parts = [f"{model} {kind}" for kind in ("kernels", *ENGINES) for model in reversed(scale.models)]
-    parts.insert(first := 2 * len(scale.models), _SUMS)
-    parts.insert(first + 1, "8B 4-bit")
-    # Ranks spin while they wait for each other, so they have the card to themselves.
-    alone = [Job(part, [*timing, part], 120) for part in parts]
-    alone[first:first] = [] if rehearse else [nccl]
-    together, alone = ([job for job in jobs if only in job.name] for jobs in (tests[-1:] if rehearse else tests, alone))
-    if not together and not alone:
-        sys.exit(f"No part has {only!r} in its name.")
-    for part in parts:
-        _figures_file(output, part).unlink(missing_ok=True)
-    failures = run_jobs(together, output, len(tests), deadline)
-    failures |= run_jobs(alone, output, 1, deadline)
+    outcomes: dict[str, Outcome] = {}
+    every_timing: list[Job] = []
+    for name, part in PARTS.items():
+        tests = [_test_job(each, rehearse) for each in part.tests if not rehearse or each == "rowwise"]
+        timings = [_timing_job(each, output, rehearse) for each in part.timings]
+        every_timing += timings
+        if name != only:
+            tests, timings = (
+                [job for job in jobs if only not in PARTS and only in job.name] for jobs in (tests, timings)
+            )
+        for job in timings:
+            job.file(output, ".json").unlink(missing_ok=True)
+        deadline = time.monotonic() + _SECONDS_FOR_A_PART
+        outcomes |= run_jobs(tests, output, usable_cores(), deadline)
+        outcomes |= run_jobs(timings, output, usable_cores() if rehearse else 1, deadline)
+    if not outcomes:
+        sys.exit(f"No job has {only!r} in its name, and the parts are {', '.join(PARTS)}.")
+    _write_report(every_timing, output, rehearse)
 
-    figures = {part: json.loads(path.read_text()) for part in parts if (path := _figures_file(output, part)).exists()}
-    (output / "figures.json").write_text(json.dumps(figures, indent=1))
-    print(*(f"\nFAILED {name}: {why}" for name, why in failures.items()), *report(figures, scale), sep="\n")
+    failed, skipped = ([name for name, each in outcomes.items() if each.verdict == kind] for kind in (FAILED, SKIPPED))
+    for name in failed:
+        print(f"FAILED {name}: {outcomes[name].why}\n")
+    if skipped:
+        print(f"Skipped: {', '.join(skipped)}. Each can be run alone with --only.")
+    print(f"{'Failed: ' + ', '.join(failed) if failed else 'Nothing failed'}. Logs and figures are in {output}.")
+    return not failed
+
+
+def _test_job(name: str, rehearse: bool) -> Job:
+    file, _, sanitized = name.partition(" ")
+    options = ["-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider", *["--gpu"] * (not rehearse)]
+    command = [sys.executable, "-m", "pytest", *options, str(_TESTS / f"test_{file}.py")]
+    cannot_run = _lacks(_NEEDED_TO_SERVE) if file == "serving" else ""
+    if sanitized:
+        sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+        # Without torch's allocator, each tensor has its own bounds. These tests capture no graph, which would need it.
+        checker = [sanitizer or "", "--error-exitcode=1", "--report-api-errors=no"]
+        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *checker, *command, "-k", "bfloat16 or not float16"]
+        command += ["--timeout=200", "--timeout-method=thread"]  # So that a hang is told from a lack of time.
+        cannot_run = "" if sanitizer else "compute-sanitizer is not installed"
+    return Job(f"test {name}", command, _SECONDS_FOR_A_PART if sanitized else _SECONDS_FOR_A_TEST, cannot_run)
+
+
+def _timing_job(name: str, output: Path, rehearse: bool) -> Job:
+    command = [sys.executable, "-m", "benchmarks.gpu_check", f"--output={output}", *["--rehearse"] * rehearse]
+    cannot_run = _lacks(_NEEDED_TO_SERVE) if name.endswith("served") else ""
+    if name == "sums" and not rehearse and driver.look_for_gpu().gpus == 1:
+        cannot_run = "on one GPU, it would time the switches between ranks"
+    if name.startswith("model ") and name.split()[1] not in (TINY if rehearse else REAL).models:
+        cannot_run = "it has no tiny shape"
+    return Job(name, [*command, f"--measure={name}"], _SECONDS_FOR_A_TIMING, cannot_run)
+
+
+def _lacks(modules: Iterable[str]) -> str:
+    missing = [name for name in modules if sys.modules.get(name, True) is None or not importlib.util.find_spec(name)]
+    return f"this Python lacks {', '.join(missing)}" if missing else ""
+
+
+def _write_report(timings: list[Job], output: Path, rehearse: bool) -> None:
+    files = {job.name: job.file(output, ".json") for job in timings}
+    figures = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
+    tables = report(figures, TINY if rehearse else REAL)
     if rehearse:
-        print("This was a rehearsal on the emulator: the figures mean nothing.")
-    print(f"\n{'Failed: ' + ', '.join(failures) if failures else 'Nothing failed'}. Logs and figures are in {output}.")
-    return not failures
-
-
-def _figures_file(output: Path, part: str) -> Path:
-    return output / f"{part.replace(' ', '-')}.json"
+        tables += "\nThis was a rehearsal on the emulator: the figures mean nothing.\n"
+    (output / "figures.json").write_text(json.dumps(figures, indent=1))
+    (output / "performance.md").write_text(tables)
+    print(f"\n{tables}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(".cache/gpu-check"), help="a folder for logs and figures")
-    parser.add_argument("--only", default="", help="run only the parts with this in their names, such as test or 8B")
+    parser.add_argument("--only", default="", help=f"one of {', '.join(PARTS)}; or the jobs with this in their names")
     parser.add_argument("--rehearse", action="store_true", help="on the emulator, with tiny shapes")
-    parser.add_argument("--part", help=argparse.SUPPRESS)
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    if options.rehearse and options.part:
+    if lacking := _lacks(_NEEDED):
+        sys.exit(f"gpu-check cannot run: {lacking}.")
+    if options.rehearse and options.measure:
         from tests.emulator.gpu import EmulatedGpu
+        from tests.faults import rig
 
         EmulatedGpu().install(setattr)
+        os.environ.update(rig.environment(RIG_EMULATED_GPU=1) if options.measure.endswith("served") else {})
     elif not options.rehearse and not (found := driver.look_for_gpu()).present:
         sys.exit(f"gpu-check needs a GPU, and {found.why_not}. `make test-cuda` needs none.")
-    if options.part:
-        _figures_file(options.output, options.part).write_text(json.dumps(time_part(options.part, options.rehearse)))
+    if options.measure:
+        figures = measure(options.measure, options.rehearse)
+        Job(options.measure, [], 0).file(options.output, ".json").write_text(json.dumps(figures))
     elif not check(options.output, options.rehearse, options.only):
         sys.exit(1)
 

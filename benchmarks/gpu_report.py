@@ -1,55 +1,101 @@
-"""What `make gpu-check` prints of its figures. A part that failed is left out."""
+"""`make gpu-check`'s figures as Markdown, for the performance page. What was not timed is left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .gpu_shapes import Scale
 
-ENGINES = ("reproducible", "not-reproducible", "transformers")
+Figures = dict[str, Any]  # By the job's name.
+_ABOUT_THEIRS = {
+    "linears": "cuBLAS's bare product in bfloat16",
+    "experts": "cuBLAS in bfloat16, with all the rows on one matrix",
+    "attention": "torch's attention on contiguous keys",
+}
 
 
-def report(figures: dict[str, Any], scale: Scale) -> Iterator[str]:
-    for model in scale.models:
-        if kernels := figures.get(f"{model} kernels"):
-            yield from _kernels(model, kernels, scale)
-        yield f"\n{model + ', tokens/s':<22}{'1 stream':>10}{f'{scale.streams} streams':>13}   first of {scale.context}"
-        for name in (*ENGINES, "4-bit"):
-            if each := figures.get(f"{model} {name}"):
-                more = f"   sampled {each['sampled']:.0f}, start {each['start']:.0f} s" if "start" in each else ""
-                rates = f"{each['one_stream']:>10.1f}{each['many_streams']:>13.0f}"
-                yield f"{name:<22}{rates}{1000 * each['first_token']:>13.0f} ms{more}"
-    if sums := figures.get("nccl sums"):
-        yield f"\nSums over {sums['ranks']} ranks on {sums['gpus']} GPUs, µs{'own order':>12}{'rank order':>12}"
-        for rows, (own, ordered) in sums["seconds"].items():
-            yield f"{f'{rows} rows':<33}{1e6 * own:>12.1f}{1e6 * ordered:>12.1f}"
-    yield "\nTargets, which are for an H100: 8B in bfloat16, reproducible"
-    for what, value, least in _targets(figures, scale):
-        yield f"{'met' if value >= least else 'MISSED':<7}{what}: {value:.1f}, of {least}"
+def report(figures: Figures, scale: Scale) -> str:
+    """The targets come last, where the end of a log shows them."""
+    kernels = [line for name, own in figures.items() if "rows" in own for line in _kernels(name, own)]
+    return "\n".join([*kernels, *_sums(figures), *_models(figures, scale), *_targets(figures, scale)])
 
 
-def _kernels(model: str, kernels: dict[str, Any], scale: Scale) -> Iterator[str]:
-    bandwidth = kernels["bandwidth"]
-    yield f"\n{model} on {kernels['card']}, which copies at {bandwidth / 1e12:.2f} TB/s"
-    yield f"{'':<22}{'µs':>10}{'of bandwidth':>14}{'of theirs':>11}"
-    rows = [(f"{each['name']}, {each['rows']} rows", each, each["cublas"]) for each in kernels["linears"]]
-    rows += [(f"attention {name}", each, each["torch"]) for name, each in kernels["attention"].items()]
-    for name, each, theirs in rows:
-        ours = each["ours"]
-        yield f"{name:<22}{1e6 * ours:>10.1f}{each['bytes'] / ours / bandwidth:>14.0%}{theirs / ours:>11.0%}"
-    yield f"Theirs is the speed of cuBLAS or of torch's attention. Decode: {scale.decodes} contexts of {scale.context}."
+def _table(about: str, heads: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in rows]
+    return [about, "", f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", *lines, ""] if lines else []
 
 
-def _targets(figures: dict[str, Any], scale: Scale) -> Iterator[tuple[str, float, int]]:
-    if engine := figures.get("8B reproducible"):
-        yield "tokens/s on one stream", engine["one_stream"], 165
-    if not (kernels := figures.get("8B kernels")):
-        return
+def _kernels(name: str, own: Figures) -> list[str]:
+    bandwidth, theirs = own["bandwidth"], _ABOUT_THEIRS[name.split()[0]]
+    about = f"{name.capitalize()} on {own['card']}, which copies at {bandwidth / 1e12:.2f} TB/s, against {theirs}:"
 
-    def layer(key: str, rows: int) -> float:
-        return float(sum(each[key] for each in kernels["linears"] if each["rows"] == rows))
+    def cells(row: Figures) -> list[str]:
+        ours = row["ours"]
+        shares = row["bytes"] / ours / bandwidth, row["theirs"] / ours
+        return [row["name"], f"{1e6 * ours:.1f}", f"{row['flops'] / ours / 1e12:.0f}", *(f"{x:.0%}" for x in shares)]
 
-    bandwidth, most, decode = kernels["bandwidth"], max(scale.rows), kernels["attention"]["decode"]
-    slowest = min(layer("bytes", rows) / layer("ours", rows) for rows in scale.rows if rows <= 16)
-    yield "% of bandwidth, a layer's linears up to 16 rows", 100 * slowest / bandwidth, 90
-    yield f"% of cuBLAS, a layer's linears at {most} rows", 100 * layer("cublas", most) / layer("ours", most), 60
-    yield "% of bandwidth, decode attention", 100 * decode["bytes"] / decode["ours"] / bandwidth, 80
+    return _table(about, ["Work", "µs", "TFLOP/s", "Of the bandwidth", "Of their speed"], map(cells, own["rows"]))
+
+
+def _sums(figures: Figures) -> list[str]:
+    if not (sums := figures.get("sums")):
+        return []
+    ways = list(next(iter(sums["seconds"].values())))
+    rows = (
+        [count, *(f"{1e6 * own[way]:.1f}" if way in own else "" for way in ways)]
+        for count, own in sums["seconds"].items()
+    )
+    return _table(f"An all-reduce over {sums['ranks']} GPUs, in µs:", ["Rows", *ways], rows)
+
+
+def _models(figures: Figures, scale: Scale) -> list[str]:
+    columns = {
+        "one_stream": "One stream, tokens/s",
+        "sampled": "With top-k and top-p",
+        "many_streams": f"{scale.streams} streams",
+        "first_token": f"First token of {scale.context:,}, ms",
+        "short_turn": f"16 tokens on {scale.long_context:,} cached, ms",
+        "mixed_step": "A step that decodes and prefills, ms",
+        "start": "Start, s",
+    }
+    rows = (
+        [name.removeprefix("model "), *(f"{own[key]:.1f}" if key in own else "" for key in columns)]
+        for name, own in figures.items()
+        if "one_stream" in own
+    )
+    about = f"Whole models with random weights, with {scale.prompt} tokens in and {scale.answer} out:"
+    return _table(about, ["Model", *columns.values()], rows)
+
+
+def _targets(figures: Figures, scale: Scale) -> list[str]:
+    rows = (
+        [what, least, f"{value:.1f}", "met" if value >= least else "MISSED"]
+        for what, value, least in _measured_targets(figures, scale)
+    )
+    return _table("The targets, which are for an H100:", ["What", "Target", "Measured", ""], rows)
+
+
+def _measured_targets(figures: Figures, scale: Scale) -> Iterator[tuple[str, float, int]]:
+    def total(job: str, key: str, count: int) -> float:
+        return float(sum(row[key] for row in figures[job]["rows"] if row["count"] == count))
+
+    for model, least in (("8B", 175), ("8B-int4", 350)):
+        if own := figures.get(f"model {model}"):
+            yield f"{model}, tokens/s on one stream", own["one_stream"], least
+    if (own := figures.get("model 8B")) and (free := figures.get("model 8B not-reproducible")):
+        shares = [own[key] / free[key] for key in ("one_stream", "many_streams")]
+        yield "% of the speed of `--no-reproducible`", 100 * min(*shares, free["first_token"] / own["first_token"]), 95
+    most = max(scale.rows)
+    for job, least in (("linears bfloat16", 90), ("linears int4", 70), ("linears fp8", 70), ("experts", 70)):
+        if job in figures:
+            yield (
+                f"{job}, % of cuBLAS at {most:,} rows",
+                100 * total(job, "theirs", most) / total(job, "ours", most),
+                least,
+            )
+    if own := figures.get(job := "linears bfloat16"):
+        slowest = min(total(job, "bytes", count) / total(job, "ours", count) for count in scale.rows if count <= 16)
+        yield f"{job}, % of the bandwidth up to 16 rows", 100 * slowest / own["bandwidth"], 90
+    if own := figures.get("attention"):
+        decode, prefill = (next(row for row in own["rows"] if row["name"] == name) for name in ("decode", "prefill"))
+        yield "prefill attention, TFLOP/s", prefill["flops"] / prefill["ours"] / 1e12, 330
+        yield "decode attention, % of the bandwidth", 100 * decode["bytes"] / decode["ours"] / own["bandwidth"], 80

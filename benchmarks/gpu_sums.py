@@ -1,4 +1,4 @@
-"""Times both ways to sum over tensor ranks, with real NCCL: on every GPU there is, or as two ranks on one."""
+"""Times the three ways to sum over tensor-parallel ranks, on every GPU there is."""
 
 import functools
 from typing import Any
@@ -9,27 +9,28 @@ from tests.support.gpu_ranks import connect, run_on_gpus
 
 from .gpu_shapes import REAL, TINY
 
+WAYS = ("NCCL's order", "rank order", "peer memory")
 _SUMS_IN_A_GRAPH = 8
 
 
 def time_sums(rehearse: bool) -> dict[str, Any]:
-    gpus = 1 if rehearse else torch.cuda.device_count()
-    seconds = run_on_gpus(_on_each_rank, None, {"tensor_parallel_size": max(2, gpus)}, real=not rehearse)
-    return {"ranks": max(2, gpus), "gpus": gpus, "seconds": seconds}
+    layout = {"tensor_parallel_size": 2 if rehearse else torch.cuda.device_count(), "collectives": "peer"}
+    return {"ranks": layout["tensor_parallel_size"], "seconds": run_on_gpus(_on_each_rank, None, layout, not rehearse)}
 
 
-def _on_each_rank(group: Any) -> dict[int, list[float]]:
+def _on_each_rank(group: Any) -> dict[int, dict[str, float]]:
     backend, communicator = connect(group)
-    scale = REAL if backend.gpu.place.type == "cuda" else TINY
+    scale, peers = REAL if backend.gpu.place.type == "cuda" else TINY, communicator.peers
 
-    def sum_often(x: torch.Tensor, in_rank_order: bool) -> None:
-        communicator.in_rank_order = in_rank_order
+    def sum_often(x: torch.Tensor, way: str) -> None:
+        communicator.in_rank_order, communicator.peers = way != WAYS[0], peers if way == WAYS[2] else None
         for _ in range(_SUMS_IN_A_GRAPH):
-            communicator.sum(x)
+            communicator.all_reduce(x)
 
     seconds = {}
     for rows in scale.rows:
         x = torch.zeros((rows, scale.models["8B"]["hidden_size"]), dtype=torch.bfloat16, device=backend.gpu.place)
-        times = backend.gpu.seconds([functools.partial(sum_often, x, way) for way in (False, True)])
-        seconds[rows] = [each / _SUMS_IN_A_GRAPH for each in times]
+        ways = WAYS if peers and peers.takes(x) else WAYS[:2]
+        times = backend.gpu.seconds([functools.partial(sum_often, x, way) for way in ways])
+        seconds[rows] = {way: each / _SUMS_IN_A_GRAPH for way, each in zip(ways, times, strict=True)}
     return seconds
