@@ -26,7 +26,15 @@ _SECONDS_FOR_A_PART = 470
 _SECONDS_FOR_A_TEST, _SECONDS_FOR_A_TIMING = 300, 180
 _TESTS = Path("tests/worker/backends/cuda")
 _NEEDED = ("torch", "transformers", "pytest_timeout", "hypothesis", "grpc", "msgspec", "psutil", "xxhash")
-_NEEDED_TO_SERVE = ("aiohttp", "grpc_health", "grpc_reflection", "jinja2", "llguidance", "pydantic", "ruamel", "uvloop")
+_NEEDED_TO_SERVE = (
+    *("aiohttp", "grpc_health", "grpc_reflection", "jinja2", "llguidance"),
+    *("prometheus_client", "pydantic", "rich", "ruamel", "uvloop"),
+)
+_NEEDED_BY_TESTS = {
+    "serving": _NEEDED_TO_SERVE,
+    "images": (*_NEEDED_TO_SERVE, "mistral_common", "PIL"),
+    "rich_requests": ("llguidance",),
+}
 
 
 class Part(NamedTuple):
@@ -106,7 +114,7 @@ def _test_job(name: str, rehearse: bool) -> Job:
     file, _, sanitized = name.partition(" ")
     options = ["-q", "--tb=short", "-rfEs", "-p", "no:cacheprovider", *["--gpu"] * (not rehearse)]
     command = [sys.executable, "-m", "pytest", *options, str(_TESTS / f"test_{file}.py")]
-    cannot_run = _lacks(_NEEDED_TO_SERVE) if file == "serving" else ""
+    cannot_run = _lacks(_NEEDED_BY_TESTS.get(file, ()))
     if sanitized:
         sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
         # Without torch's allocator, each tensor has its own bounds. These tests capture no graph, which would need it.

@@ -30,7 +30,8 @@ class CpuPeerSum(PeerSum):
         self._peers = native.Peers(rank, ranks, self.capacity, self._regions, native.Callback(self._wait))
 
     def open(self, handles: Sequence[str]) -> None:
-        self._regions[:] = regions = [open_shared_memory(handle) for handle in handles]
+        regions = [open_shared_memory(handle) for handle in handles]
+        self._regions[:] = regions
         buffers = (ctypes.c_int32 * self.capacity * 2).from_address
         self._buffers = [np.ctypeslib.as_array(buffers(region + _HEADER_BYTES)) for region in regions]
 

@@ -14,6 +14,9 @@ from benchmarks.gpu_jobs import FAILED, PASSED, SKIPPED, Job, run_jobs
 ROOT = Path(__file__).parents[4]
 # What a GPU host may lack.
 ABSENT = [
+    "llguidance",
+    "pydantic",
+    "ruamel",
     "openai",
     "grpc_health",
     "grpc_reflection",

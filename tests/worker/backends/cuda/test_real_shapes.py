@@ -17,6 +17,7 @@ def test_an_answer_has_the_same_bits_alone_in_a_crowd_and_from_the_prefix_cache(
     scale = REAL if gpu.place.type == "cuda" else TINY
     (tmp_path / "config.json").write_text(json.dumps(scale.models[name] | {"num_hidden_layers": 2}))
     sizes = {"max_model_len": 3 * scale.context, "max_num_seqs": scale.streams, "load_format": "dummy"}
+    sizes["num_gpu_blocks_override"] = scale.context // 4 + 8 * scale.streams  # Other tests share the card.
     small = load_on_gpu(tmp_path, **sizes, max_num_batched_tokens=48, enable_prefix_caching=False, enforce_eager=True)
     prompts = [random_tokens(length, length) for length in (scale.context + 77, scale.prompt + 1, 1)]
     alone = [generate(small, prompt, scale.prompt // 16 + 2) for prompt in prompts]
