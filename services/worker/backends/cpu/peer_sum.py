@@ -31,7 +31,7 @@ class CpuPeerSum(PeerSum):
 
     def open(self, handles: Sequence[str]) -> None:
         regions = [open_shared_memory(handle) for handle in handles]
-        self._regions[:] = regions
+        self._regions[:] = [*regions]
         buffers = (ctypes.c_int32 * self.capacity * 2).from_address
         self._buffers = [np.ctypeslib.as_array(buffers(region + _HEADER_BYTES)) for region in regions]
 
