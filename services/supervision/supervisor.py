@@ -67,7 +67,7 @@ class Supervisor:
         router_arguments: Callable[[RouterSettings, PeerSettings], list[str]],
     ) -> None:
         self._settings, self._display, self._router_flags = settings, display, router_arguments
-        self._events: Events = queue.SimpleQueue()
+        self._events: Events = queue.Queue()
         self._services: dict[str, _Service] = {}
         self._printed_notices: set[str] = set()
         self._log = LogFile()

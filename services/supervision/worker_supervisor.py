@@ -26,7 +26,7 @@ def supervise_worker(console: ServiceConsole, hang_timeout: float, run: Callable
         streams.adopt()
         run(streams.channel)
 
-    events: Events = queue.SimpleQueue()
+    events: Events = queue.Queue()
     child = Child("worker", events, fork)
     child.permit_loading()
     forwarded: list[int] = []

@@ -73,7 +73,7 @@ def _imagined(text: str, parallel: ParallelSettings, worker: WorkerSettings, pro
 @contextlib.contextmanager
 def _tokenizer(model: str, settings: TokenizerSettings, hang_timeout: float) -> Iterator[Iterator[str]]:
     """Start a real tokenizer while the rest is checked. The result yields its notices, or raises."""
-    events: Events = queue.SimpleQueue()
+    events: Events = queue.Queue()
     child = Child("tokenizer", events, spawn("tokenyard", ["tokenizer", f"--model={model}", *to_arguments(settings)]))
 
     def next_report() -> report_pb2.Report | None:

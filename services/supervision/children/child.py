@@ -31,7 +31,8 @@ _SECONDS_FOR_A_STACK, _SECONDS_BETWEEN_LINES = 3, 0.1
 _NOISE = re.compile(r"\s*$|[NR]CCL version |\[Gloo\] Rank \d+ is connected")
 
 # A child's name with one of its reports, or with None once it has ended.
-Events = queue.SimpleQueue[tuple[str, report_pb2.Report | None]]
+# Not a SimpleQueue, whose timed `get` waits for ever if a signal is handled just as its time runs out.
+Events = queue.Queue[tuple[str, report_pb2.Report | None]]
 
 
 class Child:

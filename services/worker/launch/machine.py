@@ -55,7 +55,7 @@ class Machine:
             if self._layout.machines > 1:
                 announce_failure(self._on_this_machine(diagnosis), parallel)
             raise
-        self._events: Events = queue.SimpleQueue()
+        self._events: Events = queue.Queue()
         self._reports, self._ended = RankReports(reporter), threading.Event()
         self._fetcher = threading.Thread(target=self._fetch, daemon=True)
         self._ticker, self._joined_at = Ticker(), time.monotonic()

@@ -37,7 +37,7 @@ class Member:
     def __init__(self, address: str, join: group_pb2.Join, heart: Heart, on_state: OnState = lambda _: None) -> None:
         self.heart = heart
         self._stub = group_pb2_grpc.GroupStub(grpc.insecure_channel(address, _OPTIONS))
-        self._outbox: queue.SimpleQueue[group_pb2.MemberMessage] = queue.SimpleQueue()
+        self._outbox: queue.Queue[group_pb2.MemberMessage] = queue.Queue()
         self._ended = False
         self._attempt = join.attempt if join.HasField("rank") else None
         self.send(group_pb2.MemberMessage(join=join))
