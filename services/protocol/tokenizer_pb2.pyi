@@ -54,18 +54,20 @@ class EncodeResponse(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., parsing: _Optional[_Union[Parsing, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.Image, _Mapping]]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ...) -> None: ...
 
 class Parsing(_message.Message):
-    __slots__ = ("tools", "call_format", "one_call", "reasoning_parser", "is_thinking")
+    __slots__ = ("tools", "call_format", "one_call", "reasoning_parser", "is_thinking", "earlier_calls")
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     CALL_FORMAT_FIELD_NUMBER: _ClassVar[int]
     ONE_CALL_FIELD_NUMBER: _ClassVar[int]
     REASONING_PARSER_FIELD_NUMBER: _ClassVar[int]
     IS_THINKING_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_CALLS_FIELD_NUMBER: _ClassVar[int]
     tools: _containers.RepeatedCompositeFieldContainer[_common_pb2.Tool]
     call_format: str
     one_call: bool
     reasoning_parser: str
     is_thinking: bool
-    def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ...) -> None: ...
+    earlier_calls: int
+    def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ..., earlier_calls: _Optional[int] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
     __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats", "shares_stops")

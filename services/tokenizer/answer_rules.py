@@ -1,16 +1,17 @@
 """Decides, for a request, how its answer is parsed and which grammar constrains it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..common.errors import Diagnosis, RequestError
+from ..common.errors import RequestError
 from ..common.settings.tokenizer import TokenizerSettings
 from ..protocol import common_pb2, tokenizer_pb2
 from ..protocol.grammar_pb2 import ThinkingBudget
 from .grammars.checker import UncheckedGrammar
 from .grammars.keywords import types_of
-from .grammars.lark import Lark, literal
+from .grammars.lark import Lark
 from .grammars.loosening import Leniency
 from .grammars.simplifier import simplify
 from .grammars.structured import FIELD, structured_grammar
@@ -19,22 +20,12 @@ from .loading.vocabulary import Vocabulary
 from .messages.json_text import dump, load_object
 from .messages.turns import allows_several_calls, text_of, tool_choice
 from .parsing.answer_parser import markers_of
-from .parsing.formats import FORMATS, CallFormat
+from .parsing.formats import FORMATS
 from .parsing.formats.base import Function, Inexpressible
-from .parsing.reasoning import GAP, REASONING_PARSERS
+from .parsing.reasoning import REASONING_PARSERS
 
-_PROMPT_END_TOKENS = 16  # Room for a marker and some whitespace, at a byte a token.
+_PROMPT_END_TOKENS = 32  # Room for a marker and some whitespace, at a byte a token.
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-def check_parser_flags(settings: TokenizerSettings) -> None:
-    if settings.enable_auto_tool_choice and not settings.tool_call_parser:
-        raise Diagnosis(
-            "--enable-auto-tool-choice needs --tool-call-parser",
-            where="reading the flags",
-            because="each family of models writes its tool calls in its own way",
-            fix="add --tool-call-parser with hermes (also for Qwen), llama3_json, minimax_m2 or mistral",
-        )
 
 
 @dataclass(frozen=True)
@@ -45,37 +36,47 @@ class Plan:
 
 
 class AnswerRules:
-    def __init__(self, settings: TokenizerSettings, vocabulary: Vocabulary | MistralTokenizer) -> None:
+    def __init__(
+        self,
+        settings: TokenizerSettings,
+        vocabulary: Vocabulary | MistralTokenizer,
+        default_tool_parser: str | None = None,
+    ) -> None:
+        """`default_tool_parser` is for tool_choice "auto", if the settings name no parser."""
         self._settings, self._vocabulary = settings, vocabulary
         self._reasoning = REASONING_PARSERS.get(settings.reasoning_parser or "")
-        markers = markers_of(settings.tool_call_parser, settings.reasoning_parser)
+        self._free_format = settings.tool_call_parser if settings.enable_auto_tool_choice else default_tool_parser
+        markers = markers_of(settings.tool_call_parser or default_tool_parser, settings.reasoning_parser)
         self.marker_ids = {marker: token for marker in markers if (token := vocabulary.find(marker)) is not None}
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer in its format, whether or not the model's config lists them."""
+        form = FORMATS.get(self._settings.tool_call_parser or "")
+        return [self.marker_ids[stop] for stop in (form.stops if form else ()) if stop in self.marker_ids]
+
     def plan(self, request: tokenizer_pb2.EncodeRequest, prompt_ids: list[int]) -> Plan:
-        is_thinking = self._thinking(request, prompt_ids)
+        reasoning, is_thinking, chat = self._reasoning, self._thinking(request, prompt_ids), request.input.chat
         lark, parsing = Lark(self.marker_ids), tokenizer_pb2.Parsing()
-        if request.input.messages and is_thinking is not False:
+        if request.input.messages and reasoning and (is_thinking is not False or reasoning.reads_every_answer):
             parsing.reasoning_parser, parsing.is_thinking = self._settings.reasoning_parser or "", bool(is_thinking)
-        match tool_choice(request.input.chat):
-            case "required":
-                field, start = "tools", self._forced_calls(lark, request.input.chat, parsing)
-            case "auto":
-                content = structured_grammar(lark, request.structured_output)
-                field, start = (
-                    FIELD if content else "tools",
-                    self._free_calls(lark, request.input.chat, parsing, content),
-                )
-            case _:
-                field, start = FIELD, structured_grammar(lark, request.structured_output)
+
+        def as_content(text: str) -> str:
+            return reasoning.content_grammar(lark, text, is_thinking) if reasoning and text else text
+
+        if (choice := tool_choice(chat)) == "required":
+            field, start = "tools", self._forced_calls(lark, chat, parsing, as_content)
+        else:
+            start = as_content(structured_grammar(lark, request.structured_output))
+            field = FIELD if start else "tools"
+            if choice == "auto":
+                start = self._free_calls(lark, chat, parsing, start)
+        if parsing.call_format:
+            parsing.earlier_calls = sum(len(message.tool_calls) for message in request.input.messages)
         wanted = parsing if parsing.ByteSize() else None
         if not start:
             return Plan(wanted, None, "")
-        starts_after = ""
-        if self._reasoning and is_thinking:
-            start, starts_after = f"{literal(GAP)} ({start})", self._reasoning.end
-        elif self._reasoning and is_thinking is None:  # The model may not reason, so the grammar allows both.
-            thought = f"{lark.marker(self._reasoning.start)} {lark.text_through(self._reasoning.end)} {literal(GAP)}"
-            start = f"({thought})? ({start})"
+        start, starts_after = reasoning.grammar(lark, start, is_thinking) if reasoning else (start, "")
         users_grammar = request.structured_output.grammar if field == FIELD else ""
         return Plan(
             wanted, UncheckedGrammar(lark.text(start), users_grammar, field, lark.fields, lark.leniencies), starts_after
@@ -86,11 +87,11 @@ class AnswerRules:
     ) -> ThinkingBudget:
         if not self._reasoning:
             raise RequestError("thinking_token_budget", "it needs a server that was started with --reasoning-parser")
-        end, prompt = self._reasoning.end, request.input.prompt
-        is_open = self._thinking(request, prompt_ids) or prompt.rfind(self._reasoning.start) > prompt.rfind(end)
+        prompt, end = request.input.prompt, self._reasoning.forced_end(tool_choice(request.input.chat) != "none")
+        is_left_open = prompt.rfind(self._reasoning.start) > prompt.rfind(self._reasoning.end)
         return ThinkingBudget(
             tokens=request.thinking_token_budget,
-            markers=self._reasoning.markers(is_open),
+            markers=self._reasoning.markers(self._thinking(request, prompt_ids) or is_left_open),
             end_ids=[self.marker_ids[end]] if end in self.marker_ids else encode(end),
         )
 
@@ -102,27 +103,32 @@ class AnswerRules:
             return self._reasoning.is_opened_by(end)
         return self._reasoning.state(end, text_of(messages[-1]) if request.input.chat.continue_final_message else "")
 
-    def _forced_calls(self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing) -> str:
+    def _forced_calls(
+        self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, as_content: Callable[[str], str]
+    ) -> str:
+        """Without the model's own format, the calls are plain JSON in the place of content."""
         functions = self._offer(chat, parsing, is_forced=True)
-        plain = "arguments" if chat.tool_name else "list"
-        parsing.call_format = self._settings.tool_call_parser or plain
-        try:
-            calls = FORMATS[parsing.call_format].grammar(lark, functions, not parsing.one_call)
-        except Inexpressible:
-            parsing.call_format, calls = plain, FORMATS[plain].grammar(lark, functions, not parsing.one_call)
-        return f"{_opener(lark, FORMATS[parsing.call_format])} {calls}"
+
+        def calls_in(name: str) -> str:
+            parsing.call_format, form = name, FORMATS[name]
+            return form.only_calls(lark, form.grammar(lark, functions, not parsing.one_call))
+
+        if self._settings.tool_call_parser:
+            with contextlib.suppress(Inexpressible):
+                return calls_in(self._settings.tool_call_parser)
+        return as_content(calls_in("arguments" if chat.tool_name else "list"))
 
     def _free_calls(
         self, lark: Lark, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, content: str
     ) -> str:
         """`content` is the grammar for an answer that calls nothing, if it has one."""
-        if not (self._settings.enable_auto_tool_choice and self._settings.tool_call_parser):
+        if not self._free_format:
             raise RequestError(
                 "tool_choice",
                 '"auto", the default with tools, needs a server that was started with --enable-auto-tool-choice and '
                 '--tool-call-parser; "required", "none" and a named tool work without them',
             )
-        parsing.call_format = self._settings.tool_call_parser
+        parsing.call_format = self._free_format
         form, functions = FORMATS[parsing.call_format], self._offer(chat, parsing, is_forced=False)
         if not content and not any(tool.strict for tool in chat.tools):
             return ""
@@ -134,12 +140,7 @@ class AnswerRules:
                 "properties, with no rule that ties them together"
             )
             raise RequestError(error.field, reason) from None
-        if content:
-            return f"{content} | {_opener(lark, form)} {calls}"
-        if form.may_start_bare:  # So text must not start like a call.
-            text = lark.text_without(form.opener, r"/\s*[^\s{](?s:.*)/")
-            return f"{text} | {_opener(lark, form)} {calls}"
-        return f"{lark.text_without(form.opener)} | {lark.text_through(form.opener)} {calls}"
+        return f"{content} | {form.only_calls(lark, calls)}" if content else form.text_or_calls(lark, calls)
 
     def _offer(
         self, chat: common_pb2.ChatOptions, parsing: tokenizer_pb2.Parsing, is_forced: bool
@@ -164,7 +165,3 @@ def _arguments_schema(tool: common_pb2.Tool, field: str) -> dict[str, Any]:
     if tool.strict:
         raise RequestError(field, 'its type must be "object"')
     return {}
-
-
-def _opener(lark: Lark, form: CallFormat) -> str:
-    return lark.marker(form.opener) + "?" * form.may_start_bare if form.opener else ""

@@ -22,7 +22,7 @@ from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.sources import open_source
 from ..protocol import common_pb2, grammar_pb2, inference_pb2, report_pb2, tokenizer_pb2, tokenizer_pb2_grpc
-from .answer_rules import AnswerRules, check_parser_flags
+from .answer_rules import AnswerRules
 from .detokenizing.stream import FrameDecoder
 from .grammars.checker import GrammarChecker, UncheckedGrammar
 from .images import ImageSupport, load_images
@@ -31,6 +31,7 @@ from .loading.checks import check_tokenizer
 from .loading.fingerprint import fingerprint, with_settings
 from .loading.mistral import MistralTokenizer
 from .loading.vocabulary import Vocabulary
+from .parser_choice import choose_parsers
 from .prompts.encoder import PromptEncoder
 from .prompts.mistral_encoder import MistralPromptEncoder
 
@@ -45,6 +46,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         """`info` says whom it serves, and `load` fills in the rest."""
         self._server, self._tracer, self._info = server, tracer, info
         self._jobs: dict[int, int] = {}  # The thread of each that is under way, oldest first.
+        self.notices = list[str]()  # What `load` has chosen by itself.
         self._job_ids = itertools.count()
         self._loaded = threading.Event()
         self._token_bytes = functools.cache(self._all_token_bytes)
@@ -62,10 +64,13 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token, settings)
             parts = fingerprint(tokenizer)
         _check_template_variables(self._encoder)
-        parts, self._images = with_settings(parts, settings) | images.fingerprint, images
-        self._rules = AnswerRules(settings, self._vocabulary)
+        choice = choose_parsers(settings, self._encoder, self._vocabulary)
+        self.notices = choice.notices
+        self._encoder.use_parsers(choice.settings)
+        parts, self._images = with_settings(parts, choice.settings) | images.fingerprint, images
+        self._rules = AnswerRules(choice.settings, self._vocabulary, choice.default_tool_parser)
         self._checker = GrammarChecker(self._token_bytes, tokenizer.eos_token_id)
-        eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        eos = [each for each in dict.fromkeys((tokenizer.eos_token_id, *self._rules.stop_ids)) if each is not None]
         self._info.MergeFrom(
             tokenizer_pb2.TokenizerInfo(
                 vocab_size=self._vocabulary.size, eos_token_ids=eos, fingerprint=parts, max_images=images.limit
@@ -199,7 +204,6 @@ def _check_template_variables(encoder: PromptEncoder) -> None:
 def run_tokenizer(
     model: str, where: ServiceSettings, settings: TokenizerSettings, pairing: PairingSettings, reporter: Reporter
 ) -> None:
-    check_parser_flags(settings)
     block_torch()
     names = pairing.served_model_name
     serves = tokenizer_pb2.TokenizerInfo(names=names or [model], source="" if names else source_of(model))
@@ -215,6 +219,8 @@ def run_tokenizer(
     images = load_images(config_source, tokenizer, settings)
     check_tokenizer(model, source, tokenizer, settings, reporter)
     info = service.load(tokenizer, images, settings)
+    for notice in service.notices:
+        reporter.notice(notice)
     start_liveness_check("tokenizer", where.hang_timeout, [service.heartbeat], server.set_hung)
     server.set_loaded()
     reporter.ready(f"a vocabulary of {info.vocab_size:,} tokens")

@@ -15,13 +15,18 @@ from tokenyard.tokenizer.answer_rules import AnswerRules
 from tokenyard.tokenizer.detokenizing.answer_text import AnswerText
 from tokenyard.tokenizer.grammars.checker import GrammarChecker
 from tokenyard.tokenizer.loading.vocabulary import Vocabulary
-from tokenyard.tokenizer.parsing.answer_parser import AnswerParser, Ending
+from tokenyard.tokenizer.parsing.answer_parser import AnswerParser, Ending, markers_of
 
 MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "</minimax:tool_call>"),
     *("<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 ]
 EOS = 256
+# With hermes, llama3_json, minimax_m2, minimax_m3, mistral and the channels, each way of reading calls is here once.
+OTHER_SYNTAXES = (
+    *("qwen3_coder", "glm47", "hy_v3", "deepseek_v32", "kimi_k2", "deepseek_v3", "gemma4"),
+    *("pythonic", "lfm2", "olmo3", "internlm", "granite", "phi4_mini_json"),
+)
 
 
 def tool(name, schema=None, strict=False):
@@ -66,17 +71,17 @@ def parse(parsing, pieces, ending=Ending.STOP_TOKEN):
 
 
 class Language:
-    """`markers` is "text", "added" or "special": what the parsers' markers are to the tokenizer."""
+    """`markers` is "text", "added" or "special": what `strings`, the parsers' markers, are to the tokenizer."""
 
-    def __init__(self, markers):
+    def __init__(self, markers, strings=tuple(MARKERS)):
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens(["</s>"])
         if markers != "text":
-            (backend.add_special_tokens if markers == "special" else backend.add_tokens)(MARKERS)
-        self._backend, self.vocabulary = backend, Vocabulary(backend)
+            (backend.add_special_tokens if markers == "special" else backend.add_tokens)([*strings])
+        self.backend, self.vocabulary = backend, Vocabulary(backend)
         tokens = [self.vocabulary.token_bytes(token) for token in range(self.vocabulary.size)]
         self.token_bytes = TokenBytes(tokens=tokens, special_ids=range(EOS, len(tokens)))
         self._ids = {raw: token for token, raw in enumerate(tokens)}
@@ -91,7 +96,7 @@ class Language:
         return [self._ids[bytes([byte])] for byte in text]
 
     def encode(self, text):
-        return self._backend.encode(text).ids
+        return self.backend.encode(text).ids
 
     def plan(self, parser=None, reasoning=None, prompt_end="assistant:", output=None, last="Hi", **chat):
         flags = {"tool_call_parser": parser, "reasoning_parser": reasoning, "enable_auto_tool_choice": bool(parser)}
@@ -100,16 +105,28 @@ class Language:
         return AnswerRules(TokenizerSettings(**flags), self.vocabulary).plan(request, self.encode(prompt_end))
 
     def matcher(self, plan):
-        return llguidance.LLMatcher(self._for_grammars, self.checker.check(plan.grammar), log_level=0)
+        grammar = self.checker.check(plan.grammar) if self.checker else plan.grammar.lark
+        return llguidance.LLMatcher(self._for_grammars, grammar, log_level=0)
 
     def accepts(self, plan, text):
         matcher = self.matcher(plan)
         return matcher.consume_tokens(self.encode(text)) and matcher.is_accepting()
 
-    def wander(self, matcher, random):
+    def wander(self, matcher, random, more_tricks=()):
         """The tokens of a model that writes at random, with a taste for what could confuse a parser."""
         matcher, tokens = matcher.deep_copy(), []
-        tricks = [*MARKERS, "</parameter>", "</parameter>\n<", "</invoke>", "null", "12", "\\", "\n", "é🦩"]
+        tricks = [
+            *MARKERS,
+            "</parameter>",
+            "</parameter>\n<",
+            "</invoke>",
+            "null",
+            "12",
+            "\\",
+            "\n",
+            "é🦩",
+            *more_tricks,
+        ]
         closers = self.encode('"]},<')
         while not (matcher.is_accepting() and (matcher.is_stopped() or random.random() < 0.2)):
             assert len(tokens) < 20_000 and not matcher.is_error(), matcher.get_error()
@@ -139,3 +156,18 @@ class Language:
 
 
 language = functools.cache(Language)
+
+
+@functools.cache
+def language_of(markers, parser, reasoning=None):
+    """One with these parsers' markers. Its grammars are not checked, which spares a process for each."""
+    words = Language(markers, dict.fromkeys(markers_of(parser, reasoning)))
+    words.checker = None
+    return words
+
+
+def however_cut(how, text, ending=Ending.STOP_TOKEN, stride=3):
+    whole = parse(how, [text], ending)
+    assert parse(how, list(text), ending) == whole
+    assert all(parse(how, [text[:cut], text[cut:]], ending) == whole for cut in range(0, len(text), stride))
+    return whole

@@ -6,6 +6,18 @@ from .fields import setting
 from .parsers import parse_media_limits, parse_object
 from .shared import DEFAULT_SERVED_NAMES, HubSettings
 
+_TOOL_PARSERS = """
+    auto deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 dots ernie45 functiongemma gemma4 glm45
+    glm47 granite granite-20b-fc granite4 hermes hunyuan_a13b hy_v3 hy_v3_opensource internlm jamba kimi_k2 lfm2
+    ling3 llama3_json llama4_json llama4_pythonic longcat mimo minimax_m2 minimax_m3 mistral muse_glimmer
+    nemotron_json olmo3 openai phi4_mini_json poolside_v1 pythonic qwen3_coder qwen3_xml seed_oss step3p5 xlam
+"""
+_REASONING_PARSERS = """
+    auto deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ernie45 gemma4 glm45 glm47 granite holo2 hunyuan_a13b
+    hy_v3 hy_v3_opensource kimi_k2 ling3 mimo minimax_m2 minimax_m2_append_think minimax_m3 mistral muse_glimmer
+    nano_v3 nemotron_v3 olmo3 openai_gptoss poolside_v1 qwen3 seed_oss step3 step3p5
+"""
+
 
 @dataclass(frozen=True)
 class PairingSettings:
@@ -50,13 +62,19 @@ class TokenizerSettings(HubSettings):
         parse_object,
     )
     enable_auto_tool_choice: bool = setting(
-        False, 'Allow `tool_choice: "auto"`, where the model decides whether to call a tool. Needs --tool-call-parser.'
+        False,
+        'Allow `tool_choice: "auto"`, where the model decides whether to call a tool, with the parser that '
+        "--tool-call-parser names. If that names none, both parsers are picked from the chat template.",
     )
     tool_call_parser: str | None = setting(
-        None, "The parser for the model's tool calls.", choices=("hermes", "llama3_json", "minimax_m2", "mistral")
+        None,
+        "The parser for the model's tool calls. `auto` picks the one that reads the chat template's own calls. "
+        'Default: that one, but only for `tool_choice: "auto"`.',
+        choices=tuple(_TOOL_PARSERS.split()),
     )
     reasoning_parser: str | None = setting(
         None,
-        "The parser that separates the model's reasoning from its answer.",
-        choices=("deepseek_r1", "minimax_m2", "minimax_m2_append_think", "qwen3"),
+        "The parser that separates the model's reasoning from its answer. `auto` picks it from the chat template. "
+        "Default: none, unless the tool parser is `auto` or the model is gpt-oss.",
+        choices=tuple(_REASONING_PARSERS.split()),
     )

@@ -1,6 +1,8 @@
 """Writes a grammar in llguidance's form of Lark."""
 
+import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +25,7 @@ class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         """`marker_ids` has the markers that are one token, which a grammar's text never matches."""
         self._marker_ids = marker_ids
+        self._tokens = re.compile(f"({'|'.join(map(re.escape, sorted(marker_ids, key=len, reverse=True)))})")
         self._names: dict[str, str] = {}  # Each rule's name, by its body.
         self.fields: dict[int, str] = {}  # The request's field that a line comes from.
         self.leniencies: dict[str, Leniency] = {}  # For each rule that is a JSON schema.
@@ -46,17 +49,42 @@ class Lark:
     def is_token(self, marker: str) -> bool:
         return marker in self._marker_ids
 
-    def marker(self, marker: str) -> str:
-        return f"<[{self._marker_ids[marker]}]>" if self.is_token(marker) else literal(marker)
+    def marker(self, text: str) -> str:
+        """Fixed text. The markers in it that are tokens must be written as those."""
+        parts = [
+            f"<[{self._marker_ids[each]}]>" if self.is_token(each) else literal(each) for each in self._split(text)
+        ]
+        return f"({' '.join(parts)})" if len(parts) > 1 else "".join(parts)
 
     def text_without(self, marker: str, text: str = ANY_TEXT) -> str:
         """llguidance has a fast path for any text, and none for text that lacks a string."""
-        return self.terminal(text if self.is_token(marker) else f"{text} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+        is_safe = not marker or self._has_token(marker)
+        return self.terminal(text if is_safe else f"{text} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
 
-    def text_through(self, marker: str, least: int = 0, most: int | None = None) -> str:
+    def text_through(self, marker: str) -> str:
+        """Any text, and then the marker. One that holds a token may also be spelled out in the text, as is faster."""
+        if not self._has_token(marker):
+            return self.value_through(marker)
+        lead = self._lead(marker)
+        return (
+            f"{self.terminal(f'{ANY_TEXT} {literal(lead)}' if lead else ANY_TEXT)} {self.marker(marker[len(lead) :])}"
+        )
+
+    def value_through(self, marker: str, least: int = 0, most: int | None = None) -> str:
         """Any text of that many characters, and then the marker's first appearance."""
         text = ANY_TEXT if (least, most) == (0, None) else f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        if self.is_token(marker):
-            return f"{self.terminal(text)} {self.marker(marker)}"
+        lead = self._lead(marker)
         # A marker that ends as it starts could otherwise first appear across the end of the text.
-        return self.terminal(f"({text} {literal(marker)}) & ~({ANY_TEXT} {literal(marker)} /(?s:.+)/)")
+        after = "/(?s:.+)/" if lead == marker else ANY_TEXT
+        value = self.terminal(f"({text} {literal(lead)}) & ~({ANY_TEXT} {literal(marker)} {after})")
+        return f"{value} {self.marker(marker[len(lead) :])}"
+
+    def _split(self, text: str) -> list[str]:
+        return [part for part in (self._tokens.split(text) if self._marker_ids else [text]) if part]
+
+    def _has_token(self, text: str) -> bool:
+        return any(map(self.is_token, self._split(text)))
+
+    def _lead(self, text: str) -> str:
+        """The text before its first token."""
+        return "".join(itertools.takewhile(lambda part: not self.is_token(part), self._split(text)))

@@ -13,6 +13,7 @@ from . import mistral
 from .files import SENTENCEPIECE, TOKENIZER_CONFIG, TOKENIZER_JSON, copied_to_folder, not_loaded
 from .given_template import read_template
 from .hugging_face import load_hugging_face, use_tekken_pattern
+from .kimi import TIKTOKEN, is_kimis
 
 _VOCABULARIES = (TOKENIZER_JSON, SENTENCEPIECE, "vocab.json")
 _OTHER_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "merges.txt")
@@ -62,7 +63,9 @@ def _load(source: ModelSource, settings: TokenizerSettings) -> Any:
         return _load_mistral(source)
     names = [*_VOCABULARIES, *_OTHER_FILES]
     files = {name: file for name, file in zip(names, source.open_all(names), strict=True) if file}
-    vocabularies = files.keys() & _VOCABULARIES
+    if TOKENIZER_JSON not in files and is_kimis(source) and (ranks := source.open(TIKTOKEN)):
+        files[TIKTOKEN] = ranks
+    vocabularies = files.keys() & {*_VOCABULARIES, TIKTOKEN}
     # transformers needs to be told what kind of tokenizer a SentencePiece file is for.
     is_complete = vocabularies - {SENTENCEPIECE} or (vocabularies and TOKENIZER_CONFIG in files)
     if mode == "auto" and not is_complete:

@@ -9,6 +9,7 @@ from ...common.errors import Diagnosis, as_notice, brief
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.tokenizer import TokenizerSettings
 from ...common.sources import CONFIGS, ModelSource, open_source
+from .kimi import DECLARATIONS, kimi_tools_of
 from .mistral import MistralTokenizer
 
 _WHERE = "checking the tokenizer"
@@ -24,7 +25,7 @@ def check_tokenizer(
         rows = _embedding_rows(source if source.name == model else open_source(model, reporter, settings), settings)
     warnings = [_check_fit(tokenizer, rows, source.name) if rows else None]
     if not isinstance(tokenizer, MistralTokenizer):
-        warnings.append(_check_templates(tokenizer, settings))
+        warnings += [_check_templates(tokenizer, settings), _check_kimis_tools(tokenizer)]
     for warning in filter(None, warnings):
         reporter.notice(as_notice(warning.message), "warning")
 
@@ -46,6 +47,17 @@ def _check_fit(tokenizer: Any, rows: int, name: str) -> Diagnosis | None:
     if total < rows * 3 // 4:
         return Diagnosis("the tokenizer may be another model's", where=_WHERE, because=because, fix=fix)
     return None
+
+
+def _check_kimis_tools(tokenizer: Any) -> Diagnosis | None:
+    if not ((tools := kimi_tools_of(tokenizer)) and tools.lacks_trust):
+        return None
+    return Diagnosis(
+        "tools will be described in JSON, and the model was trained on TypeScript",
+        where=_WHERE,
+        because=f"the code that writes that is in the model's {DECLARATIONS}.py",
+        fix="read that file, and add --trust-remote-code if you would run it yourself",
+    )
 
 
 def _check_templates(tokenizer: Any, settings: TokenizerSettings) -> Diagnosis | None:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from ...common.settings.tokenizer import TokenizerSettings
+from .kimi import DECLARATIONS, kimi_tools_of
 
 
 def fingerprint(tokenizer: Any) -> dict[str, str]:
@@ -16,6 +17,8 @@ def fingerprint(tokenizer: Any) -> dict[str, str]:
         "special tokens": tokenizer.special_tokens_map,
         "chat template": tokenizer.chat_template,
     }
+    if (tools := kimi_tools_of(tokenizer)) and tools.writes_typescript:
+        parts["chat template"] = [tokenizer.chat_template, DECLARATIONS]
     return {name: _digest(part) for name, part in parts.items()}
 
 

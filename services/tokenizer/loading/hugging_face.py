@@ -10,15 +10,18 @@ from ...common.errors import Diagnosis, brief
 from ...common.sources import ModelSource, StoredFile
 from ...common.sources.remote_code import remote_class
 from .files import TOKENIZER_CONFIG, TOKENIZER_JSON, copied_to_folder, not_loaded
+from .kimi import TIKTOKEN, KimiTools, convert_tiktoken, is_kimis
 from .tokenizer_config import USUAL_ROLES, read_tokenizer_config
 
 
 def load_hugging_face(source: ModelSource, files: Mapping[str, StoredFile], trusted: bool) -> Any:
     try:
-        if own := _own_class(source, trusted):
+        if is_kimis(source) and files.keys() & {TOKENIZER_JSON, TIKTOKEN}:
+            tokenizer = _load_kimi(source, files, trusted)
+        elif own := _own_class(source, trusted):
             tokenizer = _from_own_class(own, source, files)
         elif TOKENIZER_JSON in files:
-            tokenizer = _from_tokenizer_json(source, source.read_text(TOKENIZER_JSON) or "")
+            tokenizer = _from_rules(source, _read_rules(source))
         else:
             tokenizer = _convert_older_files(source, files)
         if TOKENIZER_JSON in files:
@@ -35,7 +38,19 @@ def load_hugging_face(source: ModelSource, files: Mapping[str, StoredFile], trus
     return tokenizer
 
 
-def _from_tokenizer_json(source: ModelSource, text: str) -> Any:
+def _read_rules(source: ModelSource) -> Tokenizer:
+    return Tokenizer.from_str(source.read_text(TOKENIZER_JSON) or "")
+
+
+def _load_kimi(source: ModelSource, files: Mapping[str, StoredFile], trusted: bool) -> Any:
+    """Its own class is not built on the tokenizers library, and is not needed."""
+    rules = _read_rules(source) if TOKENIZER_JSON in files else convert_tiktoken(source, files[TIKTOKEN])
+    tokenizer = _from_rules(source, rules)
+    tokenizer.kimi_tools = KimiTools(source, trusted)
+    return tokenizer
+
+
+def _from_rules(source: ModelSource, rules: Tokenizer) -> Any:
     """AutoTokenizer would pick the model family's class, which replaces the rules in tokenizer.json with its own."""
     from transformers import TokenizersBackend
 
@@ -46,7 +61,7 @@ def _from_tokenizer_json(source: ModelSource, text: str) -> Any:
             self._tokenizer = rules
             super().__init__(**read_tokenizer_config(source, rules.get_added_tokens_decoder()))
 
-    return JsonTokenizer(Tokenizer.from_str(text))
+    return JsonTokenizer(rules)
 
 
 def _convert_older_files(source: ModelSource, files: Mapping[str, StoredFile]) -> Any:

@@ -5,8 +5,9 @@ import enum
 from ...protocol import tokenizer_pb2
 from .calls import Calls
 from .formats import FORMATS, CallFormat
+from .formats.channels import Channels, Header
 from .reader import Malformed, Reader, Reading
-from .reasoning import REASONING_PARSERS, Reasoning
+from .reasoning import REASONING_PARSERS, ChannelReasoning, Reasoning
 from .reasoning_calls import ReasoningCalls
 
 
@@ -17,10 +18,8 @@ class Ending(enum.Enum):
 
 
 def markers_of(call_format: str | None, reasoning_parser: str | None) -> tuple[str, ...]:
-    reasoning = REASONING_PARSERS[reasoning_parser] if reasoning_parser else None
-    return (FORMATS[call_format].markers if call_format else ()) + (
-        (reasoning.start, reasoning.end) if reasoning else ()
-    )
+    of_calls = FORMATS[call_format].markers if call_format else ()
+    return of_calls + (REASONING_PARSERS[reasoning_parser].tokens if reasoning_parser else ())
 
 
 class AnswerParser:
@@ -30,7 +29,7 @@ class AnswerParser:
         self.markers = markers_of(parsing.call_format, parsing.reasoning_parser)
         self._format = FORMATS.get(parsing.call_format)
         self._reasoning = REASONING_PARSERS.get(parsing.reasoning_parser)
-        self._reader, self._seed = Reader(), call_id_seed
+        self._reader, self._seed, self._earlier_calls = Reader(), call_id_seed, parsing.earlier_calls
         self._calls = Calls(parsing, self._call_id, self._on_call)
         self._content, self._thought = list[str](), list[str]()
         self._spaces = list[str]()  # Held back, since whitespace beside a call is not content.
@@ -56,17 +55,53 @@ class AnswerParser:
         return content, None
 
     def _read(self, is_thinking: bool) -> Reading[None]:
-        if self._reasoning and (yield from self._reasoning.read_start(self._reader, is_thinking, self._content.append)):
-            yield from self._read_reasoning(self._reasoning)
-        if not self._format:
-            yield from self._reader.find((), self._content.append)
-            return
-        if self._format.may_start_bare:
-            yield from self._read_calls(self._format)
-        while (yield from self._reader.find((self._format.opener,) if self._format.opener else (), self._say)):
-            yield from self._read_calls(self._format)
+        reasoning, form = self._reasoning, self._format
+        channels = reasoning.channels if isinstance(reasoning, ChannelReasoning) else form
+        if isinstance(channels, Channels):
+            yield from self._read_messages(channels)
+        else:
+            if reasoning and (yield from reasoning.read_start(self._reader, is_thinking, self._content.append)):
+                yield from self._read_reasoning(reasoning)
+            yield from self._read_content()
         if not self._follows_call:
             self._content += self._spaces
+
+    def _read_content(self) -> Reading[None]:
+        reasoning, form = self._reasoning, self._format
+        closer = (yield from reasoning.read_wrapper(self._reader)) if reasoning else ""
+        if form and form.bare_starts:
+            yield from self._read_calls(form)
+        starts = [closer] * bool(closer) + ([reasoning.start] if reasoning and reasoning.recurs else [])
+        if form:
+            # No grammar looks for the inner opener, so a call that starts with it could break a strict tool's schema.
+            is_loose = not any(tool.strict for tool in self._calls.tools.values())
+            starts += filter(None, (form.opener, form.inner_opener * is_loose))
+        while marker := (yield from self._reader.find(tuple(starts), self._say if form else self._content.append)):
+            if marker == closer:
+                yield from self._reader.take(closer)
+                if not (yield from self._reader.spaces()):  # Before the answer's end, it is only quoted.
+                    self._reader.commit()
+            elif reasoning and marker == reasoning.start:
+                yield from reasoning.read_start(self._reader, True, self._content.append)
+                yield from self._read_reasoning(reasoning)
+            elif form:
+                yield from self._read_calls(form)
+
+    def _read_messages(self, channels: Channels) -> Reading[None]:
+        """Text without a header is content, as it is when the answer continues a message."""
+        reader, form, has_more = self._reader, self._format, True
+        spoken = set[bool]()  # Whether each message so far was reasoning.
+        while has_more:
+            header = (yield from channels.read_header(reader, self._calls.tools)) or Header()
+            if header.function and form is channels:
+                yield from self._attempt(channels.read_call(reader, self._calls, header.function))
+            elif form and form is not channels and not header.is_reasoning:
+                yield from self._read_calls(form)  # A grammar has forced them as plain JSON.
+            elif header.is_reasoning in spoken and (yield from reader.peek()):
+                (self._thought if header.is_reasoning else self._spaces).append("\n")
+            else:
+                spoken.add(header.is_reasoning)
+            has_more = yield from channels.read_text(reader, self._thought.append if header.is_reasoning else self._say)
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
         """If the reasoning ends with tool calls, they are put back and read as the start of the answer."""
@@ -84,10 +119,13 @@ class AnswerParser:
         reader.put_back(calls)
 
     def _read_calls(self, form: CallFormat) -> Reading[None]:
+        is_opened = form.opener and (yield from self._reader.take_word(form.opener))
+        yield from self._attempt((form.read if is_opened else form.read_unopened)(self._reader, self._calls))
+
+    def _attempt(self, reading: Reading[None]) -> Reading[None]:
+        """What turns out not to be part of a call is content."""
         try:
-            if form.opener:
-                yield from self._reader.take_word(form.opener)
-            yield from form.read(self._reader, self._calls)
+            yield from reading
             self._reader.commit()
         except Malformed:
             # Models often end their turn without the closing marker.
@@ -103,6 +141,6 @@ class AnswerParser:
     def _on_call(self) -> None:
         self._spaces, self._follows_call = [], True
 
-    def _call_id(self, index: int) -> str:
+    def _call_id(self, index: int, name: str) -> str:
         assert self._format
-        return self._format.call_id(f"{self._seed} {index}")
+        return self._format.call_id(f"{self._seed} {index}", name, self._earlier_calls + index)

@@ -18,7 +18,8 @@ def make_id(source: str, length: int) -> str:
 class Calls:
     """A call that has been opened is on its way to the client, and cannot be taken back."""
 
-    def __init__(self, parsing: tokenizer_pb2.Parsing, id_of: Callable[[int], str], on_open: Callable[[], None]):
+    def __init__(self, parsing: tokenizer_pb2.Parsing, id_of: Callable[[int, str], str], on_open: Callable[[], None]):
+        """`id_of` takes a call's index and its name."""
         self.tools = {tool.name: tool for tool in parsing.tools}
         self._one_call, self._id_of, self._on_open = parsing.one_call, id_of, on_open
         self._deltas: list[tuple[int, str, list[str]]] = []  # An index, a name if the call is new, and arguments.
@@ -56,7 +57,9 @@ class Calls:
     def take_deltas(self) -> list[common_pb2.ToolCall]:
         deltas, self._deltas = self._deltas, []
         return [
-            common_pb2.ToolCall(index=index, id=name and self._id_of(index), name=name, arguments="".join(arguments))
+            common_pb2.ToolCall(
+                index=index, id=name and self._id_of(index, name), name=name, arguments="".join(arguments)
+            )
             for index, name, arguments in deltas
         ]
 

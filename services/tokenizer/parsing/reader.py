@@ -16,6 +16,13 @@ _SPACES = re.compile(r"[ \t\r\n]*")
 _IN_STRING = re.compile(r'(?:[^"\\]+|\\.)*+', re.DOTALL)
 _IN_STRUCTURE = re.compile(r'[^"{}\[\]<]*')
 _SCALAR = re.compile(r"[\w.+-]*")
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_TAG_OR_WORD = re.compile(r"<[^<>\s]+>|[^<\s]+")
+
+
+def tags_in(*texts: str) -> tuple[str, ...]:
+    """The parts of these texts that are written like special tokens."""
+    return tuple(dict.fromkeys(tag for text in texts for tag in _TAG.findall(text)))
 
 
 class Malformed(Exception):
@@ -97,6 +104,11 @@ class Reader:
     def expect(self, literal: str) -> Reading[None]:
         if not (yield from self.take_word(literal)):
             raise Malformed
+
+    def expect_tags(self, text: str) -> Reading[None]:
+        """The tags and words of this text, with any whitespace before each."""
+        for word in _TAG_OR_WORD.findall(text):
+            yield from self.expect(word)
 
     def spaces(self) -> Reading[str]:
         """Skip whitespace, and peek."""

@@ -49,7 +49,7 @@ class ReasoningCalls:
 
     def _read_calls(self) -> Reading[bool]:
         """Read the calls in a row, and return whether they would count at the end of the reasoning."""
-        calls, names = Calls(self._parsing, id_of=str, on_open=lambda: None), set[str]()
+        calls, names = Calls(self._parsing, id_of=lambda _, name: name, on_open=lambda: None), set[str]()
         while (yield from self._reader.take_word(self._form.opener)):
             with contextlib.suppress(Malformed):
                 yield from self._form.read(self._reader, calls)

@@ -12,8 +12,11 @@ from ...common.requests.limits import MAX_TOKENIZE_TOKENS
 from ...common.settings.tokenizer import TokenizerSettings
 from ...protocol import common_pb2, inference_pb2
 from ..images import NO_IMAGES, PromptImages
+from ..loading.kimi import kimi_tools_of
 from ..messages.json_text import load_object
 from ..messages.turns import Turn, read_tools, read_turns, tool_choice
+from ..parsing.formats import FORMATS
+from ..parsing.reasoning import REASONING_PARSERS
 from .templates.adapter import render_whole
 from .templates.mentions import render_with_mentions
 from .templates.probing import find_style
@@ -32,6 +35,10 @@ class PromptEncoder:
         self._tokenizer, self._longest_token = tokenizer, longest_token
         self._settings = settings or TokenizerSettings()
         self._style_of = functools.cache(self._find_style)  # By template, of which a model has few.
+
+    def use_parsers(self, settings: TokenizerSettings) -> None:
+        """Take the settings again once `auto` is resolved, before any request."""
+        self._settings = settings
 
     def encode(
         self,
@@ -69,11 +76,11 @@ class PromptEncoder:
 
     def template_variables(self, chat: common_pb2.ChatOptions) -> dict[str, Any]:
         """The request's variables override the server's defaults. A null counts as not given."""
-        variables = load_object(_KWARGS, self._settings.default_chat_template_kwargs or "")
+        variables = self._with_switch(load_object(_KWARGS, self._settings.default_chat_template_kwargs or ""))
         if effort := chat.reasoning_effort:
-            variables["enable_thinking"] = effort != "none"
+            variables |= self._with_switch({"enable_thinking": effort != "none"})
         given = load_object(_KWARGS, chat.chat_template_kwargs) | ({"reasoning_effort": effort} if effort else {})
-        variables |= {name: value for name, value in given.items() if value is not None}
+        variables |= self._with_switch({name: value for name, value in given.items() if value is not None})
         if taken := variables.keys() & self._reserved_names:
             raise RequestError(_KWARGS, f"{quoted(min(taken))} is not a variable that this model's chats can be given")
         return {name: value for name, value in variables.items() if value is not None}
@@ -92,6 +99,13 @@ class PromptEncoder:
         """A client may not set apply_chat_template's own arguments, since one of them replaces the template."""
         own = {"self", "messages", "conversations", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         return own - {"documents"}
+
+    def _with_switch(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Give the value of `enable_thinking` to the variable that the reasoning parser's family has for it."""
+        reasoning = REASONING_PARSERS.get(self._settings.reasoning_parser or "")
+        if reasoning and reasoning.switch and "enable_thinking" in variables:
+            return {reasoning.switch: variables["enable_thinking"]} | variables
+        return variables
 
     def _is_far_over(self, text: str, most: int) -> bool:
         """Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
@@ -129,12 +143,14 @@ class PromptEncoder:
         return find_style(self._renderer(template, common_pb2.ChatOptions()))
 
     def _tool_text(self, chat: common_pb2.ChatOptions) -> ToolText:
-        return ToolText(self._settings.tool_call_parser, tool_choice(chat), chat.tool_name)
+        parser = self._settings.tool_call_parser  # It may still be `auto`.
+        return ToolText(parser if parser in FORMATS else None, tool_choice(chat), chat.tool_name)
 
     def _renderer(self, template: str, chat: common_pb2.ChatOptions) -> Callable[[Conversation], str]:
         """apply_chat_template would drop a content of None, by which DeepSeek's templates know a turn with calls."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        kimi = kimi_tools_of(self._tokenizer)
         variables = self._tokenizer.special_tokens_map | self.template_variables(chat)
         variables |= {
             "add_generation_prompt": starts_a_turn(chat),
@@ -142,8 +158,9 @@ class PromptEncoder:
         }
 
         def render(tools: list[dict[str, Any]], turns: list[Turn]) -> str:
+            tools, more = kimi.prepare(tools) if kimi else (tools, {})
             prompts, _ = cast(
-                Any, render_jinja_template([turns], [*tools] or None, chat_template=template, **variables)
+                Any, render_jinja_template([turns], [*tools] or None, chat_template=template, **variables | more)
             )
             return str(prompts[0])
 

@@ -35,7 +35,7 @@ def bytes_allocated(parser, piece):
     return min(peaks)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", ["hermes", "llama3_json", "minimax_m2", "mistral", "arguments", "list"])
 @pytest.mark.parametrize("filler", [" ", "a"])
 def test_in_no_state_does_a_token_copy_the_text_before_it(form, filler):
     calls = FORMATS[form].write([CALL]) + OTHER_WAYS.get(form, "")
@@ -44,6 +44,16 @@ def test_in_no_state_does_a_token_copy_the_text_before_it(form, filler):
         parser = parser_for(form)
         parser.push(text[:cut] + filler * LONG)
         assert bytes_allocated(parser, filler) < LONG / 5, text[:cut]
+
+
+@pytest.mark.parametrize("form", ["qwen3_coder", "glm47", "kimi_k2", "gemma4", "lfm2", "minimax_m3", "openai"])
+def test_nowhere_in_a_call_does_a_token_copy_the_text_before_it(form):
+    text = FORMATS[form].write([("f", {"city": "x", "box": {"w": [3]}})])
+    for cut in range(len(text) + 1):
+        for filler in " a":
+            parser = parser_for(form)
+            parser.push(text[:cut] + filler * LONG)
+            assert bytes_allocated(parser, filler) < LONG / 5, text[:cut]
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
@@ -57,6 +67,12 @@ def test_in_no_state_does_a_token_copy_the_text_before_it(form, filler):
         ("minimax_m2", "<think>", '<minimax:tool_call><invoke name="f"><parameter name="box">'),
         ("minimax_m2", '<minimax:tool_call><invoke name="f"><parameter name="city">', "</parameter>  "),
         ("mistral", "", "[TOOL_CALLS]"),
+        ("qwen3_coder", "", "<function="),
+        ("glm47", "<tool_call>f<arg_key>city</arg_key><arg_value>", "</arg_value> x"),
+        ("gemma4", "<|tool_call>call:f{box:", "[{a:"),
+        ("pythonic", "[f(city='", "' x\\u"),
+        ("minimax_m3", ']<]minimax[>[<tool_call>]<]minimax[>[<invoke name="f">', "]<]minimax[>[<box>"),
+        ("openai", "<|channel|>", "<|channel|>a<|end|>"),
     ],
 )
 def test_calls_grow_no_faster_than_the_text(form, start, repeated, is_streamed):

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.parsed_answers import MARKERS, closed, language, parse, tool
+from tests.support.parsed_answers import MARKERS, OTHER_SYNTAXES, closed, however_cut, language, parse, tool
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.tokenizer_pb2 import Parsing
 from tokenyard.tokenizer.parsing.answer_parser import AnswerParser, Ending
 from tokenyard.tokenizer.parsing.formats import FORMATS
-from tokenyard.tokenizer.parsing.reasoning import REASONING_PARSERS
+from tokenyard.tokenizer.parsing.reasoning import REASONING_PARSERS, Reasoning
 
 TYPED = closed(
     city={"type": "string"},
@@ -135,7 +135,7 @@ def test_broken_arguments_are_kept_and_swallow_no_later_call():
 
 
 @pytest.mark.parametrize("ending", [Ending.STOP_STRING, Ending.LENGTH])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", [*PARSERS, *OTHER_SYNTAXES, "arguments", "list"])
 def test_an_answer_that_is_cut_within_a_call_keeps_its_text_and_does_not_end_with_calls(form, ending):
     text = FORMATS[form].write([("f", {"city": "QQ QQ", "days": 777, "box": {"Q": 7}})])
     for cut in range(len(text)):
@@ -165,7 +165,7 @@ def damaged(draw, form):
     return text
 
 
-@pytest.mark.parametrize("form", ["", *FORMATS])
+@pytest.mark.parametrize("form", ["", *PARSERS, "arguments", "list"])
 @given(st.data(), st.sampled_from(["", *REASONING_PARSERS]), st.booleans(), st.booleans(), st.sampled_from(Ending))
 def test_streamed_equals_not_streamed(form, data, reasoning, is_thinking, one_call, ending):
     text = data.draw(damaged(form))
@@ -214,13 +214,6 @@ def test_a_continued_message_says_whether_the_reasoning_is_over(last, is_thinkin
     assert bool(plan.parsing and plan.parsing.is_thinking) == is_thinking
 
 
-def however_cut(how, text, ending=Ending.STOP_TOKEN):
-    whole = parse(how, [text], ending)
-    assert parse(how, list(text), ending) == whole
-    assert all(parse(how, [text[:cut], text[cut:]], ending) == whole for cut in range(0, len(text), 3))
-    return whole
-
-
 @pytest.mark.parametrize("form", PARSERS)
 @pytest.mark.parametrize(
     ("text", "reasoning", "content", "count"),
@@ -250,9 +243,10 @@ def test_calls_that_the_reasoning_ends_with_count_and_quoted_ones_do_not(form, t
     assert joined.ends_with_calls == bool(count)
 
 
-@pytest.mark.parametrize("name", REASONING_PARSERS)
-@pytest.mark.parametrize("end", ["", "</think>"])
-def test_every_reasoning_parser_lets_a_call_end_the_reasoning(name, end):
+@pytest.mark.parametrize("name", [name for name, each in REASONING_PARSERS.items() if type(each) is Reasoning])
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_every_reasoning_parser_with_tags_lets_a_call_end_the_reasoning(name, is_closed):
+    end = REASONING_PARSERS[name].end * is_closed
     joined = however_cut(parsing("minimax_m2", reasoning_parser=name, is_thinking=True), f"Hm{block(invoke('g'))}{end}")
     assert joined.values == [NOTHING]
     assert (joined.reasoning, joined.content) == (("", f"<think>Hm{end}") if "append" in name else ("Hm", ""))
@@ -355,6 +349,6 @@ def test_the_flags_offer_the_parsers_that_there_are():
         if "parser" in name
     }
     assert choices == {
-        "tool_call_parser": FORMATS.keys() - {"list", "arguments"},
-        "reasoning_parser": set(REASONING_PARSERS),
+        "tool_call_parser": FORMATS.keys() - {"list", "arguments"} | {"auto"},
+        "reasoning_parser": {*REASONING_PARSERS, "auto"},
     }

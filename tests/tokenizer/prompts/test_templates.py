@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.engines import SILENT
 from tests.support.histories import ANY_HISTORY, HISTORIES, ODD_TOOLS, TOOLS, messages_of, words_in
 from tests.support.mistral_layout import TOKENIZERS
-from tests.support.programs import clients
+from tests.support.templates import published_templates
 from tokenyard.common.errors import RequestError
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.protocol.inference_pb2 import TokenizeRequest
@@ -25,11 +25,7 @@ OPENAI_TOOLS = [{"type": "function", "function": TOOLS[0] | {"parameters": json.
 
 @pytest.fixture(scope="module")
 def templates():
-    """Those for training are trl's own rewrites."""
-    paths = sorted(clients().glob("lib/*/site-packages/trl/chat_templates/*.jinja"))
-    found = {path.stem: path.read_text() for path in paths if not path.stem.endswith("_training")}
-    assert len(found) > 100
-    return found
+    return published_templates()
 
 
 @pytest.fixture(scope="module")

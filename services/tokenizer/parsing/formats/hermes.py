@@ -1,28 +1,29 @@
-"""<tool_call>{"name": "f", "arguments": {...}}</tool_call>, once for each call. Hermes and Qwen write it."""
+"""<tool_call>{"name": "f", "arguments": {...}}</tool_call>, once for each call. Other families change its tags."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from ...grammars.lark import Lark
+from ...grammars.lark import Lark, literal
 from ..calls import Calls
-from ..reader import Reader, Reading
-from .base import CallFormat, Function
+from ..reader import Reader, Reading, tags_in
+from .base import Call, CallFormat, Function
 from .json_calls import call_grammar, read_call, write_call
-
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 class Hermes(CallFormat):
-    opener = _OPEN
-    markers = (_OPEN, _CLOSE)
+    def __init__(self, opener: str, closer: str, key: str = "arguments", lead: str = "\n") -> None:
+        """`lead` follows the opener, and `closer` includes any newline that the model writes before the tag."""
+        self.opener, self._closer, self._key, self._lead = opener, closer, key, lead
+        self.markers = tags_in(opener, closer)
 
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:
         yield from read_call(reader, calls)
-        yield from reader.expect(_CLOSE)
+        yield from reader.expect_tags(self._closer)
 
     def grammar(self, lark: Lark, functions: Sequence[Function], several: bool) -> str:
-        call = lark.rule(rf'"\n" {call_grammar(lark, functions)} "\n" {lark.marker(_CLOSE)}')
-        return rf'{call} ("\n" {lark.marker(_OPEN)} {call})*' if several else call
+        call = lark.rule(
+            f"{literal(self._lead)} {call_grammar(lark, functions, self._key)} {lark.marker(self._closer)}"
+        )
+        return self.repeated(lark, call, "\n", several)
 
-    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
-        return "\n".join(f"{_OPEN}\n{write_call(*call)}\n{_CLOSE}" for call in calls)
+    def write(self, calls: Sequence[Call]) -> str:
+        return "\n".join(f"{self.opener}{self._lead}{write_call(*call, self._key)}{self._closer}" for call in calls)

@@ -7,7 +7,7 @@ from ...grammars.lark import Lark, literal
 from ...messages.json_text import dump, escape_controls, kind_of, load
 from ..calls import Calls
 from ..reader import Malformed, Reader, Reading
-from .base import Function
+from .base import Call, Function
 
 _ARGUMENTS = ("arguments", "parameters")
 
@@ -45,11 +45,11 @@ def read_call(reader: Reader, calls: Calls, is_marked: bool = True) -> Reading[N
     reader.commit()
 
 
-def read_list(reader: Reader, calls: Calls) -> Reading[None]:
-    yield from reader.expect("[")
-    yield from read_call(reader, calls)
+def read_items(reader: Reader, calls: Calls, is_marked: bool = True) -> Reading[None]:
+    """The calls of a list whose first bracket has been read."""
+    yield from read_call(reader, calls, is_marked)
     while (yield from reader.take_word(",")):
-        yield from read_call(reader, calls)
+        yield from read_call(reader, calls, is_marked)
     yield from reader.expect("]")
 
 
@@ -67,7 +67,8 @@ def call_grammar(lark: Lark, functions: Sequence[Function], key: str = "argument
 
 
 def list_grammar(call: str, several: bool) -> str:
-    return f'"[" {call} (", " {call})* "]"' if several else f'"[" {call} "]"'
+    """For what `read_items` reads."""
+    return f'{call} (", " {call})* "]"' if several else f'{call} "]"'
 
 
 def arguments_grammar(lark: Lark, function: Function) -> str:
@@ -78,7 +79,7 @@ def write_call(name: str, arguments: dict[str, Any], key: str = "arguments") -> 
     return dump({"name": name, key: arguments})
 
 
-def write_list(calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+def write_list(calls: Sequence[Call]) -> str:
     return f"[{', '.join(write_call(*call) for call in calls)}]"
 
 

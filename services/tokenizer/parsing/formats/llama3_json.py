@@ -1,18 +1,17 @@
 """{"name": "f", "parameters": {...}}, at the start of the answer or after <|python_tag|>, with ";" between calls."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ...grammars.lark import Lark
 from ..calls import Calls
 from ..reader import Reader, Reading
-from .base import CallFormat, Function
+from .base import Call, CallFormat, Function
 from .json_calls import call_grammar, read_call, write_call
 
 
 class Llama3Json(CallFormat):
     opener = "<|python_tag|>"
-    may_start_bare = True
+    bare_starts = "{"
     markers = (opener,)
 
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:
@@ -27,5 +26,5 @@ class Llama3Json(CallFormat):
         call = call_grammar(lark, functions, "parameters")
         return f'{call} ("; " {call})*' if several else call
 
-    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         return "; ".join(write_call(*call, "parameters") for call in calls)

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ...grammars.lark import Lark, literal
 from ..calls import Calls, make_id
 from ..reader import Malformed, Reader, Reading
-from .base import CallFormat, Function
-from .json_calls import arguments_grammar, call_grammar, list_grammar, read_list, write_list
+from .base import Call, CallFormat, Function
+from .json_calls import arguments_grammar, call_grammar, list_grammar, read_items, write_list
 
 _CALLS, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _WORD = re.compile(r"[^\[\]{}<>\"\n]*")
@@ -27,8 +26,8 @@ class Mistral(CallFormat):
     markers = (_CALLS, _ID, _ARGS)
 
     def read(self, reader: Reader, calls: Calls) -> Reading[None]:
-        if (yield from reader.spaces()) == "[":
-            yield from read_list(reader, calls)
+        if (yield from reader.take_word("[")):
+            yield from read_items(reader, calls)
             return
         if not (name := (yield from reader.run(_WORD)).strip()):
             raise Malformed
@@ -41,16 +40,15 @@ class Mistral(CallFormat):
     def grammar(self, lark: Lark, functions: Sequence[Function], several: bool) -> str:
         if not lark.is_token(_ARGS):
             own_id = "(" + literal(', "id": "') + f" /{_ID_PATTERN}/ " + literal('"') + ")?"
-            return '" "? ' + list_grammar(call_grammar(lark, functions, more=own_id), several)
+            return '" "? "[" ' + list_grammar(call_grammar(lark, functions, more=own_id), several)
         own_id = f"({lark.marker(_ID)} /{_ID_PATTERN}/)?" if lark.is_token(_ID) else ""
         calls = [
             f"{literal(each.name)} {own_id} {lark.marker(_ARGS)} {arguments_grammar(lark, each)}" for each in functions
         ]
-        call = lark.rule(" | ".join(calls))
-        return f"{call} ({lark.marker(_CALLS)} {call})*" if several else call
+        return self.repeated(lark, lark.rule(" | ".join(calls)), "", several)
 
-    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         return _CALLS + write_list(calls)
 
-    def call_id(self, source: str) -> str:
+    def call_id(self, source: str, name: str, number: int) -> str:
         return make_id(source, 9)

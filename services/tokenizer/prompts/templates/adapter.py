@@ -49,5 +49,5 @@ def _ever_plainer(style: Style, has_tools: bool) -> Iterator[Style]:
         no_empty_turns=True,
     )
     yield style
-    yield (style := replace(style, calls_as_text=True, results_as_user=True))
+    yield (style := replace(style, calls_as_text=True, results_as_user=True, reasoning_as_part=False))
     yield replace(style, tools_as_text=True, system_in_user_turn=True)

@@ -1,6 +1,7 @@
 """Finds a template's style by rendering small conversations, each with one feature more than those before it."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from .tracing import Twin
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "Hi."} for role in ("system", "user", "assistant"))
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "Look it up."}}
 _BARE_TOOL = {"type": "function", "function": {"name": "look_up"}}
+_AS_DATA = re.compile(r"""['"]thinking['"]""")  # A template that does not know the part may print it whole.
 
 
 def _asking(*numbers: int, content: str = "") -> Turn:
@@ -33,6 +35,8 @@ def find_style(render: Callable[[Conversation], str]) -> Style:
     prober.probe_tools()
     prober.probe_calls()
     prober.probe_odd_rounds()
+    prober.probe_call_details()
+    prober.probe_reasoning()
     return prober.style
 
 
@@ -76,6 +80,28 @@ class _Prober:
         self._settle_round([_ASSISTANT, _result(1)], "plain_if_no_call")
         self._settle_round([_asking(1, 2), _result(1)], "plain_if_unanswered")
         self._settle([_USER, _asking(1), _result(1), _USER], "plain_if_user_follows", tools=[_TOOL])
+
+    def probe_call_details(self) -> None:
+        """No text is lost in these cases, but the prompt would mislead the model."""
+        prompt = self._prompt([_USER, _asking(1, content="Wait."), _result(1)], self.style)
+        self.style = replace(self.style, kimi_ids="<|tool_call_begin|>call_number_1" in prompt)
+        if prompt.find("Wait.") > prompt.find("Found.") >= 0:  # Gemma 4's then ends the model's turn, and starts none.
+            self.style = replace(self.style, text_before_calls=True)
+
+    def probe_reasoning(self) -> None:
+        """Templates that drop earlier reasoning still keep that which led to the calls in hand."""
+        asking = _asking(1, content="Wait.") | dict.fromkeys(("reasoning", "reasoning_content"), "Musing.")
+        own = self.style
+        for style in (own, replace(own, reasoning_beside_calls=True), replace(own, reasoning_as_part=True)):
+            prompt = self._prompt([_USER, asking, _result(1)], style)
+            if "Musing." in prompt and "Wait." in prompt and not _AS_DATA.search(prompt):
+                self.style = style
+                return
+
+    def _prompt(self, turns: list[Turn], style: Style) -> str:
+        with contextlib.suppress(Exception):  # A template is a program, and may raise anything.
+            return self._render(rewrite(Conversation(turns, [_TOOL]), style, ToolText()))
+        return ""
 
     def _parts(self, role: str) -> dict[str, Any]:
         return {"roles_with_parts": self.style.roles_with_parts | {role}}

@@ -29,6 +29,8 @@ def rewrite(conversation: Conversation, style: Style, text: ToolText) -> Convers
         turns = list(_join_neighbours(turns))
     if tools:
         turns, tools = _place_tools(turns, tools, style, text)
+    if style.reasoning_as_part:
+        turns = [_with_reasoning_part(turn) if "reasoning" in turn else turn for turn in turns]
     return Conversation([_in_parts(turn) if turn["role"] in style.roles_with_parts else turn for turn in turns], tools)
 
 
@@ -100,6 +102,10 @@ def _with_offer(turns: list[Turn], offer: str) -> list[Turn]:
     if first["role"] == "user":
         return [first | {"content": join(offer, first["content"])}, *rest]
     return [{"role": "user", "content": offer}, *turns]
+
+
+def _with_reasoning_part(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "thinking", "thinking": turn["reasoning"]}, *as_parts(turn["content"] or [])]}
 
 
 def _in_parts(turn: Turn) -> Turn:

@@ -1,5 +1,6 @@
 """Rewrites a conversation's tool calls and their results. A round is a turn with calls, and the results after it."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 from ...messages.json_text import dump
 from ...messages.turns import Turn
 from ...parsing.formats.mistral import mistral_id
+from ...parsing.formats.sections import kimi_id
 from .content import join
 from .style import Style
 from .tool_text import ToolText
 
-_OF_CALLS = ("tool_calls", "reasoning", "reasoning_content")
+_REASONING = ("reasoning", "reasoning_content")
 
 
 def rewrite_rounds(turns: list[Turn], style: Style, text: ToolText) -> Iterator[Turn]:
-    waiting = deque(turns)
+    waiting, numbers = deque(turns), itertools.count()
     while waiting:
         if waiting[0]["role"] != "tool" and "tool_calls" not in waiting[0]:
             yield waiting.popleft()
@@ -23,6 +25,8 @@ def rewrite_rounds(turns: list[Turn], style: Style, text: ToolText) -> Iterator[
         asking, results = waiting.popleft() if "tool_calls" in waiting[0] else None, []
         while waiting and waiting[0]["role"] == "tool":
             results.append(waiting.popleft())
+        if asking and style.kimi_ids:
+            asking, results = _with_kimi_ids(asking, results, numbers)
         user_follows = bool(waiting) and waiting[0]["role"] != "assistant"
         is_plain = _is_beyond(style, asking, results) or (user_follows and style.plain_if_user_follows)
         if asking and (is_plain or style.calls_as_text):
@@ -32,6 +36,14 @@ def rewrite_rounds(turns: list[Turn], style: Style, text: ToolText) -> Iterator[
             asking = None
         own = list(_in_own_form(asking, results, style)) if asking else results
         yield from _results_as_user(own, text) if is_plain or style.results_as_user else own
+
+
+def _with_kimi_ids(asking: Turn, results: list[Turn], numbers: Iterator[int]) -> tuple[Turn, list[Turn]]:
+    """Kimi reads a call's function from its id, and imitates any other form of id that it is shown."""
+    calls = [call | {"id": kimi_id(call["function"]["name"], next(numbers))} for call in asking["tool_calls"]]
+    places = _calls_answered(asking["tool_calls"], results)
+    answers = [result | {"tool_call_id": calls[place]["id"]} for result, place in zip(results, places, strict=True)]
+    return asking | {"tool_calls": calls}, answers
 
 
 def _is_beyond(style: Style, asking: Turn | None, results: list[Turn]) -> bool:
@@ -45,8 +57,8 @@ def _is_beyond(style: Style, asking: Turn | None, results: list[Turn]) -> bool:
 def _in_own_form(asking: Turn, results: list[Turn], style: Style) -> Iterator[Turn]:
     calls = asking["tool_calls"]
     if style.text_before_calls and asking["content"]:
-        yield _without(asking, "tool_calls")
-        asking = _without(asking, *_OF_CALLS) | {"content": ""}
+        yield _without(asking, "tool_calls", *_REASONING * style.reasoning_beside_calls)
+        asking = _without(asking, *_REASONING * (not style.reasoning_beside_calls)) | {"content": ""}
     places = _calls_answered(calls, results)
     answers = [_result(result, calls[place], style) for result, place in zip(results, places, strict=True)]
     if not style.one_call_a_turn:

@@ -24,9 +24,12 @@ class Style:
     arguments_as_text: bool = False
     null_content_with_calls: bool = False
     mistral_ids: bool = False
+    kimi_ids: bool = False
     results_need_name: bool = False
     one_call_a_turn: bool = False
     text_before_calls: bool = False  # An assistant's text gets a turn of its own.
+    reasoning_beside_calls: bool = False  # The reasoning then stays with the calls, and does not go with the text.
+    reasoning_as_part: bool = False  # As the first part of the content, whose type is `thinking`.
 
     # A round is a turn with calls, and the results after it. These rounds are written as plain text.
     calls_as_text: bool = False
