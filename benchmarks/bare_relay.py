@@ -14,9 +14,9 @@ import msgspec
 import uvloop
 from aiohttp import web
 
+from tokenyard.common.net.ports import allow_many_connections
 from tokenyard.protocol import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tokenyard.router.grpc.server import ROOM_FOR_BURSTS
-from tokenyard.router.service import allow_many_connections
 
 
 class _Relay(inference_pb2_grpc.InferenceServicer):

@@ -16,8 +16,8 @@ import psutil
 import uvloop
 
 from tests.support.servers import Front, Processes
+from tokenyard.common.net.ports import allow_many_connections
 from tokenyard.protocol.inference_pb2 import GenerateRequest
-from tokenyard.router.service import allow_many_connections
 
 from .table import Row, at_most
 from .workloads import MODEL, model_folder

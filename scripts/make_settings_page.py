@@ -11,8 +11,9 @@ INTRODUCTION = """# Settings
 <!-- Written by `make settings`. Edit the declarations, not this page. -->
 
 MODEL is a hub name, a folder or `s3://BUCKET/PREFIX`; `--model MODEL` works too. In a flag's name, `_` may stand for
-`-`. Each switch has a `--no-` form. Counts take a suffix: `4k` is 4,000 and `4K` is 4,096. `serve`, `check` and
-`worker` also take `--config FILE.yaml`, and know [vLLM's other flags](vllm-flags.md). Any other flag is refused."""
+`-`. Each switch has a `--no-` form. Counts take a suffix: `4k` is 4,000 and `4K` is 4,096. `serve`, `check`,
+`run-batch` and `worker` also take `--config FILE.yaml`, and know [vLLM's other flags](vllm-flags.md). Any other flag
+is refused."""
 
 # A section for each class that declares settings, in the page's order.
 HEADINGS = {
@@ -23,6 +24,7 @@ HEADINGS = {
     "RouterSettings": "The API server",
     "SharedSettings": "Security, logging and tracing",
     "CheckSettings": "Checking before a start",
+    "BatchSettings": "Running a batch",
     "PeerSettings": "A router on its own",
     "ServiceSettings": "Ports of a tokenizer or a worker on its own",
     "PairingSettings": "A tokenizer on its own",

@@ -4,17 +4,42 @@ Its public surface is the `tokenyard` command, the HTTP routes, the `tokenyard.v
 `tokenyard.protocol`, and the names below. Every other module is internal.
 """
 
+from .version import __version__ as __version__
+
 TYPE_CHECKING = False  # Importing `typing` would slow every command.
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, ClientError
+    from .offline.api.llm import LLM
+    from .offline.api.outputs import CompletionOutput, RequestOutput
+    from .offline.api.prompts import TextPrompt, TokensPrompt
+    from .offline.api.sampling_params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["AsyncClient", "Client", "ClientError"]
-__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "ClientError",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+# Each name's module is imported only when the name is used.
+_MODULES = {
+    **dict.fromkeys(("AsyncClient", "Client", "ClientError"), ".client"),
+    "LLM": ".offline.api.llm",
+    **dict.fromkeys(("CompletionOutput", "RequestOutput"), ".offline.api.outputs"),
+    **dict.fromkeys(("TextPrompt", "TokensPrompt"), ".offline.api.prompts"),
+    **dict.fromkeys(("SamplingParams", "StructuredOutputsParams"), ".offline.api.sampling_params"),
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import client
+    import importlib
 
-    return getattr(client, name)
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -15,7 +15,7 @@ TENSORS = {"torch", "transformers", "numpy", "cupy"}
 
 # Each folder's subfolders. One may import only from those on later rows, and not from those beside it.
 ORDER = {
-    "": ["cli", "router tokenizer worker client", "supervision", "common", "protocol"],
+    "": ["offline", "cli", "router tokenizer worker client", "supervision", "common", "protocol"],
     "router": ["http grpc", "requests", "scheduling", "peers", "records", "telemetry"],
     "tokenizer": ["prompts detokenizing", "images parsing loading", "grammars", "messages"],
     "worker": [
@@ -25,6 +25,7 @@ ORDER = {
     "common": ["sources net", "lifecycle settings", "requests"],
     "supervision": ["children console"],
     "cli": ["commands", "arguments"],
+    "offline": ["api batch", "server"],
 }
 MOST_ENTRY_FILES = 3
 # Libraries that a folder's source never imports, not even inside a function.
@@ -39,6 +40,7 @@ NEVER_IMPORTED = {
     "supervision": TENSORS,
     "common": {"torch", "numpy", "cupy"},
     "client": TENSORS,
+    "offline": {"torch", "numpy", "cupy"},
 }
 # What a start does not load, by way of any module.
 NEVER_LOADED = {
@@ -47,6 +49,7 @@ NEVER_LOADED = {
     "worker.launch.main": {"torch", "transformers", "boto3", "aiohttp", "tokenyard.router", "tokenyard.tokenizer"},
     "worker.engine.engine": {"torch", "numpy", "llguidance"},
     "cli.commands.serve": {"torch", "transformers", "grpc", "numpy"},
+    "offline.api.llm": {"torch", "transformers", "grpc", "numpy"},
 }
 
 

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import __version__
 from ..common.errors import Diagnosis
 from ..common.packages import explain_import
 from ..common.settings.parallel import ParallelSettings
@@ -24,8 +23,10 @@ from ..common.settings.shared import ServiceSettings
 from ..common.settings.tokenizer import PairingSettings, TokenizerSettings
 from ..common.settings.worker import WorkerServiceSettings, WorkerSettings
 from ..supervision.console.display import open_display
+from ..version import __version__
 from .arguments import flags
 from .arguments.command_line import CommandLine, Parser, read_command_line
+from .commands.batch_settings import BatchSettings
 from .commands.check_settings import CheckSettings
 from .commands.clients.client_settings import (
     BenchSettings,
@@ -59,6 +60,13 @@ COMMANDS = {
         "Say whether `serve` would start with these flags, and what each rank would hold. It reads no weight.",
         "cli.commands.check:check",
         (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings, CheckSettings),
+        takes_model=True,
+        like_vllm=True,
+    ),
+    "run-batch": Command(
+        "Answer a file of requests in OpenAI's batch format. After an interruption, it goes on where it stopped.",
+        "offline.batch.command:run_batch",
+        (RouterSettings, WorkerSettings, ParallelSettings, TokenizerSettings, BatchSettings),
         takes_model=True,
         like_vllm=True,
     ),

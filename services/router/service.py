@@ -12,8 +12,6 @@ A request goes down through the folders in this order, which is also the directi
 
 import asyncio
 import concurrent.futures
-import contextlib
-import resource
 
 import uvloop
 from grpc_health.v1 import health
@@ -23,7 +21,7 @@ from ..common.lifecycle import shutdown
 from ..common.lifecycle.liveness import check_event_loop
 from ..common.lifecycle.reporter import Reporter
 from ..common.net import rpc
-from ..common.net.ports import cannot_listen, choose_grpc_port
+from ..common.net.ports import allow_many_connections, cannot_listen, choose_grpc_port
 from ..common.net.tls import api_identity
 from ..common.net.tracing import Tracer
 from ..common.settings.router import PeerSettings, RouterSettings
@@ -50,13 +48,6 @@ def run_router(settings: RouterSettings, peers: PeerSettings, reporter: Reporter
         )
     allow_many_connections()
     uvloop.run(_serve(settings, peers, reporter))
-
-
-def allow_many_connections() -> None:
-    """Each HTTP stream takes a file descriptor, and most systems start a process with room for only 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _serve(settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:

@@ -1,4 +1,4 @@
-"""The supervisor behind `tokenyard serve`. It runs the workers, the tokenizer and the router as child processes.
+"""The supervisor behind `serve`, `run-batch` and `LLM`. It runs the workers, the tokenizer and the router as children.
 
 The workers and the tokenizer start together, and the router starts once they have opened their ports. A failure
 before all are ready ends the start. After that, a service that ends or hangs is started again on the same ports.
@@ -10,7 +10,7 @@ import math
 import queue
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ..common.errors import Diagnosis, DiagnosisKind, Problems
 from ..common.lifecycle.hang_detector import no_progress
@@ -20,7 +20,7 @@ from ..protocol import report_pb2
 from .children.backoff import Backoff
 from .children.child import POLL_SECONDS, SECONDS_TO_STOP, Child, Events
 from .children.launching import spawn
-from .console.display import Display
+from .console.display import Console
 from .console.log_file import LogFile
 
 _SECONDS_FOR_OTHER_CHECKS = 20  # The checks take a few seconds, unless a download is slow.
@@ -28,15 +28,19 @@ _SECONDS_TO_EXIT = 4  # For a service that has no requests left to drain.
 
 # Gives a service's flags, from the ports that it had before. They are 0 at its first start.
 Arguments = Callable[[report_pb2.Listening], list[str]]
+# Takes the router's ports, its report, and a line about the workers.
+OnReady = Callable[[report_pb2.Listening, report_pb2.Ready, str], None]
 
 
 class _Service:
     """One service, through all its restarts."""
 
-    def __init__(self, command: str, replica: int | None, arguments: Arguments, events: Events) -> None:
+    def __init__(
+        self, command: str, replica: int | None, arguments: Arguments, env: Mapping[str, str], events: Events
+    ) -> None:
         self.command, self.is_replica = command, replica is not None
         self.name = f"{command} {replica}" if self.is_replica else command
-        self._arguments, self._events = arguments, events
+        self._arguments, self._env, self._events = arguments, env, events
         self.ports = report_pb2.Listening()
         self.backoff = Backoff()
         self.start()
@@ -46,7 +50,8 @@ class _Service:
         return f"127.0.0.1:{self.ports.grpc_port}"
 
     def start(self) -> None:
-        self.child = Child(self.name, self._events, spawn("tokenyard", [self.command, *self._arguments(self.ports)]))
+        launch = spawn("tokenyard", [self.command, *self._arguments(self.ports)], self._env)
+        self.child = Child(self.name, self._events, launch)
         self.ready_at: float | None = None
         self.diagnosis: Diagnosis | None = None
         self.restart_at = math.inf
@@ -58,14 +63,18 @@ class _Service:
 
 
 class Supervisor:
-    """Use it on the main thread, since it takes over the signals. Call `close` however `run` ends."""
+    """Use it on one thread, whose end the children do not outlive. Call `close` however `run` ends."""
 
     def __init__(
         self,
         settings: RouterSettings,
-        display: Display,
+        display: Console,
         router_arguments: Callable[[RouterSettings, PeerSettings], list[str]],
+        on_ready: OnReady,
+        env: Mapping[str, str] | None = None,
     ) -> None:
+        """`env` is added to the children's environment."""
+        self._on_ready, self._env = on_ready, env or {}
         self._settings, self._display, self._router_flags = settings, display, router_arguments
         self._events: Events = queue.Queue()
         self._services: dict[str, _Service] = {}
@@ -74,13 +83,20 @@ class Supervisor:
         self._give_up_at = math.inf  # Set once the start has failed.
         self._serving = False
         self._signals: list[int] = []
+
+    def take_signals(self) -> None:
+        """Only the main thread may call this."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP.
                 signal.signal(number, lambda received, _: self._signals.append(received))
 
+    def interrupt(self) -> None:
+        """Make `run` return, as Ctrl-C does. Any thread may call this."""
+        self._signals.append(signal.SIGINT)
+
     def start(self, command: str, arguments: Arguments, replica: int | None = None) -> None:
         """Start `tokenyard COMMAND`. The caller starts the workers and the tokenizer, and `run` starts the router."""
-        service = _Service(command, replica, arguments, self._events)
+        service = _Service(command, replica, arguments, self._env, self._events)
         self._services[service.name] = service
 
     def run(self) -> None:
@@ -214,7 +230,7 @@ class Supervisor:
         if router and router.child.ready and workers[0] and all(workers) and not self._start_has_failed:
             self._serving = True
             summary = f"{len(workers)} replicas, each with " * (len(workers) > 1) + workers[0].summary
-            self._display.ready(self._settings, router.ports, router.child.ready, summary)
+            self._on_ready(router.ports, router.child.ready, summary)
 
     def _end_a_failed_start(self) -> None:
         """Raise all the services' problems together. Those that are still checking may finish first."""

@@ -33,9 +33,9 @@ def _describe(function):
     _, *parameters = inspect.signature(function).parameters.values()
     for position, each in enumerate(parameters, 1):
         if each.kind is each.VAR_KEYWORD:
-            (options,) = typing.get_args(typing.get_type_hints(function)[each.name])
-            yield from (NEEDS + name for name in options.__required_keys__)
-            yield from options.__annotations__
+            for options in typing.get_args(typing.get_type_hints(function).get(each.name)):
+                yield from (NEEDS + name for name in options.__required_keys__)
+                yield from options.__annotations__
         elif each.kind is not each.VAR_POSITIONAL:
             yield NEEDS + each.name if each.default is each.empty else f"{each.name}={each.default!r}"
             if each.kind is not each.KEYWORD_ONLY:

@@ -69,9 +69,15 @@ def to_arguments(settings: Any) -> list[str]:
 
 def export_secrets(settings: Any) -> None:
     """Put the secrets in the environment, where child processes will find them."""
-    for _, field, flag in declared(settings):
-        if flag.secret_variable and (secrets := getattr(settings, field.name)):
-            os.environ[flag.secret_variable] = secrets if isinstance(secrets, str) else "\n".join(secrets)
+    os.environ.update(secret_variables(settings))
+
+
+def secret_variables(settings: Any) -> dict[str, str]:
+    return {
+        flag.secret_variable: secrets if isinstance(secrets, str) else "\n".join(secrets)
+        for _, field, flag in declared(settings)
+        if flag.secret_variable and (secrets := getattr(settings, field.name))
+    }
 
 
 def _secrets_in(flag: Flag) -> list[str]:

@@ -9,10 +9,10 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import __version__
 from ...common import host
 from ...common.errors import printable
 from ...common.units import format_bytes
+from ...version import __version__
 from ...worker.backends.cpu import native
 from ...worker.backends.cuda import driver, packages
 

@@ -1,6 +1,8 @@
 """Listening addresses, and why one cannot be had."""
 
+import contextlib
 import errno
+import resource
 import socket
 
 from ..errors import Diagnosis
@@ -23,6 +25,13 @@ def rendezvous_address(parallel: ParallelSettings) -> tuple[str, int]:
         return "127.0.0.1", parallel.master_port or 0
     host = parallel.master_addr or ""
     return host if is_loopback(host) else "0.0.0.0", parallel.master_port or DEFAULT_MASTER_PORT
+
+
+def allow_many_connections() -> None:
+    """Each HTTP stream takes a file descriptor, and most systems start a process with room for only 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def check_port(host: str, port: int, flag: str) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ... import __version__
+from ...version import __version__
 from ..errors import Diagnosis, brief, quoted
 from ..lifecycle import shutdown
 

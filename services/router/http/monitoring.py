@@ -4,7 +4,7 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 from prometheus_client import CollectorRegistry, generate_latest
 
-from ... import __version__
+from ...version import __version__
 from ..requests.inference import Inference
 from .route import Route
 from .writing.responses import json_response

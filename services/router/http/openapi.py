@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core.core_schema import ModelSchema
 
-from ... import __version__
 from ...common.requests.limits import RANGES
+from ...version import __version__
 from .reading.declaration import Declaration
 from .reading.json_types import Json
 from .route import Route

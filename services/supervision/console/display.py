@@ -7,7 +7,7 @@ import functools
 import json
 import logging
 import sys
-from typing import TYPE_CHECKING, TextIO, cast
+from typing import TYPE_CHECKING, Protocol, TextIO, cast
 
 from ...common.errors import Diagnosis, printable
 from ...common.settings.router import RouterSettings
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
 
 _LEVELS = logging.getLevelNamesMapping()
+
+
+class Console(Protocol):
+    """Where a supervisor shows what its children report."""
+
+    def say(self, message: str, level: str = "info") -> None: ...
+    def report(self, report: report_pb2.Report, service: str) -> None: ...
+    def progress(self, progress: report_pb2.Progress) -> None: ...
+    def diagnosis(self, diagnosis: Diagnosis) -> None: ...
+    def close(self) -> None: ...
 
 
 class Display:

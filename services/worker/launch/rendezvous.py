@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 import xxhash
 
-from ... import __version__
 from ...common.errors import Diagnosis
 from ...common.lifecycle.hang_detector import HangDetector
 from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS, Heart
@@ -16,6 +15,7 @@ from ...common.net.ports import is_loopback, join_address, rendezvous_address
 from ...common.settings.parallel import ParallelSettings
 from ...common.settings.worker import WorkerSettings
 from ...protocol import group_pb2
+from ...version import __version__
 from ..parallel.layout import Layout
 from ..parallel.membership.coordinator import Coordinator
 from ..parallel.membership.failure_attribution import FailureAttribution, explain_loss

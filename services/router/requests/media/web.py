@@ -8,9 +8,9 @@ from urllib.parse import quote, urljoin, urlsplit
 import aiohttp
 from yarl import URL
 
-from .... import __version__
 from ....common.errors import quoted
 from ....common.requests.limits import MAX_REDIRECTS
+from ....version import __version__
 from .addresses import is_public
 from .files import BadImage, check_size
 

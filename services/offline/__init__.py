@@ -1,0 +1,1 @@
+"""Inference without a server to start: the `LLM` class and `tokenyard run-batch`."""

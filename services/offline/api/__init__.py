@@ -1,0 +1,1 @@
+"""The `LLM` class, with vLLM's parameters and results."""

@@ -1,0 +1,181 @@
+"""vLLM's `LLM` class, as a client of three services that it starts and owns."""
+
+import contextlib
+import itertools
+import os
+import random
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from ...common.errors import Diagnosis
+from ..server.connection import Connection
+from ..server.private_server import PrivateServer
+from .calls import Json, run_all
+from .console import StderrConsole
+from .engine_args import read_engine_args
+from .generation import Generation, Generator
+from .outputs import RequestOutput
+from .prompts import Conversation, Prompt, for_each, list_conversations, list_prompts
+from .sampling_params import SamplingParams, to_fields
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+UseTqdm = bool | Callable[..., Any]  # A callable makes the bar, as `tqdm` does.
+
+_IN_GENERATION_CONFIG = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+class LLM:
+    """A model that answers lists of prompts. Its processes end with `close`, with this object, or with this process."""
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
+        """`engine_args` are the flags of `tokenyard serve`, such as `max_model_len=4096`. It loads the model."""
+        services, notices = read_engine_args(model, engine_args)
+        console = StderrConsole(services.router.log_level)
+        for notice in notices:
+            console.say(notice)
+        try:
+            self._server = PrivateServer(services, console)
+        except Diagnosis as diagnosis:
+            raise RuntimeError(f"the model could not be started.\n{diagnosis}") from None
+        self._finalizer = weakref.finalize(self, self._server.close)
+        (models,) = run_all(self._server, Connection.get, ["/v1/models"])
+        self._generator = Generator(models["data"][0]["max_model_len"], not services.router.skip_tokenizer_init)
+        # The router would draw seeds in the order of arrival, which differs from run to run.
+        self._seeds = None if services.router.seed is None else random.Random(str(services.router.seed))
+        self._request_ids = itertools.count()
+        self._tokenizer: Any = None
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        lora_request: Any = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, which is a text or token ids. The results are in the order of the prompts."""
+        _refuse(lora_request=lora_request)
+        given = list_prompts(prompts)
+        generations = self._generations(sampling_params, len(given), tokenization_kwargs)
+        ranks = for_each("priority", priority or 0, len(given))
+        for generation, prompt, rank in zip(generations, given, ranks, strict=True):
+            generation.source["prompt"] = prompt.get("prompt")
+            generation.token_ids = prompt.get("prompt_token_ids")
+            generation.fields |= {"priority": rank, "cache_salt": prompt.get("cache_salt")}
+        return self._run("prompts", generations, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: Any = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them. Messages are as in OpenAI's chat completions."""
+        tokenizer = self._server.services.tokenizer
+        _refuse(
+            lora_request=lora_request,
+            chat_template=chat_template not in (None, tokenizer.chat_template),
+            chat_template_content_format=chat_template_content_format != "auto",
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+        conversations = list_conversations(messages)
+        generations = self._generations(sampling_params, len(conversations), tokenization_kwargs)
+        for generation, conversation in zip(generations, conversations, strict=True):
+            generation.source |= {
+                "messages": conversation,
+                "tools": tools,
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": continue_final_message,
+                "chat_template_kwargs": chat_template_kwargs,
+            }
+            if tools and not tokenizer.enable_auto_tool_choice:  # The template still gets them, and nothing is parsed.
+                generation.fields["tool_choice"] = "none"
+        return self._run("conversations", generations, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Parameters that leave to the model's generation_config.json whatever it can set."""
+        unset: dict[str, Any] = dict.fromkeys(_IN_GENERATION_CONFIG)
+        return SamplingParams(**unset)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer as transformers loads it, in this process."""
+        if self._tokenizer is None:
+            from transformers import AutoTokenizer
+
+            model, settings = self._server.services.model, self._server.services.tokenizer
+            name = settings.tokenizer or model
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                name,
+                revision=settings.tokenizer_revision or (settings.revision if name == model else None),
+                cache_dir=settings.download_dir,
+                token=settings.hf_token,
+                trust_remote_code=settings.trust_remote_code,
+            )
+        return self._tokenizer
+
+    def close(self) -> None:
+        """Stop the model's processes, and wait until they have exited and freed their memory."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generations(self, params: Params, count: int, tokenization: Mapping[str, Any] | None) -> list[Generation]:
+        """One for each prompt, with everything but the prompt."""
+        source, truncation = _read_tokenization(tokenization or {})
+        generations = []
+        for own in for_each("sampling_params", self.get_default_sampling_params() if params is None else params, count):
+            fields = to_fields(own) | truncation
+            if self._seeds and own.seed in (None, -1):
+                fields["seed"] = self._seeds.getrandbits(63)
+            generations.append(Generation(str(next(self._request_ids)), own, fields, {**source}))
+        return generations
+
+    def _run(self, name: str, generations: list[Generation], use_tqdm: UseTqdm) -> list[RequestOutput]:
+        """Every prompt is tokenized first, so that one that is too long is refused before the others have run."""
+        if not self._finalizer.alive:
+            raise RuntimeError("this LLM has been closed")
+        run_all(self._server, self._generator.prepare, generations, name)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with contextlib.closing(
+            make_bar(total=len(generations), desc="Processed prompts", disable=not use_tqdm)
+        ) as bar:
+            return run_all(self._server, self._generator.answer, generations, name, lambda: bar.update(1))
+
+
+def _read_tokenization(given: Mapping[str, Any]) -> tuple[Json, Json]:
+    """The fields for /tokenize, and those for the request itself."""
+    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+        raise ValueError(f"tokenization_kwargs: {min(unknown)} is not supported")
+    kept = given.get("truncate_prompt_tokens")
+    return {"add_special_tokens": given.get("add_special_tokens")}, {"truncate_prompt_tokens": kept} if kept else {}
+
+
+def _refuse(**is_asked: object) -> None:
+    """vLLM takes these arguments in each call. Here they would change the answer, and cannot be applied."""
+    fixes = {
+        "lora_request": "merge the adapter into the checkpoint",
+        "chat_template_content_format": "the form of a message's content follows from the template",
+    }
+    for name in filter(is_asked.get, is_asked):
+        raise ValueError(f"{name}: it is not supported in a call; {fixes.get(name, f'give it as LLM({name}=...)')}")

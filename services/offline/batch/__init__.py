@@ -1,0 +1,1 @@
+"""`tokenyard run-batch`, which answers a file of requests."""

@@ -1,0 +1,1 @@
+"""The three services, started for one caller alone, and the requests that it sends them."""
