@@ -48,6 +48,9 @@ class AnswerRules:
         self._free_format = settings.tool_call_parser if settings.enable_auto_tool_choice else default_tool_parser
         markers = markers_of(settings.tool_call_parser or default_tool_parser, settings.reasoning_parser)
         self.marker_ids = {marker: token for marker in markers if (token := vocabulary.find(marker)) is not None}
+        if default_tool_parser:  # No grammar's text matches a marker's token, and no flag has asked for that.
+            kept = {*vocabulary.special_ids, *map(vocabulary.find, markers_of(None, settings.reasoning_parser))}
+            self.marker_ids = {marker: token for marker, token in self.marker_ids.items() if token in kept}
 
     @property
     def stop_ids(self) -> list[int]:
@@ -135,10 +138,7 @@ class AnswerRules:
         try:
             calls = lark.rule(form.grammar(lark, functions, not parsing.one_call))
         except Inexpressible as error:
-            reason = (
-                f"{parsing.call_format} writes arguments one by one, so a strict tool's schema must list them in "
-                "properties, with no rule that ties them together"
-            )
+            reason = f"{parsing.call_format} writes arguments one by one, so a strict tool's schema {error.rule}"
             raise RequestError(error.field, reason) from None
         return f"{content} | {form.only_calls(lark, calls)}" if content else form.text_or_calls(lark, calls)
 

@@ -119,6 +119,11 @@ def test_with_no_flag_only_requests_that_need_a_tool_parser_get_one():
     ]
 
 
+def test_a_parser_that_no_flag_asked_for_keeps_no_ordinary_token_from_grammars():
+    assert AnswerRules(TokenizerSettings(), language("added").vocabulary, "hermes").marker_ids == {}
+    assert "<tool_call>" in AnswerRules(TokenizerSettings(), language("special").vocabulary, "hermes").marker_ids
+
+
 def test_a_named_parser_is_kept_and_brings_no_other():
     flags = {"tool_call_parser": "hermes", "enable_auto_tool_choice": True}
     choice = choose("qwen3_5_think", **flags)

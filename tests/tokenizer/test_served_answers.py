@@ -7,17 +7,16 @@ import concurrent.futures
 import json
 import random
 import re
-import shutil
 
 import grpc
 import jsonschema
 import openai
 import pytest
-import tokenizers
 
 from tests.support.checkpoints import EOS, TEMPLATE
 from tests.support.parsed_answers import MARKERS, Joined, closed
 from tests.support.servers import Processes
+from tests.support.templates import copy_with_template
 from tokenyard.protocol.tokenizer_pb2 import EncodeRequest, TokenBytesRequest, TokenFrame
 from tokenyard.protocol.tokenizer_pb2_grpc import TokenizerStub
 
@@ -41,11 +40,8 @@ ASK = [{"role": "user", "content": "Go"}]
 @pytest.fixture(scope="module")
 def serve(tiny, tmp_path_factory):
     """Gives the router for a tool parser. They share one worker."""
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("markers") / "model")
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend.add_special_tokens(MARKERS)
-    backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text("{{ tools | length if tools }}" + TEMPLATE + "{{ ending }}")
+    folder = tmp_path_factory.mktemp("markers")
+    copy_with_template(tiny, folder, "{{ tools | length if tools }}" + TEMPLATE + "{{ ending }}", MARKERS)
     with Processes() as processes:
         worker, fronts = processes.service("worker", folder, "--served-model-name=tiny"), {}
 

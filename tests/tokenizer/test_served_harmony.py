@@ -1,15 +1,13 @@
 """gpt-oss's own template on a tiny random model, through real services and the `openai` client, with no flag."""
 
 import json
-import shutil
 
 import jsonschema
 import pytest
-import tokenizers
 
 from tests.support.parsed_answers import closed
 from tests.support.servers import Processes
-from tests.support.templates import published_templates
+from tests.support.templates import copy_with_template, published_templates
 
 MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|return|>"]
 SCHEMA = closed(city={"type": "string", "maxLength": 5}, days={"enum": [3, 4]})
@@ -19,11 +17,8 @@ ASK = [{"role": "user", "content": "Go"}]
 @pytest.fixture(scope="module")
 def served(tiny, tmp_path_factory):
     """The client, and each marker's id."""
-    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("harmony") / "model")
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    backend.add_special_tokens(MARKERS)
-    backend.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(published_templates()["gptoss"])
+    folder = tmp_path_factory.mktemp("harmony")
+    backend = copy_with_template(tiny, folder, published_templates()["gptoss"], MARKERS)
     with Processes() as processes:
         worker = processes.service("worker", folder, "--served-model-name=tiny", "--max-model-len=1024")
         front = processes.router(processes.service("tokenizer", folder).address, worker.address)

@@ -26,8 +26,9 @@ class Function:
 class Inexpressible(Exception):
     """The format cannot guarantee that arguments fit this function's schema."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, more: str = "") -> None:
         self.field = function.field
+        self.rule = "must list them in properties, with no rule that ties them together" + more
 
 
 class CallFormat(abc.ABC):

@@ -115,7 +115,7 @@ def _call_grammar(lark: Lark, function: Function) -> str:
         tag = lark.terminal(f'{ANY_TEXT} & ~("</invoke>" {ANY_TEXT})')
         return f"{head} ({lark.marker(_TOKEN)} {tag})* {lark.marker(_INVOKE_END)}"
     if not (arguments := _Elements(lark, function, _TOKEN).object(function.schema)):
-        raise Inexpressible(function)
+        raise Inexpressible(function, ", and at every level give a value one type, with no pattern or format")
     return f'{head} {arguments} "</invoke>"'
 
 
