@@ -144,19 +144,33 @@ class Failure(enum.Enum):
 class RequestError(Exception):
     """Ends one request, and disturbs no other."""
 
-    def __init__(self, field: str, reason: str, failure: Failure = Failure.INVALID, retry_after: int = 0) -> None:
-        """`retry_after` is in seconds, where sending the request again may help."""
+    def __init__(
+        self,
+        field: str,
+        reason: str,
+        failure: Failure = Failure.INVALID,
+        retry_after: int = 0,
+        overflow: common_pb2.Overflow | None = None,
+    ) -> None:
+        """`retry_after` is in seconds, where sending the request again may help. `overflow` marks a prompt too long."""
         super().__init__(f"{field}: {reason}" if field else reason)
         self.field, self.reason, self.failure, self.retry_after = field, reason, failure, retry_after
+        self.overflow = overflow
 
     @classmethod
     def from_proto(cls, refusal: common_pb2.Refusal) -> "RequestError":
         if refusal.kind == common_pb2.Refusal.KIND_UNSPECIFIED:  # From a service of an earlier release.
             return cls(refusal.field, refusal.reason, Failure.INVALID if refusal.field else Failure.INTERNAL)
-        return cls(refusal.field, refusal.reason, Failure(refusal.kind))
+        overflow = refusal.overflow if refusal.HasField("overflow") else None
+        return cls(refusal.field, refusal.reason, Failure(refusal.kind), overflow=overflow)
 
     def to_proto(self) -> common_pb2.Refusal:
-        return common_pb2.Refusal(field=self.field, reason=self.reason, kind=self.failure.value)
+        return common_pb2.Refusal(field=self.field, reason=self.reason, kind=self.failure.value, overflow=self.overflow)
+
+
+def too_long(field: str, reason: str, prompt_tokens: int, limit: int) -> RequestError:
+    """Agents shorten their history on this error, so each dialect words it as its own clients expect."""
+    return RequestError(field, reason, overflow=common_pb2.Overflow(prompt_tokens=prompt_tokens, limit=limit))
 
 
 def unavailable(reason: str) -> RequestError:

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from . import common_pb2 as tokenyard_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/inference.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\"\xf3\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.tokenyard.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\'\n\x04\x63hat\x18\t \x01(\x0b\x32\x19.tokenyard.v1.ChatOptions\x12\x0e\n\x01n\x18\n \x01(\x05H\x01\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x0b \x01(\x05H\x02\x88\x01\x01\x42\x15\n\x13_add_special_tokensB\x04\n\x02_nB\x19\n\x17_truncate_prompt_tokens\"\xf5\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.tokenyard.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\x05\x12\x11\n\treasoning\x18\x07 \x01(\t\x12*\n\ntool_calls\x18\x08 \x03(\x0b\x32\x16.tokenyard.v1.ToolCall\x12\x34\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\x0bstop_string\x18\n \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x0b \x01(\x05H\x00\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\tB\r\n\x0bstop_reason\"Z\n\rTokenLogprobs\x12%\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x15.tokenyard.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.tokenyard.v1.Logprob\"W\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05token\x18\x03 \x01(\t\x12\x0c\n\x04utf8\x18\x04 \x01(\x0c\x12\x0c\n\x04rank\x18\x05 \x01(\x05\"\x80\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x05\"\xba\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.tokenyard.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\'\n\x04\x63hat\x18\x05 \x01(\x0b\x32\x19.tokenyard.v1.ChatOptionsB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"R\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x03 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x9b\x01\n\x14GetModelInfoResponse\x12\r\n\x05names\x18\x01 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\"\x12\n\x10GetStatusRequest\"\xa6\x01\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x06models\x18\x02 \x03(\x0b\x32\x19.tokenyard.v1.ModelStatus\x12)\n\x07workers\x18\x03 \x03(\x0b\x32\x18.tokenyard.v1.PeerStatus\x12,\n\ntokenizers\x18\x04 \x03(\x0b\x32\x18.tokenyard.v1.PeerStatus\"\x93\x01\n\x0bModelStatus\x12\r\n\x05names\x18\x01 \x03(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0e\n\x06queued\x18\x03 \x01(\x05\x12\x0e\n\x06paused\x18\x04 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x04\"\xea\x01\n\nPeerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x0f\n\x07\x61nswers\x18\x05 \x01(\x05\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12&\n\x04load\x18\x07 \x01(\x0b\x32\x18.tokenyard.v1.WorkerLoad\x12\x15\n\rcached_blocks\x18\x08 \x01(\x05\x12\x0e\n\x06source\x18\t \x01(\t\x12\x0f\n\x07weights\x18\n \x01(\t\x12\x15\n\rmax_model_len\x18\x0b \x01(\x05\"\xad\x01\n\nWorkerLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x06 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x07 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x04\x32\x99\x03\n\tInference\x12K\n\x08Generate\x12\x1d.tokenyard.v1.GenerateRequest\x1a\x1e.tokenyard.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.tokenyard.v1.TokenizeRequest\x1a\x1e.tokenyard.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.tokenyard.v1.GetModelInfoRequest\x1a\".tokenyard.v1.GetModelInfoResponse\x12L\n\tGetStatus\x12\x1e.tokenyard.v1.GetStatusRequest\x1a\x1f.tokenyard.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/inference.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\"\x87\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.tokenyard.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\'\n\x04\x63hat\x18\t \x01(\x0b\x32\x19.tokenyard.v1.ChatOptions\x12\x0e\n\x01n\x18\n \x01(\x05H\x01\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x0b \x01(\x05H\x02\x88\x01\x01\x12\x12\n\nfit_limits\x18\x0c \x01(\x08\x42\x15\n\x13_add_special_tokensB\x04\n\x02_nB\x19\n\x17_truncate_prompt_tokens\"\xf5\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12-\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.tokenyard.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\x05\x12\x11\n\treasoning\x18\x07 \x01(\t\x12*\n\ntool_calls\x18\x08 \x03(\x0b\x32\x16.tokenyard.v1.ToolCall\x12\x34\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\x0bstop_string\x18\n \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x0b \x01(\x05H\x00\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\tB\r\n\x0bstop_reason\"Z\n\rTokenLogprobs\x12%\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x15.tokenyard.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.tokenyard.v1.Logprob\"W\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05token\x18\x03 \x01(\t\x12\x0c\n\x04utf8\x18\x04 \x01(\x0c\x12\x0c\n\x04rank\x18\x05 \x01(\x05\"\x80\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x05\"\xba\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.tokenyard.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\'\n\x04\x63hat\x18\x05 \x01(\x0b\x32\x19.tokenyard.v1.ChatOptionsB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"R\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x03 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"$\n\x13GetModelInfoRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x9b\x01\n\x14GetModelInfoResponse\x12\r\n\x05names\x18\x01 \x03(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\"\x12\n\x10GetStatusRequest\"\xa6\x01\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x06models\x18\x02 \x03(\x0b\x32\x19.tokenyard.v1.ModelStatus\x12)\n\x07workers\x18\x03 \x03(\x0b\x32\x18.tokenyard.v1.PeerStatus\x12,\n\ntokenizers\x18\x04 \x03(\x0b\x32\x18.tokenyard.v1.PeerStatus\"\x93\x01\n\x0bModelStatus\x12\r\n\x05names\x18\x01 \x03(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x0e\n\x06queued\x18\x03 \x01(\x05\x12\x0e\n\x06paused\x18\x04 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x07 \x01(\x04\"\xea\x01\n\nPeerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x0f\n\x07\x61nswers\x18\x05 \x01(\x05\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12&\n\x04load\x18\x07 \x01(\x0b\x32\x18.tokenyard.v1.WorkerLoad\x12\x15\n\rcached_blocks\x18\x08 \x01(\x05\x12\x0e\n\x06source\x18\t \x01(\t\x12\x0f\n\x07weights\x18\n \x01(\t\x12\x15\n\rmax_model_len\x18\x0b \x01(\x05\"\xad\x01\n\nWorkerLoad\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x06 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x07 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x04\x32\x99\x03\n\tInference\x12K\n\x08Generate\x12\x1d.tokenyard.v1.GenerateRequest\x1a\x1e.tokenyard.v1.GenerateResponse0\x01\x12I\n\x08Tokenize\x12\x1d.tokenyard.v1.TokenizeRequest\x1a\x1e.tokenyard.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.tokenyard.v1.GetModelInfoRequest\x1a\".tokenyard.v1.GetModelInfoResponse\x12L\n\tGetStatus\x12\x1e.tokenyard.v1.GetStatusRequest\x1a\x1f.tokenyard.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,37 +23,37 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenyard.v1.inference_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_GENERATEREQUEST']._serialized_start=74
-  _globals['_GENERATEREQUEST']._serialized_end=445
-  _globals['_GENERATERESPONSE']._serialized_start=448
-  _globals['_GENERATERESPONSE']._serialized_end=821
-  _globals['_TOKENLOGPROBS']._serialized_start=823
-  _globals['_TOKENLOGPROBS']._serialized_end=913
-  _globals['_LOGPROB']._serialized_start=915
-  _globals['_LOGPROB']._serialized_end=1002
-  _globals['_USAGE']._serialized_start=1005
-  _globals['_USAGE']._serialized_end=1133
-  _globals['_TOKENIZEREQUEST']._serialized_start=1136
-  _globals['_TOKENIZEREQUEST']._serialized_end=1322
-  _globals['_TOKENIZERESPONSE']._serialized_start=1324
-  _globals['_TOKENIZERESPONSE']._serialized_end=1361
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1363
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1445
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1447
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1481
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1483
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1519
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1522
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1677
-  _globals['_GETSTATUSREQUEST']._serialized_start=1679
-  _globals['_GETSTATUSREQUEST']._serialized_end=1697
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1700
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1866
-  _globals['_MODELSTATUS']._serialized_start=1869
-  _globals['_MODELSTATUS']._serialized_end=2016
-  _globals['_PEERSTATUS']._serialized_start=2019
-  _globals['_PEERSTATUS']._serialized_end=2253
-  _globals['_WORKERLOAD']._serialized_start=2256
-  _globals['_WORKERLOAD']._serialized_end=2429
-  _globals['_INFERENCE']._serialized_start=2432
-  _globals['_INFERENCE']._serialized_end=2841
+  _globals['_GENERATEREQUEST']._serialized_end=465
+  _globals['_GENERATERESPONSE']._serialized_start=468
+  _globals['_GENERATERESPONSE']._serialized_end=841
+  _globals['_TOKENLOGPROBS']._serialized_start=843
+  _globals['_TOKENLOGPROBS']._serialized_end=933
+  _globals['_LOGPROB']._serialized_start=935
+  _globals['_LOGPROB']._serialized_end=1022
+  _globals['_USAGE']._serialized_start=1025
+  _globals['_USAGE']._serialized_end=1153
+  _globals['_TOKENIZEREQUEST']._serialized_start=1156
+  _globals['_TOKENIZEREQUEST']._serialized_end=1342
+  _globals['_TOKENIZERESPONSE']._serialized_start=1344
+  _globals['_TOKENIZERESPONSE']._serialized_end=1381
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1383
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1465
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1467
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1501
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1503
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1539
+  _globals['_GETMODELINFORESPONSE']._serialized_start=1542
+  _globals['_GETMODELINFORESPONSE']._serialized_end=1697
+  _globals['_GETSTATUSREQUEST']._serialized_start=1699
+  _globals['_GETSTATUSREQUEST']._serialized_end=1717
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1720
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1886
+  _globals['_MODELSTATUS']._serialized_start=1889
+  _globals['_MODELSTATUS']._serialized_end=2036
+  _globals['_PEERSTATUS']._serialized_start=2039
+  _globals['_PEERSTATUS']._serialized_end=2273
+  _globals['_WORKERLOAD']._serialized_start=2276
+  _globals['_WORKERLOAD']._serialized_end=2449
+  _globals['_INFERENCE']._serialized_start=2452
+  _globals['_INFERENCE']._serialized_end=2861
 # @@protoc_insertion_point(module_scope)

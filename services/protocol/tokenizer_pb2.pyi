@@ -70,7 +70,7 @@ class Parsing(_message.Message):
     def __init__(self, tools: _Optional[_Iterable[_Union[_common_pb2.Tool, _Mapping]]] = ..., call_format: _Optional[str] = ..., one_call: bool = ..., reasoning_parser: _Optional[str] = ..., is_thinking: bool = ..., earlier_calls: _Optional[int] = ...) -> None: ...
 
 class TokenizerInfo(_message.Message):
-    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats", "shares_stops")
+    __slots__ = ("vocab_size", "eos_token_ids", "fingerprint", "names", "source", "max_images", "refuses_chats", "shares_stops", "parses_reasoning")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,7 @@ class TokenizerInfo(_message.Message):
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     REFUSES_CHATS_FIELD_NUMBER: _ClassVar[int]
     SHARES_STOPS_FIELD_NUMBER: _ClassVar[int]
+    PARSES_REASONING_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     fingerprint: _containers.ScalarMap[str, str]
@@ -94,7 +95,8 @@ class TokenizerInfo(_message.Message):
     max_images: int
     refuses_chats: bool
     shares_stops: bool
-    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ..., shares_stops: bool = ...) -> None: ...
+    parses_reasoning: bool
+    def __init__(self, vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., names: _Optional[_Iterable[str]] = ..., source: _Optional[str] = ..., max_images: _Optional[int] = ..., refuses_chats: bool = ..., shares_stops: bool = ..., parses_reasoning: bool = ...) -> None: ...
 
 class OpenAnswer(_message.Message):
     __slots__ = ("id", "prompt_tail", "stop", "skip_special_tokens", "include_stop_str_in_output", "stop_token_ids", "replayed_ids", "traceparent", "parsing", "call_id_seed", "min_tokens", "starts_text", "repeats_stops")

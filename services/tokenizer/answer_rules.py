@@ -11,7 +11,7 @@ from ..protocol import common_pb2, tokenizer_pb2
 from ..protocol.grammar_pb2 import ThinkingBudget
 from .grammars.checker import UncheckedGrammar
 from .grammars.keywords import types_of
-from .grammars.lark import Lark
+from .grammars.lark import INPUT_GRAMMAR, Lark
 from .grammars.loosening import Leniency
 from .grammars.simplifier import simplify
 from .grammars.structured import FIELD, structured_grammar
@@ -151,6 +151,9 @@ class AnswerRules:
             if chat.tool_name in ("", tool.name):
                 field, is_held = f"tools[{index}].parameters", is_forced or tool.strict
                 schema = _arguments_schema(tool, field) if is_held else None
+                if tool.input_grammar:
+                    text = {"type": "string", INPUT_GRAMMAR: [tool.input_grammar, f"tools[{index}].input_grammar"]}
+                    schema = _NO_ARGUMENTS | {"properties": {"input": text}, "required": ["input"]}
                 functions.append(Function(tool.name, schema, field, Leniency.STRICT if tool.strict else Leniency.ALL))
                 # A parser must see the schema that the grammar was written from.
                 parameters = tool.parameters if schema is None else dump(schema)

@@ -78,6 +78,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         )
         self._info.refuses_chats = not (isinstance(tokenizer, MistralTokenizer) or tokenizer.chat_template)
         self._info.shares_stops = True
+        self._info.parses_reasoning = bool(settings.reasoning_parser)
         self._loaded.set()
         return self._info
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sized
 
 from ...protocol.common_pb2 import Sampling
 from ...protocol.worker_pb2 import WorkerInfo
-from ..errors import RequestError
+from ..errors import RequestError, too_long
 
 MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request without its images.
 MAX_REQUEST_BYTES = 96 * 1024 * 1024  # Room for ten photos of 6 MiB, in base64.
@@ -39,6 +39,7 @@ MAX_CHOICES = 1024  # Prompts times n.
 MAX_PROMPT_LOGPROBS = 1024 * 1024  # Over all of a request's choices, alternatives included.
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 512 * 1024  # A structured output's, and those of all tools together.
+MAX_INPUT_GRAMMAR_BYTES = 32 * 1024  # Those of all custom tools together.
 
 # Each field's lowest and highest value, and whether the lowest is itself allowed.
 RANGES: dict[str, tuple[float, float, bool]] = {
@@ -110,7 +111,8 @@ def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, 
         raise RequestError(prompt_field, "it has no tokens")
     context = f"this model's maximum context length is {max_model_len} tokens"
     if prompt_tokens + (max_tokens != 0) > max_model_len:
-        raise RequestError(prompt_field, f"{context}, and a prompt of {prompt_tokens} leaves no room for an answer")
+        reason = f"{context}, and a prompt of {prompt_tokens} leaves no room for an answer"
+        raise too_long(prompt_field, reason, prompt_tokens, max_model_len)
     if max_tokens is not None and prompt_tokens + max_tokens > max_model_len:
         raise RequestError(
             "max_tokens",

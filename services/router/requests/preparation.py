@@ -46,6 +46,8 @@ class Preparation:
             for name in ("max_tokens", "min_tokens"):
                 if getattr(settings.sampling, name) > cap:
                     setattr(settings.sampling, name, cap)
+        if settings.fit_limits and not model.parses_reasoning:
+            settings.sampling.ClearField("thinking_token_budget")
         defaults = (default_max_tokens, model.worker.default_sampling.max_tokens, cap)
         self._default_max_tokens = min(filter(None, defaults), default=0)
         self._first: tokenizer_pb2.EncodeResponse | None = None  # Its constraints and parsers serve every prompt.
@@ -106,6 +108,8 @@ class Preparation:
         asked = self._settings.sampling
         field = "token_ids" if request.token_ids else "messages" if request.messages else "prompt"
         max_tokens = asked.max_tokens if asked.HasField("max_tokens") else None
+        if self._settings.fit_limits:
+            max_tokens = max_tokens and 1  # Any room will do.
         limits.check_length(field, len(ids), max_tokens, self._max_model_len)
         limits.check_token_ids(field, ids, self._model.vocab_size)
         if asked.HasField("prompt_logprobs"):
@@ -206,6 +210,7 @@ class Preparation:
         sampling.MergeFrom(self._model.worker.default_sampling)
         sampling.max_tokens = min(room, max(self._default_max_tokens or room, asked.min_tokens))
         sampling.MergeFrom(asked)
+        sampling.max_tokens = min(room, sampling.max_tokens)  # It is more only under `fit_limits`.
         if asked.seed == _NO_SEED:
             sampling.seed = seed
         if sampling.min_tokens > sampling.max_tokens:

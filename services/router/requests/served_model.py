@@ -44,6 +44,11 @@ class ServedModel:
         return min(filter(None, (worker.max_new_tokens for worker in self._workers)), default=0)
 
     @property
+    def parses_reasoning(self) -> bool:
+        pool = self.dispatcher.tokenizers
+        return bool(pool and pool.info and pool.info.parses_reasoning)
+
+    @property
     def _workers(self) -> list[worker_pb2.WorkerInfo]:
         """Workers' limits differ with their free memory, or in a rollout. A request must fit whichever one gets it."""
         return [link.info for link in self.dispatcher.workers if link.open] or [self.worker]

@@ -67,11 +67,15 @@ def has_thinking_budget(sampling: Sampling) -> bool:
 def _check_chat(chat: ChatOptions) -> None:
     limits.check_count("tools", chat.tools, limits.MAX_TOOLS)
     _check_schema_size("tools", sum(len(tool.parameters.encode()) for tool in chat.tools))
+    if sum(len(tool.input_grammar.encode()) for tool in chat.tools) > limits.MAX_INPUT_GRAMMAR_BYTES:
+        raise RequestError("tools", f"their grammars are over the limit of {limits.MAX_INPUT_GRAMMAR_BYTES >> 10} KiB")
     names: set[str] = set()
     for index, tool in enumerate(chat.tools):
         if not tool.name or tool.name in names:
             reason = f"an earlier tool is also called {quoted(tool.name)}" if tool.name else "it is empty"
             raise RequestError(f"tools[{index}].name", reason)
+        if tool.input_grammar and not tool.strict:
+            raise RequestError(f"tools[{index}].input_grammar", "it needs strict to be true")
         names.add(tool.name)
     if chat.tool_choice and chat.tool_choice not in _TOOL_CHOICES:
         reason = f"it must be {', '.join(_TOOL_CHOICES)} or a named tool, not {quoted(chat.tool_choice)}"

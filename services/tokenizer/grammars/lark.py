@@ -6,13 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ...common.errors import RequestError
 from ..messages.json_text import dump
 from .loosening import Leniency
+from .tool_input.embedding import JSON_ESCAPES, Specials, embed
 
 # Enough for JSON on one line or indented. Without a bound, a small model may write whitespace for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 ANY_TEXT = "/(?s:.*)/"
 USERS_GRAMMAR = "users"
+# Our own keyword in the schema of a tool's `input`. It holds the string's Lark grammar, and the field that gave it.
+INPUT_GRAMMAR = "x-grammar"
 
 
 def literal(text: str) -> str:
@@ -29,9 +33,11 @@ class Lark:
         self._names: dict[str, str] = {}  # Each rule's name, by its body.
         self.fields: dict[int, str] = {}  # The request's field that a line comes from.
         self.leniencies: dict[str, Leniency] = {}  # For each rule that is a JSON schema.
+        self._embedded: list[str] = []  # The lines of tools' own grammars.
 
     def text(self, start: str) -> str:
-        return "".join(f"{name}: {body}\n" for body, name in self._names.items()) + f"start: {start}\n"
+        lines = (f"{name}: {body}" for body, name in self._names.items())
+        return "\n".join([*lines, *self._embedded, f"start: {start}\n"])
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(body, f"r{len(self._names)}")
@@ -41,6 +47,11 @@ class Lark:
 
     def json(self, schema: dict[str, Any], field: str, leniency: Leniency = Leniency.STRICT) -> str:
         """Two fields with one schema share its rule, and the stricter of them decides."""
+        match schema:
+            case {"x-grammar": _}:
+                return f"""({literal('"')} {self._embed(schema, JSON_ESCAPES)} {literal('"')})"""
+            case {"properties": {"input": {"x-grammar": _} as text}}:
+                return f"""("{{" {literal('"input"')} ":" " "? {self.json(text, field)} "}}")"""
         name = self.rule("%json " + dump(schema | {"x-guidance": _JSON_OPTIONS}))
         if name not in self.leniencies or leniency < self.leniencies[name]:
             self.leniencies[name], self.fields[int(name[1:]) + 1] = leniency, field
@@ -78,6 +89,19 @@ class Lark:
         after = "/(?s:.+)/" if lead == marker else ANY_TEXT
         value = self.terminal(f"({text} {literal(lead)}) & ~({ANY_TEXT} {literal(marker)} {after})")
         return f"{value} {self.marker(marker[len(lead) :])}"
+
+    def input_through(self, schema: dict[str, Any], marker: str) -> str:
+        """Raw text that follows the schema's `INPUT_GRAMMAR`, and then the marker."""
+        first = self._lead(marker)[:1]
+        return f"{self._embed(schema, {first: first} if first else {})} {self.marker(marker)}"
+
+    def _embed(self, schema: dict[str, Any], specials: Specials) -> str:
+        (grammar, field), name = schema[INPUT_GRAMMAR], f"g{len(self._embedded)}"
+        try:
+            self._embedded += embed(grammar, name, specials)
+        except ValueError as error:
+            raise RequestError(field, f"it cannot be enforced: {error}") from None
+        return name
 
     def _split(self, text: str) -> list[str]:
         return [part for part in (self._tokens.split(text) if self._marker_ids else [text]) if part]

@@ -55,7 +55,7 @@ def read_turns(messages: Sequence[common_pb2.Message]) -> list[Turn]:
 
 
 def read_tools(tools: Sequence[common_pb2.Tool]) -> list[dict[str, Any]]:
-    """Return the tools in OpenAI's form."""
+    """Return the tools that the prompt lists, in OpenAI's form."""
     read = []
     for index, tool in enumerate(tools):
         if not _TOOL_NAME.fullmatch(tool.name):
@@ -67,7 +67,8 @@ def read_tools(tools: Sequence[common_pb2.Tool]) -> list[dict[str, Any]]:
             **({"description": tool.description} if tool.HasField("description") else {}),
             "parameters": parameters or {"type": "object", "properties": {}},
         }
-        read.append({"type": "function", "function": function})
+        if not tool.unlisted:
+            read.append({"type": "function", "function": function})
     return read
 
 

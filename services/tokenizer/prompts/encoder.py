@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from ...common.errors import RequestError, quoted
+from ...common.errors import RequestError, quoted, too_long
 from ...common.requests.chats import starts_a_turn
 from ...common.requests.limits import MAX_TOKENIZE_TOKENS
 from ...common.settings.tokenizer import TokenizerSettings
@@ -56,12 +56,13 @@ class PromptEncoder:
         limit = "this model's maximum context length" if is_context else "the limit of Tokenize"
         if will_cut:
             most, limit = max(2 * max_tokens, MAX_TOKENIZE_TOKENS), "the limit for a prompt before its truncation"
-        if self._is_far_over(text, most):
-            raise RequestError(field, f"{limit} is {most} tokens, and these {len(text)} characters cannot fit in it")
+        if least := self._count_if_far_over(text, most):
+            reason = f"{limit} is {most} tokens, and these {len(text)} characters cannot fit in it"
+            raise too_long(field, reason, least, most)
         # A template writes its own BOS.
         special = request.add_special_tokens if request.HasField("add_special_tokens") else not request.messages
         if len(encoding := self._encode_request(request, text, special, images)) > most:
-            raise RequestError(field, f"{limit} is {most} tokens, and this text has {len(encoding)}")
+            raise too_long(field, f"{limit} is {most} tokens, and this text has {len(encoding)}", len(encoding), most)
         return self._ids(encoding)
 
     def encode_bad_words(self, words: Sequence[str]) -> list[tuple[int, ...]]:
@@ -107,18 +108,19 @@ class PromptEncoder:
             return {reasoning.switch: variables["enable_thinking"]} | variables
         return variables
 
-    def _is_far_over(self, text: str, most: int) -> bool:
-        """Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
+    def _count_if_far_over(self, text: str, most: int) -> int:
+        """Return 0, or the tokens that were counted before the text was found to be far too long.
 
+        Encoding takes some 600 bytes a token, so a long text is first counted a slice at a time.
         A cut adds a few tokens. Twice the limit leaves room for those, so no text that fits is refused.
         """
         if len(text) > most * self._longest_token:
-            return True
+            return -(-len(text) // self._longest_token)
         if len(text) <= max(most, _SLICE_CHARACTERS):
-            return False
+            return 0
         slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
         counts = (len(self._encode(each, special=False)) for each in slices)
-        return any(total > 2 * most for total in itertools.accumulate(counts))
+        return next((total for total in itertools.accumulate(counts) if total > 2 * most), 0)
 
     def _encode_request(
         self, request: inference_pb2.TokenizeRequest, text: str, special: bool, images: PromptImages

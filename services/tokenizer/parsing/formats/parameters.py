@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...grammars.keywords import typed, values_of
-from ...grammars.lark import Lark
+from ...grammars.lark import INPUT_GRAMMAR, Lark
 from ...grammars.simplifier import DEFINED
 from ...messages.json_text import kind_of_value, load, load_object
 from ..calls import Calls
@@ -157,11 +157,15 @@ def is_raw(schema: dict[str, Any], end: str) -> bool:
         return keywords == {"type"}
     least, most = schema.get("minLength", 0), schema.get("maxLength", 1 << 31)
     is_bounded = type(least) is type(most) is int and 0 <= least <= most
-    return schema.get("type") == "string" and keywords <= {"type", "minLength", "maxLength"} and is_bounded
+    return (
+        schema.get("type") == "string" and keywords <= {"type", "minLength", "maxLength", INPUT_GRAMMAR} and is_bounded
+    )
 
 
 def raw_string_grammar(lark: Lark, schema: dict[str, Any], end: str) -> str:
     """An expression for a string that `is_raw`, and the `end` after it."""
+    if INPUT_GRAMMAR in schema:
+        return lark.input_through(schema, end)
     if values := values_of(schema):
         return f"({' | '.join(lark.marker(value + end) for value in values)})"
     return lark.value_through(end, schema.get("minLength", 0), schema.get("maxLength"))

@@ -13,6 +13,7 @@ from .tool_text import ToolText
 from .tracing import Twin
 
 _SYSTEM, _USER, _ASSISTANT = ({"role": role, "content": "Hi."} for role in ("system", "user", "assistant"))
+_THOUGHT = "I should look."
 _TOOL = {"type": "function", "function": {"name": "look_up", "description": "Look it up."}}
 _BARE_TOOL = {"type": "function", "function": {"name": "look_up"}}
 _AS_DATA = re.compile(r"""['"]thinking['"]""")  # A template that does not know the part may print it whole.
@@ -37,6 +38,7 @@ def find_style(render: Callable[[Conversation], str]) -> Style:
     prober.probe_odd_rounds()
     prober.probe_call_details()
     prober.probe_reasoning()
+    prober.probe_system_after_result()
     return prober.style
 
 
@@ -102,6 +104,17 @@ class _Prober:
         with contextlib.suppress(Exception):  # A template is a program, and may raise anything.
             return self._render(rewrite(Conversation(turns, [_TOOL]), style, ToolText()))
         return ""
+
+    def probe_system_after_result(self) -> None:
+        """Qwen's templates drop the reasoning of every turn before the last user's, which loses their prefix cache."""
+
+        def keeps_reasoning(*more: Turn) -> bool:
+            turns = [_USER, _asking(1) | dict.fromkeys(("reasoning", "reasoning_content"), _THOUGHT), _result(1), *more]
+            return _THOUGHT in self._render(rewrite(Conversation(turns, [_TOOL]), self.style, ToolText()))
+
+        with contextlib.suppress(Exception):  # A template is a program, and may raise anything.
+            if self.style.late_system_as_user and keeps_reasoning() and not keeps_reasoning(_SYSTEM):
+                self.style = replace(self.style, late_system_in_result=True)
 
     def _parts(self, role: str) -> dict[str, Any]:
         return {"roles_with_parts": self.style.roles_with_parts | {role}}

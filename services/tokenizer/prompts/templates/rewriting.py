@@ -52,12 +52,24 @@ def _place_system_turns(turns: list[Turn], style: Style) -> list[Turn]:
     if style.developer_as_system:
         turns = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
     first, rest = _split_off_system(turns)
+    if style.late_system_in_result:
+        rest = _join_system_to_results(rest)
     if style.late_system_as_user or style.system_in_user_turn:
         rest = [turn | {"role": "user"} if turn["role"] in _SYSTEM_ROLES else turn for turn in rest]
     if first and style.system_in_user_turn:
         users = [turn for turn in rest[:1] if turn["role"] == "user"]
         return [_joined([*first, *users]) | {"role": "user"}, *rest[len(users) :]]
     return [_joined(first), *rest] if first and style.one_system_turn else [*first, *rest]
+
+
+def _join_system_to_results(turns: list[Turn]) -> list[Turn]:
+    groups: list[list[Turn]] = []
+    for turn in turns:
+        if groups and groups[-1][0]["role"] == "tool" and turn["role"] in _SYSTEM_ROLES:
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+    return [group[0] | {"content": _joined(group)["content"]} for group in groups]
 
 
 def _give_a_user_turn(turns: list[Turn], style: Style) -> list[Turn]:

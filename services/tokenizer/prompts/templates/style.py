@@ -11,6 +11,8 @@ class Style:
     developer_as_system: bool = False
     one_system_turn: bool = False  # The system turns at the start are joined.
     late_system_as_user: bool = False  # It stays in its place, so that the prompt before it stays cached.
+    # After a tool's result, it is added to that result. A user's turn would make the template rewrite earlier turns.
+    late_system_in_result: bool = False
     system_in_user_turn: bool = False
     needs_user_turn: bool = False
     starts_with_user: bool = False
