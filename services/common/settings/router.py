@@ -39,6 +39,12 @@ class RouterSettings(SharedSettings):
     shutdown_timeout: float = setting(
         25, "After SIGTERM, how many seconds the running requests get to finish.", parse_seconds
     )
+    response_store_size: int = setting(
+        256 * 1024 * 1024,
+        "How many bytes of memory keep the responses of /v1/responses for later turns, as in 1GiB. When they are full, "
+        "the least recently used response is forgotten.",
+        parse_count,
+    )
     ssl_certfile: str | None = setting(None, "Serve HTTP and gRPC over TLS, with this PEM certificate chain.")
     ssl_keyfile: str | None = setting(None, "The private key for --ssl-certfile. Default: the key in that file.")
     allowed_origins: str | None = setting(

@@ -7,16 +7,23 @@ from aiohttp.typedefs import Handler, Middleware
 
 from ...common.errors import RequestError
 from ...common.net.api_keys import ApiKeys
+from .dialect import API_KEY
 from .routing import RouteTable
 
 
 def require_key(keys: ApiKeys, table: RouteTable, on_refusal: Callable[[RequestError], None]) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if table.needs_key(request) and (refusal := keys.refusal(table.dialect_of(request).authorization(request))):
-            on_refusal(refusal)
-            raise refusal
-        return await handler(request)
+        if not table.needs_key(request):
+            return await handler(request)
+        shown = (request.headers.get("Authorization", ""), table.dialect_of(request).authorization(request))
+        for authorization in [*filter(None, shown)] or [""]:
+            if (refusal := keys.refusal(authorization)) is None:
+                request[API_KEY] = authorization.partition(" ")[2].strip()
+                return await handler(request)
+        assert refusal
+        on_refusal(refusal)
+        raise refusal
 
     return check
 
@@ -31,7 +38,7 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
     async def preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method != "OPTIONS" or not is_allowed(request):
             return await handler(request)
-        headers = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+        headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Max-Age": "600"}
         if (asked := request.headers.get("Access-Control-Request-Headers", "")).isascii():
             headers["Access-Control-Allow-Headers"] = asked
         return web.Response(status=204, headers=headers)

@@ -11,6 +11,8 @@ from .routing import RouteTable
 from .statuses import headers_of, status_of
 from .writing.responses import json_response
 
+_PROBES = ("/health", "/ping")  # Their refusals would fill the log.
+
 
 def json_errors(table: RouteTable, telemetry: Telemetry) -> Middleware:
     @web.middleware
@@ -22,7 +24,10 @@ def json_errors(table: RouteTable, telemetry: Telemetry) -> Middleware:
             return respond(request, error, status_of(error), headers_of(error))
         except web.HTTPClientError as error:  # aiohttp raises these for an unknown path or a wrong method.
             log(request, RequestError("", error.reason, Failure.NOT_FOUND))
-            refusal = RequestError("", f"{error.reason}: {request.method} {quoted(request.path)}")
+            reason = f"{error.reason}: {request.method} {quoted(request.path)}"
+            if isinstance(error, web.HTTPNotFound):
+                reason += f". This server has {', '.join(f'{each.method} {each.shown_path}' for each in table.routes)}"
+            refusal = RequestError("", reason)
             allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
             return respond(request, refusal, error.status, allow)
 
@@ -30,7 +35,7 @@ def json_errors(table: RouteTable, telemetry: Telemetry) -> Middleware:
         return json_response(table.dialect_of(request).error_body(error, status), status, headers)
 
     def log(request: web.Request, error: RequestError) -> None:
-        if LOGS_ITSELF not in request and not request.path.startswith("/health"):  # Probes would fill the log.
+        if LOGS_ITSELF not in request and not request.path.startswith(_PROBES):
             telemetry.log_refusal(request_id(request), f"{request.method} {quoted(request.path)}", error)
 
     return answer

@@ -22,6 +22,8 @@ class Monitoring:
             Route("GET", "/status", self.status, "The models, workers and tokenizers, and how busy they are."),
             Route("GET", "/health", self.health, "Whether a request can be served.", needs_key=False),
             Route("GET", "/health/live", self.live, "Whether the router is running.", needs_key=False),
+            Route("GET", "/ping", self.ping, "SageMaker's name for /health.", needs_key=False),
+            Route("POST", "/ping", self.post_ping, "SageMaker's name for /health.", needs_key=False),
             Route("GET", "/metrics", self.metrics, "Prometheus metrics.", needs_key=False, media_type="text/plain"),
         ]
 
@@ -34,6 +36,13 @@ class Monitoring:
     async def health(self, _: web.Request) -> web.Response:
         self._inference.check_ready()
         return json_response({"status": "ok"})
+
+    async def ping(self, http: web.Request) -> web.Response:
+        return await self.health(http)
+
+    async def post_ping(self, http: web.Request) -> web.Response:
+        """/openapi.json names each operation after its handler, so no two routes share one."""
+        return await self.health(http)
 
     async def live(self, _: web.Request) -> web.Response:
         """Answering is proof enough, since this event loop does all of the router's work."""

@@ -47,8 +47,7 @@ def _describe_api(table: RouteTable, has_key: bool) -> Json:
             operation["requestBody"] = {"required": True, "content": content_of(route.body)}
         if has_key and route.needs_key:
             operation["security"] = [{"key": []}]
-        path = re.sub(r":[^}]*", "", route.path)  # OpenAPI has {name} where aiohttp has {name:pattern}.
-        paths.setdefault(path, {})[route.method.lower()] = operation
+        paths.setdefault(route.shown_path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tokenyard", "version": __version__},

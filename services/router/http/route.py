@@ -1,5 +1,6 @@
 """One route, as both the server and /openapi.json need it."""
 
+import re
 from typing import Literal, NamedTuple
 
 from aiohttp.typedefs import Handler
@@ -15,3 +16,8 @@ class Route(NamedTuple):
     body: type[Declaration] | None = None
     needs_key: bool = True
     media_type: str = "application/json"
+
+    @property
+    def shown_path(self) -> str:
+        """With {name} where aiohttp has {name:pattern}."""
+        return re.sub(r":[^}]*", "", self.path)

@@ -26,6 +26,10 @@ class RouteTable:
             if not route.needs_key:
                 self._keyless.add(added.resource)
 
+    @property
+    def routes(self) -> list[Route]:
+        return [route for route, _ in self.entries]
+
     def dialect_of(self, http: web.Request) -> Dialect:
         return self._dialects.get(http.match_info.route.resource, self._default_dialect)
 

@@ -12,6 +12,7 @@ from ...common.net.api_keys import ApiKeys
 from ...common.settings.router import RouterSettings
 from ..requests.inference import Inference
 from .access import allow_origins, require_key
+from .anthropic.routes import Anthropic
 from .dialect import Dialect
 from .errors import json_errors
 from .monitoring import Monitoring
@@ -21,11 +22,14 @@ from .page.route import page_route
 from .reading.ignored import IgnoredFields
 from .reading.reader import BodyReader
 from .request_ids import return_ids
+from .responses.routes import Responses
 from .routing import RouteTable
 
 # The first also formats the errors of the routes that belong to no dialect, and of unknown paths.
 DIALECTS: list[type[Dialect]] = [
     OpenAI,
+    Responses,
+    Anthropic,
 ]
 
 SECONDS_FOR_LAST_WRITES = 0.5
@@ -36,7 +40,7 @@ def make_runner(
 ) -> web.AppRunner:
     app, telemetry = web.Application(), inference.telemetry
     reader = BodyReader(inference.memory, telemetry, IgnoredFields(functools.partial(reporter.log, "warning")))
-    dialects = [dialect(inference, reader) for dialect in DIALECTS]
+    dialects = [dialect(inference, reader, settings) for dialect in DIALECTS]
     table = RouteTable(app, default_dialect=dialects[0])
     for dialect in dialects:
         table.add(dialect.routes(), dialect)

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 
+from ...common.errors import RequestError
 from ...protocol import common_pb2, inference_pb2
 from ..telemetry.request_telemetry import RequestTelemetry
 from .answer import MAX_UNREAD_TOKENS, Answer, Inbox
@@ -89,6 +90,10 @@ class RequestRecord:
             else:
                 inbox.waiter = loop.create_future()
                 await inbox.waiter
+
+    def note_failure(self, error: RequestError) -> None:
+        """For its telemetry. A copy has no traceback, which would make a reference cycle with the record."""
+        self.inbox.error = self.inbox.error or RequestError(error.field, error.reason, error.failure)
 
     def end(self) -> None:
         """Call it once no answer can get another delta."""

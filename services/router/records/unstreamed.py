@@ -61,8 +61,12 @@ async def gather_answers(record: RequestRecord) -> list[Delta]:
     gathered, size = defaultdict[Answer, _GatheredAnswer](_GatheredAnswer), 0
     async for answer, delta in record.deltas(are_shown=False):
         added = gathered[answer].add(delta)
-        if (size := size + added) > MAX_RESPONSE_BYTES:
-            reason = f"these answers pass the {MAX_RESPONSE_BYTES >> 20} MiB that one response may hold; set it to true"
-            raise RequestError("stream", reason)
+        check_held_size(size := size + added, "stream", "set it to true")
         record.reservation.grow(added)
     return [gathered.pop(answer).joined() for answer in record.answers]
+
+
+def check_held_size(size: int, field: str, advice: str) -> None:
+    if size > MAX_RESPONSE_BYTES:
+        reason = f"these answers pass the {MAX_RESPONSE_BYTES >> 20} MiB that one response may hold; {advice}"
+        raise RequestError(field, reason)

@@ -123,8 +123,7 @@ class Inference:
                 timer = loop.call_at(deadline, self._fail, record, _timed_out())
             yield record
         except RequestError as error:
-            # A copy has no traceback, which would make a reference cycle with the record.
-            record.inbox.error = record.inbox.error or RequestError(error.field, error.reason, error.failure)
+            record.note_failure(error)
             raise
         finally:
             if timer:

@@ -1,18 +1,14 @@
 """Errors in OpenAI's format, with each field named as the client knows it."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 
 from pydantic import BaseModel
 
 from ....common.errors import Failure, RequestError
 from ..reading.json_types import Json
+from ..translation.names import Aliases
 
-# From the name of a field in the gRPC messages to its name in one HTTP request, where the two differ.
-Aliases = dict[str, str]
-
-_TYPES = {
+ERROR_TYPES = {
     Failure.INVALID: "invalid_request_error",
     Failure.NOT_FOUND: "not_found_error",
     Failure.UNAUTHENTICATED: "authentication_error",
@@ -37,7 +33,12 @@ class ErrorResponse(BaseModel):
 
 
 def describe_error(error: RequestError, status: int) -> Json:
-    described = {"message": str(error), "type": _TYPES[error.failure], "param": error.field or None, "code": status}
+    described = {
+        "message": str(error),
+        "type": ERROR_TYPES[error.failure],
+        "param": error.field or None,
+        "code": status,
+    }
     return {"error": described}
 
 
@@ -46,12 +47,3 @@ def with_client_names(error: RequestError, aliases: Aliases) -> RequestError:
     if match := _IN_A_FUNCTION.fullmatch(field):
         field = f"{match[1]}.function.{match[2]}"
     return RequestError(field, error.reason, error.failure, error.retry_after)
-
-
-@contextlib.contextmanager
-def client_names(aliases: Aliases) -> Iterator[None]:
-    """Rename the field of any refusal that the block raises."""
-    try:
-        yield
-    except RequestError as error:
-        raise with_client_names(error, aliases) from None

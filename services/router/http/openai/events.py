@@ -12,9 +12,10 @@ from ...records.delta import Delta
 from ...records.request import RequestRecord
 from ..reading.json_types import Json
 from ..statuses import status_of
+from ..translation.names import Aliases
 from ..writing.lazy_json import fragments
 from ..writing.responses import write_in_turns
-from .errors import Aliases, describe_error, with_client_names
+from .errors import describe_error, with_client_names
 from .responses import Responder
 
 

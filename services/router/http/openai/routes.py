@@ -1,31 +1,28 @@
 """The dialect's routes. Each reads a body, calls `Inference`, and formats what comes back."""
 
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 
 from ....common.errors import RequestError
 from ....common.requests.limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
+from ....common.settings.router import RouterSettings
 from ....protocol.inference_pb2 import DetokenizeRequest, GenerateRequest, GetModelInfoResponse
 from ...records.request import RequestRecord
 from ...records.unstreamed import gather_answers
 from ...requests.inference import Inference
-from ..dialect import Dialect
-from ..reading.ignored import IgnoredFields
+from ..dialect import DEFAULT_SETTINGS, Dialect
 from ..reading.json_types import Json
 from ..reading.reader import BodyReader
-from ..request_ids import request_id
 from ..route import Route
+from ..translation.names import client_names
 from ..writing.responses import json_response, send_events, send_lazy_json
 from . import declarations as declared
-from .errors import ErrorResponse, client_names, describe_error
+from .errors import ErrorResponse, describe_error, with_client_names
 from .events import EventWriter
-from .requests import ParsedRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize
+from .requests import ParsedRequest, parse_chat, parse_completion, parse_detokenize, parse_invocation, parse_tokenize
 from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
-
-T = TypeVar("T")
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
 
@@ -33,8 +30,8 @@ _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
 class OpenAI(Dialect):
     error_schema = ErrorResponse
 
-    def __init__(self, inference: Inference, reader: BodyReader) -> None:
-        super().__init__(inference, reader)
+    def __init__(self, inference: Inference, reader: BodyReader, settings: RouterSettings = DEFAULT_SETTINGS) -> None:
+        super().__init__(inference, reader, settings)
         self._started = int(time.time())
 
     def routes(self) -> list[Route]:
@@ -45,27 +42,21 @@ class OpenAI(Dialect):
             Route("GET", "/v1/models/{name:.+}", self.model, "One served name."),
             Route("POST", "/tokenize", self.tokenize, "The token ids of a prompt or a chat.", declared.TokenizeRequest),
             Route("POST", "/detokenize", self.detokenize, "The text of token ids.", declared.DetokenizeRequest),
+            Route("POST", "/invocations", self.invocations, "For SageMaker: a chat or a completion, by its body."),
         ]
 
     def error_body(self, error: RequestError, status: int) -> Json:
         return describe_error(error, status)
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        request = await self._read(http, parse_chat, MAX_REQUEST_BYTES)
-        fields = request.fields
-        with client_names(request.aliases):
-            async with self.generate(http, request.prompts, "chatcmpl-", seconds=fields.timeout) as record:
-                return await _respond(http, request, record, ChatResponder(fields, record))
+        return await self._chat(http, await self.read(http, parse_chat, MAX_REQUEST_BYTES))
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        request = await self._read(http, parse_completion, MAX_TEXT_BYTES)
-        fields, prompts = request.fields, request.prompts
-        if fields.echo:
-            self.inference.require_tokenizer(prompts[0].model, "echo")
-        with client_names(request.aliases):
-            async with self.generate(http, prompts, "cmpl-", _COMPLETION_MAX_TOKENS, fields.timeout) as record:
-                echoes = await self._echoes(prompts, record) if fields.echo else []
-                return await _respond(http, request, record, CompletionResponder(fields, record, echoes))
+        return await self._complete(http, await self.read(http, parse_completion, MAX_TEXT_BYTES))
+
+    async def invocations(self, http: web.Request) -> web.StreamResponse:
+        request = await self.read(http, parse_invocation, MAX_REQUEST_BYTES)
+        return await (self._chat if isinstance(request.fields, declared.ChatRequest) else self._complete)(http, request)
 
     async def models(self, _: web.Request) -> web.Response:
         cards = [self._card(name, model) for model in self.inference.models() for name in model.names]
@@ -76,8 +67,8 @@ class OpenAI(Dialect):
         return json_response(self._card(name, self.inference.model_info(name)))
 
     async def tokenize(self, http: web.Request) -> web.Response:
-        request, with_texts = await self._read(http, parse_tokenize, MAX_REQUEST_BYTES)
-        with client_names({}):
+        request, with_texts = await self.read(http, parse_tokenize, MAX_REQUEST_BYTES)
+        with client_names({}, with_client_names):
             ids = await self.inference.tokenize(request)
         token_bytes = await self.inference.token_bytes(request.model) if with_texts else None
         return json_response(
@@ -90,19 +81,26 @@ class OpenAI(Dialect):
         )
 
     async def detokenize(self, http: web.Request) -> web.Response:
-        request = await self._read(http, parse_detokenize, MAX_TEXT_BYTES)
-        with client_names({"token_ids": "tokens"}):
+        request = await self.read(http, parse_detokenize, MAX_TEXT_BYTES)
+        with client_names({"token_ids": "tokens"}, with_client_names):
             return json_response({"prompt": await self.inference.detokenize(request)})
 
-    async def _read(self, http: web.Request, parse: Callable[[Any, IgnoredFields], T], max_bytes: int) -> T:
-        def note_id_and_parse(body: Any, ignored: IgnoredFields) -> T:
-            # The id is taken before validation, so that a refusal is logged and returned under it too.
-            match body:
-                case {"request_id": str(given)}:
-                    request_id(http, given)
-            return parse(body, ignored)
+    async def _chat(self, http: web.Request, request: ParsedRequest[declared.ChatRequest]) -> web.StreamResponse:
+        fields = request.fields
+        with client_names(request.aliases, with_client_names):
+            async with self.generate(http, request.prompts, "chatcmpl-", seconds=fields.timeout) as record:
+                return await _respond(http, request, record, ChatResponder(fields, record))
 
-        return await self.reader.read(http, note_id_and_parse, max_bytes)
+    async def _complete(
+        self, http: web.Request, request: ParsedRequest[declared.CompletionRequest]
+    ) -> web.StreamResponse:
+        fields, prompts = request.fields, request.prompts
+        if fields.echo:
+            self.inference.require_tokenizer(prompts[0].model, "echo")
+        with client_names(request.aliases, with_client_names):
+            async with self.generate(http, prompts, "cmpl-", _COMPLETION_MAX_TOKENS, fields.timeout) as record:
+                echoes = await self._echoes(prompts, record) if fields.echo else []
+                return await _respond(http, request, record, CompletionResponder(fields, record, echoes))
 
     async def _echoes(self, prompts: list[GenerateRequest], record: RequestRecord) -> list[str]:
         """The text of each prompt, after any truncation."""

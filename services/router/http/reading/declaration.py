@@ -5,12 +5,21 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
+from pydantic import BaseModel, Field, ModelWrapValidatorHandler, ValidationError, ValidationInfo, model_validator
 
 from ....common.errors import RequestError
 from .ignored import IgnoredFields, Skipped
 from .json_types import Json
 from .problems import MISSING, PROBLEM, Problem, first_problem
+
+Unsupported = Mapping[str, tuple[Any, ...]]
+Ignored = Collection[str]
+MaxEntries = Mapping[str, int]
+
+
+def doc(description: str) -> Any:
+    """Describes a field in /openapi.json."""
+    return Field(description=description)
 
 
 class Declaration(BaseModel):
@@ -18,13 +27,13 @@ class Declaration(BaseModel):
 
     # The dialect's fields that would change the answer and that Tokenyard lacks. Each is refused, unless it has one of
     # the listed values, which ask for nothing.
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
     # The dialect's fields that change no answer, whatever their values.
-    ignored: ClassVar[Collection[str]] = ()
+    ignored: ClassVar[Ignored] = ()
     # The fields for which null differs from absent. `model_fields_set` tells the two apart.
     keeps_null: ClassVar[Collection[str]] = ()
     # Limits on the lengths of arrays, which are checked before any entry is read.
-    max_entries: ClassVar[Mapping[str, int]] = {}
+    max_entries: ClassVar[MaxEntries] = {}
 
     @model_validator(mode="wrap")
     @classmethod

@@ -37,6 +37,12 @@ class IgnoredFields:
         for line in lines:
             self._log(line)
 
+    def log_once(self, line: str) -> None:
+        """For something else that is ignored. The line must be a constant."""
+        if (str, line) not in self._logged:
+            self._logged.add((str, line))
+            self._log(line)
+
     def _remember(self, skipped: list[Skipped]) -> Iterator[tuple[Skipped, str]]:
         """Yield the names that have not been logged before."""
         for each in skipped:

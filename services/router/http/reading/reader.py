@@ -1,7 +1,8 @@
 """Reads and parses a request's body without holding up the streams that share the event loop."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -20,24 +21,36 @@ _MAX_BYTES_ON_THE_LOOP = 32 * 1024  # Longer bodies are parsed on a thread. One 
 
 class BodyReader:
     def __init__(self, memory: MemoryBudget, telemetry: Telemetry, ignored: IgnoredFields) -> None:
-        self._memory, self._telemetry, self._ignored = memory, telemetry, ignored
+        self._memory, self._telemetry, self.ignored = memory, telemetry, ignored
         self._thread = ThreadPoolExecutor(1)
 
     async def read(self, http: web.Request, parse: Callable[[Any, IgnoredFields], T], max_bytes: int) -> T:
         """`parse` gets the decoded JSON. It may run on another thread."""
 
         def decode_and_parse() -> T:
-            return parse(decode_json(body), self._ignored)
+            return parse(decode_json(body), self.ignored)
 
+        with self.before_admission() as reservation:
+            try:
+                body = await read_body(http, max_bytes, reservation)
+                return await self.work_on(len(body), decode_and_parse)
+            finally:
+                body = b""  # An error's traceback would keep it alive until the next garbage collection.
+
+    @contextlib.contextmanager
+    def before_admission(self) -> Iterator[Reservation]:
+        """For work on a request that has no record yet, to account for its memory and to count its refusal."""
         reservation = Reservation(self._memory)
         try:
-            body = await read_body(http, max_bytes, reservation)
-            if len(body) <= _MAX_BYTES_ON_THE_LOOP:
-                return decode_and_parse()
-            return await asyncio.get_running_loop().run_in_executor(self._thread, decode_and_parse)
+            yield reservation
         except RequestError as error:
             self._telemetry.count_refusal(error)
             raise
         finally:
-            body = b""  # An error's traceback would keep it alive until the next garbage collection.
             reservation.release()
+
+    async def work_on(self, json_bytes: int, work: Callable[[], T]) -> T:
+        """Do work that handles this much JSON. If that is a lot, it runs on another thread."""
+        if json_bytes <= _MAX_BYTES_ON_THE_LOOP:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, which Codex, the Agents SDK and most agent frameworks speak."""
