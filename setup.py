@@ -16,7 +16,10 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-f
 setup(
     package_dir={"tokenyard": "services"},
     packages=["tokenyard", *(f"tokenyard.{name}" for name in find_packages("services"))],
-    package_data={"": ["py.typed", "*.pyi", "slot_table.h", "kernels/*.cu", "kernels/*.cuh", "page.*"]},
+    package_data={
+        "": ["py.typed", "*.pyi", "slot_table.h", "kernels/*.cu", "kernels/*.cuh"],
+        "tokenyard.router.http.page": ["page.*", "scripts/*", "vendor/*/*"],
+    },
     include_package_data=False,
     ext_modules=[
         Extension(

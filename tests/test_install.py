@@ -46,6 +46,7 @@ def check_it_serves_from_its_own_kernels(processes, tiny, tiny_server, options):
     assert server.complete(prompt="Oak")["choices"] == tiny_server.complete(prompt="Oak")["choices"]
     with urllib.request.urlopen(server.url.removesuffix("v1")) as page:
         assert b"<title>Tokenyard</title>" in page.read(), "the page must ship"
+    assert any(options["cwd"].glob("environment/**/page/vendor/marked/LICENSE")), "and its library's licence with it"
     kernels = [each.path for each in server.process.children()["worker"].memory_maps() if "backends/cpu" in each.path]
     assert kernels and all(path.startswith(str(options["cwd"])) for path in kernels)
 
