@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tokenyard.cli.arguments.flags import to_arguments
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.protocol.common_pb2 import Sampling
@@ -38,17 +39,17 @@ def _write_requests(path: Path, lines: int, words: int, tokens: int) -> None:
             print(json.dumps({"custom_id": str(number), "url": "/v1/chat/completions", "body": body}), file=file)
 
 
-def _time_run_batch(requests: Path, results: Path, device: str) -> tuple[float, list[Tokens]]:
+def _time_run_batch(requests: Path, results: Path, settings: WorkerSettings) -> tuple[float, list[Tokens]]:
     command = [sys.executable, "-m", "tokenyard", "run-batch", MODEL, "-i", requests, "-o", results]
-    log = subprocess.check_output([*command, f"--device={device}", "--log-format=json"], text=True)
+    log = subprocess.check_output([*command, *to_arguments(settings), "--log-format=json"], text=True)
     if (summary := json.loads(log.splitlines()[-1]))["failed"]:
         raise SystemExit(f"run-batch did not do the work: {log}")
     bodies = (json.loads(line)["response"]["body"] for line in results.read_bytes().splitlines())
     return summary["seconds"], [(body["prompt_token_ids"], body["choices"][0]["token_ids"]) for body in bodies]
 
 
-def _time_engine(work: list[Tokens], device: str) -> float:
-    engine = load_model(MODEL, WorkerSettings(device=device), Reporter(lambda report: None)).engine
+def _time_engine(work: list[Tokens], settings: WorkerSettings) -> float:
+    engine = load_model(MODEL, settings, Reporter(lambda report: None)).engine
     greedy, start = Sampling(temperature=0), time.perf_counter()
     sequences = [Sequence(None, [*ids], len(ids), len(ids + answer), greedy, VOCAB_SIZE) for ids, answer in work]
     for sequence in sequences:
@@ -68,15 +69,17 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8, help="in each answer")
     parser.add_argument("--turns", type=int, default=1, help="for each contender; the median counts")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--cpu-threads", type=int)
     options = parser.parse_args()
+    settings = WorkerSettings(device=options.device, cpu_threads=options.cpu_threads)
     model_folder()
     ours, alone = [], []
     with tempfile.TemporaryDirectory() as folder:
         _write_requests(requests := Path(folder, "in.jsonl"), options.lines, options.words, options.tokens)
         for _ in range(options.turns):
-            seconds, work = _time_run_batch(requests, Path(folder, "out.jsonl"), options.device)
+            seconds, work = _time_run_batch(requests, Path(folder, "out.jsonl"), settings)
             ours.append(options.lines / seconds)
-            alone.append(options.lines / _time_engine(work, options.device))
+            alone.append(options.lines / _time_engine(work, settings))
     rate, own_rate = statistics.median(ours), statistics.median(alone)
     what = f"`run-batch`, {options.lines:,} chats of {len(work[0][0])} in and {options.tokens} out"
     baseline = f"the engine alone: {own_rate:.1f} lines/s"
