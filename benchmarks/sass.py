@@ -16,7 +16,10 @@ from tokenyard.worker.backends.cuda import compiler
 from tokenyard.worker.backends.cuda.programs import Tile, WeightFormat
 from tokenyard.worker.backends.dtypes import BFLOAT16, DType
 
-FORMATS = [WeightFormat(), *(WeightFormat(code, group) for code in Code for group in (128, 32))]
+FORMATS = [
+    WeightFormat(),
+    *(WeightFormat(code, group) for code in Code for group in (16 if code is Code.FLOAT4 else 128, 32)),
+]
 
 
 class Loop(NamedTuple):

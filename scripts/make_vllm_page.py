@@ -7,7 +7,6 @@ from tokenyard.cli.arguments.vllm_table import (
     NOT_APPLIED,
     REFUSED,
     RENAMED,
-    TEXT_ONLY,
     WORKS,
     Group,
 )
@@ -39,7 +38,6 @@ def main() -> None:
     print("\n## These work\n\n[Settings](settings.md) has their values and defaults.\n")
     print(", ".join(f"`--{name}`" for name in WORKS.split()) + ".\n")
     print("; ".join(f"`{old}` is `{new}`" for old, new in RENAMED.items()) + ".")
-    print(f"\n{names(TEXT_ONLY)} is `--limit-mm-per-prompt image=0`. It saves no memory: {TEXT_ONLY.why}.")
     print(f"`worker` takes that one and {names(FOR_THE_ROUTER)} with a notice, since another service applies them.")
     print("\n## These change nothing\n\nEach gets a one-line notice.\n\n| Flags | Because |\n|---|---|")
     for group in CHANGES_NOTHING:

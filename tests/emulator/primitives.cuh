@@ -34,6 +34,12 @@ inline void __threadfence() {}
 inline void __syncwarp() { emulator::shuffle_xor(0, 0); }
 inline void __syncthreads() { emulator::wait_for_block(); }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; i++) chosen |= ((1ull * high << 32 | low) >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
+  return chosen;
+}
+
 inline float __uint_as_float(unsigned bits) {
   float value;
   memcpy(&value, &bits, sizeof value);

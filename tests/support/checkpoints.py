@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers, and what transformers computes from them."""
 
+import copy
 import json
 
 import tokenizers
@@ -30,14 +31,21 @@ RAGGED = {
 
 def write_checkpoint(folder, family, dtype=torch.bfloat16, shard_size="1GB", seed=0, **config):
     torch.manual_seed(seed)
-    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**RAGGED | config))
-    choice_biases = [each for each in model.named_buffers() if "e_score" in each[0]]
-    for name, parameter in [*model.named_parameters(), *choice_biases]:  # Default norms and biases would hide faults.
-        mean, spread = (1, 0.3) if "norm" in name else (0, 0.3 if "bias" in name else 1.5 / parameter.shape[-1] ** 0.5)
-        torch.nn.init.normal_(parameter, mean, spread)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = model_class(model_class.config_class(**copy.deepcopy(RAGGED | config)))
+    randomize(model).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
+
+
+def randomize(model):
+    """Default norms, scales and biases would hide faults."""
+    learned = [each for each in model.named_buffers() if "e_score" in each[0] or "layer_scalar" in each[0]]
+    for name, parameter in [*model.named_parameters(), *learned]:
+        is_scale = "norm" in name or name.endswith(("scale", "scalar", "sinks"))
+        mean, spread = (1, 0.3) if is_scale else (0, 0.3 if "bias" in name else 1.5 / parameter.shape[-1] ** 0.5)
+        torch.nn.init.normal_(parameter, mean, spread)
+    return model
 
 
 def write_tokenizer(folder):

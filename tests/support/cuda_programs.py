@@ -5,17 +5,21 @@ from tokenyard.worker.backends.cuda import programs
 from tokenyard.worker.backends.cuda.programs import HeadShape, WeightFormat
 
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10}
-HEADS = [HeadShape(size, size, size) for size in (64, 128, 256)] + [HeadShape(576, 512, 576)]
+HEADS = [HeadShape(size, size, size) for size in (64, 128, 256)] + [
+    HeadShape(576, 512, 576),
+    HeadShape(128, 128, 128, True),
+]
 
 
 def sample_programs(dtype, architecture):
     """Small groups take the most registers."""
-    formats = [WeightFormat(), *(WeightFormat(code, 32) for code in Code)]
+    formats = [WeightFormat(), *(WeightFormat(code, 16 if code is Code.FLOAT4 else 32) for code in Code)]
     shapes = [shape for head in HEADS for shape in programs.attention_shapes(head, SHARED_BYTES[architecture])]
     return [
         *(shape.program(dtype) for shape in shapes),
         *(tile.program(dtype) for each in formats for tile in each.tiles),
         *(programs.program(name, dtype) for name in ("rowwise.cu", "sampling.cu", "experts.cu")),
         *(programs.expand_program(dtype, code) for code in Code),
+        *(programs.store_program(dtype, is_fp8) for is_fp8 in (False, True)),
         programs.peer_sum_program(dtype),
     ]

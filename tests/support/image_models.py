@@ -63,34 +63,42 @@ def write_idefics3(folder):
     return folder
 
 
-def write_llava_pixtral(folder, text=(), vision=(), **config):
-    """Pixtral in transformers' format. Images shrink to 96 pixels."""
+def write_llava_pixtral(folder, text=(), vision=(), family="Llava", **config):
+    """Pixtral in transformers' format, or as the family Mistral3, with merged patches. Images shrink to 96 pixels."""
     torch.manual_seed(0)
     tower = _SIGLIP | {"model_type": "pixtral", "hidden_size": 40, "image_size": 96, "hidden_act": "silu"}
     usual = {"image_token_index": FIRST_ADDED, "vision_feature_layer": -1, "vision_feature_select_strategy": "full"}
-    config = transformers.LlavaConfig(
+    config = getattr(transformers, f"{family}Config")(
         text_config=RAGGED | {"model_type": "mistral", "sliding_window": None} | dict(text),
         vision_config=tower | dict(vision),
         **usual | config,
     )
-    randomized(transformers.LlavaForConditionalGeneration(config)).save_pretrained(folder)
+    randomized(getattr(transformers, f"{family}ForConditionalGeneration")(config)).save_pretrained(folder)
     template = _PARTS.replace("IMAGE", "[IMG]").replace("STRING", "{{ m.content }}")
     _write_tokenizer(folder, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], template)
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 96}}))
     return folder
 
 
-def write_pixtral(folder, twin=None):
+def write_pixtral(folder, twin=None, merges=False):
     """In Mistral's format, and like Pixtral-Large: its tokenizer, 8 KV heads, vision heads of 88, no adapter bias.
 
-    `twin` is a folder for the same weights in transformers' format.
+    `twin` is a folder for the same weights in transformers' format. If it `merges` patches, it is a Ministral 3.
     """
     text = {"vocab_size": 32768, "hidden_size": 64, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 8}
     text |= {"intermediate_size": 256, "max_position_embeddings": 8192, "bos_token_id": 1, "eos_token_id": 2}
     vision = _SIGLIP | {"hidden_size": 176, "image_size": 1024, "patch_size": 16, "num_channels": 3}
+    family, params, merging = {}, {}, {}
+    if merges:
+        trained = {"original_max_position_embeddings": 64}
+        rope = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 4.0, "attention_factor": 1.0, **trained}
+        text |= {"model_type": "ministral3", "rope_parameters": rope | {"llama_4_scaling_beta": 0.3}}
+        family, vision["patch_size"] = {"family": "Mistral3", "tie_word_embeddings": False}, 8
+        params = {"yarn": {"factor": 4, "apply_scale": False, **trained}, "llama_4_scaling": {"beta": 0.3, **trained}}
+        merging = {"spatial_merge_size": 2, "mm_projector_id": "patch_merge", "add_pre_mm_projector_layer_norm": True}
     with tempfile.TemporaryDirectory() as scratch:
         twin = twin or Path(scratch, "twin")
-        write_llava_pixtral(twin, text, vision, image_token_index=10, multimodal_projector_bias=False)
+        write_llava_pixtral(twin, text, vision, image_token_index=10, multimodal_projector_bias=False, **family)
         decoder, tower = {}, {}
         for name, tensor in safetensors.torch.load_file(twin / "model.safetensors").items():
             if name.startswith("language_model."):
@@ -107,12 +115,14 @@ def write_pixtral(folder, twin=None):
         )
         ids = {"image_token_id": 10, "image_break_token_id": 14, "image_end_token_id": 15}
         encoder = vision | ids | {"rope_theta": 10000.0, "adapter_bias": False}
-        write_mistral(Path(scratch), folder, shards=2, more_tensors=tower, vision_encoder=encoder)
+        write_mistral(Path(scratch), folder, shards=2, more_tensors=tower, vision_encoder=encoder | merging, **params)
     shutil.copy(PIXTRALS_TOKENIZER, folder / "tokenizer.model.v7m1")
     return folder
 
 
 _TOWER_WORDS = {
+    "multi_modal_projector.norm": "pre_mm_projector_norm",
+    "multi_modal_projector.patch_merger": "patch_merger",
     "vision_tower": "vision_encoder",
     "multi_modal_projector.linear_1": "vision_language_adapter.w_in",
     "multi_modal_projector.linear_2": "vision_language_adapter.w_out",

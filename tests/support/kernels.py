@@ -71,9 +71,10 @@ class Bench:
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         return AttentionParams(head_starts, head_size, rotary_size, table, window, q_norm, k_norm, 1e-5)
 
-    def cache(self, attention, lengths):
+    def cache(self, attention, lengths, is_fp8=False):
         """Random keys and values where the sequences have them, and NaN in the rest of their blocks."""
-        (cache,) = self.ours.new_cache([CacheSpec(attention.kv_heads, attention.head_size)], self.blocks(lengths))
+        spec = CacheSpec(attention.kv_heads, attention.head_size, is_latent=bool(attention.latent_size), is_fp8=is_fp8)
+        (cache,) = self.ours.new_cache([spec], self.blocks(lengths))
         cache.pages.copy_(self.random(*cache.pages.shape))
         batch = self.batch([(slot, 0, 1) for slot in lengths], lengths)
         for slot, length in lengths.items():

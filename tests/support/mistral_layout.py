@@ -1,6 +1,7 @@
 """A checkpoint of transformers', written again as Mistral publishes its own."""
 
 import json
+import re
 from importlib import resources
 
 import safetensors.torch
@@ -18,6 +19,8 @@ _WORDS = {
     "gate_proj": "w1",
     "down_proj": "w2",
     "up_proj": "w3",
+    "weight_scale": "qscale_weight",
+    "input_scale": "qscale_act",
     **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
 }
 
@@ -41,7 +44,7 @@ def write_mistral(original, folder, *, interleave=True, shards=1, more_tensors=(
     (folder / "params.json").write_text(json.dumps(params | more_params, indent=2))
     tensors = dict(more_tensors)
     for name, tensor in safetensors.torch.load_file(original / "model.safetensors").items():
-        if interleave and name.endswith(("q_proj.weight", "k_proj.weight")):
+        if interleave and re.search(r"[qk]_proj\.weight", name) and tensor.ndim == 2:
             tensor = tensor.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2).contiguous()
         for word, theirs in _WORDS.items():
             name = name.replace(word, theirs)

@@ -28,9 +28,20 @@ def prepare_imports():
     # These packages' __init__ files import every model that they know, and the libraries for calibrating them.
     for name in ("awq", "gptqmodel", "gptqmodel.models"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    for name in (
+        "torch",
+        "torch.opt",
+        "torch.quantization",
+        "torch.quantization.backends",
+        "torch.quantization.qtensor",
+    ):
+        sys.modules[f"modelopt.{name}"] = importlib.util.module_from_spec(importlib.util.find_spec(f"modelopt.{name}"))
     sys.modules["gptqmodel"].DEBUG_ON = False
     # gptqmodel matches text with pypcre, which has re's interface but needs PCRE2's headers to build.
     sys.modules["pcre"] = SimpleNamespace(**vars(re), Flag=re.RegexFlag)
+    # ModelOpt imports these for its recipes and its searches, which packing does not use.
+    sys.modules["pulp"] = SimpleNamespace(LpVariable=None, LpProblem=None, LpAffineExpression=None)
+    sys.modules["omegaconf"] = SimpleNamespace(DictConfig=None, ListConfig=None, OmegaConf=None)
 
 
 def choose_grid(name, weight, bits, group_size, sym, shuffled=False, dtype=torch.float16):
@@ -219,7 +230,80 @@ class Fp8:
         }
 
 
-FORMATS = {"gptq": Gptq, "awq": Awq, "compressed-tensors": PackQuantized, "fp8": Fp8}
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    """One of compressed-tensors' own schemes, with the scales that it would choose."""
+
+    preset: str = "W8A8"
+    sym: bool = True
+
+    def scheme(self, targets):
+        from compressed_tensors.quantization import preset_name_to_scheme
+
+        layout = "int-quantized" if self.preset == "W8A8" else f"{self.preset.lower()}-pack-quantized"
+        scheme = preset_name_to_scheme(self.preset, targets).model_copy(update={"format": layout})
+        scheme.weights.symmetric = self.sym
+        return scheme
+
+    def pack(self, name, weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization.lifecycle.forward import dequantize
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        scheme, weight = self.scheme(["Linear"]), weight.float()
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        groups = weight.view(len(weight), -1, scheme.weights.group_size or weight.shape[1])
+        overall = generate_gparam(weight.min(), weight.max()) if self.preset == "NVFP4" else None
+        scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights, overall)
+        state = {"weight_scale": scales, "weight_zero_point": zeros}
+        if self.preset == "W8A8":
+            return compress(compressor, scheme, weight, state)
+        if overall is not None:
+            state |= {"weight_global_scale": overall, "input_global_scale": torch.tensor([80.0])}
+        tensors = compressor.compress(state | {"weight": weight}, scheme)
+        # Its `decompress` does the same in bfloat16.
+        scales = (decompress_mx_scale if overall is None else torch.Tensor.float)(tensors["weight_scale"]).float()
+        codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32)
+        return tensors, dequantize(codes, scales, global_scale=overall, dtype=torch.float32)
+
+    def config(self, linears, overrides):
+        return compressed_config(self, linears)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOpt:
+    """Under the names that its exporter gives. It has its config in a file of its own."""
+
+    algorithm: str = "NVFP4"
+
+    def pack(self, name, weight):
+        from modelopt.torch.quantization.qtensor.fp8_tensor import FP8QTensor
+        from modelopt.torch.quantization.qtensor.nvfp4_tensor import NVFP4QTensor
+
+        if self.algorithm == "FP8":
+            packed, scale = FP8QTensor.quantize(weight.float())
+            tensors, meaning = {"weight_scale": scale.reshape(())}, packed.dequantize(scale=scale)
+        else:
+            packed, scales, overall = NVFP4QTensor.quantize(weight.float(), 16)
+            tensors = {"weight_scale": scales, "weight_scale_2": overall}
+            meaning = packed.dequantize(scale=scales, double_scale=overall, block_sizes={-1: 16})
+        return tensors | {"weight": packed._quantized_data, "input_scale": torch.tensor(0.05)}, meaning
+
+    def config(self, linears, overrides):
+        options = {"quant_algo": self.algorithm, "kv_cache_quant_algo": None, "exclude_modules": left_plain(linears)}
+        return {"producer": {"name": "modelopt"}, "quantization": options}
+
+
+FORMATS = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": PackQuantized,
+    "fp8": Fp8,
+    "preset": Preset,
+    "modelopt": ModelOpt,
+}
 
 
 def left_plain(linears):
@@ -253,7 +337,7 @@ def format_of(name, default, overrides):
     matches = [options for pattern, options in overrides.items() if re.search(pattern, name)]
     if matches:
         return None if None in matches else dataclasses.replace(default, **matches[0])
-    return None if name == "lm_head" or name.endswith(".gate") else default
+    return None if name == "lm_head" or name.endswith((".gate", ".router", ".router.proj")) else default
 
 
 def save(source, folder, config, tensors, shards=1):
@@ -274,9 +358,11 @@ def save(source, folder, config, tensors, shards=1):
 
 def quantize(source, quantized, twin, format, overrides=None, shards=1, **options):
     source, quantized, twin = Path(source), Path(quantized), Path(twin)
-    default, overrides = FORMATS[format](**options), overrides or {}
     config = json.loads((source / "config.json").read_text())
     tensors = {name: tensor for path in source.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    if format == "gpt-oss":
+        return quantize_gpt_oss(source, quantized, twin, config, tensors)
+    default, overrides, tensors = FORMATS[format](**options), overrides or {}, dict(one_by_one(tensors))
     matrices = [name for name, tensor in sorted(tensors.items()) if ".layers." in name and tensor.ndim == 2]
     names = [*(name.removesuffix(".weight") for name in matrices), "lm_head"]
     linears = {name: format_of(name, default, overrides) for name in names}
@@ -302,9 +388,49 @@ def quantize(source, quantized, twin, format, overrides=None, shards=1, **option
             tensors[bias] = plain[bias] = tensors[bias].half()
 
     scheme = default.config(linears, overrides)
-    save(source, quantized, config | {"quantization_config": scheme}, tensors, shards)
-    if format == "gptq":
-        (quantized / "quantize_config.json").write_text(json.dumps(scheme, indent=2))
+    save(source, quantized, config | ({} if format == "modelopt" else {"quantization_config": scheme}), tensors, shards)
+    if filename := {"gptq": "quantize_config.json", "modelopt": "hf_quant_config.json"}.get(format):
+        (quantized / filename).write_text(json.dumps(scheme, indent=2))
+    save_twin(source, twin, config, restacked(plain) if config.get("enable_moe_block") else plain)
+
+
+def one_by_one(tensors):
+    """Quantizers split Gemma 4's stacks of experts into linears."""
+    for name, tensor in tensors.items():
+        if not (match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+            yield name, tensor
+            continue
+        for expert, own in enumerate(tensor):
+            for linear, rows in zip(linears := match[2].split("_"), own.chunk(len(linears)), strict=True):
+                yield f"{match[1]}.{expert}.{linear}_proj.weight", rows.clone()
+
+
+def restacked(tensors):
+    parts = {}
+    for name in list(tensors):  # They are in order.
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+            stack = f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj"
+            parts.setdefault(stack, {}).setdefault(match[2], []).append(tensors.pop(name))
+    return tensors | {stack: torch.stack([torch.cat(rows) for rows in own.values()]) for stack, own in parts.items()}
+
+
+def quantize_gpt_oss(source, quantized, twin, config, tensors):
+    """ModelOpt packs its experts, and transformers says what OpenAI's layout of them means."""
+    from modelopt.torch.quantization.qtensor.mxfp4_tensor import MXFP4QTensor
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name and name.endswith("_proj")]:
+        weights = tensors.pop(name).mT.float().contiguous()
+        packed, scales = MXFP4QTensor.quantize(weights, 32)
+        blocks = tensors[f"{name}_blocks"] = packed._quantized_data.view(*weights.shape[:2], -1, 16)
+        scales = tensors[f"{name}_scales"] = scales.view(blocks.shape[:3])
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save(source, quantized, config | {"quantization_config": {"quant_method": "mxfp4"}}, tensors)
+    save_twin(source, twin, config, plain)
+
+
+def save_twin(source, twin, config, plain):
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     save(source, twin, config, {name: tensor.float() for name, tensor in plain.items()})
 

@@ -19,6 +19,9 @@ def quantize(source: Path, folder: Path, format: str, **options) -> tuple[Path, 
         awq                 group_size=32
         compressed-tensors  bits=4, group_size=32, sym=True, actorder=None
         fp8                 strategy="block", or "tensor" or "channel"
+        preset              preset="W8A8", or "NVFP4" or "MXFP4", as compressed-tensors has them; sym=True
+        modelopt            algorithm="NVFP4", or "FP8"
+        gpt-oss             its experts in MXFP4, and no options
 
     Every matrix in the layers is quantized but the routers' gates. `overrides` maps a regex, searched for in a module's
     name, to None, which leaves the module plain, or to options for it. Options, even {}, also quantize a gate or

@@ -5,7 +5,7 @@ import math
 
 from tests.support.checkpoints import write_tokenizer
 
-_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4}
+_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
 _SHARD_BYTES = 4 << 30
 QWEN = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -72,8 +72,12 @@ def _write(folder, config, layer):
     tensors = {"model.embed_tokens.weight": table}
     for index in range(config["num_hidden_layers"]):
         tensors |= {f"model.layers.{index}.{name}": each for name, each in layer.items()}
+    return write_sparse(folder, config, tensors | {"model.norm.weight": norm, "lm_head.weight": table})
+
+
+def write_sparse(folder, config, tensors):
     shards, end = [{}], 0
-    for name, (dtype, shape) in (tensors | {"model.norm.weight": norm, "lm_head.weight": table}).items():
+    for name, (dtype, shape) in tensors.items():
         if end + (size := math.prod(shape) * _BYTES[dtype]) > _SHARD_BYTES:
             shards.append({})
             end = 0

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import safetensors.torch
 
+from tests.support import families
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import NATIVE, load, make_sequence, run
 from tests.support.scenarios import REQUESTS, TOKENS, one_by_one, sequences
@@ -17,7 +18,9 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["smol", "windowed", "float32"])
+@pytest.fixture(
+    scope="module", params=["smol", "windowed", "float32", "gemma4, small", "gpt-oss", "deepseek", "fp8 cache"]
+)
 def loader(request, backend, tmp_path_factory):
     if request.param == "smol":  # Its real shapes and weights, but only ten layers of them.
         smol, folder = request.getfixturevalue("smol"), tmp_path_factory.mktemp("smol")
@@ -25,11 +28,15 @@ def loader(request, backend, tmp_path_factory):
         kept = {name: each for name, each in weights.items() if not re.search(r"layers\.\d\d", name)}
         safetensors.torch.save_file(kept, folder / "model.safetensors")
         edit_json(shutil.copyfile(smol / "config.json", folder / "config.json"), num_hidden_layers=10)
+    elif request.param in families.CASES:
+        family, config = families.CASES[request.param]
+        folder = write_checkpoint(tmp_path_factory.mktemp("model"), family, **config)
     else:
         windowed = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
         folder = write_checkpoint(tmp_path_factory.mktemp("model"), "Qwen3", head_dim=40, **windowed)
     dtype = "float32" if request.param == "float32" else "auto"
-    return functools.partial(load, folder, dtype=dtype, max_model_len=304, **backend)
+    cache = "fp8" if request.param == "fp8 cache" else "auto"
+    return functools.partial(load, folder, dtype=dtype, kv_cache_dtype=cache, max_model_len=304, **backend)
 
 
 @pytest.fixture(scope="module")

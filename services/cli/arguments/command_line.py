@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ...common.errors import Diagnosis, Problems, encodable, quoted
 from . import flags
 from .aliases import normalize
-from .vllm_flags import add_foreign_flags, apply_text_only, foreign_flags, judge
+from .vllm_flags import add_foreign_flags, foreign_flags, judge
 
 _WHERE = "reading the command line"
 
@@ -102,7 +102,6 @@ def read_command_line(
         problems.add(parser.fault("MODEL and --model differ") if models else _no_model(parser, parsed))
     if like_vllm:  # In vLLM, the value None leaves a flag out.
         parsed = argparse.Namespace(**{name: None if each == "None" else each for name, each in vars(parsed).items()})
-        apply_text_only(parsed)
     values: list[Any] = [flags.read(parsed, each, lambda why: problems.add(parser.fault(why))) for each in settings]
     notices = judge(parsed, foreign, problems)
     problems.raise_any()

@@ -31,7 +31,10 @@ def add_flags(parser: argparse.ArgumentParser, *settings: type) -> None:
         if isinstance(field.default, bool):
             options["action"] = argparse.BooleanOptionalAction
         else:
-            options["metavar"] = "|".join(flag.choices) or field.name.rpartition("_")[2].upper()
+            choices = "|".join(flag.choices)
+            options["metavar"] = choices if 0 < len(choices) < 80 else field.name.rpartition("_")[2].upper()
+            if len(choices) >= 80:
+                options["help"] += f" The choices are {', '.join(flag.choices)}."
         if isinstance(field.default, tuple):
             options |= {"action": "extend", "nargs": "+"}
         parser.add_argument(*filter(None, (flag.short, name)), **options)

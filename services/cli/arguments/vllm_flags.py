@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ...common.errors import Diagnosis, Problems, quoted
-from .vllm_table import FOREIGN, NOT_APPLIED, REFUSED, TEXT_ONLY, Group
+from .vllm_table import FOREIGN, NOT_APPLIED, REFUSED, Group
 
 
 class ForeignFlag(NamedTuple):
@@ -44,12 +44,6 @@ def add_foreign_flags(parser: argparse.ArgumentParser, foreign: Sequence[Foreign
             parser.add_argument(*names, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
 
 
-def apply_text_only(parsed: argparse.Namespace) -> None:
-    """As in vLLM, --language-model-only overrides any image limit. Under `worker` it sets nothing that is read."""
-    if parsed.language_model_only:
-        parsed.limit_mm_per_prompt = "image=0"
-
-
 def judge(parsed: argparse.Namespace, foreign: Sequence[ForeignFlag], problems: Problems) -> list[str]:
     """Note the flags that are refused, and return a notice for each group of the others that were given."""
     idle: dict[str, list[str]] = {}
@@ -64,8 +58,6 @@ def judge(parsed: argparse.Namespace, foreign: Sequence[ForeignFlag], problems: 
             problems.add(Diagnosis(f"vLLM's {typed} is not supported", where=where, because=group.why, fix=group.fix))
         elif asks and group in NOT_APPLIED:
             notices.append(f"{typed} is not applied, so answers may differ from vLLM's: {group.why}; {group.fix}.")
-        elif asks and group is TEXT_ONLY:
-            notices.append(f"{typed} stands for the tokenizer's --limit-mm-per-prompt image=0: {group.why}.")
         else:
             idle.setdefault(group.why, []).append(f"--no-{flag.name[2:]}" if value is False else flag.name)
     return [*(changes_nothing(names, why) for why, names in idle.items()), *notices]

@@ -19,7 +19,8 @@ WORKS = """
     data-parallel-rank data-parallel-size default-chat-template-kwargs device distributed-timeout-seconds download-dir
     dtype enable-auto-tool-choice enable-expert-parallel enable-log-requests enable-prefix-caching
     enable-request-id-headers enforce-eager generation-config gpu-memory-utilization grpc-port headless hf-overrides
-    hf-token host kv-cache-memory-bytes limit-mm-per-prompt load-format master-addr master-port max-logprobs
+    hf-token host kv-cache-dtype kv-cache-dtype-skip-layers kv-cache-memory-bytes language-model-only
+    limit-mm-per-prompt load-format master-addr master-port max-logprobs
     max-model-len max-num-batched-tokens max-num-seqs mm-processor-kwargs model model-impl model-loader-extra-config
     nnodes node-rank num-gpu-blocks-override otlp-traces-endpoint override-generation-config pipeline-parallel-size port
     quantization reasoning-parser revision scheduling-policy seed served-model-name shutdown-timeout skip-tokenizer-init
@@ -52,9 +53,13 @@ CHANGES_NOTHING = (
     ),
     Group(
         "block-size= prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit= "
-        "disable-hybrid-kv-cache-manager use-v2-block-manager kv-cache-dtype-skip-layers=* calculate-kv-scales "
-        "enable-extensible-kv-cache swa-bounded-replay quantization-param-path=",
-        "the KV cache has one layout, in unquantized blocks of 16 tokens",
+        "disable-hybrid-kv-cache-manager use-v2-block-manager "
+        "enable-extensible-kv-cache swa-bounded-replay",
+        "the KV cache has one layout, in blocks of 16 tokens",
+    ),
+    Group(
+        "calculate-kv-scales quantization-param-path=",
+        "an FP8 cache takes its scales from the checkpoint, or else they are 1, so that answers repeat",
     ),
     Group(
         "num-scheduler-steps= multi-step-stream-outputs async-scheduling disable-async-output-proc stream-interval= "
@@ -200,9 +205,6 @@ NOT_APPLIED = (
     ),
 )
 
-# It is applied as --limit-mm-per-prompt image=0, so its notice is about memory.
-TEXT_ONLY = Group("language-model-only", "a vision model's tower is always loaded")
-
 # Settings of the router that a worker alone takes with a notice, where it refuses the router's others.
 FOR_THE_ROUTER = Group("scheduling-policy= enable-request-id-headers", "the router does that, so give it there")
 
@@ -213,9 +215,9 @@ REFUSED = (
         "merge the adapter into the checkpoint, and serve that",
     ),
     Group(
-        "kv-cache-dtype=auto|bfloat16|float16 quantization-config= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
+        "quantization-config= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
         "mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=",
-        "nothing is quantized here but the weights of a quantized checkpoint",
+        "nothing is quantized here but the KV cache, and the weights of a quantized checkpoint",
         "leave it out; tokenyard check shows what then fits",
     ),
     Group(
@@ -271,4 +273,4 @@ REFUSED = (
     ),
 )
 
-FOREIGN = (*CHANGES_NOTHING, *NOT_APPLIED, TEXT_ONLY, FOR_THE_ROUTER, *REFUSED)
+FOREIGN = (*CHANGES_NOTHING, *NOT_APPLIED, FOR_THE_ROUTER, *REFUSED)

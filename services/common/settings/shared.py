@@ -80,6 +80,9 @@ class HubSettings:
     trust_remote_code: bool = setting(
         False, "Run the Python files that come with a model, if neither Tokenyard nor transformers implements it."
     )
+    language_model_only: bool = setting(
+        False, "Serve only text: the workers do not load a vision tower, and a prompt may have no image."
+    )
     hf_overrides: str | None = setting(
         None,
         "A JSON object whose keys replace those of config.json. A nested config, such as text_config, is merged.",

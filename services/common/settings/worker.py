@@ -43,6 +43,16 @@ class WorkerSettings(HubSettings):
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
     )
+    kv_cache_dtype: str = setting(
+        "auto",
+        "The data type of the KV cache. `fp8` (e4m3) holds twice the tokens, and uses the checkpoint's scales if it "
+        "has any. `auto` follows --dtype, as do the names of the 16-bit types.",
+        choices=("auto", "fp8"),
+        aliases={"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},
+    )
+    kv_cache_dtype_skip_layers: tuple[str, ...] = setting(
+        (), "The layers that --kv-cache-dtype leaves alone: their numbers, or `sliding_window` for all that have one."
+    )
     quantization: str | None = setting(
         None,
         "The quantization method that the checkpoint must have. Default: the one in its config. This flag does not "
@@ -153,6 +163,10 @@ class WorkerSettings(HubSettings):
         None, "The `model` of --speculative-config: the draft model's hub name, folder or S3 prefix."
     )
     spec_tokens: int | None = setting(None, "The `num_speculative_tokens` of --speculative-config.", parse_count)
+
+    def caches_in_fp8(self, layer: int, window: int) -> bool:
+        names = {str(layer), "sliding_window" if window else ""}
+        return self.kv_cache_dtype == "fp8" and names.isdisjoint(self.kv_cache_dtype_skip_layers)
 
     @property
     def speculation(self) -> SpeculationOptions | None:

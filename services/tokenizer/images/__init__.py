@@ -6,6 +6,7 @@ from typing import Any
 
 from ...common.settings.tokenizer import TokenizerSettings
 from ...common.sources import ModelSource
+from ...common.sources.mistral_params import merged_patches
 from .options import Options, bad_flag
 from .prompt import ImageSupport, PromptImages
 
@@ -19,6 +20,7 @@ _FAMILIES = {
     "Idefics3ForConditionalGeneration": "idefics3",
     "LlavaForConditionalGeneration": "pixtral",
     "MiniCPMV": "minicpmv",
+    "Mistral3ForConditionalGeneration": "mistral3",
 }
 
 
@@ -40,13 +42,15 @@ def load_images(source: ModelSource, tokenizer: Any, settings: TokenizerSettings
         template = (source.read_json("chat_template.json") or {}).get("chat_template")
         tokenizer.chat_template = template if isinstance(template, str) else tokenizer.chat_template
     limits = dict(pair.split("=") for pair in (settings.limit_mm_per_prompt or "").split(",") if pair)
-    return ImageSupport(family, family.find_ids(tokenizer), int(limits.get("image", _USUAL_LIMIT)))
+    limit = 0 if settings.language_model_only else int(limits.get("image", _USUAL_LIMIT))
+    return ImageSupport(family, family.find_ids(tokenizer), limit)
 
 
 def _read_config(source: ModelSource, overrides: str | None) -> dict[str, Any]:
     if (config := source.read_config("config.json", overrides)) is not None:
         return config
     vision = (source.read_config("params.json", overrides) or {}).get("vision_encoder")
-    if not vision or not isinstance(vision, dict) or vision.get("spatial_merge_size") not in (None, 1):
+    if not vision or not isinstance(vision, dict) or (merged := merged_patches(vision)) is None:
         return {}
-    return {"architectures": ["LlavaForConditionalGeneration"], "vision_config": vision | {"model_type": "pixtral"}}
+    name = "Mistral3ForConditionalGeneration" if merged > 1 else "LlavaForConditionalGeneration"
+    return {"architectures": [name], "vision_config": vision | {"model_type": "pixtral"}, "spatial_merge_size": merged}

@@ -86,7 +86,12 @@ def load(options: Options, tokenizer: Any) -> Family | None:
     """Returns None for a Llava model whose vision tower is not Pixtral's."""
     if options.of_model("vision_config.model_type", "") != "pixtral":
         return None
-    patch = options.of_model("vision_config.patch_size", 16)
+    return with_merged_patches(options, tokenizer, 1)
+
+
+def with_merged_patches(options: Options, tokenizer: Any, side: int) -> Family:
+    """A token stands for a square of patches with that side."""
+    patch = options.of_model("vision_config.patch_size", 16) * side
     largest = options.of_model("vision_config.image_size", 1024) // patch * patch
     if hasattr(tokenizer, "backend_tokenizer"):
         options.read_files()

@@ -10,7 +10,7 @@ from ...common.lifecycle.reporter import Reporter
 from ...common.packages import need
 from ...common.settings.worker import WorkerSettings
 from ..cache.spec import CacheSpec
-from .cache_layout import block_elements
+from .cache_layout import unpadded_block_bytes
 from .cpu import native
 from .cuda import driver
 from .dtypes import DType
@@ -69,7 +69,7 @@ def block_sizer(settings: WorkerSettings, dtype: DType, on_gpu: bool) -> Callabl
         from .cpu.backend import CpuBackend
 
         return CpuBackend(dtype, *kernels, threads=1).block_bytes
-    return lambda specs: block_elements(specs) * dtype.size
+    return lambda specs: unpadded_block_bytes(specs, dtype.size)
 
 
 def look_for_wanted_gpu(settings: WorkerSettings) -> driver.Found:

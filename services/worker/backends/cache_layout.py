@@ -18,6 +18,6 @@ def spans_in_block(specs: Sequence[CacheSpec], size_of: Callable[[CacheSpec], in
     return spans
 
 
-def block_elements(specs: Sequence[CacheSpec]) -> int:
-    """On torch's tensors, where no layer is padded."""
-    return max(span.stop for span in spans_in_block(specs, lambda spec: spec.block_elements))
+def unpadded_block_bytes(specs: Sequence[CacheSpec], element_bytes: int) -> int:
+    """As on torch's tensors."""
+    return max(span.stop for span in spans_in_block(specs, lambda spec: spec.block_bytes(element_bytes)))

@@ -2,7 +2,8 @@
 
 Every quantized format becomes one layout. A weight is (code - zero) * scale, or an 8-bit float times the scale.
 Codes lie along a row, two to a byte with the first in the low half if they have 4 bits. A group of a row's codes shares
-one 32-bit word: the upper 24 bits of a float32 scale, and the zero in the lowest 8.
+one 32-bit word: the upper 24 bits of a float32 scale, and the zero in the lowest 8. The groups of 4-bit floats are too
+small for a word each, and float4.py has their scales' layout.
 """
 
 import enum
@@ -12,24 +13,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.units import ceil_div
+from . import float4
 from .dtypes import FLOAT32, DType, RawArray
 
 SMALLEST_GROUP = 32
 
 
 class Code(enum.Enum):
-    INT4, INT8, FLOAT8 = "int4", "int8", "fp8"
+    INT4, INT8, FLOAT8, FLOAT4 = "int4", "int8", "fp8", "fp4"
 
     @property
     def bits(self) -> int:
-        return 4 if self is Code.INT4 else 8
+        return 4 if self in (Code.INT4, Code.FLOAT4) else 8
 
 
 class Packing(NamedTuple):
     code: Code
-    group: int  # A multiple of SMALLEST_GROUP, which divides `inputs`.
-    inputs: int  # As held.
+    group: int  # It divides `inputs`. A multiple of SMALLEST_GROUP, or for 4-bit floats, 16 or 32.
+    inputs: int  # As held. A multiple of SMALLEST_GROUP.
     reordered: bool = False  # The held columns are the input's in an order of their own, with gaps.
+
+    @property
+    def scale_words(self) -> int:
+        """In a row."""
+        groups = self.inputs // self.group
+        return 1 + ceil_div(groups, 4) if self.code is Code.FLOAT4 else groups
 
 
 class PackedRows(NamedTuple):
@@ -65,7 +74,7 @@ class SubmatrixForm(NamedTuple):
     def size(self, dtype: DType) -> int:
         if (packing := self.packing) is None:
             return self.stack * self.rows * self.inputs * dtype.size
-        row = packing.inputs * packing.code.bits // 8 + packing.inputs // packing.group * 4
+        row = packing.inputs * packing.code.bits // 8 + 4 * packing.scale_words
         return self.stack * (self.rows * row + 4 * packing.inputs * packing.reordered)
 
     @property
@@ -82,13 +91,18 @@ def random_rows(form: SubmatrixForm, count: int, rng: np.random.Generator) -> Ra
         values = rng.standard_normal((count, form.inputs), np.float32) / np.float32(form.inputs**0.5)
         return RawArray(values.view(np.int32), FLOAT32)
     code, groups = packing.code, (count, packing.inputs // packing.group)
-    spread, zero = (100, 0) if code is Code.FLOAT8 else (2**code.bits / 12**0.5, 2 ** (code.bits - 1))
-    scales = rng.uniform(0.5, 1.5, groups).astype(np.float32) / np.float32(spread * form.inputs**0.5)
-    zeros = (zero - rng.integers(0, 1 + bool(zero), groups)).astype(np.uint8)
     order = rng.permutation(packing.inputs).astype(np.int32)
     order[order >= form.inputs] = -1
     codes = rng.integers(0, 256, (count, packing.inputs * code.bits // 8), np.uint8)
-    return PackedRows(codes, scale_words(scales, zeros), order if packing.reordered else None)
+    if code is Code.FLOAT4:
+        codes, words = float4.encode_scales(
+            codes, rng.integers(4, 13, groups).astype(np.float32), form.inputs**-0.5 / 24
+        )
+    else:
+        spread, zero = (100, 0) if code is Code.FLOAT8 else (2**code.bits / 12**0.5, 2 ** (code.bits - 1))
+        scales = rng.uniform(0.5, 1.5, groups).astype(np.float32) / np.float32(spread * form.inputs**0.5)
+        words = scale_words(scales, (zero - rng.integers(0, 1 + bool(zero), groups)).astype(np.uint8))
+    return PackedRows(codes, words, order if packing.reordered else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +132,10 @@ class Router(NamedTuple):
     sigmoid: bool  # Or else a softmax.
     renormalizes: bool  # The chosen experts' weights add up to 1.
     held: range  # This rank's experts.
+    # The experts form this many equal groups. A token's come from the `chosen_groups` whose best two score highest.
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0  # Of the weights, after they are renormalized.
 
 
 class WideNorm(NamedTuple):

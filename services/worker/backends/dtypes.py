@@ -1,5 +1,6 @@
 """The types that weights come in. numpy has no bfloat16, so values travel as bits with a label."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,3 +37,10 @@ class RawArray:
         if self.dtype is BFLOAT16:
             return (self.bits.astype(np.int32) << 16).view(np.float32)
         return self.bits.view(self.dtype.name).astype(np.float32)
+
+
+def rounded(value: float, dtype: DType) -> float:
+    """To the nearest number of that type, for one within its range."""
+    mantissa, exponent = math.frexp(value)
+    bits = {FLOAT32: 24, FLOAT16: 11, BFLOAT16: 8}[dtype]
+    return math.ldexp(round(mantissa * 2**bits), exponent - bits)

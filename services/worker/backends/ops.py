@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .composite import Composite, Router, WideNorm
+from .gating import SILU, Gating
 
 # Each back end has its own type for each of these.
 Activations: TypeAlias = Any  # A row for each of the batch's tokens.
@@ -45,6 +46,24 @@ class AttentionParams:
     k_norm: Vector | None = None
     norm_eps: float = 0.0
     scale: float | None = None  # Of the scores. By default, one over the root of the head size.
+    pair_distance: int = 0  # From the first dimension of a rotated pair to the second. By default, rotary_size / 2.
+    norms_values: bool = False  # With no weight.
+    stores: bool = True  # If not, a row has only queries, and the cache is an earlier layer's.
+    sinks: Vector | None = None  # For each query head, a score that has no value.
+    query_scales: Vector | None = None  # For each position.
+    # An FP8 cache holds keys and values divided by these: each KV head's for keys, and then for values. By default, 1.
+    cache_scales: Vector | None = None
+    # In latent attention, a key's first `latent_size` columns are its value, and the others rotate.
+    latent_size: int = 0
+    is_interleaved: bool = False  # Those rotate in pairs of neighbours.
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    @property
+    def second_half(self) -> int:
+        return self.pair_distance or self.rotary_size // 2
 
     @property
     def heads(self) -> int:
@@ -92,12 +111,28 @@ class Ops(ABC):
         """In float32: a layer norm, or with no bias an RMS norm."""
 
     @abstractmethod
-    def add(self, residual: Activations, x: Activations) -> None:
-        """In place."""
+    def rms_norm(self, x: Activations, weight: Vector, eps: float) -> Activations:
+        """Of a linear's output. If `weight` is shorter than a row, each run of that many columns is normed apart."""
+
+    @abstractmethod
+    def narrow(self, residual: Activations) -> Activations:
+        """The rows as a linear takes them. The result may be `residual` itself."""
+
+    @abstractmethod
+    def add(self, total: Activations, x: Activations, factor: Vector | None = None) -> None:
+        """In place. `factor` has one number, which multiplies the sum."""
 
     @abstractmethod
     def scale(self, x: Activations, factor: float) -> None:
         """In place."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Activations, cap: float) -> None:
+        """cap * tanh(logits / cap), in place."""
+
+    @abstractmethod
+    def gate(self, gates: Activations, gated: Activations, first_column: int, gating: Gating) -> None:
+        """Join a linear's output, in place, with as many columns of float32 rows."""
 
     @abstractmethod
     def activate(self, x: Activations, kind: Activation, times: Activations | None = None) -> Activations:
@@ -107,24 +142,33 @@ class Ops(ABC):
     def linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations: ...
 
     @abstractmethod
-    def gated_linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations:
-        """A linear, then silu(first half) * second half."""
+    def gated_linear(self, x: Activations, matrix: Matrix, bias: Vector | None, gating: Gating = SILU) -> Activations:
+        """A linear whose first half gates its second."""
 
     @abstractmethod
     def mixed_linear(
-        self, x: Activations, matrix: Composite, bias: Vector | None, routes: Routes = None
+        self, x: Activations, matrix: Composite, bias: Vector | None, routes: Routes = None, gating: Gating = SILU
     ) -> Activations:
         """A linear, gated if the matrix is. With routes it gives a row for each of a token's experts, and takes those
-        or the tokens' own rows. The row of an expert on another rank holds anything.
+        or the tokens' own rows. The row of an expert on another rank holds anything. `bias` then has every expert's.
         """
 
     @abstractmethod
-    def route(self, logits: Activations, bias: Vector | None, router: Router, batch: Batch) -> Routes:
-        """`bias` is added to the scores for the choice alone."""
+    def per_head_linear(self, x: Activations, matrices: Composite, width: int) -> Activations:
+        """`matrices` is one plain stack, with a matrix for each of the heads that lie side by side in `x`.
+
+        Each takes its head's first columns, and fills the first of its `width`. The others hold anything.
+        """
 
     @abstractmethod
-    def combine(self, x: Activations, routes: Routes) -> Activations:
-        """Each token's weighted sum over this rank's experts, from its best to its last."""
+    def route(
+        self, logits: Activations, bias: Vector | None, router: Router, batch: Batch, scales: Vector | None = None
+    ) -> Routes:
+        """`bias` is added to the scores for the choice alone. `scales` multiply each expert's final weight."""
+
+    @abstractmethod
+    def combine(self, x: Activations, routes: Routes, shared: Activations | None = None) -> Activations:
+        """Each token's row of `shared`, plus its weighted sum over this rank's experts, from its best to its last."""
 
     @abstractmethod
     def sum_squares(self, qkv: Activations, norm: WideNorm) -> Activations:
@@ -139,13 +183,28 @@ class Ops(ABC):
         """Norm and rotate queries, in place, and keys. Write keys and values to the cache."""
 
     @abstractmethod
+    def store_latents(
+        self,
+        queries: Activations,
+        unfolded: Activations,
+        latents: Activations,
+        attention: AttentionParams,
+        cache: LayerCache,
+        batch: Batch,
+    ) -> None:
+        """The same for latent attention. Norm the latents with `k_norm`, rotate the columns after them, and store both.
+
+        The last columns of each head of `unfolded` are rotated, and become the last of that head in `queries`.
+        """
+
+    @abstractmethod
     def attend(self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch) -> Activations:
         """Causal attention of the queries. All keys and values come from the cache, this step's too."""
 
     def store_and_attend(
         self, qkv: Activations, attention: AttentionParams, cache: LayerCache, batch: Batch
     ) -> Activations:
-        """Those two in a row, which a back end may fuse. Afterwards `qkv` holds anything."""
+        """`rotate_and_store` and then `attend`, which a back end may fuse. Afterwards `qkv` holds anything."""
         self.rotate_and_store(qkv, attention, cache, batch)
         return self.attend(qkv, attention, cache, batch)
 

@@ -70,7 +70,7 @@ def _candidates(specs: Sequence[CacheSpec], windows: Sequence[int]) -> Iterator[
     """One for each size of block that divides the layers of some window evenly."""
     totals: Counter[int] = Counter()
     for spec, window in zip(specs, windows, strict=True):
-        totals[window] += spec.block_elements
+        totals[window] += spec.block_bytes()
     layers = Counter(windows)
     for size in sorted({ceil_div(total, count) for total in totals.values() for count in range(1, _MOST_GROUPS)}):
         counts = {window: min(ceil_div(totals[window], size), layers[window]) for window in sorted(totals)}
@@ -92,5 +92,5 @@ def _deal(windows: Sequence[int], counts: dict[int, int]) -> CacheGroups:
 def _padding(groups: CacheGroups, specs: Sequence[CacheSpec], stage: range) -> float:
     """How much more room a token takes on this stage than its layers need."""
     own = groups.assign(specs[stage.start : stage.stop], stage.start)
-    sizes = [sum(spec.block_elements for spec in own if spec.group == group) for group in range(len(groups))]
+    sizes = [sum(spec.block_bytes() for spec in own if spec.group == group) for group in range(len(groups))]
     return len(groups) * max(sizes) / sum(sizes)

@@ -1,6 +1,7 @@
 """Typed reading of config.json, without transformers, whose import takes seconds."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 from ...common.errors import Diagnosis
@@ -66,9 +67,12 @@ class Config:
         """For keys where transformers treats null as "none" and a missing key as the default."""
         return None if key in self.values and self.values[key] is None else self.size(key, default)
 
-    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         missing = {key: value for key, value in defaults.items() if self.values.get(key) is None}
         return Config(self.values | missing, self._filename, self._prefix)
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config(self.values | values, self._filename, self._prefix)
 
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict[str, Any], {}), self._filename, f"{self._prefix}{key}.")

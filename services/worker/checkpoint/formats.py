@@ -1,6 +1,6 @@
 """Which of a model's files are read. A folder often holds both transformers' format and Mistral's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...common.errors import Diagnosis, DiagnosisKind, quoted
 from ...common.settings.worker import WorkerSettings
@@ -9,6 +9,7 @@ from ...common.sources.foreign import refuse_foreign
 from .config import Config
 from .headers import StoredTensor, checkpoint_fault, likewise
 from .mistral_format import PARAMS, translate_params, translate_tensors
+from .quantized.config_files import find_quantization
 from .shards import INDEX_SUFFIX, is_inside, read_checkpoint, read_shards
 
 _CONFIG = "config.json"
@@ -22,7 +23,6 @@ _WEIGHTS_BY_FORMAT = {
 _WEIGHTS_BY_CONFIG = {_CONFIG: [_SAFETENSORS, _MISTRALS, _PICKLE], PARAMS: [_MISTRALS, _SAFETENSORS, _PICKLE]}
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".onnx")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")  # How those files' names start.
-_QUANTIZERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class FoundConfig(NamedTuple):
@@ -38,7 +38,10 @@ def read_config(source: ModelSource, settings: WorkerSettings) -> FoundConfig:
         if (values := source.read_config(filename, settings.hf_overrides)) is None:
             continue
         if filename == _CONFIG:
-            return FoundConfig(filename, Config(values | _quantizers_config(source, values)))
+            quantization = find_quantization(source, config := Config(values))
+            return FoundConfig(
+                filename, config.with_values(quantization_config=quantization) if quantization else config
+            )
         notice = "Only text is served: the model's vision encoder is not loaded."
         config = translate_params(values)
         is_left_out = values.get("vision_encoder") and not config.section("vision_config")
@@ -97,12 +100,3 @@ def _no_weights(source: ModelSource, filenames: list[str], is_chosen: bool) -> D
     return checkpoint_fault(
         f"found no weights for {source.name}", because, "leave out --load-format, or " * is_chosen + fix
     )
-
-
-def _quantizers_config(source: ModelSource, values: dict[str, Any]) -> dict[str, Any]:
-    """Older GPTQ and AWQ checkpoints keep their `quantization_config` in a file of its own."""
-    if not values.get("quantization_config"):
-        for filename, method in _QUANTIZERS_FILES.items():
-            if (found := source.read_json(filename)) is not None:
-                return {"quantization_config": found | {"quant_method": found.get("quant_method") or method}}
-    return {}

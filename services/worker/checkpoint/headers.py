@@ -14,7 +14,8 @@ _FIRST_READ_BYTES = 64 << 10  # Most headers need no second.
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _MOST_NAMED = 3
 DTYPE_OF_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
-ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"F8_E4M3": 1, "I32": 4, "I64": 8}
+ELEMENT_BYTES = {code: dtype.size for code, dtype in DTYPE_OF_CODE.items()} | {"I32": 4, "I64": 8}
+ELEMENT_BYTES |= dict.fromkeys(("F8_E4M3", "F8_E8M0", "U8", "I8"), 1)
 
 
 @dataclass(slots=True)

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from ...common.host import usable_cores
 from ..backends.composite import Composite, PackedRows
-from ..backends.dtypes import DType, RawArray
+from ..backends.dtypes import FLOAT32, DType, RawArray
 from ..backends.interface import Backend
 from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
 from .matching import MatchedTensors
-from .parameters import Kind, Parameter, Source
-from .quantized.scheme import Arrays, Scheme
+from .parameters import HeadRows, Kind, Parameter, Source
+from .quantized.scheme import Arrays, Scheme, dequantize
 from .reading import Chunks, TensorRows
 from .submatrices import submatrices_of
 
@@ -29,6 +29,7 @@ class _Transfer(NamedTuple):
     source: Source
     first_row: int
     write: Callable[[int, Any], None]  # Given a first row, and plain or packed rows.
+    at_once: bool = False  # All rows come in one call.
 
 
 def allocate_weights(matched: MatchedTensors, backend: Backend) -> dict[str, Any]:
@@ -37,7 +38,7 @@ def allocate_weights(matched: MatchedTensors, backend: Backend) -> dict[str, Any
     def allocate(parameter: Parameter) -> Any:
         gated = parameter.kind is Kind.GATED_MATRIX
         if parameter.kind is Kind.VECTOR:
-            return backend.new_vector(np.zeros(parameter.shape, np.float32))
+            return backend.new_vector(np.full(parameter.shape, parameter.is_optional_scale, np.float32))
         if submatrices := tuple(
             (form, backend.new_submatrix(form)) for form, _ in submatrices_of(parameter, matched.schemes)
         ):
@@ -51,6 +52,8 @@ def randomize_weights(matched: MatchedTensors, weights: Mapping[str, Any], backe
     """The same every time, so that two workers agree."""
     for parameter in matched.parameters:
         seed, own = xxhash.xxh32_intdigest(repr(parameter.sources[0]).encode()), weights[parameter.name]
+        if parameter.is_optional_scale:
+            continue
         if parameter.kind is Kind.VECTOR:
             backend.write_vector(own, np.random.default_rng(seed).uniform(0.5, 1.5, parameter.shape).astype(np.float32))
         elif isinstance(own, Composite):
@@ -82,7 +85,7 @@ def read_weights(
 
     def write_packed(most_left: int) -> None:
         while len(packing) > most_left:
-            (source, row, write), future = packing.popleft()
+            (source, row, write, _), future = packing.popleft()
             rows, digests[source] = future.result()
             write(row, rows)
 
@@ -103,10 +106,11 @@ def read_weights(
 
 
 def _copy(transfer: _Transfer, chunks: Chunks, dtype: DType) -> str:
-    (source, row, write), digest = transfer, xxhash.xxh3_64()
+    (source, row, write, at_once), digest = transfer, xxhash.xxh3_64()
     columns = [slice(kept.start, kept.stop) for kept in source.kept[1:]]
-    if source.transposed:
-        chunks = iter([np.concatenate([chunk.copy() for chunk in chunks]).T])
+    if at_once or source.transposed:
+        whole = np.concatenate([chunk.copy() for chunk in chunks])
+        chunks = iter([whole.T if source.transposed else whole])
     for chunk in chunks:
         rows = RawArray(np.ascontiguousarray(chunk[:, *columns].reshape(len(chunk), -1) if columns else chunk), dtype)
         if not columns and not np.isfinite(rows.to_float32()).all():  # Cheap for a vector, which every token meets.
@@ -128,8 +132,14 @@ def _transfers(
     matched: MatchedTensors, parameter: Parameter, weights: Mapping[str, Any], backend: Backend
 ) -> Iterator[_Transfer]:
     own, targets = weights[parameter.name], list[tuple[Any, Callable[[int, Any], None]]]()
-    if parameter.kind is Kind.VECTOR:
-        targets.append((parameter.sources, lambda row, rows: backend.write_vector(own[row:], rows.to_float32())))
+    if parameter.head_rows:
+        (source,), ((_, stack),) = parameter.sources, own.submatrices
+        cut = functools.partial(
+            _write_heads, backend, stack, parameter.head_rows, source, matched.schemes.get(source.tensor)
+        )
+        yield _Transfer(source, 0, cut, at_once=True)
+    elif parameter.kind is Kind.VECTOR:
+        targets.append((parameter.sources, functools.partial(_write_vector, backend, own, parameter)))
     elif isinstance(own, Composite):
         for (_, stack), (_, submatrix) in zip(submatrices_of(parameter, matched.schemes), own.submatrices, strict=True):
             targets += [
@@ -140,8 +150,26 @@ def _transfers(
     for sources, write in targets:
         row = 0
         for source in sources:
-            yield _Transfer(source, row, write)
+            if not parameter.is_optional_scale or source.tensor in matched.tensors:
+                yield _Transfer(source, row, write)
             row += len(source.kept[0])
+
+
+def _write_vector(backend: Backend, vector: Any, parameter: Parameter, row: int, rows: RawArray) -> None:
+    values = rows.to_float32()
+    if parameter.is_optional_scale and values.min() <= 0:
+        raise checkpoint_fault(f"{parameter.name} is damaged", "it, or the scale that goes with it, is not above 0")
+    backend.write_vector(vector[row:], values * np.float32(parameter.factor) + np.float32(parameter.offset))
+
+
+def _write_heads(
+    backend: Backend, stack: Any, own: HeadRows, source: Source, scheme: Scheme | None, row: int, rows: Any
+) -> None:
+    inputs = source.shape[1]
+    values = dequantize(rows, scheme.packing(inputs, range(inputs)), inputs) if scheme else rows.to_float32()
+    for head, matrix in enumerate(values.reshape(own.heads, -1, inputs)[:, own.kept.start : own.kept.stop]):
+        bits = np.ascontiguousarray(matrix.T if own.transposed else matrix).view(np.int32)
+        backend.write_submatrix(stack, head, 0, RawArray(bits, FLOAT32))
 
 
 def _parts(matched: MatchedTensors, source: Source) -> dict[str, TensorRows]:

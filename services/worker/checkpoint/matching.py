@@ -16,6 +16,7 @@ from . import quantized
 from .config import Config
 from .headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault, likewise
 from .parameters import Kind, Parameter
+from .quantized.declared import DeclaredFormats
 from .quantized.scheme import FLOATS, Expected, Module, Scheme, unsupported
 from .submatrices import submatrices_of
 
@@ -33,7 +34,7 @@ class MatchedTensors:
         """The type of most of the plain weights. It can differ from what config.json says."""
         elements: Counter[str] = Counter()
         for source in (source for parameter in self.parameters for source in parameter.sources):
-            if source.tensor not in self.schemes:
+            if source.tensor in self.tensors and source.tensor not in self.schemes:
                 elements[self.tensors[source.tensor].code] += math.prod(map(len, source.kept))
         return DTYPE_OF_CODE[elements.most_common(1)[0][0]]
 
@@ -52,7 +53,12 @@ def match_tensors(
     parameters: Iterable[Parameter], stored: Mapping[str, StoredTensor], skip_rules: Iterable[str], quantization: Config
 ) -> MatchedTensors:
     parameters = tuple(parameters)
-    sources = {source.tensor: (source, parameter.kind) for parameter in parameters for source in parameter.sources}
+    sources = {
+        source.tensor: (source, parameter.kind)
+        for parameter in parameters
+        for source in parameter.sources
+        if source.tensor in stored or not parameter.is_optional_scale
+    }
     wanted, schemes, detect = {}, {}, _detector(stored)
     for name, (source, kind) in sources.items():
         module = Module(source.module, source.shape[0], source.shape[-1], stored, quantization)
@@ -66,7 +72,7 @@ def match_tensors(
         schemes[name] = scheme
         wanted |= {f"{module.name}.{suffix}": each for suffix, each in scheme.tensors.items()}
     problems = _check_tensors(wanted, stored)
-    rules = [*skip_rules, *(quantized.SKIP_RULES if schemes or quantization else ())]
+    rules = [*skip_rules, *quantized.SKIP_RULES]
     skipped = re.compile("|".join(f"(?:{rule})" for rule in rules))
     if extra := [name for name in stored if name not in wanted and not skipped.fullmatch(name)]:
         because = "the model that the config describes has no place for it, so its answers would be wrong"
@@ -76,13 +82,12 @@ def match_tensors(
 
 
 def assume_tensors(parameters: Iterable[Parameter], quantization: Config) -> MatchedTensors:
-    """With no checkpoint. A quantization_config is taken to cover the layers' linears."""
-    parameters = tuple(parameters)
+    """With no checkpoint. A quantization_config is taken to cover those of the layers' linears that it names."""
+    parameters, scheme_of = tuple(parameters), DeclaredFormats(quantization).scheme_finder()
     matrices = [each for each in parameters if each.kind in (Kind.MATRIX, Kind.GATED_MATRIX)]
     sources = [source for parameter in matrices for source in parameter.sources] if quantization else []
-    return MatchedTensors(
-        parameters, {}, {source.tensor: quantized.assume(quantization, source.shape[1]) for source in sources}
-    )
+    schemes = {source.tensor: own for source in sources if (own := scheme_of(source.module, source.shape[1]))}
+    return MatchedTensors(parameters, {}, schemes)
 
 
 def _detector(stored: Mapping[str, StoredTensor]) -> Callable[[Module], Scheme | None]:

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...common.errors import quoted
+from ...common.sources.mistral_params import merged_patches
 from .config import Config
 from .headers import StoredTensor, checkpoint_fault
 
 PARAMS = "params.json"
+_MISTRAL3, _TRAINED = "Mistral3ForConditionalGeneration", "original_max_position_embeddings"
+_CONVERT = "serve the model's files in transformers' format"
 _OF_IMAGES = ("vision_encoder.", "vision_language_adapter.", "patch_merger.", "pre_mm_projector_norm.")
 
 _SIZES = {
@@ -22,7 +25,7 @@ _SIZES = {
 _OTHER_KEYS = (
     *("n_kv_heads", "head_dim", "norm_eps", "rope_theta", "yarn", "moe", "tied_embeddings"),
     *("sliding_window", "_sliding_window", "max_position_embeddings", "max_seq_len"),
-    *("vision_encoder", "max_batch_size"),
+    *("vision_encoder", "max_batch_size", "llama_4_scaling", "quantization", "quantization_config"),
 )
 _TOWER_SIZES = (
     "hidden_size",
@@ -53,7 +56,12 @@ _MODULES = {
     r"vision_encoder\.(patch_conv|ln_pre|.*_norm)": r"vision_tower.\1",
     r"vision_language_adapter\.w_in": r"multi_modal_projector.linear_1",
     r"vision_language_adapter\.w_out": r"multi_modal_projector.linear_2",
+    r"pre_mm_projector_norm": r"multi_modal_projector.norm",
+    r"patch_merger\.merging_layer": r"multi_modal_projector.patch_merger.merging_layer",
+    r"layers\.(\d+)\.attention\.(q|k|v|kv)_fake_quantizer": r"model.layers.\1.self_attn.\2_proj",
 }
+_KNOWN_SUFFIX = re.compile(r"weight(_\w+)?|\w+_scale")
+_SUFFIXES = {"qscale_weight": "weight_scale", "qscale_act": "input_scale"}
 
 
 def translate_params(values: dict[str, Any]) -> Config:
@@ -86,28 +94,44 @@ def translate_params(values: dict[str, Any]) -> Config:
             "num_local_experts": moe.size("num_experts"),
             "num_experts_per_tok": moe.size("num_experts_per_tok"),
         }
-    return Config(_with_tower(config, params.section("vision_encoder")), PARAMS)
+    if scaling := params.section("llama_4_scaling"):
+        config = _with_query_scaling(config, scaling)
+    return Config(_with_tower(config, params.section("vision_encoder")) | _quantization(params), PARAMS)
 
 
 def translate_tensors(stored: Mapping[str, StoredTensor], config: Config) -> dict[str, StoredTensor]:
     """A tensor that is not known here keeps its name, and the plan refuses it."""
     tensors, merges_patches = {}, any(name.startswith("patch_merger.") for name in stored)
+    lacks_tower = merges_patches and _MISTRAL3 not in config.get("architectures", list[str], [])
     text_head = _head_size(config.section("text_config") or config, 4096, 32)
     tower_head = _head_size(config.section("vision_config"), 1024, 16)
     for name, tensor in stored.items():
-        if merges_patches and name.startswith(_OF_IMAGES):  # Such a model's text alone is served.
+        if lacks_tower and name.startswith(_OF_IMAGES):  # Such a model's text alone is served.
             continue
         module, _, suffix = name.rpartition(".")
+        if module.endswith("_fake_quantizer") and suffix == "qscale_act":
+            suffix = f"{module.rpartition('.')[2].partition('_')[0]}_scale"
+        suffix = _SUFFIXES.get(suffix, suffix)
         matches = ((re.fullmatch(ours, module), theirs) for ours, theirs in _MODULES.items())
         known = (f"{match.expand(theirs)}.{suffix}" for match, theirs in matches if match)
-        new_name = next(known, name) if suffix == "weight" or name.startswith(_OF_IMAGES) else name
+        new_name = next(known, name) if _KNOWN_SUFFIX.fullmatch(suffix) or name.startswith(_OF_IMAGES) else name
         if new_name in tensors:
             because = f"{tensor.path.name} has it under Mistral's name and under transformers'"
             raise checkpoint_fault(f"the checkpoint holds {quoted(new_name)} twice", because)
-        is_rotated = name.endswith((".wq.weight", ".wk.weight"))
         head_size = tower_head if name.startswith(_OF_IMAGES) else text_head
+        is_rotated = module.endswith((".wq", ".wk")) and _has_rows_of(module, tensor, stored, head_size)
         tensors[new_name] = dataclasses.replace(tensor, interleaved_head=head_size) if is_rotated else tensor
     return tensors
+
+
+def _has_rows_of(module: str, tensor: StoredTensor, stored: Mapping[str, StoredTensor], head_size: int) -> bool:
+    """Whether it has a row for each of the matrix's. A scale that serves several rows must serve whole heads."""
+    codes = stored.get(f"{module}.weight") or stored.get(f"{module}.weight_packed")
+    if not (codes and codes.shape and tensor.shape and tensor.shape[0]) or tensor.code == "I64":
+        return False
+    if (served := codes.shape[0] // tensor.shape[0]) > 1 and served % head_size:
+        raise checkpoint_fault(f"cannot read {module} in Mistral's format", "its scales serve parts of heads", _CONVERT)
+    return served == 1
 
 
 def _head_size(config: Config, width: int, heads: int) -> int:
@@ -116,22 +140,41 @@ def _head_size(config: Config, width: int, heads: int) -> int:
 
 
 def _with_tower(text: dict[str, Any], vision: Config) -> dict[str, Any]:
-    """Pixtral's. The later towers, which merge patches, are left out."""
-    if not vision or vision.size("spatial_merge_size", 1) > 1:
+    """Pixtral's, or the later one that merges patches. Any other is left out."""
+    if not vision or (merged := merged_patches(vision.values)) is None:
         return text
     ids = ("image_token_id", "image_break_token_id", "image_end_token_id")  # The tokenizer has its own.
     known = (*_TOWER_SIZES, *ids, "num_channels", "rope_theta", "adapter_bias", "spatial_merge_size", "max_image_size")
-    _refuse_others(vision, known)
+    _refuse_others(vision, [*known, *["mm_projector_id", "add_pre_mm_projector_layer_norm"] * (merged > 1)])
     tower = {key: vision.size(key) for key in _TOWER_SIZES} | {"num_channels": vision.size("num_channels", 3)}
     theta = vision.positive("rope_theta", 1e4)
     return {
-        "architectures": ["LlavaForConditionalGeneration"],
-        "text_config": text | {"model_type": "mixtral" if "num_local_experts" in text else "mistral"},
+        "architectures": [_MISTRAL3 if merged > 1 else "LlavaForConditionalGeneration"],
+        "spatial_merge_size": merged,
+        "text_config": text | {"model_type": text["architectures"][0].removesuffix("ForCausalLM").lower()},
         "vision_config": {**tower, "model_type": "pixtral", "hidden_act": "silu", "rope_theta": theta},
         "multimodal_projector_bias": vision.get("adapter_bias", bool, True),
         "vision_feature_layer": -1,
         "vision_feature_select_strategy": "full",
     }
+
+
+def _with_query_scaling(config: dict[str, Any], scaling: Config) -> dict[str, Any]:
+    _refuse_others(scaling, ["beta", _TRAINED])
+    rope, trained = config["rope_parameters"], scaling.size(_TRAINED)
+    if "num_local_experts" in config or rope.get(_TRAINED, trained) != trained:
+        raise scaling.wrong(_TRAINED, "it is supported in a dense model, with the same length as in `yarn`", _CONVERT)
+    rope = rope | {"llama_4_scaling_beta": scaling.get("beta", float), _TRAINED: trained}
+    return config | {"architectures": ["Ministral3ForCausalLM"], "rope_parameters": rope}
+
+
+def _quantization(params: Config) -> dict[str, Any]:
+    """Mistral's own FP8, or a quantization_config as compressed-tensors writes it."""
+    if own := params.section("quantization"):
+        if (kind := own.get("qformat_weight", str)) != "fp8_e4m3":
+            raise own.wrong("qformat_weight", f"it is {quoted(kind)}, and only fp8_e4m3 is supported", _CONVERT)
+        return {"quantization_config": {"quant_method": "fp8"}}
+    return {"quantization_config": given.values} if (given := params.section("quantization_config")) else {}
 
 
 def _refuse_others(section: Config, known: Iterable[str]) -> None:
@@ -140,7 +183,7 @@ def _refuse_others(section: Config, known: Iterable[str]) -> None:
         value = section.values[key]
         if value not in (None, _ONLY_VALUES[key]) if key in _ONLY_VALUES else value:
             because = f"it is {quoted(value)}, and that is not supported in Mistral's format"
-            fix = "serve the model's files in transformers' format; if the key changes no answer, remove it"
+            fix = f"{_CONVERT}; if the key changes no answer, remove it"
             raise section.wrong(key, because, fix)
 
 

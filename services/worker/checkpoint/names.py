@@ -1,6 +1,7 @@
 """Gives a checkpoint's tensors the names that the layers ask for: those of a published text model."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -32,11 +33,41 @@ def rename_tensors(
     return tensors
 
 
-def matrix_in_stack(stack: StoredTensor, index: int, first_row: int, rows: int) -> StoredTensor:
-    _, height, width = stack.shape
-    matrix_stride, row_stride, _ = stack.strides or (height * width, width, 1)
-    offset = stack.offset + (index * matrix_stride + first_row * row_stride) * ELEMENT_BYTES[stack.code]
-    return dataclasses.replace(stack, shape=(rows, width), offset=offset, strides=stack.strides[1:])
+def in_stack(stack: StoredTensor, index: int) -> StoredTensor:
+    """This and the next few are views of the same bytes."""
+    return _view(stack, index * _strides(stack)[0], stack.shape[1:], stack.strides[1:])
+
+
+def some_rows(tensor: StoredTensor, rows: range) -> StoredTensor:
+    return _view(tensor, rows.start * _strides(tensor)[0], (len(rows), *tensor.shape[1:]), tensor.strides)
+
+
+def every_other_row(tensor: StoredTensor, first: int) -> StoredTensor:
+    step, *others = _strides(tensor)
+    return _view(tensor, first * step, (tensor.shape[0] // 2, *tensor.shape[1:]), (2 * step, *others))
+
+
+def transposed(matrix: StoredTensor) -> StoredTensor:
+    return _view(matrix, 0, matrix.shape[::-1], _strides(matrix)[::-1])
+
+
+def merge_last_two(tensor: StoredTensor) -> StoredTensor:
+    """One that is not contiguous stays as it is."""
+    return tensor if tensor.strides else _view(tensor, 0, (*tensor.shape[:-2], math.prod(tensor.shape[-2:])), ())
+
+
+def _strides(tensor: StoredTensor) -> tuple[int, ...]:
+    return tensor.strides or tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+
+
+def _view(tensor: StoredTensor, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> StoredTensor:
+    offset = tensor.offset + skipped * ELEMENT_BYTES[tensor.code]
+    return dataclasses.replace(tensor, shape=shape, offset=offset, strides=strides)
+
+
+def within_roots(names: Iterable[str]) -> str:
+    """A pattern for every tensor in the same top modules as these."""
+    return rf"({'|'.join(map(re.escape, sorted(set(map(_root, names)))))})\..*"
 
 
 def _root(name: str) -> str:

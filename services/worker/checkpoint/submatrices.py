@@ -21,6 +21,9 @@ def submatrices_of(parameter: Parameter, schemes: Mapping[str, Scheme]) -> list[
         scheme = schemes.get(source.tensor)
         return scheme.packing(source.shape[1], source.kept[1]) if scheme else None
 
+    if parameter.head_rows:
+        rows, inputs = parameter.shape
+        return [Submatrix(SubmatrixForm(rows, inputs, 0, False, None, tuple(range(parameter.head_rows.heads))), [])]
     sources, packings = parameter.sources, [packing(source) for source in parameter.sources]
     if not (parameter.experts or parameter.kind is Kind.FLOAT_MATRIX or any(packings)):
         return []

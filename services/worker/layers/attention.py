@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from ..backends.ops import Activations, AttentionParams
-from ..cache.spec import CacheSpec
 from .base import Context, Cost, Sublayer
+from .kv_cache import KVCache
 from .linear import Linear
 from .norms import RMSNorm
-from .rotary import RotaryEmbedding
+from .rotary import QueryScaling, RotaryEmbedding
 from .sharding import Heads, Replicated, Shard
+from .vector import LearnedVector
 
 
 class Attention(Sublayer):
@@ -20,14 +21,20 @@ class Attention(Sublayer):
         rotary: RotaryEmbedding,
         window: int = 0,
         scale: float | None = None,
-        head_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        head_norms: tuple[RMSNorm, RMSNorm | None] | None = None,
+        norms_values: bool = False,
+        sinks: LearnedVector | None = None,
+        query_scaling: QueryScaling | None = None,
+        shared_cache: KVCache | None = None,
     ) -> None:
-        """`head_norms` apply to each head's query and key. `window` and `scale` are as in `AttentionParams`."""
-        self.qkv, self.head_norms, self.rotary, self.out = qkv, head_norms, rotary, out
-        self.heads, self.window, self.scale = heads, window, scale
+        """`head_norms` apply to each head's query and key. The other options are as in `AttentionParams`.
 
-    def cache(self, shard: Shard) -> CacheSpec:
-        return CacheSpec(len(self.heads.own_kv(shard)), self.heads.size, self.window)
+        With an earlier layer's `shared_cache`, `qkv` gives only queries.
+        """
+        self.qkv, self.head_norms, self.rotary, self.query_scaling = qkv, head_norms, rotary, query_scaling
+        self.kv_cache = shared_cache or KVCache(out.outputs[0][0].rpartition(".")[0], heads, window)
+        self.sinks, self.out, self.heads, self.window, self.scale = sinks, out, heads, window, scale
+        self._norms_values, self._stores = norms_values, shared_cache is None
 
     def cost(self, shard: Shard) -> Cost:
         queries, keys = len(self.heads.query_dim.kept(shard)), len(self.heads.kv_dim.kept(shard))
@@ -35,10 +42,11 @@ class Attention(Sublayer):
         return Cost(width, self.qkv.inputs[0].size * width, multiplies_per_position=2 * queries)
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
-        return {"head size": self.heads.size, "window": self.window, "attention scale": self.scale}
+        terms = {"head size": self.heads.size, "window": self.window, "attention scale": self.scale}
+        return terms | {"normed values": self._norms_values, "shared cache": not self._stores}
 
     def prepare(self, context: Context) -> AttentionParams:
-        q_norm, k_norm = (norm.weight.values(context) for norm in self.head_norms) if self.head_norms else (None, None)
+        q_norm, k_norm = (norm.weight.values(context) if norm else None for norm in self.head_norms or (None, None))
         return AttentionParams(
             head_starts=self.heads.starts(context.shard),
             head_size=self.heads.size,
@@ -49,6 +57,12 @@ class Attention(Sublayer):
             k_norm=k_norm,
             norm_eps=self.head_norms[0].eps if self.head_norms else 0.0,
             scale=self.scale,
+            pair_distance=self.rotary.rotary.pair_distance,
+            norms_values=self._norms_values,
+            stores=self._stores,
+            sinks=self.sinks.values(context) if self.sinks else None,
+            query_scales=context.constants[self.query_scaling] if self.query_scaling else None,
+            cache_scales=self.kv_cache.scales(context),
         )
 
     def project(self, x: Activations, context: Context) -> Activations:
@@ -56,7 +70,7 @@ class Attention(Sublayer):
         return self.qkv.forward(x, context)
 
     def forward(self, x: Activations, context: Context) -> Activations:
-        params, cache = context.constants[self], context.caches[self]
+        params, cache = context.constants[self], context.caches[self.kv_cache]
         x = context.ops.store_and_attend(self.project(x, context), params, cache, context.batch)
         return self.out.forward(x, context)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..backends.dtypes import FLOAT32, DType
 from ..backends.ops import Activations, Batch, LayerCache, Ops
 from ..cache.spec import CacheSpec
 from ..checkpoint.names import Rename
@@ -24,6 +25,7 @@ class Cost(NamedTuple):
     activations: int = 0  # How many numbers it holds at once.
     multiplies: int = 0
     multiplies_per_position: int = 0  # For each earlier token that it attends to.
+    table_width: int = 0  # How many numbers it keeps for each position of the context, whatever the batch.
 
 
 class Layer:
@@ -83,9 +85,11 @@ class Context:
     shard: Shard = field(default_factory=Shard)
     communicator: "Communicator | None" = None
     max_model_len: int = 0
+    dtype: DType = FLOAT32  # Of the matrices.
     constants: dict[Layer, Any] = field(default_factory=dict)
     batch: Batch = None
     caches: Mapping[Layer, LayerCache] = field(default_factory=dict)
+    side_input: Activations = None  # See `SideInput`.
 
     @property
     def tensor_parallel(self) -> "Communicator | None":

@@ -11,7 +11,7 @@ class Block(Layer):
     def __init__(self, attention_norm: Norm, attention: Sublayer, mlp_norm: Norm, mlp: Sublayer) -> None:
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
-    def forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:
+    def forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations | None:
         """`x` is the last block's output. The next norm adds this block's, which saves a pass over the stream."""
         x = self.attention_norm.add_and_forward(residual, x, context)
         x = self.attention.forward(x, context)

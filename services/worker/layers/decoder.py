@@ -5,10 +5,16 @@ from dataclasses import dataclass, replace
 
 from ..backends.interface import Forward
 from ..backends.ops import Activations, Batch, LayerCache
-from .base import Context, Layer
+from .base import Context, Layer, Sublayer
 from .block import Block
 from .embedding import Embedding, LogitsHead
 from .norms import Norm
+
+
+class SideInput(Sublayer):
+    """Makes float32 rows from the embedding, which every block finds in its context. Stages pass them on."""
+
+    width: int
 
 
 @dataclass(frozen=True)
@@ -19,27 +25,38 @@ class Decoder:
     head: LogitsHead
     is_tied: bool  # The head uses the embedding's table, in place of its own matrix.
     max_length: int
+    side_input: SideInput | None = None
+    joined_layers: int = 1  # This many of the last must be on one pipeline stage, since they share a KV cache.
 
     def stage(self, layers: range | None = None) -> "Stage":
         """By default, all of it."""
         layers = range(len(self.blocks)) if layers is None else layers
-        head = LogitsHead(self.embedding.table, self.head.scale) if self.is_tied else self.head
+        head = LogitsHead(self.embedding.table, self.head.scale, self.head.cap) if self.is_tied else self.head
         return Stage(
             self.embedding if layers.start == 0 else None,
             [self.blocks[layer] for layer in layers],
             (self.norm, head) if layers.stop == len(self.blocks) else None,
             self.embedding.hidden_size,
+            self.side_input if layers.start == 0 else None,
+            self.side_input.width if self.side_input else 0,
         )
 
 
 class Stage(Layer):
     def __init__(
-        self, embedding: Embedding | None, blocks: list[Block], end: tuple[Norm, LogitsHead] | None, hidden_size: int
+        self,
+        embedding: Embedding | None,
+        blocks: list[Block],
+        end: tuple[Norm, LogitsHead] | None,
+        hidden_size: int,
+        side_input: SideInput | None,
+        side_width: int,
     ) -> None:
-        self.embedding, self.blocks, self.end, self.hidden_size = embedding, blocks, end, hidden_size
+        self.embedding, self.side_input, self.blocks, self.end = embedding, side_input, blocks, end
+        self.hidden_size, self.side_width = hidden_size, side_width
 
     def without_blocks(self) -> "Stage":
-        return Stage(self.embedding, [], self.end, self.hidden_size)
+        return Stage(self.embedding, [], self.end, self.hidden_size, self.side_input, self.side_width)
 
     def bind(self, context: Context) -> Forward:
         """The function that a runner calls for each step, with a cache for each layer that declares one."""
@@ -53,7 +70,15 @@ class Stage(Layer):
 
     def forward(self, context: Context) -> Activations:
         """Feed the batch's tokens. On the rank that samples, return the logits of the rows that do."""
-        residual, x = self.embedding.forward(context) if self.embedding else self._receive(context), None
+        residual, x = (
+            self.embedding.forward(context) if self.embedding else self._receive(self.hidden_size, context),
+            None,
+        )
+        if self.side_width:
+            own = self.side_input
+            context = replace(
+                context, side_input=own.forward(residual, context) if own else self._receive(self.side_width, context)
+            )
         for block in self.blocks:
             x = block.forward(residual, x, context)
         if self.end:
@@ -63,10 +88,14 @@ class Stage(Layer):
                 lambda x, batch: head.forward(x, replace(context, batch=batch)), x, context.batch
             )
         assert context.communicator
-        return context.ops.between_ranks(context.communicator.send_to_next_stage, residual, x)
+        send = context.communicator.send_to_next_stage
+        context.ops.between_ranks(send, residual, *[] if x is None else [x])
+        if self.side_width:
+            context.ops.between_ranks(send, context.side_input)
+        return None
 
-    def _receive(self, context: Context) -> Activations:
+    def _receive(self, width: int, context: Context) -> Activations:
         assert context.communicator
-        residual = context.ops.new_rows(context.batch, self.hidden_size)
-        context.ops.between_ranks(context.communicator.receive_from_previous_stage, residual)
-        return residual
+        rows = context.ops.new_rows(context.batch, width)
+        context.ops.between_ranks(context.communicator.receive_from_previous_stage, rows)
+        return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..backends.dtypes import rounded
 from ..backends.ops import Activations
 from ..checkpoint.parameters import Kind
 from .base import Context, Layer
@@ -14,6 +15,8 @@ def vocabulary_matrix(module: str, vocab_size: int, hidden_size: int, kind: Kind
 
 
 class Embedding(Layer):
+    rounds_scale = False  # To the type of the weights, as the model did when it was trained.
+
     def __init__(self, module: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         self.table, self._scale = vocabulary_matrix(module, vocab_size, hidden_size, Kind.TABLE), scale
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
@@ -31,17 +34,17 @@ class Embedding(Layer):
         if ranks := context.tensor_parallel:
             ranks.all_reduce(rows, is_exact=True)
         if self._scale != 1:
-            context.ops.scale(rows, self._scale)
+            context.ops.scale(rows, rounded(self._scale, context.dtype) if self.rounds_scale else self._scale)
         return rows
 
 
 class LogitsHead(Layer):
-    def __init__(self, matrix: Linear, scale: float = 1.0) -> None:
-        """With tied embeddings, `matrix` is the embedding's table."""
-        self.matrix, self.scale = matrix, scale
+    def __init__(self, matrix: Linear, scale: float = 1.0, cap: float = 0.0) -> None:
+        """With tied embeddings, `matrix` is the embedding's table. A `cap` bounds the logits softly."""
+        self.matrix, self.scale, self.cap = matrix, scale, cap
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
-        return {"logits scale": self.scale != 1 and self.scale}
+        return {"logits scale": self.scale != 1 and self.scale, "logits cap": self.cap}
 
     def forward(self, x: Activations, context: Context) -> Activations:
         """The logits of the rows that sample. Of several tensor-parallel ranks, only the first gets any."""
@@ -49,6 +52,8 @@ class LogitsHead(Layer):
         own = ops.logits(x, context.weights[self.matrix.name], context.batch)
         if self.scale != 1:
             ops.scale(own, self.scale)
+        if self.cap:
+            ops.soft_cap(own, self.cap)
         if not (ranks := context.tensor_parallel):
             return own
         if context.shard.tp_rank:

@@ -1,20 +1,23 @@
-"""A mixture of experts, each a SwiGLU. Ranks split every expert's width, or with expert parallelism, the experts."""
+"""A mixture of experts, each a gated MLP. Ranks split every expert's width, or with expert parallelism, the experts."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..backends.composite import Router
+from ..backends.gating import SILU, Gating
 from ..backends.ops import Activations
 from ..checkpoint.headers import ELEMENT_BYTES, StoredTensor, checkpoint_fault
-from ..checkpoint.names import Rename, matrix_in_stack
+from ..checkpoint.names import Rename, in_stack, some_rows
 from ..checkpoint.parameters import Kind, Parameter, Source
 from ..parallel.layout import split_evenly
 from .base import Context, Cost, Sublayer
 from .linear import Linear
 from .sharding import Replicated, Shard, Sharded
-from .vector import replicated_vector
+from .vector import LearnedVector, replicated_vector
 
-MOST_EXPERTS = 4096
+MOST_EXPERTS, MOST_GROUPS = 4096, 32
+EXPERT_LINEARS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -24,36 +27,66 @@ class Routing:
     sigmoid: bool = False  # Or else a softmax.
     renormalizes: bool = True  # The chosen experts' weights add up to 1.
     choice_bias: bool = False  # It changes which experts are chosen, and not their weights.
+    groups: int = 1  # This and the next two are as in `Router`.
+    chosen_groups: int = 1
+    scale: float = 1.0
 
 
 class MixtureOfExperts(Sublayer):
+    router_name, choice_bias_name = "gate", "gate.e_score_correction_bias"
+    # What may follow the name of a stack of experts, and what each expert's part of that tensor is called.
+    stack_endings: tuple[tuple[str, str], ...] = (
+        ("", "weight"),
+        ("_scale_inv", "weight_scale_inv"),
+        ("_activation_scale", ""),
+    )
+
     def __init__(
-        self, module: str, linears: tuple[str, str, str], hidden_size: int, width: int, routing: Routing
+        self,
+        module: str,
+        linears: tuple[str, str, str],
+        hidden_size: int,
+        width: int,
+        routing: Routing,
+        gating: Gating = SILU,
+        bias: bool = False,
+        shared: Sublayer | None = None,
+        expert_scales: LearnedVector | None = None,
     ) -> None:
-        """`linears` are the names of an expert's gate, up and down projections."""
-        every = Replicated(routing.experts)
-        self.router = Linear([(f"{module}.gate", every)], Replicated(hidden_size), kind=Kind.FLOAT_MATRIX)
-        bias = replicated_vector(f"{module}.e_score_correction_bias", routing.experts)
-        self.choice_bias = bias if routing.choice_bias else None
-        self._module, self._linears, self._routing = module, linears, routing
+        """`linears` are the names of an expert's gate, up and down projections. With `bias`, the router has one too.
+
+        Every token also takes the `shared` expert, which must leave its sum over ranks to this layer.
+        """
+        every = [(f"{module}.{self.router_name}", Replicated(routing.experts))]
+        self.router = Linear(every, Replicated(hidden_size), bias=bias, kind=Kind.FLOAT_MATRIX)
+        choice_bias = replicated_vector(f"{module}.{self.choice_bias_name}", routing.experts)
+        self.choice_bias = choice_bias if routing.choice_bias else None
+        self.expert_scales, self.shared = expert_scales, shared
+        self.module, self._routing, self._gating, self._bias = module, routing, gating, bias
         self._hidden_size, self._inner = hidden_size, Sharded(width, "experts' rows")
-        self._gate_up, self._down = f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
+        self._stacks = {f"{module}.experts.gate_up_proj": linears[:2], f"{module}.experts.down_proj": linears[2:]}
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
         held, hidden = self._held(shard), (self._hidden_size, range(self._hidden_size))
-        inner = (self._inner.size, self._own_width(shard))
+        inner, (gate_up, down) = (self._inner.size, self._own_width(shard)), self._stacks
 
-        def stack(linears: tuple[str, ...], *dims: tuple[int, range]) -> tuple[Source, ...]:
+        def stack(name: str, experts: range, suffix: str, *dims: tuple[int, range]) -> tuple[Source, ...]:
             shape, kept = zip(*dims, strict=True)
-            return tuple(Source(self._tensor(expert, linear), shape, kept) for expert in held for linear in linears)
+            names = (self._tensor(expert, linear, suffix) for expert in experts for linear in self._stacks[name])
+            return tuple(Source(each, shape, kept) for each in names)
 
-        yield Parameter(self._gate_up, Kind.GATED_MATRIX, stack(self._linears[:2], inner, hidden), held)
-        yield Parameter(self._down, Kind.MATRIX, stack(self._linears[2:], hidden, inner), held)
+        yield Parameter(gate_up, Kind.GATED_MATRIX, stack(gate_up, held, "weight", inner, hidden), held)
+        yield Parameter(down, Kind.MATRIX, stack(down, held, "weight", hidden, inner), held)
+        if self._bias:
+            every = range(self._routing.experts)
+            yield Parameter(f"{gate_up}_bias", Kind.VECTOR, stack(gate_up, every, "bias", inner))
+            if shard.expert_parallel or not shard.tp_rank:  # A sum over ranks must have it only once.
+                yield Parameter(f"{down}_bias", Kind.VECTOR, stack(down, every, "bias", hidden))
 
     def renames(self) -> Mapping[str, Rename]:
         """In memory, transformers 5 stacks a layer's experts under `mlp`. Only save_pretrained undoes that."""
-        block = self._module.rpartition(".")[0]
-        return dict.fromkeys((f"{block}.mlp", f"{block}.block_sparse_moe"), self._unstack)
+        block = self.module.rpartition(".")[0]
+        return dict.fromkeys((f"{block}.mlp", f"{block}.block_sparse_moe"), self.unstack)
 
     def tp_limits(self, expert_parallel: bool) -> Mapping[str, int]:
         return {"experts": self._routing.experts} if expert_parallel else self._inner.tp_limits
@@ -65,18 +98,60 @@ class MixtureOfExperts(Sublayer):
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         routing = self._routing
         sizes = [routing.experts, routing.chosen, self._inner.size]
-        return {"experts": sizes, "sigmoid routing": routing.sigmoid, "renormalized routing": routing.renormalizes}
+        terms = {"experts": sizes, "sigmoid routing": routing.sigmoid, "renormalized routing": routing.renormalizes}
+        grouping = routing.groups, routing.chosen_groups, routing.scale
+        return terms | {
+            "routing": grouping != (1, 1, 1) and grouping,
+            "experts' gating": self._gating != SILU and self._gating,
+        }
 
     def prepare(self, context: Context) -> Router:
-        routing = self._routing
-        return Router(routing.experts, routing.chosen, routing.sigmoid, routing.renormalizes, self._held(context.shard))
+        own = self._routing
+        choice = own.experts, own.chosen, own.sigmoid, own.renormalizes
+        return Router(*choice, self._held(context.shard), own.groups, own.chosen_groups, own.scale)
 
     def forward(self, x: Activations, context: Context) -> Activations:
-        ops, bias = context.ops, self.choice_bias.values(context) if self.choice_bias else None
-        routes = ops.route(self.router.forward(x, context), bias, context.constants[self], context.batch)
-        for name in (self._gate_up, self._down):
-            x = ops.mixed_linear(x, context.weights[name], None, routes)
-        return context.all_reduce(ops.combine(x, routes))
+        return self.mix(x, x, context)
+
+    def mix(self, routed: Activations, x: Activations, context: Context) -> Activations:
+        """The router reads `routed`, and the experts `x`."""
+        ops, weights = context.ops, context.weights
+        bias, scales = (each.values(context) if each else None for each in (self.choice_bias, self.expert_scales))
+        routes = ops.route(self.router.forward(routed, context), bias, context.constants[self], context.batch, scales)
+        shared = self.shared.forward(x, context) if self.shared else None
+        for name in self._stacks:
+            x = ops.mixed_linear(x, weights[name], weights.get(f"{name}_bias"), routes, self._gating)
+        return context.all_reduce(ops.combine(x, routes, shared))
+
+    def unstack(self, suffix: str, tensor: StoredTensor) -> list[tuple[str, StoredTensor]]:
+        name, count = f"{self.module}.{suffix}", self._routing.experts
+        if (found := self._stacked.get(name)) is None or tensor.code not in ELEMENT_BYTES:
+            return [(name, tensor)]
+        linears, ending, own_suffix = found
+        if not own_suffix:  # Scales of activations.
+            return []
+        if len(tensor.shape) < 2 or tensor.shape[0] != count:
+            because = f"it should stack {count} experts' matrices, and {tensor.path.name} holds {list(tensor.shape)}"
+            raise checkpoint_fault(f"{name} has the wrong shape", because, "check the number of experts in the config")
+        return [
+            (self._tensor(expert, linear, own_suffix), part)
+            for expert in range(count)
+            for linear, part in zip(
+                linears, self.split_expert(in_stack(tensor, expert), ending, len(linears)), strict=True
+            )
+        ]
+
+    def split_expert(self, own: StoredTensor, ending: str, count: int) -> list[StoredTensor]:
+        """One expert's part of a stack, for each of the `count` linears in it. One scale may serve them all."""
+        is_shared = own.shape[0] == 1 and ending
+        return [own] * count if is_shared else [some_rows(own, rows) for rows in split_evenly(own.shape[0], count)]
+
+    @functools.cached_property
+    def _stacked(self) -> dict[str, tuple[tuple[str, ...], str, str]]:
+        endings = self.stack_endings
+        return {
+            name + ending: (linears, ending, own) for name, linears in self._stacks.items() for ending, own in endings
+        }
 
     def _held(self, shard: Shard) -> range:
         count = self._routing.experts
@@ -85,20 +160,5 @@ class MixtureOfExperts(Sublayer):
     def _own_width(self, shard: Shard) -> range:
         return range(self._inner.size) if shard.expert_parallel else self._inner.kept(shard)
 
-    def _tensor(self, expert: int, linear: str) -> str:
-        return f"{self._module}.experts.{expert}.{linear}.weight"
-
-    def _unstack(self, suffix: str, tensor: StoredTensor) -> list[tuple[str, StoredTensor]]:
-        name, count = f"{self._module}.{suffix}", self._routing.experts
-        linears = {self._gate_up: self._linears[:2], self._down: self._linears[2:]}.get(name)
-        if not linears or tensor.code not in ELEMENT_BYTES:
-            return [(name, tensor)]
-        if len(tensor.shape) != 3 or tensor.shape[0] != count or tensor.shape[1] % len(linears):
-            because = f"it should stack {count} experts' matrices, and {tensor.path.name} holds {list(tensor.shape)}"
-            raise checkpoint_fault(f"{name} has the wrong shape", because, "check the number of experts in the config")
-        rows = tensor.shape[1] // len(linears)
-        return [
-            (self._tensor(expert, linear), matrix_in_stack(tensor, expert, place * rows, rows))
-            for expert in range(count)
-            for place, linear in enumerate(linears)
-        ]
+    def _tensor(self, expert: int, linear: str, suffix: str) -> str:
+        return f"{self.module}.experts.{expert}.{linear}.{suffix}"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..backends.composite import Composite
+from ..backends.gating import SILU, Gating
 from ..backends.ops import Activations
 from ..checkpoint.parameters import Kind, Parameter
 from .base import Context, Sublayer
@@ -16,9 +17,19 @@ class Linear(Sublayer):
     """
 
     def __init__(
-        self, outputs: Sequence[tuple[str, Dim]], *inputs: Dim, bias: bool = False, kind: Kind = Kind.MATRIX
+        self,
+        outputs: Sequence[tuple[str, Dim]],
+        *inputs: Dim,
+        bias: bool = False,
+        kind: Kind = Kind.MATRIX,
+        gating: Gating = SILU,
+        sums: bool = True,
     ) -> None:
-        """`outputs` has each module's name in the checkpoint, with its rows. A convolution has several `inputs`."""
+        """`outputs` has each module's name in the checkpoint, with its rows. A convolution has several `inputs`.
+
+        Unless it `sums`, a row-parallel one leaves the sum over ranks to its caller.
+        """
+        self._gating, self._sums = gating, sums
         self.outputs, self.inputs, self.bias, self.kind = outputs, inputs, bias, kind
         self.name, self.bias_name = f"{outputs[0][0]}.weight", f"{outputs[0][0]}.bias"
         self._is_row_parallel = not all(isinstance(dim, Replicated) for dim in inputs)
@@ -36,15 +47,18 @@ class Linear(Sublayer):
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         outputs = [len(rows.kept(Shard())) for _, rows in self.outputs]
-        return {"matrix": [outputs, [dim.size for dim in self.inputs]], "bias": self.bias}
+        gating = self._gating != SILU and self._gating
+        return {"matrix": [outputs, [dim.size for dim in self.inputs]], "bias": self.bias, "gating": gating}
 
     def forward(self, x: Activations, context: Context) -> Activations:
-        ops, matrix = context.ops, context.weights[self.name]
-        plain = ops.gated_linear if self.kind is Kind.GATED_MATRIX else ops.linear
-        y = (ops.mixed_linear if isinstance(matrix, Composite) else plain)(
-            x, matrix, context.weights.get(self.bias_name)
-        )
-        return context.all_reduce(y) if self._is_row_parallel else y
+        ops, matrix, bias = context.ops, context.weights[self.name], context.weights.get(self.bias_name)
+        if isinstance(matrix, Composite):
+            y = ops.mixed_linear(x, matrix, bias, None, self._gating)
+        elif self.kind is Kind.GATED_MATRIX:
+            y = ops.gated_linear(x, matrix, bias, self._gating)
+        else:
+            y = ops.linear(x, matrix, bias)
+        return context.all_reduce(y) if self._is_row_parallel and self._sums else y
 
 
 def unquantized_linear(module: str, outputs: int, *inputs: int, bias: bool) -> Linear:

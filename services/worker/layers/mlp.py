@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ..backends.gating import SILU, Gating
 from ..backends.ops import Activation, Activations
 from ..checkpoint.parameters import Kind
 from .base import Context, Cost, Sublayer
@@ -10,12 +11,19 @@ from .sharding import Dim, Replicated, Shard, Sharded
 
 
 class SwiGLU(Sublayer):
-    """down(silu(gate(x)) * up(x)), with the first two products and the activation in one kernel."""
+    """down(silu(gate(x)) * up(x)), with the first two products and the activation in one kernel.
 
-    def __init__(self, module: str, hidden_size: int, width: int, bias: bool = False) -> None:
+    Another `gating` makes it a GeGLU. `sums` is as in `Linear`.
+    """
+
+    def __init__(
+        self, module: str, hidden_size: int, width: int, bias: bool = False, gating: Gating = SILU, sums: bool = True
+    ) -> None:
         hidden, self._inner = Replicated(hidden_size), Sharded(width, "MLP rows")
-        self.gate_up = Linear(self.gate_and_up(module, self._inner), hidden, bias=bias, kind=Kind.GATED_MATRIX)
-        self.down = Linear([(f"{module}.down_proj", hidden)], self._inner, bias=bias)
+        self.gate_up = Linear(
+            self.gate_and_up(module, self._inner), hidden, bias=bias, kind=Kind.GATED_MATRIX, gating=gating
+        )
+        self.down = Linear([(f"{module}.down_proj", hidden)], self._inner, bias=bias, sums=sums)
         self._hidden_size = hidden_size
 
     def gate_and_up(self, module: str, inner: Dim) -> Sequence[tuple[str, Dim]]:

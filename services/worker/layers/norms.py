@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 from ..backends.ops import Activations
 from .base import Context, Sublayer
-from .vector import replicated_vector
+from .sharding import Replicated
+from .vector import LearnedVector, replicated_vector
 
 
 class Norm(Sublayer):
-    def __init__(self, module: str, size: int, eps: float) -> None:
-        self.weight, self.eps = replicated_vector(f"{module}.weight", size), eps
+    def __init__(self, module: str, size: int, eps: float, factor: float = 1.0, offset: float = 0.0) -> None:
+        """`factor` and `offset` apply to its stored weights."""
+        self.weight = LearnedVector([(f"{module}.weight", Replicated(size))], factor=factor, offset=offset)
+        self.eps = eps
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"norm epsilon": self.eps}
@@ -27,6 +30,18 @@ class RMSNorm(Norm):
 
     def add_and_forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:
         return context.ops.add_norm(residual, x, self.weight.values(context), self.eps)
+
+    def of_output(self, x: Activations, context: Context) -> Activations:
+        """For what a linear gives, and not the residual stream."""
+        return context.ops.rms_norm(x, self.weight.values(context), self.eps)
+
+
+class NormedOutput(Sublayer):
+    def __init__(self, inner: Sublayer, norm: RMSNorm) -> None:
+        self.inner, self.norm = inner, norm
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        return self.norm.of_output(self.inner.forward(x, context), context)
 
 
 class LayerNorm(Norm):

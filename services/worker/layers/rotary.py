@@ -11,7 +11,8 @@ from ...common.errors import quoted
 from ..backends.ops import Vector
 from ..checkpoint.config import Config
 from ..checkpoint.unsupported import unsupported
-from .base import Context, Layer
+from .base import Context, Cost, Layer
+from .sharding import Shard
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Rotary:
     magnitude: float = 1.0
     # LongRoPE's other frequencies. A server uses one set throughout: these, if its length limit is at most that.
     short: "Rotary | None" = None
+    pair_distance: int = 0  # If not 0, pair i is the dimensions i and i + pair_distance.
 
     def for_length(self, max_model_len: int) -> "Rotary":
         return self.short if self.short and max_model_len <= self.short.max_length else replace(self, short=None)
@@ -40,10 +42,27 @@ class RotaryEmbedding(Layer):
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         rotary = self.rotary.for_length(max_model_len)
-        return {"rotary": [rotary.frequencies, rotary.magnitude]}
+        return {"rotary": [rotary.frequencies, rotary.magnitude], "pair distance": rotary.pair_distance}
+
+    def cost(self, shard: Shard) -> Cost:
+        return Cost(table_width=self.size)
 
     def prepare(self, context: Context) -> Vector:
         return context.ops.new_vector(self.rotary.for_length(context.max_model_len).table(context.max_model_len))
+
+
+class QueryScaling(Layer):
+    """Llama 4's rule, which Ministral 3 took over: queries grow a little with each multiple of the trained length."""
+
+    def __init__(self, growth: float, trained: int) -> None:
+        self._growth, self._trained = growth, trained
+
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"query scaling": [self._growth, self._trained]}
+
+    def prepare(self, context: Context) -> Vector:
+        scales = 1 + self._growth * np.log1p(np.arange(context.max_model_len) // self._trained)
+        return context.ops.new_vector(scales.astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -58,20 +77,37 @@ def read_rotary(config: Config, size: int, positions: int, partly: bool = False)
     options = config.section("rope_scaling") or config.section("rope_parameters")
     theta = options.positive("rope_theta", config.positive("rope_theta", 10000.0))
     owner = options if options.values.get("partial_rotary_factor") else config
+    if (kind := options.get("rope_type", str, options.get("type", str, "default"))) == "proportional":
+        return _proportional(owner, options, _frequencies(size, theta), positions)
     share = owner.positive("partial_rotary_factor", config.size("rotary_dim", size) / size if partly else 1.0)
     if share != 1 and not partly:
         raise unsupported(owner, "partial_rotary_factor", "this family rotates whole heads")
     if share > 1 or (size := int(size * share + 1e-6)) % 2 or not size:
         raise unsupported(owner, "partial_rotary_factor", "it, or `rotary_dim`, must leave an even part of a head")
-    kind = options.get("rope_type", str, options.get("type", str, "default"))
     if kind not in _SCALINGS:
         because = f"it is {quoted(kind)}, and the supported ones are {', '.join(_SCALINGS)}"
         raise unsupported(options, "rope_type", because)
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    frequencies = np.float32(1) / np.power(theta, exponents, dtype=np.float64).astype(np.float32)
     key = "original_max_position_embeddings"
     trained = config.size(key, options.size(key, positions))
-    return _SCALINGS[kind](_Unscaled(frequencies, theta, positions, trained), options)
+    return _SCALINGS[kind](_Unscaled(_frequencies(size, theta), theta, positions, trained), options)
+
+
+def yarn_growth(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _frequencies(size: int, theta: float) -> NDArray[np.float32]:
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    powers: NDArray[np.float32] = np.power(theta, exponents, dtype=np.float64).astype(np.float32)
+    return np.float32(1) / powers
+
+
+def _proportional(owner: Config, options: Config, frequencies: NDArray[np.float32], positions: int) -> Rotary:
+    """Pairs span the whole head, and have the frequencies that they would if all turned. Only the first ones do."""
+    if not 0 < (pairs := int(owner.positive("partial_rotary_factor", 1.0) * len(frequencies))) <= len(frequencies):
+        raise unsupported(owner, "partial_rotary_factor", "it must leave a part of a head")
+    turning = _rotary(frequencies[:pairs] / options.positive("factor", 1.0), positions)
+    return replace(turning, pair_distance=len(frequencies))
 
 
 def _rotary(frequencies: NDArray[np.floating], max_length: float, magnitude: float = 1.0) -> Rotary:
@@ -106,7 +142,7 @@ def _yarn(base: _Unscaled, options: Config) -> Rotary:
         return pairs * math.log(base.trained / (2 * math.pi * turns), base.theta)
 
     def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+        return yarn_growth(factor, weight)
 
     first = pair_that_turns(options.get("beta_fast", float, 0.0) or 32)
     last = pair_that_turns(options.get("beta_slow", float, 0.0) or 1)

@@ -9,16 +9,23 @@ from .sharding import Dim, Replicated, Shard, source_of
 
 
 class LearnedVector(Layer):
-    def __init__(self, tensors: Sequence[tuple[str, Dim]], *columns: Dim) -> None:
-        """Several tensors are held one after the other. With `columns`, each entry is a row."""
+    def __init__(
+        self, tensors: Sequence[tuple[str, Dim]], *columns: Dim, factor: float = 1.0, offset: float = 0.0
+    ) -> None:
+        """Several tensors are held one after the other. With `columns`, each entry is a row.
+
+        It holds the stored values times `factor`, plus `offset`.
+        """
+        self._factor, self._offset = factor, offset
         self._tensors, self._columns, self._name = tensors, columns, tensors[0][0]
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
         sources = (source_of(tensor, shard, rows, *self._columns) for tensor, rows in self._tensors)
-        yield Parameter(self._name, Kind.VECTOR, tuple(sources))
+        yield Parameter(self._name, Kind.VECTOR, tuple(sources), factor=self._factor, offset=self._offset)
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
-        return {"vector": [dim.size for dim in (*(rows for _, rows in self._tensors), *self._columns)]}
+        sizes = [dim.size for dim in (*(rows for _, rows in self._tensors), *self._columns)]
+        return {"vector": sizes, "vector's factor": self._factor != 1 and self._factor, "vector's offset": self._offset}
 
     def values(self, context: Context) -> Vector:
         return context.weights[self._name]

@@ -37,6 +37,7 @@ class TowerSizes:
     patch_size: int
     side: int  # In patches, of the square that its positions cover.
     outputs: int  # The decoder's width.
+    merged: int = 1  # The side of the square of patches that makes a token.
 
 
 class VisionTower(Sublayer):
@@ -51,7 +52,8 @@ class VisionTower(Sublayer):
         return 4 * sizes.side**2 * (8 * sizes.width + 3 * sizes.mlp_size + 4 * sizes.outputs)
 
     def takes(self, grid: Grid) -> bool:
-        return min(grid) > 0 and grid.high * grid.wide <= self.sizes.side**2
+        are_whole = grid.high % self.sizes.merged == grid.wide % self.sizes.merged == 0
+        return min(grid) > 0 and are_whole and grid.high * grid.wide <= self.sizes.side**2
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"patches across": self.sizes.side}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...common.errors import Diagnosis, quoted
 from ...common.settings.parallel import ParallelSettings
+from ...common.settings.worker import WorkerSettings
 from ..backends.dtypes import BFLOAT16, DTYPES, DType
 from ..backends.interface import Backend, Forward
 from ..checkpoint import quantized
@@ -15,13 +16,15 @@ from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import BUFFERS, TRAINING_HEADS, training_heads_notice
 from ..checkpoint.loader import allocate_weights, randomize_weights, read_weights
 from ..checkpoint.matching import MatchedTensors, assume_tensors, match_tensors
-from ..checkpoint.names import rename_tensors
+from ..checkpoint.names import rename_tensors, within_roots
 from ..checkpoint.output_head import settle_tied_head
+from ..checkpoint.quantized.declared import DeclaredFormats
 from ..checkpoint.reading import Read
 from ..checkpoint.ties import CanTie, are_one_tensor
 from ..layers.base import Context, Layer, all_fingerprint_terms, all_parameters, total_cost
 from ..layers.block import Block
 from ..layers.decoder import Stage
+from ..layers.kv_cache import KVCache
 from ..layers.sharding import Shard
 from ..layers.vision import VisionTower
 from ..parallel.layout import check_layout
@@ -46,6 +49,7 @@ class BuiltinModel:
     name: str
     architecture: Architecture
     config: Config
+    tower_tensors: tuple[str, ...] = ()  # Those of a tower that is left out.
     is_builtin = True
 
     @property
@@ -61,6 +65,10 @@ class BuiltinModel:
         return len(self.architecture.decoder.blocks)
 
     @property
+    def joined_layers(self) -> int:
+        return self.architecture.decoder.joined_layers
+
+    @property
     def takes_images(self) -> bool:
         return self.architecture.tower is not None
 
@@ -69,20 +77,20 @@ class BuiltinModel:
         for layer in self.architecture.decoder.stage().walk():
             for what, count in layer.tp_limits(parallel.enable_expert_parallel).items():
                 limits[what] = min(count, limits.get(what, count))
-        check_layout(self.layers, limits, parallel, gpus)
+        check_layout(self.layers, limits, parallel, gpus, self.joined_layers)
 
     def plan(
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
     ) -> "BuiltinPlan":
         architecture, config, quantization = self.architecture, self.config, self.config.section("quantization_config")
-        group = quantized.assume(quantization, 0).group if quantization else 0
+        group = DeclaredFormats(quantization).group
         parameters = tuple(all_parameters(whole := _whole(architecture), Shard()))
         if stored is None:
             declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
             return BuiltinPlan(architecture, assume_tensors(parameters, quantization), dtype or declared, group)
         wanted = (source.tensor for parameter in parameters for source in parameter.sources)
         renames = {module: rename for layer in whole.walk() for module, rename in layer.renames().items()}
-        tensors = rename_tensors(stored, wanted, architecture.prefixes, renames)
+        tensors = rename_tensors(stored, [*wanted, *self.tower_tensors], architecture.prefixes, renames)
         notices, decoder = [training_heads_notice(tensors)], architecture.decoder
         if decoder.is_tied:
             names = decoder.embedding.table.name, decoder.head.matrix.name
@@ -98,7 +106,7 @@ class BuiltinModel:
         return f"{self.name}({self.max_length}, {all_fingerprint_terms(_whole(self.architecture), self.max_length)})"
 
 
-def describe_builtin(config: Config) -> BuiltinModel:
+def describe_builtin(config: Config, settings: WorkerSettings = WorkerSettings()) -> BuiltinModel:  # noqa: B008
     names = config.get("architectures", list[str], [])
     if (name := next((name for name in names if name in FAMILIES), None)) is None:
         raise Diagnosis(
@@ -110,7 +118,14 @@ def describe_builtin(config: Config) -> BuiltinModel:
     architecture = FAMILIES[name](config)
     if quantization := config.section("quantization_config"):
         quantized.check_method(quantization)
-    return BuiltinModel(name, architecture, config)
+    for layer, block in enumerate(architecture.decoder.blocks):
+        for cache in (each for each in block.walk() if isinstance(each, KVCache)):
+            cache.is_fp8 = settings.caches_in_fp8(layer, cache.window)
+    if not (settings.language_model_only and architecture.tower):
+        return BuiltinModel(name, architecture, config)
+    tensors = tuple(source.tensor for each in all_parameters(architecture.tower, Shard()) for source in each.sources)
+    unused = {**architecture.unused, within_roots(tensors): "only text is served"}
+    return BuiltinModel(name, replace(architecture, tower=None, unused=unused), config, tensors)
 
 
 class BuiltinPlan:
@@ -133,9 +148,10 @@ class BuiltinPlan:
             query_width=max(attention) // 2,
             weight_bytes=ends + sum(self._bytes_of(self._first_alike[block], shard) for block in stage.blocks),
             end_bytes=ends,
-            step_width=3 * stage.hidden_size + max(cost.activations for cost in costs),
+            step_width=3 * stage.hidden_size + 3 * stage.side_width + max(cost.activations for cost in costs),
             image_bytes=held.tower.work_bytes if held.tower else 0,
             attention_crossover=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
+            table_width=total_cost(stage, shard).table_width,
         )
 
     def allocate(
@@ -180,7 +196,10 @@ class BuiltinWeights:
         return read_weights(self._matched, self._weights, self._backend, read, progress)
 
     def forward(self, length: int) -> Forward:
-        return self._held.stage.bind(Context(self._backend, self._weights, self._shard, self._communicator, length))
+        backend = self._backend
+        return self._held.stage.bind(
+            Context(backend, self._weights, self._shard, self._communicator, length, backend.dtype)
+        )
 
     def image_encoder(self) -> ImageEncoder | None:
         tower = self._held.tower

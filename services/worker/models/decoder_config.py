@@ -19,7 +19,8 @@ from ..layers.norms import RMSNorm
 from ..layers.rotary import RotaryEmbedding, read_rotary
 from ..layers.sharding import Heads
 
-_MOST_LAYERS = 10_000
+FULL, SLIDING = "full_attention", "sliding_attention"
+_MOST_LAYERS, _MOST_MTP_LAYERS = 10_000, 64
 _LLAMA = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -41,9 +42,13 @@ class DecoderConfig:
     norm_eps: float
     rotary: RotaryEmbedding
     is_tied: bool
+    norm_offset: float = 0.0  # Some families store their norms' weights less 1.
 
-    def norm(self, module: str) -> RMSNorm:
-        return RMSNorm(module, self.hidden_size, self.norm_eps)
+    def norm(self, module: str, size: int = 0) -> RMSNorm:
+        return RMSNorm(module, size or self.hidden_size, self.norm_eps, offset=self.norm_offset)
+
+    def head_norms(self, module: str) -> tuple[RMSNorm, RMSNorm]:
+        return self.norm(f"{module}.q_norm", self.heads.size), self.norm(f"{module}.k_norm", self.heads.size)
 
     def attention(self, module: str, qkv_bias: bool = False, output_bias: bool = False, **options: Any) -> Attention:
         """`options` are those of `Attention`."""
@@ -102,7 +107,7 @@ def read_decoder(config: Config, defaults: Mapping[str, Any], partly_rotary: boo
     )
 
 
-def read_routing(config: Config, experts: int, chosen: int, **options: bool) -> Routing:
+def read_routing(config: Config, experts: int, chosen: int, **options: Any) -> Routing:
     """The numbers are the family's defaults. `options` are those of `Routing`."""
     experts = config.size("num_local_experts", config.size("num_experts", experts))
     if experts > MOST_EXPERTS:
@@ -119,10 +124,21 @@ def read_window(config: Config, default: int = 0) -> int:
     return 0
 
 
-def read_windows(config: Config, layers: int, window: int, first_windowed: int) -> list[int]:
-    """Each layer's window: by `layer_types` if the config has it, or else from `first_windowed` on."""
-    full, sliding = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types", list[str], [sliding if i >= first_windowed else full for i in range(layers)])
-    if len(kinds) != layers or not set(kinds) <= {full, sliding}:
-        raise config.wrong("layer_types", f"it must say {full} or {sliding} for each of the {layers} layers")
-    return [window if kind == sliding else 0 for kind in kinds]
+def read_windows(config: Config, layers: int, window: int, first_windowed: int, period: int = 0) -> list[int]:
+    return [window if kind == SLIDING else 0 for kind in read_layer_types(config, layers, first_windowed, period)]
+
+
+def read_layer_types(config: Config, layers: int, first_windowed: int, period: int = 0) -> list[str]:
+    """Without `layer_types`, the layers from `first_windowed` on have windows, but for the last of each `period`."""
+    usual = [FULL if i < first_windowed or (period and (i + 1) % period == 0) else SLIDING for i in range(layers)]
+    kinds = config.get("layer_types", list[str], usual)
+    if len(kinds) != layers or not set(kinds) <= {FULL, SLIDING}:
+        raise config.wrong("layer_types", f"it must say {FULL} or {SLIDING} for each of the {layers} layers")
+    return kinds
+
+
+def mtp_tensors(config: Config, key: str, layers: int, default: int = 0) -> dict[str, str]:
+    """For `Architecture.unused`: the layers after the last, of which `key` has the number."""
+    if not 0 <= (count := config.get(key, int, default)) <= _MOST_MTP_LAYERS:
+        raise config.wrong(key, f"it is {count}, and must be from 0 to {_MOST_MTP_LAYERS}")
+    return {rf"model\.layers\.{layers + index}\..*": "for multi-token prediction" for index in range(count)}

@@ -39,6 +39,7 @@ class Footprint(NamedTuple):
     step_width: int  # About how many numbers a step holds at once, for each of its tokens.
     image_bytes: int = 0  # The most that encoding an image takes meanwhile.
     attention_crossover: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
+    table_width: int = 0  # How many numbers its tables have for each position of the context.
 
 
 class Weights(Protocol):
@@ -100,6 +101,11 @@ class Model(Protocol):
 
     @property
     def layers(self) -> int: ...
+
+    @property
+    def joined_layers(self) -> int:
+        """How many of the last must be on one pipeline stage."""
+        ...
 
     @property
     def is_builtin(self) -> bool:

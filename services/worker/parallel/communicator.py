@@ -82,9 +82,11 @@ class Communicator:
         with _flat(rows) as x:
             self._stage.all_reduce(x)
 
-    def send_to_next_stage(self, residual: Any, x: Any) -> None:
+    def send_to_next_stage(self, residual: Any, x: Any = None) -> None:
         """The sum is the one that the next layer's norm would make, so a pipeline changes no bit."""
-        self._pipeline.exchange([(self._pipeline.rank + 1, torch.as_tensor(residual) + torch.as_tensor(x))], [])
+        rows = torch.as_tensor(residual)
+        rows = rows.clone(memory_format=torch.contiguous_format) if x is None else rows + torch.as_tensor(x)
+        self._pipeline.exchange([(self._pipeline.rank + 1, rows)], [])
 
     def receive_from_previous_stage(self, residual: Any) -> None:
         with _flat(residual) as x:

@@ -69,13 +69,14 @@ def split_evenly(size: int, count: int, unit: int = 1) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
-def split_layers(layers: int, room: Sequence[int]) -> list[int]:
+def split_layers(layers: int, room: Sequence[int], joined: int = 1) -> list[int]:
     """Each stage's number of layers, given its room for them, so that the tightest stage has the largest KV cache.
 
     A stage's cache per layer is its room per layer, less the weights, so each layer goes where that stays greatest.
+    The last stage has at least the `joined` layers.
     """
-    counts = [1] * len(room)
-    for _ in range(layers - len(room)):
+    counts = [*[1] * (len(room) - 1), joined]
+    for _ in range(layers - sum(counts)):
         counts[max(range(len(room)), key=lambda stage: room[stage] / (counts[stage] + 1))] += 1
     return counts
 
@@ -84,10 +85,13 @@ def given_partition(settings: ParallelSettings) -> list[int]:
     return [int(count) for count in (settings.pp_layer_partition or "").split(",") if count]
 
 
-def check_layout(layers: int, tp_limits: Mapping[str, int], settings: ParallelSettings, gpus: int | None) -> None:
+def check_layout(
+    layers: int, tp_limits: Mapping[str, int], settings: ParallelSettings, gpus: int | None, joined: int = 1
+) -> None:
     """Refuse what cannot work, and name what would.
 
     `tp_limits` has what every tensor-parallel rank needs some of. `gpus` is this machine's number, if it uses any.
+    The last `joined` layers must be on one stage.
     """
     layout, replicas, partition = Layout.of(settings), settings.data_parallel_size, given_partition(settings)
     tp_size, stages, machines = layout.tp_size, layout.stages, layout.machines
@@ -100,31 +104,34 @@ def check_layout(layers: int, tp_limits: Mapping[str, int], settings: ParallelSe
     if tp_size > (most_tp := min(tp_limits.values())):
         what = min(sorted(tp_limits), key=tp_limits.__getitem__)
         because = f"each tensor-parallel rank needs some of the {what}, and the model has {most_tp}"
-    elif stages > layers:
+    elif stages > layers - joined + 1:
         because = f"each stage needs a layer, and the model has {layers}"
+        because += f", of which the last {joined} share a KV cache" * (joined > 1)
     elif ranks % machines:
         because = f"that is {ranks} rank{'s' * (ranks > 1)}, which {machines} machines cannot share equally"
     elif gpus is not None and needed > gpus:
         because = f"it needs {needed} GPUs on this machine, and {gpus} {'is' if gpus == 1 else 'are'} visible"
         other = "; or check CUDA_VISIBLE_DEVICES; or add machines, with --nnodes"
     else:
-        return _check_partition(partition, stages, layers)
+        return _check_partition(partition, stages, layers, joined)
 
     if gpus is not None and replicas > gpus:
         raise refusal(f"cannot use {typed}", because, f"lower -dp to {gpus}{other}")
     most = ceil_div(ranks, machines) if gpus is None else min(ceil_div(ranks, machines), gpus // replicas)
     fix = "use " + (
-        ", or ".join(itertools.islice(_layouts(layers, most_tp, most, machines), _MOST_SUGGESTIONS)) or "fewer machines"
+        ", or ".join(itertools.islice(_layouts(layers - joined + 1, most_tp, most, machines), _MOST_SUGGESTIONS))
+        or "fewer machines"
     )
     raise refusal(f"cannot use {typed}", because, fix + other)
 
 
-def _check_partition(partition: list[int], stages: int, layers: int) -> None:
-    if partition and (len(partition) != stages or sum(partition) != layers):
-        even = ",".join(str(len(each)) for each in split_evenly(layers, stages))
+def _check_partition(partition: list[int], stages: int, layers: int, joined: int) -> None:
+    if partition and (len(partition) != stages or sum(partition) != layers or partition[-1] < joined):
+        even = ",".join(map(str, split_layers(layers, [1] * stages, joined)))
         raise refusal(
             f"cannot use the layer partition {','.join(map(str, partition))}",
-            f"it has {sum(partition)} layers in {len(partition)} stages; the model has {layers}, and -pp is {stages}",
+            f"it has {sum(partition)} layers in {len(partition)} stages; the model has {layers}, and -pp is {stages}"
+            + f"; its last {joined} share a KV cache, so one stage must have them" * (joined > 1),
             f"give --pp-layer-partition or VLLM_PP_LAYER_PARTITION a split such as {even}, or leave both out",
         )
 

@@ -24,7 +24,7 @@ from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..checkpoint.unsupported import UnsupportedVariant
 from ..models import transformers
 from ..models.builtin import describe_builtin
-from ..models.families import FAMILIES, standard_class_name
+from ..models.families import FAMILIES, IMAGE_FAMILIES, standard_class_name
 from ..models.interface import LoadPlan, Model
 
 
@@ -106,12 +106,14 @@ def _with_standard_class_names(config: Config) -> Config:
 def _choose_implementation(source: ModelSource, found: FoundConfig, settings: WorkerSettings) -> tuple[Model, str]:
     """Return the model, and what the user should hear of it. By default, built-in code serves whatever it can."""
     config, reason = found.config, ""
-    is_known = any(name in FAMILIES for name in config.get("architectures", list[str], []))
+    names = config.get("architectures", list[str], [])
+    is_known = any(name in FAMILIES for name in names)
     if settings.model_impl != "transformers" and (is_known or settings.model_impl != "auto"):
         try:
-            return describe_builtin(config), found.notice
+            builtin = describe_builtin(config, settings)
+            return builtin, "" if settings.language_model_only else found.notice or builtin.architecture.notice
         except UnsupportedVariant as variant:
-            would_lose = config.section("vision_config") or config.section("quantization_config")
+            would_lose = any(name in IMAGE_FAMILIES for name in names) or config.section("quantization_config")
             if settings.model_impl != "auto" or would_lose:
                 raise
             reason = f"The built-in code {variant.message.error}: {variant.message.because}. "

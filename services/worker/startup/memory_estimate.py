@@ -113,8 +113,7 @@ class MemoryEstimator:
         length = min(self.settings.max_model_len or self.model.max_length, model.max_length)
         gathered = vocab if rank == layout.sampler else 0
         logits = gathered + (vocab // layout.tp_size if layout.tp_size > 1 and rank >= layout.sampler else 0)
-        rotary_table = length * max(spec.head_size for spec in footprint.caches)
-        words = tokens * footprint.step_width + sequences * logits + rotary_table
+        words = tokens * footprint.step_width + sequences * logits + length * footprint.table_width
         if not self.hardware.on_gpu:
             return 4 * words + footprint.image_bytes
         # The sampler's scratch, attention's partial sums, and the whole of the slot table.

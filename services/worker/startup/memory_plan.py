@@ -160,7 +160,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """`memories` is what each rank sees. `given` has the user's partition, or none. Rank 0 holds a draft model too."""
     devices = _devices(settings, layout, memories, on_gpu)
-    partition = given.partition or _balance_stages(model.layers, load_plan, layout, given, devices, draft_bytes)
+    partition = given.partition or _balance_stages(model, load_plan, layout, given, devices, draft_bytes)
     assignments = [given._replace(partition=partition, rank=rank) for rank in range(layout.ranks)]
     footprints = [load_plan.footprint(each) for each in assignments]
     footprints[0] = footprints[0]._replace(weight_bytes=footprints[0].weight_bytes + draft_bytes)
@@ -185,7 +185,7 @@ def _devices(settings: WorkerSettings, layout: Layout, memories: Sequence[Memory
 
 
 def _balance_stages(
-    layers: int,
+    model: Model,
     load_plan: LoadPlan,
     layout: Layout,
     given: RankAssignment,
@@ -193,14 +193,15 @@ def _balance_stages(
     draft_bytes: int,
 ) -> list[int]:
     """Each pipeline stage's number of layers, by the memory that it has left for them."""
-    even = split_layers(layers, [1] * layout.stages)
+    even = split_layers(model.layers, [1] * layout.stages, model.joined_layers)
     if layout.stages == 1:
         return even
     budgets = [device.budget // len(device.ranks) for device in devices for _ in device.ranks]
     ends = [load_plan.footprint(given._replace(partition=even, rank=rank)).end_bytes for rank in range(layout.ranks)]
     ends[0] += draft_bytes
     stages = map(layout.in_stage, range(layout.stages))
-    return split_layers(layers, [min(budgets[rank] - ends[rank] for rank in stage) for stage in stages])
+    rooms = [min(budgets[rank] - ends[rank] for rank in stage) for stage in stages]
+    return split_layers(model.layers, rooms, model.joined_layers)
 
 
 def _group_caches(

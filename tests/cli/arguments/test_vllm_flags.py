@@ -66,7 +66,14 @@ def test_every_flag_that_we_lack_is_refused_by_name():
 
 
 def test_a_refused_flag_that_asks_for_what_we_do_anyway_gets_a_notice():
-    assert len(serve("m", "--kv-cache-dtype", "auto", "--no-tokens-only", "--task=generate").notices) == 3
+    assert (
+        len(
+            serve(
+                "m", "--runner", "auto", "--logprobs-mode", "raw_logprobs", "--no-tokens-only", "--task=generate"
+            ).notices
+        )
+        == 3
+    )
 
 
 def test_a_flag_that_may_change_vllms_answers_is_never_said_to_change_nothing():
@@ -75,12 +82,6 @@ def test_a_flag_that_may_change_vllms_answers_is_never_said_to_change_nothing():
     assert all("answers may differ from vLLM's" in each for each in read.notices)
     (notice,) = serve("m", "--chat-template-content-format=auto").notices
     assert "changes nothing" in notice
-
-
-def test_language_model_only_allows_no_image():
-    read = serve("m", "--language-model-only", "--limit-mm-per-prompt", "image=4")
-    assert read.values == serve("m", "--limit-mm-per-prompt", "image=0").values and len(read.notices) == 1
-    assert serve("m", "--no-language-model-only").values == serve("m").values
 
 
 def test_the_routers_flags_of_vllms_work_under_serve_and_get_a_notice_from_a_worker():

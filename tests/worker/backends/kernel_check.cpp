@@ -157,11 +157,84 @@ void check_packed_experts(Type type, int tokens, int width, int inputs, int grou
   }
 }
 
+// With a last word of scales that is not full.
+void check_float4(int rows, int width, int inputs, int group) {
+  Matrix matrix{nullptr, width, inputs, kFloat4, false, group};
+  const int words = inputs / 8, scale_words = matrix.scale_words();
+  std::vector<uint32_t> codes(width * words), scales(width * scale_words),
+      panels(ceil_div(width, kPanel) * matrix.panel_words());
+  for (uint32_t& word : codes) word = generator();
+  for (int i = 0; i < width * scale_words; i++) {
+    scales[i] =
+        i % scale_words ? (generator() & 0x0f0f0f0fu) | 0xe0e0e0e0u : bit_cast<uint32_t>((1 + generator() % 9) / 16.f);
+  }
+  matrix.data = panels.data();
+  write_packed_rows(pool, matrix, 0, width, codes.data(), scales.data());
+  OwnedRows x(rows, inputs), out(rows, width);
+  linear(pool, out, x, matrix, nullptr);
+  for (int i = 0; i < rows * width; i++) {
+    const int n = i % width;
+    double sum = 0;
+    for (int k = 0; k < inputs; k++) {
+      const int code = codes[n * words + k / 8] >> k % 8 * 4 & 15,
+                scale = scales[n * scale_words + 1 + k / group / 4] >> k / group % 4 * 8 & 255;
+      const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+      sum += (code & 8 ? -1 : 1) * sizes[code & 7] * std::ldexp(8 + scale % 8, scale / 8 - 32) * x.row(i / width)[k];
+    }
+    require(near(out.row(i / width)[n], sum * bit_cast<float>(scales[n * scale_words])), "4-bit floats");
+  }
+}
+
+void check_per_head_linear(int rows, int outputs) {
+  const int heads = 3, inputs = 9, size = round_up(outputs, kPanel) * inputs;
+  const std::vector<float> weights = randoms(heads * outputs * inputs);
+  std::vector<float> panels(heads * size);
+  const Matrix stack{panels.data(), outputs, inputs, kFloat32, false, 0, heads, size * int64_t{sizeof(float)}};
+  for (int head = 0; head < heads; head++)
+    write_rows(pool, stack.at(head), 0, outputs, &weights[head * outputs * inputs], kFloat32);
+  OwnedRows x(rows, heads * (inputs + 2)), out(rows, heads * (outputs + 1));
+  const std::vector<float> before = out.values;
+  per_head_linear(pool, out, x, stack);
+  for (int i = 0; i < rows * out.width; i++) {
+    const int row = i / out.width, column = i % out.width, head = column / (outputs + 1), n = column % (outputs + 1);
+    const float* own = x.row(row) + head * (inputs + 2);
+    const double expected = n == outputs
+                                ? before[row * out.stride + column]
+                                : std::inner_product(own, own + inputs, &weights[(head * outputs + n) * inputs], 0.);
+    require(near(out.row(row)[column], expected), "a linear for each head");
+  }
+}
+
+// Queries of zeros see every token alike, so the result is the mean of the latents. Those are signs, which a norm and
+// every type leave as they are.
+void check_latent_attention(Type type, int latent, int tokens) {
+  const int head_starts[] = {0, 2}, size = latent + 2, blocks = ceil_div(tokens, kBlockSize);
+  const std::vector<float> angles = randoms(2 * tokens), ones(latent, 1.f), scales(2, 0.25f);
+  Attention attention{head_starts, angles.data(), nullptr, ones.data(), nullptr, 0, type, 1, size, 2, 0, 0, 1};
+  attention.latent_size = latent, attention.cache_scales = type == kFloat8 ? scales.data() : nullptr;
+  attention.block_stride = attention.head_elements();
+  std::vector<char> cache(blocks * attention.block_stride * (type == kFloat32 ? 4 : type == kFloat16 ? 2 : 1), -1);
+  attention.cache = cache.data();
+  OwnedRows queries(tokens, 2 * size), unfolded(tokens, 2 * 5), latents(tokens, size), out(tokens, 2 * latent);
+  for (float& value : latents.values) value = value < 0 ? -1 : 1;
+  for (OwnedRows* zeros : {&queries, &unfolded}) std::fill(zeros->values.begin(), zeros->values.end(), 0.f);
+  const OwnedBatch prefill(0, tokens, blocks);
+  store_latents(pool, queries, unfolded, latents, attention, prefill);
+  attend(pool, out, queries, attention, prefill);
+  for (int d = 0; d < latent; d++) {
+    double sum = 0;
+    for (int token = 0; token < tokens; token++) {
+      sum += latents.row(token)[d];
+      require(near(out.row(token)[latent + d], sum / (token + 1)), "latent attention");
+    }
+  }
+}
+
 void check_wide_norm_and_gate() {
   OwnedRows qkv(3, 70), squares(3, 2), gated(3, 35);
   const std::vector<float> before = qkv.values, weight = randoms(50);
   const WideNorm norm{weight.data(), 30, 20, 40, 30, 10, 1e-5f};
-  gate(pool, gated, qkv);
+  gate(pool, gated, qkv, {qkv.data + 35, &qkv.rows, 35, qkv.stride}, {});
   sum_squares(pool, squares, qkv, norm);
   normalize(pool, qkv, squares, norm);
   const float* old = &before[2 * qkv.stride];
@@ -274,6 +347,9 @@ int main() {
   for (Type type : {kInt4, kInt8, kFloat8}) {
     for (int tokens : {1, 2, 30}) check_packed_experts(type, tokens, 1 + generator() % 70, 288, tokens == 2 ? 32 : 96);
   }
+  for (int rows : {1, 7}) check_float4(rows, 37, 96, 16), check_float4(rows, 5, 288, 32);
+  for (int rows : {1, 200}) check_per_head_linear(rows, 1), check_per_head_linear(rows, 170);
+  for (Type type : {kFloat32, kFloat16, kFloat8}) check_latent_attention(type, 43, 270);
   check_wide_norm_and_gate();
   for (int width : {1, 15, 64, 577}) check_norm(30, width);
   for (Type type : {kFloat32, kFloat16}) {

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenyard.worker.backends.cache_layout import block_elements
+from tokenyard.worker.backends.cache_layout import unpadded_block_bytes
 from tokenyard.worker.backends.reference.cache import new_torch_cache
 from tokenyard.worker.cache.groups import group_layers
 from tokenyard.worker.cache.spec import CacheSpec
@@ -19,7 +19,9 @@ def elements_for(specs, length, stage=None, stages=None):
     """What one stage takes for a context of that length."""
     stage = stage or range(len(specs))
     groups = group_layers(specs, stages or [stage], length)
-    return groups.blocks_for(length) * block_elements(groups.assign(specs[stage.start : stage.stop], stage.start))
+    return groups.blocks_for(length) * unpadded_block_bytes(
+        groups.assign(specs[stage.start : stage.stop], stage.start), 1
+    )
 
 
 def test_layers_of_two_sizes_fill_equal_blocks():
@@ -62,5 +64,5 @@ def test_blocks_of_any_groups_never_overlap(layers, block_of_group):
     for number, page in enumerate(pages):
         page.fill_(number)
     assert all(page.is_contiguous() and (page == number).all() for number, page in enumerate(pages))
-    assert [page.numel() for page in pages] == [spec.block_elements for spec in specs]
-    assert caches[0].pages.untyped_storage().nbytes() == 3 * 4 * block_elements(specs)
+    assert [page.numel() for page in pages] == [spec.block_bytes(1) for spec in specs]
+    assert caches[0].pages.untyped_storage().nbytes() == 3 * unpadded_block_bytes(specs, 4)

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import safetensors.torch
-import transformers
 
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import BACKENDS, NATIVE, generate, load, make_sequence, random_tokens, run
@@ -52,8 +51,7 @@ def test_logprobs_match_transformers(hybrid, backend, impl):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_layers_of_different_shapes_share_the_blocks(tmp_path, backend, monkeypatch):
-    monkeypatch.setattr("tests.support.checkpoints.transformers.Gemma4Config", transformers.Gemma4TextConfig)
+def test_layers_of_different_shapes_share_the_blocks(tmp_path, backend):
     shapes = {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
     folder = write_checkpoint(tmp_path, "Gemma4", num_hidden_layers=6, **shapes, **HYBRID)
     model = load(folder, dtype="float32", num_gpu_blocks_override=42, max_model_len=1024, **backend)

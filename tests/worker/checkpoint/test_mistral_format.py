@@ -12,6 +12,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
 from tests.support.mistral_layout import TOKENIZERS, write_mistral
+from tests.support.quantized import quantize
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together
 from tokenyard.common.errors import Diagnosis
@@ -149,8 +150,8 @@ def test_of_two_formats_in_a_folder_one_is_read(tiny, tmp_path, settings, is_mis
         ({"head_dim": 5}, "`head_dim` in params.json"),
         ({"sliding_window": [4, 8]}, "only one size"),
         ({"sliding_window": [4, None, None]}, "repeat evenly"),
-        ({"quantization": {"qformat_weight": "fp8_e4m3"}}, "`quantization` in params.json"),
-        ({"llama_4_scaling": {"beta": 0.1}}, "`llama_4_scaling` in params.json"),
+        ({"quantization": {"qformat_weight": "int3"}}, "`quantization.qformat_weight` in params.json"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "`llama_4_scaling.original_max_position_embeddings` in params.json"),
         ({"causal": False}, "`causal` in params.json"),
         ({"model_type": "mamba"}, "it is 'mamba'"),
         ({"moe": {"num_experts": 2, "num_shared_experts": 1}}, "`moe.num_shared_experts` in params.json"),
@@ -177,7 +178,7 @@ def test_a_format_that_is_asked_for_must_be_there(tiny, folder):
         assert said in str(caught.value) and "leave out --" in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["layers.0.attention.wq.qscale_weight", "model.norm.weight"])
+@pytest.mark.parametrize("name", ["layers.0.attention.wq.qshift", "model.norm.weight"])
 def test_a_tensor_with_no_rule_is_refused(tiny, tmp_path, name):
     with pytest.raises(Diagnosis, match=name):
         load(write_mistral(tiny, tmp_path, more_tensors={name: torch.ones(60)}))
@@ -193,3 +194,11 @@ def test_a_quantizers_own_file_stands_in_for_quantization_config(tmp_path, filen
     assert read({}, {"bits": 4}) == {"bits": 4, "quant_method": method}
     assert read({}, {"quant_method": "other"}) == {"quant_method": "other"}
     assert read({"quantization_config": {"bits": 8}}, {"bits": 4}) == {"bits": 8}
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "channel"])
+def test_fp8_weights_and_their_scales_under_mistrals_names(tmp_path, strategy):
+    original = write_checkpoint(tmp_path / "original", "Mistral", sliding_window=None)
+    quantized, twin = quantize(original, tmp_path, "fp8", strategy=strategy)
+    folder = write_mistral(quantized, tmp_path / "mistral", quantization={"qformat_weight": "fp8_e4m3"})
+    assert worst_error(load_oracle(twin), PROMPT, generate(load(folder, dtype="float32"), PROMPT)) < 1e-3

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from tests.support import families
 from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, random_tokens
 from tests.support.quantized import quantize
@@ -22,6 +23,8 @@ MODELS = {
     "ragged": ("Llama", {"hidden_size": 156, "intermediate_size": 139, "attention_bias": True, "mlp_bias": True}),
     "experts": ("Mixtral", WHOLE | {"num_local_experts": 4}),
     "fused": ("Phi3", WHOLE | {"pad_token_id": None, "num_key_value_heads": 1}),
+    "odd groups": ("Llama", {"hidden_size": 96, "intermediate_size": 176, "head_dim": 8, "mlp_bias": True}),
+    **families.QUANTIZABLE,
 }
 MIXED = {r"0\..*k_proj": None, r"1\..*up_proj": {"bits": 8}, "o_proj": {"group_size": 128}, "lm_head": {}}
 MIXED_EXPERTS = {r"experts\.1\.": None, r"1\..*experts\.2\.w3": {"bits": 8}, r"\.gate$": {"bits": 8}}
@@ -47,6 +50,17 @@ CASES = {
     "fp8 by channel": ("ragged", "fp8", {"strategy": "channel"}),
     "fp8 by block": ("ragged", "fp8", {"strategy": "block"}),
     "fp8 by block, experts": ("experts", "fp8", {"strategy": "block"}),
+    "w8a8": ("ragged", "preset", {}),
+    "w8a8, asymmetric": ("fused", "preset", {"sym": False}),
+    "mxfp4": ("whole", "preset", {"preset": "MXFP4"}),
+    "nvfp4": ("odd groups", "preset", {"preset": "NVFP4", "overrides": {"lm_head": {}}}),
+    "modelopt nvfp4": ("experts", "modelopt", {"overrides": {"self_attn": None}}),
+    "modelopt fp8": ("whole", "modelopt", {"algorithm": "FP8"}),
+    "gpt-oss in mxfp4": ("gpt-oss", "gpt-oss", {}),
+    "gemma4 in nvfp4": ("gemma4", "modelopt", {}),
+    "deepseek in fp8": ("deepseek", "fp8", {"strategy": "block"}),
+    "deepseek in nvfp4": ("deepseek", "modelopt", {}),
+    "deepseek in gptq, act-order": ("deepseek", "gptq", {"sym": False, "desc_act": True}),
 }
 PROMPT = random_tokens(45)
 
@@ -77,10 +91,10 @@ def test_logprobs_match_the_formats_own_library_and_repeat_in_a_batch(checkpoint
 
 
 def changed(checkpoint, case, tmp_path, change=lambda tensors: None, **options):
-    folder = shutil.copytree(checkpoint(case)[0], tmp_path / "changed", ignore=shutil.ignore_patterns("quant*"))
+    folder = shutil.copytree(checkpoint(case)[0], tmp_path / "changed", ignore=shutil.ignore_patterns("*quant*"))
     change(tensors := safetensors.torch.load_file(folder / "model.safetensors"))
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
     edit_json(folder / "config.json", quantization_config=config | options)
     return folder
 
@@ -109,8 +123,12 @@ def drop(suffix):
         ("gptq, asymmetric", {"change": put("scales", lambda old: old[:, 1:].clone())}, "scales has the wrong shape"),
         ("gptq, asymmetric", {"change": put("weight", lambda _: torch.ones(128, 256))}, "also holds"),
         ("gptq, act-order", {"change": drop("g_idx")}, "lacks the tensor .*g_idx"),
-        ("compressed-tensors", {"format": "int-quantized"}, "'int-quantized' is not supported"),
-        ("compressed-tensors", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("compressed-tensors", {"format": "mxfp8-quantized"}, "'mxfp8-quantized' is not supported"),
+        ("nvfp4", {"change": drop("weight_global_scale")}, "lacks the tensor .*weight_global_scale"),
+        ("nvfp4", {"change": put("weight_scale", lambda old: old[:, 1:].clone())}, "scale has the wrong shape"),
+        ("modelopt fp8", {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt's 'W4A8_AWQ'"),
+        ("modelopt fp8", {"change": put("pre_quant_scale", lambda _: torch.ones(256))}, "also holds"),
+        ("w8a8, asymmetric", {"change": drop("weight_zero_point")}, "lacks the tensor .*zero_point"),
         ("compressed-tensors", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("compressed-tensors, act-order", {"change": drop("weight_zero_point")}, "lacks the tensor .*zero_point"),
         ("fp8 by tensor", {"change": drop("weight_scale")}, "lacks the tensor .*weight_scale"),
@@ -136,6 +154,8 @@ def test_what_we_cannot_read_is_refused_by_name_before_any_weight(checkpoint, tm
         ("gptq, asymmetric", {"change": put("scales", lambda old: old / 0)}, "not a finite number"),
         ("awq", {"change": lambda tensors: tensors["model.norm.weight"].fill_(torch.inf)}, "norm.weight is damaged"),
         ("fp8 by tensor", {"change": put("weight", lambda old: torch.full_like(old, torch.nan))}, "NaN"),
+        ("mxfp4", {"change": put("weight_scale", lambda old: torch.full_like(old, 255))}, "not a finite number"),
+        ("nvfp4", {"change": put("weight_global_scale", torch.zeros_like)}, "not a finite number"),
     ],
 )
 def test_values_that_would_be_misread_stop_the_load(checkpoint, tmp_path, case, options, said):
@@ -163,9 +183,19 @@ def test_layers_past_the_last_are_skipped_only_if_the_config_says_what_they_are(
     assert generate(load(folder), PROMPT).finish_reason == "length"
 
 
-def test_dummy_weights_are_packed_as_the_config_says(checkpoint):
-    real, dummy = (load(checkpoint("awq")[0], load_format=kind) for kind in ("auto", "dummy"))
-    assert real.summary == dummy.summary and "int4 and bfloat16 weights" in real.summary
+@pytest.mark.parametrize(
+    ("case", "code"),
+    [
+        ("awq", "int4"),
+        ("w8a8", "int8"),
+        ("modelopt fp8", "fp8"),
+        ("modelopt nvfp4", "fp4"),
+        ("gpt-oss in mxfp4", "fp4"),
+    ],
+)
+def test_dummy_weights_are_packed_as_the_config_says(checkpoint, case, code):
+    real, dummy = (load(checkpoint(case)[0], load_format=kind) for kind in ("auto", "dummy"))
+    assert real.summary == dummy.summary and f"{code} and bfloat16 weights" in real.summary
     assert generate(dummy, PROMPT).finish_reason == "length"
 
 

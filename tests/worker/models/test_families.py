@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from tests.support import families
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, random_tokens
 
@@ -56,6 +57,7 @@ CASES = {
         "Phi3",
         PHI3 | {"hidden_size": 120, "tie_word_embeddings": True} | rope("longrope", partial_rotary_factor=0.5, **LONG),
     ),
+    **families.CASES,
 }
 PROMPT = random_tokens(530)  # Past the trained length, the windows and two of attention's segments.
 
@@ -77,7 +79,7 @@ def checkpoint(tmp_path_factory):
 def test_logprobs_match_transformers(checkpoint, case, backend, dtype, tolerance):
     folder, oracle = checkpoint(case)
     model = load(folder, dtype=dtype, max_num_batched_tokens=200, **backend)
-    if dtype == "auto" and hasattr(oracle.config, "num_experts_per_tok"):
+    if dtype == "auto" and any("experts" in name for name in oracle.state_dict()):
         tolerance = 0.25  # Among 530 tokens, rounding the cache tips some near tie between two experts.
     assert worst_error(oracle, PROMPT, generate(model, PROMPT, 6)) < tolerance
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tests.support.checkpoints import edit_json, worst_error
-from tests.support.engines import BACKENDS, NATIVE, load
+from tests.support.engines import BACKENDS, NATIVE, generate, load
 from tests.support.image_models import (
     MiniCpmv,
     load_image_oracle,
@@ -23,7 +23,7 @@ from tests.support.image_models import (
 )
 from tests.support.image_prompts import answer, open_tokenizer
 from tests.support.pictures import noise, normalized, turn
-from tokenyard.common.errors import Diagnosis
+from tokenyard.common.errors import Diagnosis, RequestError
 from tokenyard.protocol.image_pb2 import Image, Slice
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.models.builtin import describe_builtin
@@ -84,8 +84,25 @@ def test_pixtral_matches_transformers(llava, backend):
     assert error_of(llava, pixtral_oracle(llava, encoded), encoded, **backend) < LIMIT
 
 
-def test_pixtral_in_mistrals_format_matches_transformers(tmp_path):
-    folder = write_pixtral(tmp_path / "pixtral", twin=tmp_path / "twin")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_mistral3_matches_transformers(tmp_path, backend):
+    folder = write_llava_pixtral(tmp_path, vision={"patch_size": 4}, family="Mistral3", spatial_merge_size=3)
+    encoded = open_tokenizer(folder)(TWO_IMAGES)
+    assert error_of(folder, pixtral_oracle(folder, encoded), encoded, **backend) < LIMIT
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "minicpmv"])
+def test_language_model_only_leaves_the_tower_out_and_changes_no_answer(request, family):
+    whole, text = (load(request.getfixturevalue(family), language_model_only=only) for only in (False, True))
+    assert generate(text, [1, 2, 3]) == generate(whole, [1, 2, 3])
+    assert text.summary.split(" of ")[0] != whole.summary.split(" of ")[0]
+    with pytest.raises(RequestError, match="at most 0"):
+        open_tokenizer(request.getfixturevalue(family), language_model_only=True)(TWO_IMAGES)
+
+
+@pytest.mark.parametrize("merges", [False, True], ids=["pixtral", "ministral3"])
+def test_mistrals_format_matches_transformers(tmp_path, merges):
+    folder = write_pixtral(tmp_path / "pixtral", tmp_path / "twin", merges)
     encoded = open_tokenizer(folder)(turn("Compare ", noise(250, 170), " with ", noise(48, 80, seed=1), "."))
     assert [image.slices[0].fine for image in encoded.images] == [True, False]
     assert error_of(folder, pixtral_oracle(tmp_path / "twin", encoded), encoded) < LIMIT

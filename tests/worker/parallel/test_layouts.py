@@ -1,14 +1,21 @@
 """Tiny models over real rank processes, against transformers and against one rank."""
 
 import functools
+import json
 
 import pytest
 
+from tests.support import families
 from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import load
+from tests.support.quantized import quantize
 from tests.support.ranks import run_group
 from tests.support.scenarios import REQUESTS, alone_and_together, only_alone
 from tests.worker.models.test_families import GRANITE
+from tokenyard.common.errors import Diagnosis
+from tokenyard.common.settings.parallel import ParallelSettings
+from tokenyard.worker.checkpoint.config import Config
+from tokenyard.worker.models.builtin import describe_builtin
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 4}
@@ -19,6 +26,8 @@ MODELS = {
     "qwen2": ("Qwen2", {"num_hidden_layers": 3}),
     "granite": ("Granite", GRANITE | BIASED),
     "phi3": ("Phi3", {"pad_token_id": None}),
+    **families.CASES,
+    **{f"whole {name}": case for name, case in families.QUANTIZABLE.items()},
 }
 SETTINGS = {"device": "cpu", "dtype": "float32", "max_model_len": 304, "enable_prefix_caching": False}
 TIGHT = SETTINGS | {"num_gpu_blocks_override": 22}  # So that the batch preempts.
@@ -74,3 +83,35 @@ def test_the_reference_back_end_runs_both_kinds_of_rank(checkpoint):
 def test_multipliers_and_fused_matrices_are_split_like_the_rest(checkpoint, family, layout):
     answers, *_ = run_group(alone_and_together, checkpoint(family), layout, **SETTINGS)
     check_against_transformers(checkpoint(family), answers)
+
+
+TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "format", "layout"),
+    [
+        ("gemma3", None, {"tensor_parallel_size": 2}),
+        ("gemma4, small", None, TWO_BY_TWO),
+        ("whole gemma4", "modelopt", {"tensor_parallel_size": 3}),  # A rank's columns start within a group.
+        ("whole gpt-oss", "gpt-oss", TWO_BY_TWO),
+        ("gpt-oss", None, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("glm", None, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("whole deepseek", "fp8", TWO_BY_TWO),
+        ("ministral3", None, {"tensor_parallel_size": 2}),
+    ],
+)
+def test_sinks_latents_shared_caches_and_4_bit_floats_are_split_too(checkpoint, tmp_path, case, format, layout):
+    folder, twin = quantize(checkpoint(case), tmp_path, format) if format else [checkpoint(case)] * 2
+    answers, *_ = run_group(alone_and_together, folder, layout, **SETTINGS)
+    check_against_transformers(twin, answers)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"pipeline_parallel_size": 3}, {"pipeline_parallel_size": 2, "pp_layer_partition": "2,3"}]
+)
+def test_layers_that_share_a_cache_cannot_be_on_different_stages(checkpoint, layout):
+    model = describe_builtin(Config(json.loads((checkpoint("gemma4, small") / "config.json").read_text())))
+    with pytest.raises(Diagnosis, match="last 4 share a KV cache"):
+        model.check_layout(ParallelSettings(**layout), None)

@@ -9,7 +9,7 @@ from ....common.lifecycle.heartbeat import Heart
 from ....common.units import ceil_div, round_up
 from ...cache.spec import BLOCK_SIZE, CacheSpec
 from ..cache_layout import spans_in_block
-from ..composite import PackedRows, SubmatrixForm
+from ..composite import Code, PackedRows, SubmatrixForm
 from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Backend, Forward, StepLimits
 from . import native
@@ -90,12 +90,13 @@ class CpuBackend(CpuOps, Backend):
         return (ceil_div(max(span.stop for span in self._spans(specs)), head_bytes) | 1) * head_bytes
 
     def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[CpuCache]:
-        block_bytes, dtype = self.block_bytes(specs), self.cache_dtype
-        start, spans = self._arena.allocate(blocks * block_bytes), self._spans(specs)
-        return [
-            CpuCache(start + span.start, block_bytes // dtype.size, dtype, spec.group)
-            for spec, span in zip(specs, spans, strict=True)
-        ]
+        start = self._arena.allocate(blocks * (block_bytes := self.block_bytes(specs)))
+
+        def cache_of(spec: CacheSpec, span: range) -> CpuCache:
+            dtype = Code.FLOAT8 if spec.is_fp8 else self.cache_dtype
+            return CpuCache(start + span.start, block_bytes // self._element_bytes(spec), dtype, spec.group)
+
+        return list(map(cache_of, specs, self._spans(specs)))
 
     def new_runner(self, forward: Forward, caches: Sequence[CpuCache], limits: StepLimits) -> Recording:
         recording = Recording(self.kernels, self._arena, limits, self.role)
@@ -107,8 +108,12 @@ class CpuBackend(CpuOps, Backend):
     def new_eager_runner(self) -> CpuEagerRunner:
         return CpuEagerRunner(self, Kernels(self.kernels.library, self._threads))
 
+    def _element_bytes(self, spec: CacheSpec) -> int:
+        return 1 if spec.is_fp8 else self.cache_dtype.size
+
     def _head_bytes(self, spec: CacheSpec) -> int:
-        return BLOCK_SIZE * (spec.head_size + round_up(spec.head_size, native.PANEL)) * self.cache_dtype.size
+        values = 0 if spec.is_latent else round_up(spec.head_size, native.PANEL)
+        return BLOCK_SIZE * (spec.head_size + values) * self._element_bytes(spec)
 
     def _spans(self, specs: Sequence[CacheSpec]) -> list[range]:
         return spans_in_block(specs, lambda spec: spec.kv_heads * self._head_bytes(spec))

@@ -11,7 +11,7 @@ from ..composite import Code
 from ..dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 PANEL = 32
-TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5}
+TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5, Code.FLOAT4: 6}
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _FLAGS_NEEDED = {"avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": _AVX2}
@@ -52,10 +52,16 @@ class Matrix(ctypes.Structure):
     )
 
 
+class Gating(ctypes.Structure):
+    _fields_ = tuple(_fields(c_float, "slope cubic limit shift"))
+
+
 class Routes(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "experts chosen sigmoid renormalizes first_held end_held"),
         *_fields(c_void_p, "rows weights tokens starts"),
+        *_fields(c_int32, "groups chosen_groups"),
+        ("scale", c_float),
     )
 
 
@@ -82,7 +88,8 @@ class Attention(ctypes.Structure):
         ("block_stride", c_int64),
         *_fields(c_int32, "cache_type kv_heads head_size rotary_size window"),
         *_fields(c_float, "norm_eps scale"),
-        ("blocks_offset", c_int32),
+        *_fields(c_int32, "blocks_offset pair_distance norms_values stores latent_size is_interleaved"),
+        *_fields(c_void_p, "sinks query_scales cache_scales"),
     )
 
 
@@ -96,7 +103,7 @@ class Peers(ctypes.Structure):
 def open_library(path: Path) -> ctypes.CDLL:
     """Calls release the GIL."""
     rows, matrix, batch, attention = POINTER(Rows), POINTER(Matrix), POINTER(Batch), POINTER(Attention)
-    routes, norm = POINTER(Routes), POINTER(WideNorm)
+    routes, norm, gating = POINTER(Routes), POINTER(WideNorm), POINTER(Gating)
     signatures: dict[str, list[Any]] = {
         "new_pool": [c_int32],
         "delete_pool": [c_void_p],
@@ -109,18 +116,22 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_embed": [c_void_p, rows, matrix, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
         "record_norm": [c_void_p, rows, rows, c_void_p, c_void_p, c_float],
-        "record_add": [c_void_p, rows, rows],
+        "record_norm_runs": [c_void_p, rows, rows, c_void_p, c_int32, c_float],
+        "record_add": [c_void_p, rows, rows, c_void_p],
+        "record_soft_cap": [c_void_p, rows, c_float],
         "record_scale": [c_void_p, rows, c_float],
         "record_activate": [c_void_p, rows, rows, c_int32],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
-        "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes],
+        "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes, gating, c_int32],
+        "record_per_head_linear": [c_void_p, rows, rows, matrix],
         "record_arrange": [c_void_p, rows, rows, matrix, routes, c_int32],
-        "record_gate": [c_void_p, rows, rows],
-        "record_route": [c_void_p, routes, rows, c_void_p],
-        "record_combine": [c_void_p, rows, rows, routes],
+        "record_gate": [c_void_p, rows, rows, rows, gating],
+        "record_route": [c_void_p, routes, rows, c_void_p, c_void_p],
+        "record_combine": [c_void_p, rows, rows, routes, rows],
         "record_sum_squares": [c_void_p, rows, rows, norm],
         "record_normalize": [c_void_p, rows, rows, norm],
         "record_rotate_and_store": [c_void_p, rows, attention, batch],
+        "record_store_latents": [c_void_p, rows, rows, rows, attention, batch],
         "record_attend": [c_void_p, rows, rows, attention, batch],
         "record_attend_all": [c_void_p, rows, rows, rows, rows, c_int32],
         **{name: [POINTER(Peers)] for name in ("next_peer_buffer", "meet_peers", "peers_have_arrived")},

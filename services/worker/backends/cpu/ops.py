@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..composite import Composite, Router, WideNorm
+from ..composite import Code, Composite, Router, WideNorm
 from ..dtypes import DType
+from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
 from . import native
 from .recording import Buffer, Recording
@@ -20,7 +21,7 @@ class CpuCache(NamedTuple):
 
     address: int  # Of its part of block 0.
     block_stride: int  # In elements.
-    dtype: DType
+    dtype: DType | Code
     group: int
 
 
@@ -49,25 +50,45 @@ class CpuOps(Ops):
         x.recorder.record("norm", out.rows, x.rows, weight, bias, eps)
         return out
 
-    def add(self, residual: Buffer, x: Buffer) -> None:
-        residual.recorder.record("add", residual.rows, x.rows)
+    def rms_norm(self, x: Buffer, weight: Floats, eps: float) -> Buffer:
+        out = x.recorder.new_buffer(x.rows.width)
+        x.recorder.record("norm_runs", out.rows, x.rows, weight, len(weight), eps)
+        return out
+
+    def narrow(self, residual: Buffer) -> Buffer:
+        return residual
+
+    def add(self, total: Buffer, x: Buffer, factor: Floats | None = None) -> None:
+        total.recorder.record("add", total.rows, x.rows, factor)
 
     def scale(self, x: Buffer, factor: float) -> None:
         x.recorder.record("scale", x.rows, factor)
+
+    def soft_cap(self, logits: Buffer, cap: float) -> None:
+        logits.recorder.record("soft_cap", logits.rows, cap)
+
+    def gate(self, gates: Buffer, gated: Buffer, first_column: int, gating: Gating) -> None:
+        own = _columns(gated, first_column, gates.rows.width)
+        gates.recorder.record("gate", gates.rows, gates.rows, own, native.Gating(*gating))
 
     def activate(self, x: Buffer, kind: Activation, times: Buffer | None = None) -> Buffer:
         x.recorder.record("activate", x.rows, times and times.rows, kind)
         return x
 
-    def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None) -> Buffer:
+    def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None, gating: Gating = SILU) -> Buffer:
         out = x.recorder.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs, x.sampled_only)
-        x.recorder.record("linear", out.rows, x.rows, matrix, bias, None)
+        x.recorder.record("linear", out.rows, x.rows, matrix, bias, None, native.Gating(*gating), 0)
         return out
 
     gated_linear = linear  # The matrix's layout says which it is.
 
     def mixed_linear(
-        self, x: Buffer, matrix: Composite, bias: Floats | None, routes: native.Routes | None = None
+        self,
+        x: Buffer,
+        matrix: Composite,
+        bias: Floats | None,
+        routes: native.Routes | None = None,
+        gating: Gating = SILU,
     ) -> Buffer:
         batch, times = x.recorder, routes.chosen if routes else 1
         out, by_token = batch.new_buffer(matrix.width, x.sampled_only, times), bool(routes) and not x.by_pair
@@ -76,22 +97,29 @@ class CpuOps(Ops):
             if by_token or submatrix.orders:
                 own = batch.new_buffer(submatrix.inputs, x.sampled_only, times)
                 batch.record("arrange", own.rows, x.rows, submatrix, routes, by_token)
-            target = native.Rows.from_buffer_copy(out.rows)
-            target.data, target.width = target.data + 4 * form.column, form.outputs
-            batch.record("linear", target, own.rows, submatrix, None if bias is None else bias[form.column :], routes)
+            target, own_bias = _columns(out, form.column, form.outputs), None if bias is None else bias[form.column :]
+            batch.record("linear", target, own.rows, submatrix, own_bias, routes, native.Gating(*gating), matrix.rows)
         if matrix.gates_later:
-            products, out = out, batch.new_buffer(matrix.rows // 2, x.sampled_only, times)
-            batch.record("gate", out.rows, products.rows)
+            products, out = out, batch.new_buffer(half := matrix.rows // 2, x.sampled_only, times)
+            batch.record("gate", out.rows, products.rows, _columns(products, half, half), native.Gating(*gating))
         out.by_pair = bool(routes)
         return out
 
-    def route(self, logits: Buffer, bias: Floats | None, router: Router, batch: Recording) -> native.Routes:
-        batch.record("route", routes := batch.new_routes(router), logits.rows, bias)
+    def per_head_linear(self, x: Buffer, matrices: Composite, width: int) -> Buffer:
+        ((form, stack),) = matrices.submatrices
+        out = x.recorder.new_buffer(form.stack * width)
+        x.recorder.record("per_head_linear", out.rows, x.rows, stack)
+        return out
+
+    def route(
+        self, logits: Buffer, bias: Floats | None, router: Router, batch: Recording, scales: Floats | None = None
+    ) -> native.Routes:
+        batch.record("route", routes := batch.new_routes(router), logits.rows, bias, scales)
         return routes
 
-    def combine(self, x: Buffer, routes: native.Routes) -> Buffer:
+    def combine(self, x: Buffer, routes: native.Routes, shared: Buffer | None = None) -> Buffer:
         out = x.recorder.new_buffer(x.rows.width)
-        x.recorder.record("combine", out.rows, x.rows, routes)
+        x.recorder.record("combine", out.rows, x.rows, routes, shared and shared.rows)
         return out
 
     def sum_squares(self, qkv: Buffer, norm: WideNorm) -> Buffer:
@@ -107,8 +135,20 @@ class CpuOps(Ops):
     def rotate_and_store(self, qkv: Buffer, attention: AttentionParams, cache: CpuCache, batch: Recording) -> None:
         batch.record("rotate_and_store", qkv.rows, describe_attention(attention, cache, batch), batch.batch)
 
+    def store_latents(
+        self,
+        queries: Buffer,
+        unfolded: Buffer,
+        latents: Buffer,
+        attention: AttentionParams,
+        cache: CpuCache,
+        batch: Recording,
+    ) -> None:
+        described = describe_attention(attention, cache, batch)
+        batch.record("store_latents", queries.rows, unfolded.rows, latents.rows, described, batch.batch)
+
     def attend(self, qkv: Buffer, attention: AttentionParams, cache: CpuCache, batch: Recording) -> Buffer:
-        out = batch.new_buffer(attention.heads * attention.head_size)
+        out = batch.new_buffer(attention.heads * attention.value_size)
         batch.record("attend", out.rows, qkv.rows, describe_attention(attention, cache, batch), batch.batch)
         return out
 
@@ -128,9 +168,10 @@ class CpuOps(Ops):
 
 
 def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording) -> native.Attention:
-    arrays = (np.array(layer.head_starts, np.int32), layer.rotary_table, layer.q_norm, layer.k_norm)
+    vectors = ("rotary_table", "q_norm", "k_norm", "sinks", "query_scales", "cache_scales")
+    arrays = {name: getattr(layer, name) for name in vectors} | {"head_starts": np.array(layer.head_starts, np.int32)}
     described = native.Attention(
-        *(None if array is None else array.ctypes.data for array in arrays),
+        **{name: array.ctypes.data for name, array in arrays.items() if array is not None},
         cache=cache.address,
         block_stride=cache.block_stride,
         cache_type=native.TYPE_CODES[cache.dtype],
@@ -141,6 +182,17 @@ def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording
         norm_eps=layer.norm_eps,
         scale=layer.scale or float(1 / np.sqrt(np.float32(layer.head_size))),
         blocks_offset=batch.layout.blocks_of(cache.group) - batch.layout.blocks,
+        pair_distance=layer.second_half,
+        norms_values=layer.norms_values,
+        stores=layer.stores,
+        latent_size=layer.latent_size,
+        is_interleaved=layer.is_interleaved,
     )
     described.kept_alive = arrays
     return described
+
+
+def _columns(x: Buffer, first: int, width: int) -> native.Rows:
+    rows = native.Rows.from_buffer_copy(x.rows)
+    rows.data, rows.width = rows.data + 4 * first, width
+    return rows

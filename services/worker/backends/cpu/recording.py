@@ -117,7 +117,9 @@ class Recording(Runner):
         if router not in self._routes:
             sizes = [*[self._limits.tokens * router.chosen] * 3, router.experts + 1]
             arrays = [self._arena.allocate(4 * size) for size in sizes]
-            self._routes[router] = native.Routes(*router[:-1], router.held.start, router.held.stop, *arrays)
+            choice = router.experts, router.chosen, router.sigmoid, router.renormalizes
+            grouping = router.groups, router.chosen_groups, router.scale
+            self._routes[router] = native.Routes(*choice, router.held.start, router.held.stop, *arrays, *grouping)
         return self._routes[router]
 
     def record(self, op: str, *arguments: Any) -> None:

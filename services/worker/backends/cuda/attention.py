@@ -13,9 +13,10 @@ from .attention_work import Appetite, Appetites
 from .batch import CudaBatch
 from .gpu import Gpu
 from .launch import Library
-from .programs import AttentionShape, HeadShape, attention_shapes, program
+from .programs import AttentionShape, HeadShape, attention_shapes, store_program
 
 _HEADS_PER_BLOCK, _HEAD_LANES = 16, 8  # Of the rotation.
+_LATENT_WARPS = 4  # In a block that stores latents.
 _WARPS_AT_ONCE = 8  # On a multiprocessor, when each thread has all the registers that it can.
 _RESERVED_SHARED_BYTES = 1024  # The driver keeps them beside each block's own.
 _NARROW_PASSES = 2  # Up to this many of its units may read the same keys. Beyond that, the wide kernel is quicker.
@@ -24,47 +25,55 @@ _NARROW_PASSES = 2  # Up to this many of its units may read the same keys. Beyon
 class AttentionOps:
     def __init__(self, gpu: Gpu, library: Library, dtype: DType) -> None:
         self._gpu, self._library, self._dtype = gpu, library, dtype
-        self._rowwise = program("rowwise.cu", dtype)
         self._head_starts: dict[tuple[int, ...], Tensor] = {}
         self._counters: list[Tensor] = []  # The last is the largest. Graphs may still use the others.
         self.appetites = Appetites()  # Those of the first layer that it has run.
         self.largest_part_bytes = 0  # Of one token, in any layer so far.
 
     def rotate_and_store(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
-        self._library.get(self._rowwise, "rotate_and_store")(
-            (len(qkv), ceil_div(attention.heads + attention.kv_heads, _HEADS_PER_BLOCK)),
+        self._library.get(store_program(self._dtype, cache.is_fp8), "rotate_and_store")(
+            (len(qkv), ceil_div(attention.heads + attention.kv_heads * attention.stores, _HEADS_PER_BLOCK)),
             _HEAD_LANES * _HEADS_PER_BLOCK,
             slots=batch.slots,
             positions=batch.positions,
             head_size=attention.head_size,
-            **_operands(qkv, attention, cache, cache.pages[:, 0], cache.pages[:, 1], batch),
+            **_operands(qkv, attention, cache, batch),
         )
 
-    def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> Tensor:
-        return self.attend_to(qkv, attention, cache, cache.pages[:, 0], cache.pages[:, 1], batch)
+    def store_latents(
+        self,
+        queries: Tensor,
+        unfolded: Tensor,
+        latents: Tensor,
+        attention: AttentionParams,
+        cache: TorchCache,
+        batch: CudaBatch,
+    ) -> None:
+        self._library.get(store_program(self._dtype, cache.is_fp8), "store_latents")(
+            (len(queries), ceil_div(attention.heads + 1, _LATENT_WARPS)),
+            32 * _LATENT_WARPS,
+            queries=queries,
+            unfolded=unfolded,
+            latents=latents,
+            slots=batch.slots,
+            positions=batch.positions,
+            head_size=attention.head_size,
+            unfolded_size=unfolded.shape[1] // attention.heads,
+            is_interleaved=attention.is_interleaved,
+            **_key_operands(attention, cache, batch),
+        )
 
     def store_and_attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> Tensor:
         """In one launch, if there is only the narrow kernel. Its items then read no new keys but their own."""
         if not (fuses := batch.attention.wide is None):
             self.rotate_and_store(qkv, attention, cache, batch)
-        return self.attend_to(qkv, attention, cache, cache.pages[:, 0], cache.pages[:, 1], batch, rotates=fuses)
+        return self.attend(qkv, attention, cache, batch, rotates=fuses)
 
-    def attend_to(
-        self,
-        qkv: Tensor,
-        attention: AttentionParams,
-        cache: TorchCache,
-        keys: Tensor,
-        values: Tensor,
-        batch: CudaBatch,
-        rotates: bool = False,
+    def attend(
+        self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch, rotates: bool = False
     ) -> Tensor:
-        """`keys` and `values` are views of the cache, [blocks, KV heads, BLOCK_SIZE, width], of any two widths."""
-        head, heads, lists = (
-            HeadShape(keys.shape[3], values.shape[3], values.stride(2)),
-            attention.heads,
-            batch.attention,
-        )
+        head = HeadShape(attention.head_size, attention.value_size, attention.head_size, cache.is_fp8)
+        heads, lists, head_starts = attention.heads, batch.attention, self._on_device(attention.head_starts)
         narrow, wide = attention_shapes(head, self._gpu.shared_bytes)
         group = max(end - start for start, end in itertools.pairwise(attention.head_starts))
         if not self._head_starts:
@@ -84,13 +93,14 @@ class AttentionOps:
                 carried=parts.new_empty((blocks * shape.rows, head.part_width)),
                 counters=self._zeroed_counters(1 + len(qkv) * heads * head.bands),
                 work=work,
-                head_starts=self._on_device(attention.head_starts),
+                head_starts=head_starts,
+                sinks=attention.sinks,
                 rotates=rotates,
                 row_width=qkv.shape[1],
                 largest_group=group,
                 window=attention.window,
                 scale=attention.scale or head.key**-0.5,
-                **_operands(qkv, attention, cache, keys, values, batch),
+                **_operands(qkv, attention, cache, batch),
             )
 
         if lists.wide is not None:
@@ -98,7 +108,17 @@ class AttentionOps:
         if lists.merges is not None:
             blocks = _WARPS_AT_ONCE * self._gpu.multiprocessors
             self._library.get(wide.program(self._dtype), "merge_parts")(
-                blocks, 32, out=out, parts=parts, work=lists.merges, heads=heads, window=attention.window
+                blocks,
+                32,
+                out=out,
+                parts=parts,
+                work=lists.merges,
+                head_starts=head_starts,
+                cache_scales=attention.cache_scales,
+                sinks=attention.sinks,
+                heads=heads,
+                kv_heads=attention.kv_heads,
+                window=attention.window,
             )
         if lists.narrow is not None:
             launch(narrow, lists.narrow)
@@ -124,22 +144,31 @@ class AttentionOps:
         return self._counters[-1]
 
 
-def _operands(
-    qkv: Tensor, attention: AttentionParams, cache: TorchCache, keys: Tensor, values: Tensor, batch: CudaBatch
-) -> dict[str, object]:
-    """Those that both kernels take."""
+def _key_operands(attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> dict[str, object]:
+    """Those of every kernel that may write keys."""
     return {
-        "qkv": qkv,
-        "keys": keys[0, 0, 0],
-        "values": values[0, 0, 0],
+        "keys": cache.pages[0, 0, 0, 0],
         "table": batch,
-        "block_stride": keys.stride(0),
+        "block_stride": cache.pages.stride(0),
         "blocks_offset": batch.layout.blocks_of(cache.group) - batch.layout.blocks,
         "heads": attention.heads,
-        "kv_heads": attention.kv_heads,
         "rotary_table": attention.rotary_table,
         "rotary_size": attention.rotary_size,
-        "q_norm": attention.q_norm,
         "k_norm": attention.k_norm,
+        "cache_scales": attention.cache_scales,
         "eps": attention.norm_eps,
+    }
+
+
+def _operands(qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> dict[str, object]:
+    """Those that `rotate_and_store` and `attend` both take."""
+    return _key_operands(attention, cache, batch) | {
+        "qkv": qkv,
+        "values": cache.pages[0, -1, 0, 0],
+        "kv_heads": attention.kv_heads,
+        "q_norm": attention.q_norm,
+        "query_scales": attention.query_scales,
+        "pair_distance": attention.second_half,
+        "norms_values": attention.norms_values,
+        "stores": attention.stores,
     }

@@ -12,7 +12,7 @@ from ....common.lifecycle.heartbeat import Heart
 from ....common.lifecycle.reporter import Reporter
 from ....common.settings.worker import WorkerSettings
 from ...cache.spec import CacheSpec
-from ..composite import SubmatrixForm, random_rows
+from ..composite import Code, SubmatrixForm, random_rows
 from ..dtypes import FLOAT32, DType, RawArray
 from ..interface import Forward, Memory, StepLimits
 from ..ops import AttentionParams, Head
@@ -96,6 +96,8 @@ class CudaBackend(ReferenceBackend):
         generator = torch.Generator(self.gpu.place).manual_seed(seed)
         submatrix.weights.view(torch.uint8).random_(generator=generator)
         mantissas = submatrix.scales.random_(1 << 15, generator=generator).bitwise_left_shift_(8)
+        if submatrix.code is Code.FLOAT4:
+            mantissas &= 0x070700  # Those of its bytes.
         submatrix.scales.copy_(submatrix.held_scales(mantissas ^ torch.from_numpy(row.scales).to(self.gpu.place)))
         if submatrix.order is not None and row.order is not None:
             submatrix.order.copy_(
@@ -147,10 +149,11 @@ class CudaBackend(ReferenceBackend):
 
     def _run(self, forward: Forward, warm_up: WarmUpStep, specs: Sequence[CacheSpec]) -> CudaRunner:
         """Layers of one shape share one small cache, of random keys and values."""
-        shapes = [CacheSpec(spec.kv_heads, spec.head_size) for spec in specs]
+        shapes = [spec._replace(window=0, group=0) for spec in specs]
         caches = {shape: self.new_cache([shape], warm_up.blocks)[0] for shape in dict.fromkeys(shapes)}
         for cache in caches.values():
-            cache.pages.normal_(generator=torch.Generator(cache.pages.device).manual_seed(0))
+            values = torch.empty_like(cache.pages, dtype=self.weight_type) if cache.is_fp8 else cache.pages
+            cache.pages.copy_(values.normal_(generator=torch.Generator(cache.pages.device).manual_seed(0)))
         runner = self.new_runner(forward, [caches[shape] for shape in shapes], warm_up.limits)
         runner.launch(warm_up.step)()
         return runner

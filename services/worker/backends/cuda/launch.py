@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ....common.host import usable_cores
+from ..reference.cache import FP8
 from ..reference.runner import TorchBatch
 from .gpu import Gpu
 from .programs import KernelError, Program, sources
@@ -36,6 +37,7 @@ class Kernel:
             "int*": (torch.int32,),
         }
         pointed_to |= {"Index*": (torch.int64,), "void*": (element, torch.int32)}
+        pointed_to["Cached*"] = (FP8 if dict(program.defines).get("FLOAT8_CACHE") else element,)
         self._name, self._shared_bytes, self._place = name, shared_bytes, gpu.place
         signature = read_signature(program.filename, name)
         self._parameters = [(parameter, pointed_to.get(kind) or kind) for kind, parameter in signature]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ....common.units import ceil_div
-from ..composite import SubmatrixForm
+from ..composite import Code, SubmatrixForm
 from ..dtypes import DType
+from ..gating import SILU, Gating
 from ..reference.submatrices import TorchSubmatrix
 from .gpu import Gpu
 from .launch import Library
@@ -30,6 +31,7 @@ class Product(NamedTuple):
     format: WeightFormat = WeightFormat()
     scales: Tensor | None = None
     places: Tensor | None = None  # Of experts.
+    gating: Gating = SILU
 
     @classmethod
     def of(cls, form: SubmatrixForm, submatrix: TorchSubmatrix, bias: Tensor | None, to_float: bool) -> "Product":
@@ -42,6 +44,11 @@ class Product(NamedTuple):
     @property
     def kind(self) -> tuple[object, ...]:
         return self.weights.shape, self.bias is None, self.gated, self.to_float, self.format
+
+    @property
+    def factors(self) -> Tensor | None:
+        """The rows of scales, if each starts with a factor for its sums."""
+        return self.scales if self.format.code is Code.FLOAT4 else None
 
     @property
     def rows(self) -> int:
@@ -61,6 +68,7 @@ class Routed(NamedTuple):
 
     experts: int  # All of the layer's.
     sort: Callable[[int], tuple[Tensor, Tensor]]  # For a tile's height: the tiles and the pairs, as in experts.cu.
+    bias_stride: int = 0
 
 
 class Operands(NamedTuple):
@@ -69,6 +77,7 @@ class Operands(NamedTuple):
     picked: Tensor | None = None  # The rows of x to use.
     column: int = 0  # Where in `out` the products go.
     routed: Routed | None = None
+    heads: int = 1  # They lie side by side in `x` and in `out`, and each has a matrix of the stack.
 
 
 class Tuned(NamedTuple):
@@ -109,8 +118,10 @@ class Linears:
 
     def multiply(self, product: Product, operands: Operands) -> Tensor:
         """Experts are not tuned: their tile is the first that holds an expert's share of the rows."""
-        if product.inputs % 8:
-            raise KernelError(f"a matrix has {product.inputs} inputs, and the kernel needs a multiple of 8")
+        if product.inputs % 8 or operands.x.shape[1] // operands.heads % 8:
+            raise KernelError(
+                f"a matrix has {operands.x.shape[1] // operands.heads} inputs, and the kernel needs a multiple of 8"
+            )
         if self.observer:
             self.observer(product, operands)
         rows = ceil_div(len(operands.out), operands.routed.experts if operands.routed else 1)
@@ -119,11 +130,11 @@ class Linears:
     def run(self, tile: Tile | None, product: Product, operands: Operands) -> Tensor:
         if tile is CUBLAS:
             return self._cublas(product, operands)
-        x, out, picked, column, routed = operands
+        x, out, picked, column, routed, heads = operands
         tiles, picked = routed.sort(tile.m) if routed else (None, picked)
         row_tiles = ceil_div(len(out), tile.m) if tiles is None else len(tiles)
         self._library.get(tile.program(self._dtype), "linear", tile.shared_bytes)(
-            row_tiles * ceil_div(product.outputs, tile.n // 2 if product.gated else tile.n),
+            (row_tiles * ceil_div(product.outputs, tile.n // 2 if product.gated else tile.n), heads),
             tile.threads,
             x=x,
             picked=picked,
@@ -136,7 +147,9 @@ class Linears:
             row_tiles=row_tiles,
             rows=len(out),
             inputs=product.inputs,
-            **_output(out, product.bias, product.outputs, product.gated, column),
+            x_stride=x.shape[1] // heads,
+            bias_stride=routed.bias_stride if routed else 0,
+            **_output(out, product, product.outputs, column, heads),
         )
         return out
 
@@ -158,12 +171,13 @@ class Linears:
             scales=product.scales,
             eighths=eighths,
             group=group,
+            groups=product.inputs // group,
         )
         return out
 
-    def finish(self, sums: Tensor, out: Tensor, bias: Tensor | None, gated: bool, column: int = 0) -> Tensor:
+    def finish(self, sums: Tensor, out: Tensor, product: Product, column: int = 0) -> Tensor:
         """Add the bias, gate and round, as the linear kernel does."""
-        outputs, are_floats = sums.shape[1] // (1 + gated), sums.dtype is torch.float32
+        outputs, are_floats = sums.shape[1] // (1 + product.gated), sums.dtype is torch.float32
         if outputs % 4:
             raise KernelError(f"a gated matrix's width is {outputs}, and the kernel needs a multiple of 4")
         self._library.get(self._rowwise, "finish_product")(
@@ -171,21 +185,25 @@ class Linears:
             _THREADS,
             products=None if are_floats else sums,
             float_products=sums if are_floats else None,
-            **_output(out, bias, outputs, gated, column),
+            factors=product.factors,
+            factor_stride=0 if product.factors is None else product.factors.shape[-1],
+            **_output(out, product, outputs, column),
         )
         return out
 
     def _cublas(self, product: Product, operands: Operands) -> Tensor:
-        x, out, picked, column, _ = operands
+        x, out, picked, column, *_ = operands
         x, matrix = x if picked is None else x.index_select(0, picked), self.expand(product)
-        if product.bias is None and not product.gated and out.shape[1] == product.rows:
+        are_final = product.bias is None and product.factors is None
+        if are_final and not product.gated and out.shape[1] == product.rows:
             return self.gpu.multiply(x, matrix, out)
-        sums = out.new_empty((len(out), product.rows), dtype=None if product.bias is None else torch.float32)
-        return self.finish(self.gpu.multiply(x, matrix, sums), out, product.bias, product.gated, column)
+        sums = out.new_empty((len(out), product.rows), dtype=None if are_final else torch.float32)
+        return self.finish(self.gpu.multiply(x, matrix, sums), out, product, column)
 
 
-def _output(out: Tensor, bias: Tensor | None, outputs: int, gated: bool, column: int) -> dict[str, object]:
+def _output(out: Tensor, product: Product, outputs: int, column: int, heads: int = 1) -> dict[str, object]:
     """What output.cuh takes."""
     is_float = out.dtype is torch.float32
     targets = {"out": None if is_float else out, "float_out": out if is_float else None}
-    return targets | {"bias": bias, "outputs": outputs, "gated": gated, "stride": out.shape[1], "column": column}
+    places = {"outputs": outputs, "stride": out.shape[1] // heads, "column": column}
+    return targets | places | {"bias": product.bias, "gated": product.gated} | product.gating._asdict()

@@ -8,6 +8,7 @@ from torch import Tensor
 from ....common.units import ceil_div
 from ..composite import Composite, Router
 from ..dtypes import DType
+from ..gating import SILU, Gating
 from ..reference.runner import TorchBatch
 from ..reference.submatrices import Routes, TorchSubmatrix
 from .launch import Library
@@ -23,22 +24,36 @@ class MixedOps:
     def __init__(self, library: Library, linears: Linears, dtype: DType) -> None:
         self._library, self._linears, self._experts = library, linears, program("experts.cu", dtype)
 
-    def mixed_linear(self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None = None) -> Tensor:
+    def mixed_linear(
+        self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None = None, gating: Gating = SILU
+    ) -> Tensor:
         rows, kind = routes.experts.numel() if routes else len(x), torch.float32 if matrix.to_float else None
-        products = self.multiply(matrix, bias, Operands(x, x.new_empty((rows, matrix.width), dtype=kind)), routes)
+        products = self.multiply(
+            matrix, bias, Operands(x, x.new_empty((rows, matrix.width), dtype=kind)), routes, gating
+        )
         if not matrix.gates_later:
             return products
-        return self._linears.finish(products, x.new_empty((rows, matrix.rows // 2)), None, gated=True)
+        gate = Product(products, gated=True, gating=gating)
+        return self._linears.finish(products, x.new_empty((rows, matrix.rows // 2)), gate)
 
-    def multiply(self, matrix: Composite, bias: Tensor | None, operands: Operands, routes: Routes | None) -> Tensor:
-        routed = Routed(routes.router.experts, functools.partial(self._sorted, routes)) if routes else None
+    def per_head_linear(self, x: Tensor, matrices: Composite, width: int) -> Tensor:
+        ((form, stack),) = matrices.submatrices
+        out = x.new_empty((len(x), form.stack * width))
+        return self._linears.multiply(Product(stack.weights), Operands(x, out, heads=form.stack))
+
+    def multiply(
+        self, matrix: Composite, bias: Tensor | None, operands: Operands, routes: Routes | None, gating: Gating = SILU
+    ) -> Tensor:
+        routed = Routed(routes.router.experts, functools.partial(self._sorted, routes), matrix.rows) if routes else None
         for form, submatrix in matrix.submatrices:
             x = self._in_order(operands.x, submatrix, routes)
-            product = Product.of(form, submatrix, bias, operands.out.dtype is torch.float32)
+            product = Product.of(form, submatrix, bias, operands.out.dtype is torch.float32)._replace(gating=gating)
             self._linears.multiply(product, operands._replace(x=x, column=form.column, routed=routed))
         return operands.out
 
-    def route(self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch) -> Routes:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch, scales: Tensor | None = None
+    ) -> Routes:
         weights = logits.new_empty((len(logits), router.chosen))
         routes = Routes(torch.empty_like(weights, dtype=torch.int32), weights, router)
         self._library.get(self._experts, "route")(
@@ -48,6 +63,7 @@ class MixedOps:
             weights=weights,
             logits=logits,
             bias=bias,
+            scales=scales,
             slots=batch.slots,
             count=router.experts,
             chosen=router.chosen,
@@ -55,16 +71,27 @@ class MixedOps:
             renormalizes=router.renormalizes,
             first_held=router.held.start,
             end_held=router.held.stop,
+            groups=router.groups,
+            chosen_groups=router.chosen_groups,
+            scale=router.scale,
         )
         return routes
 
-    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+    def combine(self, x: Tensor, routes: Routes, shared: Tensor | None = None) -> Tensor:
         (tokens, chosen), width = routes.experts.shape, x.shape[1]
         if width % 4:
             raise KernelError(f"the hidden size is {width}, and the kernel needs a multiple of 4")
         out, grid = x.new_empty((tokens, width)), (tokens, ceil_div(width, 4 * _THREADS))
         self._library.get(self._experts, "combine")(
-            grid, _THREADS, out=out, x=x, experts=routes.experts, weights=routes.weights, chosen=chosen, width=width
+            grid,
+            _THREADS,
+            out=out,
+            x=x,
+            shared=shared,
+            experts=routes.experts,
+            weights=routes.weights,
+            chosen=chosen,
+            width=width,
         )
         return out
 

@@ -7,6 +7,7 @@ from ....common.requests.limits import MAX_LOGIT_BIASES
 from ....common.units import ceil_div, round_up
 from ..composite import Composite, WideNorm
 from ..dtypes import DType
+from ..gating import SILU, Gating
 from ..ops import add_in_order
 from .attention import AttentionOps
 from .batch import CudaBatch
@@ -19,6 +20,7 @@ from .programs import REDUCE_BYTES, KernelError, program
 OPS = (
     *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
     *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
+    *("rms_norm", "narrow", "add", "soft_cap", "gate", "per_head_linear", "store_latents"),
 )
 _SUM_THREADS = 128
 _NORM_THREADS = 256
@@ -31,7 +33,7 @@ class KernelOps(MixedOps, AttentionOps):
         MixedOps.__init__(self, library, self.linears, dtype)
         AttentionOps.__init__(self, gpu, library, dtype)
         self._element = getattr(torch, dtype.name)
-        self._sampling = program("sampling.cu", dtype)
+        self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
 
     def embed(self, table: Tensor, batch: CudaBatch, first_token: int = 0) -> Tensor:
         rows, width = len(batch.slots), table.shape[1]
@@ -43,28 +45,35 @@ class KernelOps(MixedOps, AttentionOps):
         return out
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        (rows, width), out = residual.shape, torch.empty_like(residual, dtype=self._element)
-        self._library.get(self._rowwise, "add_norm", REDUCE_BYTES)(
-            rows, _row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
-        )
+        return self._norm(torch.empty_like(residual, dtype=self._element), residual, x, weight, eps)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(torch.empty_like(x), None, x, weight, eps)
+
+    def narrow(self, residual: Tensor) -> Tensor:
+        out = torch.empty_like(residual, dtype=self._element)
+        self._for_each_number("narrow_rows", out, elements=out, x=residual)
         return out
 
+    def add(self, total: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
+        self._change("add", total, x=x, factor=factor)
+
     def scale(self, x: Tensor, factor: float) -> None:
-        (rows, width), is_float = x.shape, x.dtype is torch.float32
-        self._library.get(self._rowwise, "scale")(
-            (rows, ceil_div(width, _NORM_THREADS)),
-            _NORM_THREADS,
-            elements=None if is_float else x,
-            floats=x if is_float else None,
-            width=width,
-            factor=factor,
+        self._change("scale", x, factor=factor)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._change("soft_cap", logits, cap=cap)
+
+    def gate(self, gates: Tensor, gated: Tensor, first_column: int, gating: Gating) -> None:
+        self._change(
+            "gate", gates, gated=gated, gated_width=gated.shape[1], first_column=first_column, **gating._asdict()
         )
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(Product(matrix, bias), x)
 
-    def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        return self._multiply(Product(matrix, bias, gated=True), x)
+    def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None, gating: Gating = SILU) -> Tensor:
+        return self._multiply(Product(matrix, bias, gated=True, gating=gating), x)
 
     def logits(self, x: Tensor, matrix: Tensor | Composite, batch: CudaBatch) -> Tensor:
         out, width = batch.logits, matrix.rows if isinstance(matrix, Composite) else len(matrix)
@@ -113,6 +122,21 @@ class KernelOps(MixedOps, AttentionOps):
         )
         self._library.get(self._sampling, "append_tokens")(ceil_div(rows, 32), 32, rows=rows, **common)
         return results
+
+    def _norm(self, out: Tensor, residual: Tensor | None, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        rows, width = out.numel() // len(weight), len(weight)
+        self._library.get(self._rowwise, "add_norm", REDUCE_BYTES)(
+            rows, _row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
+        )
+        return out
+
+    def _change(self, kernel: str, rows: Tensor, **arguments: object) -> None:
+        elements, floats = (None, rows) if rows.dtype is torch.float32 else (rows, None)
+        self._for_each_number(kernel, rows, elements=elements, floats=floats, **arguments)
+
+    def _for_each_number(self, kernel: str, rows: Tensor, **arguments: object) -> None:
+        grid = len(rows), ceil_div(rows.shape[1], _NORM_THREADS)
+        self._library.get(self._rowwise, kernel)(grid, _NORM_THREADS, width=rows.shape[1], **arguments)
 
     def _multiply(self, product: Product, x: Tensor) -> Tensor:
         return self.linears.multiply(product, Operands(x, self.linears.new_output(product, len(x))))

@@ -51,13 +51,14 @@ class WeightFormat(NamedTuple):
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"BITS": self.code.bits if self.code else 16, "FLOAT8": int(self.code is Code.FLOAT8)}
+        return {"BITS": self.code.bits if self.code else 16, "FLOATS": int(self.code in (Code.FLOAT4, Code.FLOAT8))}
 
     def row_bytes(self, columns: int) -> int:
         """In shared memory, with padding and scales."""
         if self.code is None:
             return 2 * columns
-        return columns * self.code.bits // 8 + 16 + 4 * columns // math.gcd(columns, self.group)
+        served = self.group * (4 if self.code is Code.FLOAT4 else 1)  # By one word of scales.
+        return columns * self.code.bits // 8 + 16 + 4 * columns // math.gcd(columns, served)
 
     @property
     def tiles(self) -> list["Tile"]:
@@ -120,6 +121,7 @@ class HeadShape(NamedTuple):
     key: int
     value: int
     value_stride: int  # The width of a row of values in the cache. If they are part of the keys, it is the keys'.
+    is_fp8: bool = False
 
     @property
     def bands(self) -> int:
@@ -142,16 +144,17 @@ class AttentionShape(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return 3 if self.warps == 1 else 4
+        return 3 if self.warps == 1 and not self.head.is_fp8 else 4
 
     @property
     def shared_bytes(self) -> int:
         slab = 64 if max(self.head.key, self.head.value) <= 64 else 128
-        return self.stages * 64 * slab * 2 + self.rows * (2 * self.head.key + 16) + 8
+        slabs = 3 if self.warps == 1 else 4  # An FP8 cache's stages take two, and its widened elements the others.
+        return slabs * 64 * slab * 2 + self.rows * (2 * self.head.key + 16) + 8
 
     @functools.cache  # noqa: B019
     def program(self, dtype: DType) -> Program:
-        sizes = dict(zip(("KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE"), self.head, strict=True))
+        sizes = dict(zip(("KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE", "FLOAT8_CACHE"), map(int, self.head), strict=True))
         return program("attention.cu", dtype, **sizes, WARPS=self.warps, STAGES=self.stages, SEGMENT=SEGMENT, SPAN=SPAN)
 
 
@@ -167,6 +170,10 @@ def attention_shapes(head: HeadShape, shared_bytes: int) -> tuple[AttentionShape
 
 def expand_program(dtype: DType, code: Code) -> Program:
     return program("expand.cu", dtype, **WeightFormat(code).defines)
+
+
+def store_program(dtype: DType, is_fp8: bool) -> Program:
+    return program("store.cu", dtype, FLOAT8_CACHE=int(is_fp8))
 
 
 def peer_sum_program(dtype: DType) -> Program:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....common.errors import Diagnosis, brief
 from ..composite import Composite
 from ..ops import AttentionParams
-from ..reference.cache import TorchCache
+from ..reference.cache import FP8, TorchCache
 from ..reference.submatrices import Routes
 from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
 from .attention_work import Appetite, Appetites, plan_attention
@@ -24,6 +24,7 @@ from .tuning import same_bits
 
 Op = Callable[..., Any]
 _ALL = 1 << 20
+_FP8_STEP = 0.13  # One ulp of a float32 may tip a rounding to the next code.
 # Attention by each shape of its kernel alone: with every context whole, and with every context split.
 _EVERY_CUT = [Appetites(Appetite(tokens, items), Appetite(64, items)) for tokens in (0, _ALL) for items in (0, _ALL)]
 
@@ -89,7 +90,9 @@ class SelfTest:
     def _try_every_cut(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
         """The narrow shape also rotates and stores, so it must leave the cache as the others do."""
         kernels, first = self._kernels, None
-        run = kernels.attend if "rotate_and_store" in self.failures else kernels.store_and_attend
+        run = (
+            kernels.attend if attention.latent_size or "rotate_and_store" in self.failures else kernels.store_and_attend
+        )
         for own in (batch, *(self._cut(batch, appetites) for appetites in _EVERY_CUT)):
             pages = cache.pages.clone()
             results = run(qkv.clone(), attention, cache._replace(pages=pages), own), pages
@@ -127,14 +130,15 @@ class SelfTest:
             rows = len(expected) if expected.ndim > 1 else 1
             errors = (own.float() - expected.float()).abs().reshape(rows, -1).amax(1)
             scales = expected.float().abs().reshape(rows, -1).amax(1)
-            if len(wrong := (~(errors <= self._tolerance * scales)).nonzero()):
+            tolerance = _FP8_STEP if expected.dtype is FP8 else self._tolerance
+            if len(wrong := (~(errors <= tolerance * scales)).nonzero()):
                 error, scale = float(errors[wrong[0, 0]]), float(scales[wrong[0, 0]])
                 self.failures[name] = f"it is off by {error:.3g} from the reference, among values up to {scale:.3g}"
 
 
 def _products(name: str, arguments: tuple[Any, ...]) -> list[Product]:
     """Those that can be tuned, which experts' cannot."""
-    if name not in ("linear", "gated_linear", "mixed_linear", "logits") or isinstance(arguments[-1], Routes):
+    if name not in ("linear", "gated_linear", "mixed_linear", "logits") or _routes_among(arguments):
         return []
     matrix, bias, is_head = arguments[1], None if name == "logits" else arguments[2], name == "logits"
     if isinstance(matrix, Composite):
@@ -142,13 +146,17 @@ def _products(name: str, arguments: tuple[Any, ...]) -> list[Product]:
     return [Product(matrix, bias, name == "gated_linear", is_head)]
 
 
+def _routes_among(arguments: tuple[Any, ...]) -> Routes | None:
+    return next((each for each in arguments if isinstance(each, Routes)), None)
+
+
 def _shape(argument: Any) -> object:
     if isinstance(argument, AttentionParams):
-        return argument.head_starts, argument.rotary_size, argument.window, argument.q_norm is None, argument.scale
+        return tuple(_shape(each) if isinstance(each, Tensor) else each for each in vars(argument).values())
     if isinstance(argument, Composite):
         return argument.gated, argument.to_float, *(form for form, _ in argument.submatrices)
     if isinstance(argument, TorchCache):
-        return argument.pages.shape
+        return _shape(argument.pages)
     return (argument.shape, argument.dtype) if isinstance(argument, Tensor) else argument is None
 
 
@@ -158,15 +166,21 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
         return [arguments[1].table]
     if name == "rotate_and_store":
         return [arguments[0], arguments[2].pages]
-    index = {"add_norm": 0, "normalize": 0, "scale": 0, "sum_parts": 1}.get(name)
-    return [] if index is None else [arguments[index]]
+    if name == "store_latents":
+        return [arguments[0], arguments[4].pages]
+    if name == "sum_parts":
+        return [arguments[1]]
+    return [arguments[0]] if name in ("add_norm", "normalize", "scale", "add", "soft_cap", "gate") else []
 
 
 def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:
     if isinstance(result, Routes):
         return [result.experts, result.weights]
-    if name == "mixed_linear" and isinstance(routes := arguments[-1], Routes):
+    if name == "mixed_linear" and (routes := _routes_among(arguments)):
         return [result.masked_fill(routes.experts.view(-1, 1) < 0, 0)]
+    if name == "per_head_linear":
+        ((form, _),) = arguments[1].submatrices
+        return [result.unflatten(1, (form.stack, -1))[..., : form.rows]]
     if result is None or name != "sample":
         return [] if result is None else [result]
     floats = result.view(torch.float32)

@@ -45,7 +45,7 @@ def tune(linears: Linears, products: Sequence[Product], most_rows: int, reproduc
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a.view(torch.int16), b.view(torch.int16))
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
 def _rows_allowed_to_cublas(linears: Linears, product: Product, x: Tensor, reproducible: bool) -> Sequence[int]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...cache.spec import CacheSpec
 from ...engine.step import Runner
-from ..cache_layout import block_elements
+from ..cache_layout import unpadded_block_bytes
 from ..composite import PackedRows, SubmatrixForm
 from ..dtypes import DType, RawArray
 from ..interface import Backend, Forward, StepLimits
@@ -53,7 +53,7 @@ class ReferenceBackend(TorchOps, Backend):
         vector[: len(values)].copy_(torch.from_numpy(values))
 
     def block_bytes(self, specs: Sequence[CacheSpec]) -> int:
-        return block_elements(specs) * int(self.cache_type.itemsize)
+        return unpadded_block_bytes(specs, self.cache_type.itemsize)
 
     def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[TorchCache]:
         return new_torch_cache(specs, blocks, self.cache_type, self.device.place)

@@ -7,15 +7,40 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...cache.spec import BLOCK_SIZE, CacheSpec
+from ...cache.spec import BLOCK_SIZE, LARGEST_FP8, CacheSpec
 from ..cache_layout import spans_in_block
+
+FP8 = torch.float8_e4m3fn
 
 
 class TorchCache(NamedTuple):
-    """One layer's."""
+    """One layer's. `scales` are as in `AttentionParams`."""
 
-    pages: Tensor  # [blocks, key or value, KV heads, BLOCK_SIZE, head size]. Each block is contiguous.
+    pages: Tensor  # [blocks, key or value, KV heads, BLOCK_SIZE, head size], and only keys if it is latent.
     group: int = 0
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.pages.dtype is FP8
+
+    def write(self, blocks: Tensor, positions: Tensor, rows: Tensor, scales: Tensor | None) -> None:
+        """`rows` is [tokens, key or value, KV heads, head size], in float32."""
+        if self.is_fp8:
+            rows = (rows / self._per_head(scales)).nan_to_num(LARGEST_FP8)
+        limit = torch.finfo(self.pages.dtype).max
+        rounded = rows.clamp(-limit, limit).to(self.pages.dtype)
+        self._indexable[blocks, :, :, positions % BLOCK_SIZE] = rounded.view(self._indexable.dtype)
+
+    def read(self, blocks: Tensor, positions: Tensor, scales: Tensor | None) -> Tensor:
+        rows = self._indexable[blocks, :, :, positions % BLOCK_SIZE].view(self.pages.dtype)
+        return rows.float() * self._per_head(scales) if self.is_fp8 else rows
+
+    @property
+    def _indexable(self) -> Tensor:
+        return self.pages.view(torch.uint8) if self.is_fp8 else self.pages
+
+    def _per_head(self, scales: Tensor | None) -> Tensor | float:
+        return 1.0 if scales is None else scales.view(2, -1, 1)[: self.pages.shape[1]]
 
 
 def new_torch_cache(
@@ -25,15 +50,15 @@ def new_torch_cache(
 
     With layers of one size, that keeps a layer's blocks side by side, so its attention touches few memory pages.
     """
-    spans = spans_in_block(specs, lambda spec: spec.block_elements)
+    spans = spans_in_block(specs, lambda spec: spec.block_bytes(dtype.itemsize))
     ends = sorted({span.stop for span in spans})
     cuts = [0, *(end for end in ends if not any(span.start < end < span.stop for span in spans))]
-    memory = torch.empty(blocks * cuts[-1], dtype=dtype, device=place)
+    memory = torch.empty(blocks * cuts[-1], dtype=torch.uint8, device=place)
 
     def cache_of(spec: CacheSpec, span: range) -> TorchCache:
         index = bisect.bisect_right(cuts, span.start)
         start, stop = cuts[index - 1], cuts[index]
         own = memory[blocks * start : blocks * stop].view(blocks, -1)[:, span.start - start : span.stop - start]
-        return TorchCache(own.unflatten(1, (2, spec.kv_heads, BLOCK_SIZE, spec.head_size)), spec.group)
+        return TorchCache(own.view(FP8 if spec.is_fp8 else dtype).unflatten(1, spec.block_shape), spec.group)
 
     return [cache_of(spec, span) for spec, span in zip(specs, spans, strict=True)]

@@ -6,16 +6,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ...cache.spec import BLOCK_SIZE
 from ..composite import Composite, Router, WideNorm
+from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
+from . import attention as paged
+from .attention import rms_norm
 from .cache import TorchCache
 from .device import Device
 from .runner import TorchBatch
 from .submatrices import Routes, multiply
 
 _WIDENED_AT_ONCE = 1 << 18  # Elements. A matrix is widened in chunks that stay in the processor's cache.
-_SCORES_AT_ONCE = 1 << 22  # For each head. Attention may hold them all, so long prompts go in chunks.
 
 
 class TorchOps(Ops):
@@ -40,18 +41,32 @@ class TorchOps(Ops):
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
             residual += x
-        return _norm(residual, weight, eps).to(self.activation_type)
+        return rms_norm(residual, weight, eps).to(self.activation_type)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if bias is None:
-            return _norm(x.float(), weight, eps)
+            return rms_norm(x, weight, eps)
         return functional.layer_norm(x.float(), x.shape[1:], weight, bias, eps)
 
-    def add(self, residual: Tensor, x: Tensor) -> None:
-        residual += x
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x.view(-1, len(weight)), weight, eps).to(x.dtype).view(x.shape)
+
+    def narrow(self, residual: Tensor) -> Tensor:
+        return residual.to(self.activation_type)
+
+    def add(self, total: Tensor, x: Tensor, factor: Tensor | None = None) -> None:
+        total += x
+        if factor is not None:
+            total *= factor
 
     def scale(self, x: Tensor, factor: float) -> None:
         x *= factor
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def gate(self, gates: Tensor, gated: Tensor, first_column: int, gating: Gating) -> None:
+        gates.copy_(_gate(torch.cat([gates.float(), gated.narrow(1, first_column, gates.shape[1])], dim=1), gating))
 
     def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
         if kind is Activation.SILU:
@@ -64,30 +79,45 @@ class TorchOps(Ops):
         self.device.progress += 1
         return _project(x, matrix, bias, x.dtype)
 
-    def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        gate, up = _project(x, matrix, bias, x.dtype).float().chunk(2, dim=1)
-        return (functional.silu(gate) * up).to(x.dtype)
+    def gated_linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None, gating: Gating = SILU) -> Tensor:
+        return _gate(_project(x, matrix, bias, x.dtype).float(), gating).to(x.dtype)
 
-    def mixed_linear(self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None = None) -> Tensor:
+    def mixed_linear(
+        self, x: Tensor, matrix: Composite, bias: Tensor | None, routes: Routes | None = None, gating: Gating = SILU
+    ) -> Tensor:
         self.device.progress += 1
-        y = multiply(x, matrix, routes) + (0 if bias is None else bias)
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=1)
-            y = functional.silu(gate) * up
+        y = multiply(x, matrix, routes)
+        if bias is not None:
+            y += bias.view(-1, matrix.rows)[routes.experts.flatten()] if routes else bias
+        y = _gate(y, gating) if matrix.gated else y
         return y if matrix.to_float else y.to(x.dtype)
 
-    def route(self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch) -> Routes:
+    def per_head_linear(self, x: Tensor, matrices: Composite, width: int) -> Tensor:
+        ((form, stack),) = matrices.submatrices
+        heads = x.unflatten(1, (form.stack, -1))[..., : form.inputs].transpose(0, 1)
+        products = (heads @ stack.weights.to(x.dtype).mT).transpose(0, 1)
+        return functional.pad(products, (0, width - form.rows)).flatten(1).contiguous()
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, router: Router, batch: TorchBatch, scales: Tensor | None = None
+    ) -> Routes:
         scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
         keys = (scores if router.sigmoid else logits) + (0 if bias is None else bias)
+        if router.groups > 1:
+            grouped = keys.unflatten(1, (router.groups, -1))
+            ranked = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+            keys = grouped.masked_fill((ranked.argsort(1) >= router.chosen_groups)[..., None], -torch.inf).flatten(1)
         chosen = keys.argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
         weights = scores.gather(1, chosen)
         held = (chosen >= router.held.start) & (chosen < router.held.stop)
         total = weights.sum(1, keepdim=True) if router.renormalizes else 1
-        return Routes(chosen.masked_fill(~held, -1).int(), weights / total, router)
+        weights = weights / total * router.scale * (1 if scales is None else scales[chosen])
+        return Routes(chosen.masked_fill(~held, -1).int(), weights, router)
 
-    def combine(self, x: Tensor, routes: Routes) -> Tensor:
+    def combine(self, x: Tensor, routes: Routes, shared: Tensor | None = None) -> Tensor:
         weighted = x.view(*routes.weights.shape, -1) * routes.weights[..., None]
-        return weighted.masked_fill((routes.experts < 0)[..., None], 0).sum(1).to(x.dtype)
+        total = weighted.masked_fill((routes.experts < 0)[..., None], 0).sum(1)
+        return (total if shared is None else total + shared).to(x.dtype)
 
     def sum_squares(self, qkv: Tensor, norm: WideNorm) -> Tensor:
         parts = qkv[:, : norm.queries], qkv[:, norm.first_counted : norm.queries + norm.keys]
@@ -99,42 +129,21 @@ class TorchOps(Ops):
             qkv[:, span] = qkv[:, span] * torch.rsqrt(total / count + norm.eps) * norm.weight[span]
 
     def rotate_and_store(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: TorchBatch) -> None:
-        queries, keys, values = _split_heads(qkv, attention)
-        cos, sin = attention.rotary_table[batch.positions, None].chunk(2, dim=2)
+        paged.rotate_and_store(qkv, attention, cache, batch)
 
-        def rotate(heads: Tensor, norm: Tensor | None) -> Tensor:
-            heads = heads.float() if norm is None else _norm(heads.float(), norm, attention.norm_eps)
-            a, b = heads[..., : attention.rotary_size].chunk(2, dim=2)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., attention.rotary_size :]], dim=2)
-
-        queries.copy_(rotate(queries, attention.q_norm))
-        both = torch.stack([rotate(keys, attention.k_norm), values.float()], dim=1)
-        limit = torch.finfo(cache.pages.dtype).max
-        blocks = batch.table[batch.slots, batch.layout.blocks_of(cache.group) + batch.positions // BLOCK_SIZE]
-        cache.pages[blocks, :, :, batch.positions % BLOCK_SIZE] = both.clamp(-limit, limit).to(cache.pages.dtype)
+    def store_latents(
+        self,
+        queries: Tensor,
+        unfolded: Tensor,
+        latents: Tensor,
+        attention: AttentionParams,
+        cache: TorchCache,
+        batch: TorchBatch,
+    ) -> None:
+        paged.store_latents(queries, unfolded, latents, attention, cache, batch)
 
     def attend(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: TorchBatch) -> Tensor:
-        queries, host, outputs = _split_heads(qkv, attention)[0], batch.host, []
-        groups = np.repeat(np.arange(attention.kv_heads, dtype=np.int32), np.diff(attention.head_starts))
-        kv_head_of = self.device.upload(groups)
-        for first, end in zip(host.sequence_starts[:-1].tolist(), host.sequence_starts[1:].tolist(), strict=True):
-            seen = torch.arange(int(host.positions[end - 1]) + 1, device=qkv.device)
-            # Blocks that have left the window may hold NaN, which a mask would not hide, so a later key stands in.
-            held = seen.clamp(min=int(host.positions[first]) + 1 - (attention.window or len(seen)))
-            blocks = batch.table[int(host.slots[first]), batch.layout.blocks_of(cache.group) + held // BLOCK_SIZE]
-            keys, values = cache.pages[blocks, :, :, held % BLOCK_SIZE].to(qkv.dtype).permute(1, 2, 0, 3)[:, kv_head_of]
-            step = max(1, _SCORES_AT_ONCE // len(seen))
-            for own, positions in zip(
-                queries[first:end].split(step), batch.positions[first:end].split(step), strict=True
-            ):
-                distance = positions[:, None] - seen
-                visible = (distance >= 0) & (distance < (attention.window or len(seen)))
-                by_head = own.transpose(0, 1)[None]
-                output = functional.scaled_dot_product_attention(
-                    by_head, keys[None], values[None], visible, scale=attention.scale
-                )
-                outputs.append(output[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+        return paged.attend(qkv, attention, cache, batch, self.device)
 
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
         q, k, v = (each.unflatten(1, (heads, -1)).transpose(0, 1)[None] for each in (queries, keys, values))
@@ -146,8 +155,12 @@ class TorchOps(Ops):
         return _project(x[batch.sampled_rows], matrix, None, torch.float32)
 
 
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+def _gate(both: Tensor, gating: Gating) -> Tensor:
+    gate, up = both.chunk(2, dim=1)
+    if gating == SILU:
+        return functional.silu(gate) * up
+    gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+    return gate * (gate * (gating.slope + gating.cubic * gate * gate)).sigmoid() * (up + gating.shift)
 
 
 def _project(x: Tensor, matrix: Tensor, bias: Tensor | None, output_type: torch.dtype) -> Tensor:
@@ -157,8 +170,3 @@ def _project(x: Tensor, matrix: Tensor, bias: Tensor | None, output_type: torch.
         chunks = matrix.split(max(1, _WIDENED_AT_ONCE // matrix.shape[1]))
         y = torch.cat([x @ chunk.to(x.dtype).T for chunk in chunks], dim=1)
     return (y if bias is None else y + bias).to(output_type)
-
-
-def _split_heads(qkv: Tensor, attention: AttentionParams) -> tuple[Tensor, ...]:
-    heads = qkv.view(len(qkv), -1, attention.head_size)
-    return tuple(heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1))

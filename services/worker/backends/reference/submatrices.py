@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import float4
 from ..composite import Code, Composite, PackedRows, Router, SubmatrixForm
 
 _UNPACKED_AT_ONCE = 1 << 23  # Each weight takes some 13 bytes on the way.
@@ -32,6 +33,7 @@ class TorchSubmatrix(NamedTuple):
     places: Tensor
     code: Code | None = None
     scale_type: torch.dtype = torch.float32
+    group: int = 0
 
     def write(self, place: int, first_row: int, rows: PackedRows) -> None:
         assert self.scales is not None and self.code
@@ -50,10 +52,15 @@ class TorchSubmatrix(NamedTuple):
         return torch.stack([each.to(self.scale_type) for each in (zeros, scales)], dim=-1).view(torch.int32)[..., 0]
 
     def matrix(self, place: int, rows: slice) -> Tensor:
-        """Those rows' weights. Quantized ones come in float32."""
+        """Those rows' weights. Quantized ones come in float32, and 4-bit floats without their rows' factors."""
         if self.scales is None or not self.code:
             return self.weights[place, rows]
         codes = _deinterleave(self.weights[place, rows].view(torch.uint8), self.code.bits)
+        if self.code is Code.FLOAT4:
+            octets = self.scales[place, rows, 1:].contiguous().view(torch.uint8)[:, : codes.shape[1] // self.group]
+            scales = ((octets.int() << 20) + (127 - float4.EXPONENT_BIAS << 23)).view(torch.float32)
+            values = torch.from_numpy(float4.VALUES).to(codes.device)[codes.int()]
+            return (values.view(*scales.shape, -1) * scales[..., None]).flatten(1)
         values, words = codes.float(), self.scales[place, rows, :, None]
         if self.code is Code.FLOAT8:  # By way of float16, which every device has.
             magnitudes = ((codes & 127).to(torch.int16) << 7).view(torch.float16).float()
@@ -63,6 +70,11 @@ class TorchSubmatrix(NamedTuple):
             zeros, scales = words.view(self.scale_type).float().split(1, dim=-1)
             zeros = zeros - self._zero_offset
         return ((values.view(*words.shape[:2], -1) - zeros) * scales).flatten(1)
+
+    def factors(self, place: int, rows: slice) -> Tensor | float:
+        """What multiplies those rows' sums."""
+        is_float4 = self.code is Code.FLOAT4
+        return self.scales[place, rows, 0].view(torch.float32) if is_float4 and self.scales is not None else 1.0
 
     @property
     def _zero_offset(self) -> int:
@@ -79,10 +91,10 @@ def new_torch_submatrix(
     places = torch.from_numpy(form.places).to(place)
     if (packing := form.packing) is None:
         return TorchSubmatrix(new(form.rows, form.inputs, dtype=element), None, None, places)
-    weights, scales = (new(form.rows, packing.inputs // each) for each in (32 // packing.code.bits, packing.group))
+    weights, scales = new(form.rows, packing.inputs * packing.code.bits // 32), new(form.rows, packing.scale_words)
     order = new(packing.inputs) if packing.reordered else None
-    scale_type = torch.float32 if packing.code is Code.FLOAT8 else activation_type
-    return TorchSubmatrix(weights, scales, order, places, packing.code, scale_type)
+    scale_type = torch.float32 if packing.code in (Code.FLOAT8, Code.FLOAT4) else activation_type
+    return TorchSubmatrix(weights, scales, order, places, packing.code, scale_type, packing.group)
 
 
 def _interleave(packed: Tensor, bits: int) -> Tensor:
@@ -115,7 +127,8 @@ def multiply(x: Tensor, matrix: Composite, routes: Routes | None) -> Tensor:
                     own = own[:, submatrix.order[place].clamp(min=0)].masked_fill(submatrix.order[place] < 0, 0)
                 own, step = own.float(), max(1, _UNPACKED_AT_ONCE // own.shape[1])
                 for first in range(0, form.rows, step):
-                    # Rounded, as a tensor core needs them.
-                    weights = submatrix.matrix(place, slice(first, first + step)).to(x.dtype)
-                    y[rows, form.column + first : form.column + first + len(weights)] = own @ weights.float().T
+                    span = slice(first, first + step)
+                    weights = submatrix.matrix(place, span).to(x.dtype)  # Rounded, as a tensor core needs them.
+                    sums = own @ weights.float().T * submatrix.factors(place, span)
+                    y[rows, form.column + first : form.column + first + len(weights)] = sums
     return y

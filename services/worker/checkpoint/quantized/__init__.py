@@ -1,18 +1,21 @@
 """Quantized formats. Each linear's is told from its tensors, since a checkpoint may mix them."""
 
 from ....common.errors import Diagnosis, quoted
-from ...backends.composite import Code
 from ..config import Config
-from . import awq, compressed_tensors, fp8, gptq
+from . import awq, compressed_tensors, fp4, fp8, gptq, w8a8
+from .declared import DeclaredFormats
 from .scheme import Module, Scheme, unsupported
 
-_FORMATS = (awq.detect, gptq.detect, compressed_tensors.detect, fp8.detect)
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8")
-_LAYOUTS = ("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_FORMATS = (awq.detect, gptq.detect, fp4.detect, compressed_tensors.detect, fp8.detect, w8a8.detect)
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4", "modelopt")
+_LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
+_OTHER_LAYOUTS = ("naive-quantized", "mixed-precision", "dense")  # The tensors tell what these are.
 
 SKIP_RULES = {
-    r".*\.(input_scale|activation_scale|input_scale_ub|input_zero_point)": "activations are not quantized",
-    r".*\.self_attn\.([qkv]_scale|kv_scale|prob_scale|[kv]_proj\.(output|[kv])_scale)": "the KV cache is not quantized",
+    r".*\.(input_(global_)?scale|activation_scale|input_scale_ub|input_zero_point)": "activations are not quantized",
+    r".*\.self_attn\.((\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.(output_scale|[kv]_bias))": (
+        "only an FP8 cache has scales, and it reads those of its keys and values"
+    ),
 }
 
 
@@ -21,10 +24,11 @@ def check_method(options: Config) -> None:
     if options and (method := options.get("quant_method", str, "").lower()) not in _METHODS:
         raise unsupported(quoted(method) if method else "its unnamed method", f"the methods are {', '.join(_METHODS)}")
     if options.get("quant_method", str, "") == "compressed-tensors":
-        if (layout := options.get("format", str, _LAYOUTS[0])) not in _LAYOUTS:
-            raise unsupported(f"compressed-tensors' {quoted(layout)}", "only pack-quantized and float-quantized are")
+        if (layout := options.get("format", str, _LAYOUTS[0])) not in _LAYOUTS + _OTHER_LAYOUTS:
+            raise unsupported(f"compressed-tensors' {quoted(layout)}", f"the layouts are {', '.join(_LAYOUTS)}")
         if options.section("transform_config"):
             raise unsupported("its transform_config", "the weights were rotated, so the activations would have to be")
+    DeclaredFormats(options)
 
 
 def check_flag(asked: str | None, options: Config) -> None:
@@ -45,15 +49,3 @@ def check_flag(asked: str | None, options: Config) -> None:
 
 def detect(module: Module) -> Scheme | None:
     return next(filter(None, (each(module) for each in _FORMATS)), None)
-
-
-def assume(options: Config, inputs: int) -> Scheme:
-    """For random weights, where there are no tensors to tell."""
-    schemes = options.section("config_groups")
-    weights = schemes.section(next(iter(schemes.values))).section("weights") if schemes else options
-    if "fp8" in options.get("quant_method", str, "") or weights.get("type", str, "") == "float":
-        return Scheme(Code.FLOAT8, 128 if options.values.get("weight_block_size") else inputs)
-    if (bits := weights.get("bits", int, weights.get("num_bits", int, 4))) not in (4, 8):
-        raise unsupported("its number of bits", f"it is {bits}, and 4 and 8 are supported")
-    group = weights.get("group_size", int, -1)
-    return Scheme(Code(f"int{bits}"), group if group > 0 else inputs, options.get("desc_act", bool, False))

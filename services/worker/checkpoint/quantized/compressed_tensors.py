@@ -5,14 +5,12 @@ import functools
 import numpy as np
 
 from ....common.units import ceil_div
-from .scheme import FLOATS, WORDS, Arrays, Decoded, Expected, Module, Scheme, integer_code, unpack_codes, unsupported
+from .scheme import FLOATS, WORDS, Arrays, Decoded, Expected, Module, Scheme, integer_code, unpack_codes
 
 
 def detect(module: Module) -> Scheme | None:
     if not (shape := module.shape("weight_packed")):
         return None
-    if (stored := module.stored[f"{module.name}.weight_packed"].code) not in WORDS:
-        raise unsupported("its packed type", f"{module.name} is packed in {stored}, as 4-bit floats are")
     code, group = integer_code(module, shape[-1], 0), module.group_size((module.shape("weight_scale") or (1,))[-1])
     groups = ceil_div(module.inputs, group)
     tensors = {
@@ -24,9 +22,7 @@ def detect(module: Module) -> Scheme | None:
         "weight_g_idx": Expected(WORDS, (module.inputs,)),
         "weight_shape": Expected(("I64", "I32"), (2,)),
     }
-    schemes = module.options.section("config_groups")
-    symmetric = [schemes.section(name).section("weights").get("symmetric", bool, True) for name in schemes.values]
-    needed = {"weight_zero_point"} if symmetric and not any(symmetric) else set()
+    needed = {"weight_zero_point"} if module.is_asymmetric else set()
     tensors |= {suffix: each for suffix, each in optional.items() if module.has(suffix) or suffix in needed}
     return Scheme(code, group, module.has("weight_g_idx"), tensors, 0, functools.partial(_decode, code.bits))
 

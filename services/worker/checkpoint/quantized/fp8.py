@@ -13,7 +13,7 @@ _CODE = "F8_E4M3"
 
 
 def detect(module: Module) -> Scheme | None:
-    if not module.has("weight") or module.stored[f"{module.name}.weight"].code != _CODE:
+    if module.code("weight") != _CODE:
         return None
     suffix = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"  # Either one multiplies.
     shape, outputs, inputs = module.shape(suffix), module.outputs, module.inputs
@@ -23,7 +23,8 @@ def detect(module: Module) -> Scheme | None:
         block = (1, inputs)
     else:
         block = _block_size(module)
-        shape = (ceil_div(outputs, block[0]), ceil_div(inputs, block[1]))
+        down, across = ceil_div(outputs, block[0]), ceil_div(inputs, block[1])
+        shape = (down, 1, across, 1) if len(shape) == 4 else (down, across)  # ModelOpt keeps the blocks' own axes.
     tensors = {"weight": Expected((_CODE,), (outputs, inputs)), suffix: Expected(FLOATS, shape)}
     return Scheme(Code.FLOAT8, block[1], False, tensors, 0, functools.partial(_decode, suffix, block[0]))
 

@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 
 from ....common.errors import Diagnosis
 from ....common.units import ceil_div, round_up
+from ...backends import float4
 from ...backends.composite import SMALLEST_GROUP, Code, PackedRows, Packing, scale_words
 from ...backends.dtypes import DTYPES, RawArray
 from ..config import Config
 from ..headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 
 FLOATS, WORDS = tuple(dtype.code for dtype in DTYPES.values()), ("I32",)
+# By code. Its bits are the upper ones of a float32 that is 2^120 too small.
+E4M3_VALUES = (np.arange(128, dtype=np.int32) << 20).view(np.float32) * np.float32(2.0**120)
+E4M3_VALUES[-1] = np.nan
+E4M3_VALUES = np.concatenate([E4M3_VALUES, -E4M3_VALUES])
 
 
 class Module(NamedTuple):
@@ -30,6 +35,17 @@ class Module(NamedTuple):
     def shape(self, suffix: str) -> tuple[int, ...]:
         """Empty if there is no such tensor."""
         return self.stored[f"{self.name}.{suffix}"].shape if self.has(suffix) else ()
+
+    def code(self, suffix: str) -> str:
+        """The tensor's type, or nothing if there is none."""
+        return self.stored[f"{self.name}.{suffix}"].code if self.has(suffix) else ""
+
+    @property
+    def is_asymmetric(self) -> bool:
+        """Whether compressed-tensors' config says that all weights have zero points."""
+        groups = self.options.section("config_groups")
+        weights = [groups.section(name).section("weights") for name in groups.values]
+        return bool(weights) and not any(each.get("symmetric", bool, True) for each in weights)
 
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.stored
@@ -62,6 +78,7 @@ class Decoded(NamedTuple):
     scales: NDArray[np.float32]  # [kept rows, all groups]
     zeros: NDArray[np.uint8] | int
     group_of: NDArray[np.int32] | None = None  # For every column.
+    factor: float = 1.0  # Of all the scales of 4-bit floats.
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,10 @@ class Scheme:
     def packing(self, inputs: int, columns: range) -> Packing:
         """A split within a group gives each side its own copy of the scale."""
         count, touched = len(columns), (columns.stop - 1) // self.group - columns.start // self.group + 1
+        if self.code is Code.FLOAT4:  # The kernels know only its formats' own groups.
+            if columns.start % self.group == count % SMALLEST_GROUP == 0:
+                return Packing(self.code, self.group, count)
+            return Packing(self.code, self.group, round_up(touched * self.group, SMALLEST_GROUP), True)
         if self.act_order and self.group < inputs:
             if count == inputs and inputs % self.group == self.group % SMALLEST_GROUP == 0:
                 return Packing(self.code, self.group, inputs, True)
@@ -101,7 +122,7 @@ class Scheme:
     def pack(self, arrays: Arrays, inputs: int, rows: range, columns: range) -> PackedRows:
         assert self.decode
         packing, wide, bits = self.packing(inputs, columns), _whole_words(columns), self.code.bits
-        codes, scales, zeros, group_of = self.decode(arrays, rows, wide)
+        codes, scales, zeros, group_of, factor = self.decode(arrays, rows, wide)
         groups = (np.arange(inputs) // self.group if group_of is None else group_of)[columns.start : columns.stop]
         if "bias" in arrays and arrays.floats("bias").any():
             raise _misfit(arrays, "it has a bias, and the model has none there")
@@ -109,20 +130,38 @@ class Scheme:
             raise _misfit(arrays, f"its index of groups goes outside the {scales.shape[1]} that it has")
         if not np.isfinite(scales).all():
             raise checkpoint_fault(f"{arrays.module} is damaged", "one of its scales is not a finite number")
-        words, skipped = scale_words(scales, zeros), columns.start - wide.start
+        skipped = columns.start - wide.start
+
+        def held(own: NDArray[np.uint8], kept: NDArray[Any], order: NDArray[np.int32] | None) -> PackedRows:
+            """`kept` has the stored group that each held one is part of."""
+            if self.code is Code.FLOAT4:
+                return PackedRows(*float4.encode_scales(own, scales[:, kept], factor), order)
+            return PackedRows(own, np.ascontiguousarray(scale_words(scales, zeros)[:, kept]), order)
+
         if not packing.reordered:
             if (groups != np.arange(columns.start, columns.stop) // self.group).any():
                 raise _misfit(arrays, "its columns are out of order, and quantization_config does not say desc_act")
             own = codes[:, skipped * bits // 8 :][:, : len(columns) * bits // 8]
-            return PackedRows(np.ascontiguousarray(own), np.ascontiguousarray(words[:, groups[:: packing.group]]), None)
+            return held(np.ascontiguousarray(own), groups[:: packing.group], None)
 
         runs = [np.flatnonzero(groups == group) for group in np.unique(groups)]
         padded = [np.pad(run, (0, -len(run) % packing.group), constant_values=-1) for run in runs]
         if (spare := packing.inputs - sum(map(len, padded))) < 0:
             raise _misfit(arrays, f"its groups do not each have {self.group} columns")
         order = np.concatenate([*padded, np.full(spare, -1)]).astype(np.int32)
-        held = pack_codes(np.take(unpack_codes(codes, bits), skipped + order.clip(0), axis=1), bits)
-        return PackedRows(held, np.ascontiguousarray(words[:, groups[order[:: packing.group]]]), order)
+        own = pack_codes(np.take(unpack_codes(codes, bits), skipped + order.clip(0), axis=1), bits)
+        return held(own, groups[order[:: packing.group]], order)
+
+
+def dequantize(rows: PackedRows, packing: Packing, inputs: int) -> NDArray[np.float32]:
+    codes = unpack_codes(rows.codes, packing.code.bits).reshape(len(rows.codes), -1, packing.group)
+    if packing.code is Code.FLOAT4:
+        values, scales = float4.VALUES[codes], float4.decode_scales(rows.scales, codes.shape[1])
+    else:
+        zeros, scales = (rows.scales & 255).astype(np.float32), (rows.scales & -256).view(np.float32)
+        values = E4M3_VALUES[codes] if packing.code is Code.FLOAT8 else codes - zeros[..., None]
+    weights: NDArray[np.float32] = (values * scales[..., None]).reshape(len(codes), -1)
+    return weights if rows.order is None else weights[:, np.argsort(rows.order)[-inputs:]]
 
 
 def unpack_codes(packed: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -147,7 +186,7 @@ def integer_code(module: Module, words: int, declared_bits: int) -> Code:
 
 
 def unsupported(what: str, because: str) -> Diagnosis:
-    fix = "serve a checkpoint that is unquantized, or in GPTQ, AWQ, compressed-tensors W4A16 or W8A16, or FP8"
+    fix = "serve a checkpoint that is unquantized, or in GPTQ, AWQ, FP8, MXFP4, NVFP4, W4A16, W8A16 or W8A8"
     return checkpoint_fault(f"the checkpoint is quantized, and {what} is not supported", because, fix)
 
 

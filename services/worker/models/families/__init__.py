@@ -4,16 +4,46 @@ from collections.abc import Callable
 
 from ...checkpoint.config import Config
 from ..architecture import Architecture
-from . import granite, idefics3, llama, minicpmv, minimax, mistral, phi3, pixtral, qwen
+from . import (
+    deepseek,
+    gemma3,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    idefics3,
+    llama,
+    minicpmv,
+    minimax,
+    mistral,
+    mistral3,
+    phi3,
+    pixtral,
+    qwen,
+)
 
 # By `architectures`, since converted checkpoints often carry another family's `model_type`.
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "DeepseekV3ForCausalLM": deepseek.build,
+    "Gemma3ForCausalLM": gemma3.build,
+    "Gemma3ForConditionalGeneration": gemma3.build,
+    "Gemma4ForCausalLM": gemma4.build,
+    "Gemma4ForConditionalGeneration": gemma4.build,
+    "Gemma4UnifiedForCausalLM": gemma4.build_unified,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.build_unified,
+    "Glm4MoeForCausalLM": glm.build,
+    "Glm4MoeLiteForCausalLM": glm.build_flash,
+    "GptOssForCausalLM": gpt_oss.build,
     "GraniteForCausalLM": granite.build,
     "Idefics3ForConditionalGeneration": idefics3.build,
+    "KimiK25ForConditionalGeneration": deepseek.build_kimi_k25,
+    "Kimi_K25ForConditionalGeneration": deepseek.build_kimi_k25,  # As transformers saves it.
     "LlamaForCausalLM": llama.build,
     "LlavaForConditionalGeneration": pixtral.build,
     "MiniCPMV": minicpmv.build,
     "MiniMaxM2ForCausalLM": minimax.build,
+    "Ministral3ForCausalLM": mistral.build_ministral3,
+    "Mistral3ForConditionalGeneration": mistral3.build,
     "MistralForCausalLM": mistral.build,
     "MixtralForCausalLM": mistral.build_mixtral,
     "Phi3ForCausalLM": phi3.build,
@@ -21,6 +51,8 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3ForCausalLM": qwen.build_qwen3,
     "Qwen3MoeForCausalLM": qwen.build_qwen3_moe,
 }
+# A variant of these that we lack is refused. On transformers' code it would take no images, which is their purpose.
+IMAGE_FAMILIES = ("Idefics3ForConditionalGeneration", "LlavaForConditionalGeneration", "MiniCPMV")
 
 
 def standard_class_name(name: str) -> str:

@@ -12,7 +12,7 @@ from ...layers.experts import MixtureOfExperts
 from ...layers.sharding import Heads
 from ...layers.vector import LearnedVector
 from ..architecture import Architecture
-from ..decoder_config import DecoderConfig, read_decoder, read_routing
+from ..decoder_config import DecoderConfig, mtp_tensors, read_decoder, read_routing
 
 _DEFAULTS = {
     "vocab_size": 200064,
@@ -62,19 +62,20 @@ class _Attention(Attention):
         return qkv
 
 
+class _Experts(MixtureOfExperts):
+    choice_bias_name = "e_score_correction_bias"
+
+
 def build(config: Config) -> Architecture:
     for key, value in _ONLY.items():
         if config.get(key, type(value), value) != value:
             raise config.wrong(key, f"only {value} is supported", "serve another model")
     base = read_decoder(config, _DEFAULTS, partly_rotary=True)
     routing = read_routing(config, experts=256, chosen=8, sigmoid=True, choice_bias=True)
-    if not 0 <= (mtp_layers := config.get("num_mtp_modules", int, 0)) <= 64:
-        raise config.wrong("num_mtp_modules", f"it is {mtp_layers}, and must be from 0 to 64")
 
     def block(layer: int, module: str) -> Block:
         sizes = base.hidden_size, base.mlp_size
-        experts = MixtureOfExperts(f"{module}.block_sparse_moe", ("w1", "w3", "w2"), *sizes, routing)
+        experts = _Experts(f"{module}.block_sparse_moe", ("w1", "w3", "w2"), *sizes, routing)
         return base.block(module, _Attention(f"{module}.self_attn", base), experts)
 
-    mtp = (rf"model\.layers\.{base.layers + index}\..*" for index in range(mtp_layers))
-    return Architecture(base.decoder(block), unused=dict.fromkeys(mtp, "for multi-token prediction"))
+    return Architecture(base.decoder(block), unused=mtp_tensors(config, "num_mtp_modules", base.layers))

@@ -1,6 +1,6 @@
 """Pixtral, which transformers calls Llava. Its tower has rotary positions in two dimensions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,21 +9,19 @@ from numpy.typing import NDArray
 from ....common.errors import quoted
 from ...backends.ops import Activations
 from ...checkpoint.config import TRY_TEXT_ALONE, Config
-from ...layers.base import Context
+from ...layers.base import Context, Sublayer
 from ...layers.block import Block
 from ...layers.linear import unquantized_linear
 from ...layers.mlp import MLP
 from ...layers.norms import RMSNorm
 from ...layers.vision import BidirectionalAttention, Grid, TowerSizes, VisionTower
-from ..architecture import Architecture
+from ..architecture import NESTED_DECODER, Architecture, nested
 from ..tower_config import read_activation, read_tower, tower_defaults
 from .text_config import build_text_decoder
 
 _NORM_EPS = 1e-5
-# Checkpoints as published, and as transformers 5 holds them.
 _PREFIXES = (
-    ("language_model.", ""),
-    ("model.language_model.", "model."),
+    *NESTED_DECODER,
     ("model.vision_tower.", "vision_tower."),
     ("model.multi_modal_projector.", "multi_modal_projector."),
 )
@@ -40,7 +38,7 @@ class _Attention(BidirectionalAttention):
 
 
 class _Tower(VisionTower):
-    def __init__(self, sizes: TowerSizes, theta: float, projector: MLP) -> None:
+    def __init__(self, sizes: TowerSizes, theta: float, projector: Sublayer) -> None:
         self.sizes, self._theta, patch = sizes, theta, sizes.patch_size
         self.patches = unquantized_linear("vision_tower.patch_conv", sizes.width, 3, patch, patch, bias=False)
         self.norm = RMSNorm("vision_tower.ln_pre", sizes.width, _NORM_EPS)
@@ -80,7 +78,7 @@ def _block(module: str, sizes: TowerSizes) -> Block:
     )
 
 
-def _projector(config: Config, sizes: TowerSizes) -> MLP:
+def mlp_projector(config: Config, sizes: TowerSizes) -> MLP:
     bias = config.get("multimodal_projector_bias", bool, True)
     return MLP(
         unquantized_linear("multi_modal_projector.linear_1", sizes.outputs, sizes.width, bias=bias),
@@ -96,19 +94,25 @@ def build(config: Config) -> Architecture:
         raise vision.wrong("model_type", because, TRY_TEXT_ALONE)
     if config.get("vision_feature_select_strategy", str, "default") != "full":
         raise config.wrong("vision_feature_select_strategy", "it must be full: Pixtral has no class token to drop")
-    text = build_text_decoder(config.section("text_config"))
+    return with_tower(config, config.section("text_config"), vision, lambda sizes: mlp_projector(config, sizes))
+
+
+def with_tower(
+    config: Config, text_config: Config, vision: Config, projector: Callable[[TowerSizes], Sublayer], merged: int = 1
+) -> Architecture:
+    text = build_text_decoder(text_config)
     sizes = read_tower(vision, text.embedding.hidden_size, "gelu")
     if sizes.width // sizes.heads % 4:
         raise vision.wrong("num_attention_heads", "rotary positions in two dimensions need heads of a multiple of 4")
     stored, taken = sizes.layers, config.get("vision_feature_layer", int, -2)
     if not -stored - 1 <= taken <= stored:
         raise config.wrong("vision_feature_layer", f"it is {taken}, and the tower has {stored} layers")
-    sizes = replace(sizes, layers=taken % (stored + 1))
+    sizes = replace(sizes, layers=taken % (stored + 1), merged=merged)
     theta = vision.section("rope_parameters").positive("rope_theta", vision.positive("rope_theta", 10000.0))
     later = (rf"vision_tower\.transformer\.layers\.{layer}\..*" for layer in range(sizes.layers, stored))
     return Architecture(
-        replace(text, is_tied=text.is_tied or config.get("tie_word_embeddings", bool, False)),
-        _Tower(sizes, theta, _projector(config, sizes)),
+        nested(text, config),
+        _Tower(sizes, theta, projector(sizes)),
         _PREFIXES,
         unused=dict.fromkeys(later, "its output is not used"),
     )

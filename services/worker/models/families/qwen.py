@@ -4,8 +4,7 @@ from ...checkpoint.config import Config
 from ...layers.attention import Attention
 from ...layers.base import Sublayer
 from ...layers.block import Block
-from ...layers.experts import MixtureOfExperts
-from ...layers.norms import RMSNorm
+from ...layers.experts import EXPERT_LINEARS, MixtureOfExperts
 from ..architecture import Architecture
 from ..decoder_config import DecoderConfig, read_decoder, read_routing, read_window, read_windows
 
@@ -16,7 +15,6 @@ _DEFAULTS = {
     "num_key_value_heads": 32,
 }
 _MOE_DEFAULTS = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4}
-_EXPERT_LINEARS = ("gate_proj", "up_proj", "down_proj")
 
 
 def build_qwen2(config: Config) -> Architecture:
@@ -51,7 +49,7 @@ def build_qwen3_moe(config: Config) -> Architecture:
     def mlp(layer: int, module: str) -> Sublayer:
         if layer in dense or (layer + 1) % step:
             return base.mlp(module)
-        return MixtureOfExperts(module, _EXPERT_LINEARS, base.hidden_size, width, routing)
+        return MixtureOfExperts(module, EXPERT_LINEARS, base.hidden_size, width, routing)
 
     def block(layer: int, module: str) -> Block:
         attention = _qwen3_attention(base, f"{module}.self_attn", bias, window)
@@ -61,8 +59,7 @@ def build_qwen3_moe(config: Config) -> Architecture:
 
 
 def _qwen3_attention(base: DecoderConfig, module: str, bias: bool, window: int) -> Attention:
-    norms = tuple(RMSNorm(f"{module}.{name}", base.heads.size, base.norm_eps) for name in ("q_norm", "k_norm"))
-    return base.attention(module, qkv_bias=bias, output_bias=bias, window=window, head_norms=norms)
+    return base.attention(module, qkv_bias=bias, output_bias=bias, window=window, head_norms=base.head_norms(module))
 
 
 def _read_windows(config: Config, layers: int) -> list[int]:

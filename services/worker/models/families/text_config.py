@@ -5,8 +5,9 @@ from ...checkpoint.config import TRY_TEXT_ALONE, Config
 from ...layers.decoder import Decoder
 from . import llama, mistral, qwen
 
-_BY_TYPE = {
+TEXT_MODELS = {
     "llama": llama.build,
+    "ministral3": mistral.build_ministral3,
     "mistral": mistral.build,
     "mixtral": mistral.build_mixtral,
     "qwen2": qwen.build_qwen2,
@@ -16,7 +17,7 @@ _BY_TYPE = {
 
 def build_text_decoder(text: Config) -> Decoder:
     """As in transformers, `model_type` says which it is."""
-    if (kind := text.get("model_type", str, "llama")) not in _BY_TYPE:
-        because = f"it is {quoted(kind)}, and the supported ones are {', '.join(_BY_TYPE)}"
+    if (kind := text.get("model_type", str, "llama")) not in TEXT_MODELS:
+        because = f"it is {quoted(kind)}, and the supported ones are {', '.join(TEXT_MODELS)}"
         raise text.wrong("model_type", because, TRY_TEXT_ALONE)
-    return _BY_TYPE[kind](text).decoder
+    return TEXT_MODELS[kind](text).decoder

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -31,11 +31,12 @@ class TransformersPlan:
         self,
         design: Design,
         findings: Findings,
+        caches: Sequence[CacheSpec],
         stored: Mapping[str, StoredTensor] | None,
         dtype: DType | None,
         can_tie: CanTie,
     ) -> None:
-        self._design, self._findings, self._stored = design, findings, stored or {}
+        self._design, self._findings, self._caches, self._stored = design, findings, caches, stored or {}
         model = design.build(torch.float32)
         self._recipes = [] if stored is None else match_tensors(model, findings.idle, stored)
         self._untied = differing_twins(model, self._recipes, self._stored, can_tie)
@@ -53,9 +54,8 @@ class TransformersPlan:
 
     def footprint(self, assignment: RankAssignment) -> Footprint:
         layers = self._findings.layers
-        caches = [CacheSpec(each.kv_heads, each.head_size, each.window) for each in layers]
         query_width = max(each.heads * each.head_size for each in layers)
-        return Footprint(range(len(layers)), caches, query_width, self._bytes, 0, _COPIES * self._widest)
+        return Footprint(range(len(layers)), self._caches, query_width, self._bytes, 0, _COPIES * self._widest)
 
     def allocate(
         self, assignment: RankAssignment, backend: Backend, communicator: "Communicator | None"
@@ -66,7 +66,8 @@ class TransformersPlan:
         return TransformersWeights(model, self._findings, self._recipes, self._stored, ops)
 
     def identity(self, assignment: RankAssignment, length: int) -> object:
-        return repr(self._design)
+        in_fp8 = [layer for layer, spec in enumerate(self._caches) if spec.is_fp8]
+        return {"design": repr(self._design), "FP8 cache": in_fp8}
 
     def _stored_dtype(self) -> DType:
         """That of most of the weights, or else the one that the config names."""

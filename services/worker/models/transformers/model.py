@@ -9,6 +9,7 @@ from ....common.settings.parallel import ParallelSettings
 from ....common.settings.worker import WorkerSettings
 from ....common.sources import ModelSource
 from ...backends.dtypes import DType
+from ...cache.spec import CacheSpec
 from ...checkpoint.config import Config
 from ...checkpoint.headers import StoredTensor
 from ...checkpoint.ties import CanTie, are_one_tensor
@@ -21,6 +22,7 @@ from .refusals import Unfit, refusing
 
 class TransformersModel:
     is_builtin = takes_images = False
+    joined_layers = 1
 
     def __init__(self, source: ModelSource, config: Config, settings: WorkerSettings) -> None:
         transformers.logging.set_verbosity_error()
@@ -31,6 +33,10 @@ class TransformersModel:
             self._findings = dry_run(design.build(torch.float32), design.length)
         self.max_length, self.vocab_size = design.max_length, self._findings.vocab_size
         self.layers = len(self._findings.layers)
+        self._caches = [
+            CacheSpec(each.kv_heads, each.head_size, each.window, is_fp8=settings.caches_in_fp8(layer, each.window))
+            for layer, each in enumerate(self._findings.layers)
+        ]
 
     @property
     def notice(self) -> str:
@@ -54,7 +60,7 @@ class TransformersModel:
     def plan(
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
     ) -> TransformersPlan:
-        return TransformersPlan(self._design, self._findings, stored, dtype, can_tie)
+        return TransformersPlan(self._design, self._findings, self._caches, stored, dtype, can_tie)
 
     def __repr__(self) -> str:
         return repr(self._design)

@@ -89,7 +89,8 @@ class _OnCpuKernels:
 
     def linear(self, x: Tensor, matrix: native.Matrix, bias: Tensor | None) -> Tensor:
         out = _new_rows(len(x), matrix.outputs)
-        self._run(("linear", _rows(out), _rows(x), matrix, None if bias is None else bias.data_ptr(), None))
+        address = None if bias is None else bias.data_ptr()
+        self._run(("linear", _rows(out), _rows(x), matrix, address, None, native.Gating(), 0))
         return out.contiguous()
 
     def look_up(self, table: native.Matrix, ids: Tensor) -> Tensor:

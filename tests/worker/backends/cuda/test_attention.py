@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -64,25 +66,24 @@ def test_a_long_context_has_the_same_bits_whole_by_spans_and_by_segments(bench, 
     assert all(same_bits(whole, each) for each in split)
 
 
-@pytest.mark.parametrize("widths", [(96, 96), (192, 128), (256, 256), (512, 512), (576, 512)], ids=str)
-def test_keys_and_values_of_other_widths(gpu, widths):
-    """At 576, the values are the keys' first columns, as in latent attention."""
-    bench, (key, value), length = Bench(gpu, BFLOAT16), widths, 272
-    attention, runs = bench.attention((0, 3), key), [(0, length - 12, 12)]
-    pages, queries = bench.random(length // 16, 16 * (key + value)), bench.random(12, 3 * key)
-    keys = pages[:, : 16 * key].unflatten(1, (1, 16, key))
-    values = keys[..., :value] if key == 576 else pages[:, 16 * key :].unflatten(1, (1, 16, value))
+@pytest.mark.parametrize(
+    ("size", "latent", "is_fp8"),
+    [(96, 0, False), (256, 0, False), (512, 0, False), (576, 512, False), (64, 0, True), (144, 128, True)],
+)
+def test_other_widths_latents_sinks_and_an_fp8_cache_however_a_step_is_cut(gpu, size, latent, is_fp8):
+    bench, length, starts = Bench(gpu, BFLOAT16), 272, (0, 1, 3) if size == 64 else (0, 3)
+    scales = bench.floats(1 if latent else 4).abs().repeat(2 if latent else 1) + 0.5 if is_fp8 else None
+    attention = replace(
+        bench.attention(starts, size), latent_size=latent, sinks=bench.floats(3) + 5, cache_scales=scales
+    )
+    cache, queries, runs = (
+        bench.cache(attention, {0: length}, is_fp8),
+        bench.random(12, 3 * size),
+        [(0, length - 12, 12)],
+    )
     batches = [bench.batch(runs, appetites=each) for each in (WHOLE, SPLITTING, Appetites(Appetite(12, 100)))]
-    first, *others = (
-        bench.ours.kernels.attend_to(queries, attention, TorchCache(pages), keys, values, b) for b in batches
-    )
-
-    blocks = batches[0].table[0, batches[0].layout.blocks :][: length // 16].long()
-    scores = queries.view(12, 3, key).double() @ keys[blocks].flatten(0, 2).double().T / key**0.5
-    is_later = torch.arange(length, device=gpu.place) > batches[0].positions[:, None, None]
-    bench.assert_close(
-        first, scores.masked_fill(is_later, -torch.inf).softmax(2) @ values[blocks].flatten(0, 2).double(), 1.5
-    )
+    first, *others = (bench.ours.attend(queries, attention, cache, batch) for batch in batches)
+    bench.assert_close(first, exact(bench, queries, attention, cache, batches[0]), 1.5)
     assert all(same_bits(first, other) for other in others)
 
 

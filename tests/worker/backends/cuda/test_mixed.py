@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from tests.support.kernels import same_bits
+from tokenyard.worker.backends import float4
 from tokenyard.worker.backends.composite import Code, PackedRows, Packing, Router, SubmatrixForm, WideNorm, scale_words
 from tokenyard.worker.backends.cuda.linears import Product
 from tokenyard.worker.backends.cuda.programs import TILES
+from tokenyard.worker.backends.gating import Gating
 from tokenyard.worker.backends.reference.submatrices import Routes
+from tokenyard.worker.checkpoint.quantized.scheme import E4M3_VALUES
 
 PACKINGS = {
     "plain": (None, 648),
@@ -17,6 +20,7 @@ PACKINGS = {
     "int4, reordered": (Packing(Code.INT4, 32, 160, True), 101),
     "int8, a group over several slices": (Packing(Code.INT8, 512, 1024), 1024),
     "fp8": (Packing(Code.FLOAT8, 128, 640), 640),
+    "nvfp4": (Packing(Code.FLOAT4, 16, 416), 416),
 }
 
 
@@ -30,11 +34,14 @@ def test_each_code_gives_the_product_and_the_same_bits_in_any_batch(bench, kind,
     assert same_bits(bench.ours.mixed_linear(x[-3:].clone(), matrix, bias), out[-3:])
 
 
-@pytest.mark.parametrize("packing", [Packing(Code.INT4, 32, 416), Packing(Code.FLOAT8, 128, 384)], ids=str)
+@pytest.mark.parametrize(
+    "packing", [Packing(Code.INT4, 32, 416), Packing(Code.FLOAT8, 128, 384), Packing(Code.FLOAT4, 32, 416)], ids=str
+)
 def test_every_tile_gives_the_bits_of_the_dense_kernel_on_the_expanded_matrix(bench, packing):
-    product = Product.of(*bench.composite(packing, 140, packing.inputs).submatrices[0], None, True)
+    form, submatrix = bench.composite(packing, 140, packing.inputs).submatrices[0]
+    product = Product.of(form, submatrix, None, True)
     x, dense = bench.random(131, packing.inputs), Product(bench.linears.expand(product), to_float=True)
-    expected = bench.multiply(TILES[0], dense, x)
+    expected = bench.multiply(TILES[0], dense, x) * submatrix.factors(0, slice(None))
     for tile in bench.linears.tiles(product.format):
         assert same_bits(bench.multiply(tile, product, x), expected), tile
 
@@ -52,6 +59,35 @@ def test_every_integer_code_and_zero_becomes_its_exact_weight_rounded_once(bench
     expected = (torch.from_numpy(codes - zeros.astype(np.int32)) * scales).to(bench.element)
     assert torch.equal(bench.linears.expand(Product.of(form, submatrix, None, False)).cpu(), expected)
     assert torch.equal(submatrix.matrix(0, slice(None)).to(bench.element).cpu(), expected)
+
+
+def test_every_4_bit_float_times_every_scale_is_exact(bench):
+    """Each row also has e4m3's largest scale, so that the small ones are as small as they can be beside it."""
+    scales = np.stack([E4M3_VALUES[:127], np.full(127, 448, np.float32)], axis=1)
+    codes = np.tile(np.arange(0x10, 0x100, 0x22, dtype=np.uint8), (127, 2))
+    form, submatrix = bench.composite(Packing(Code.FLOAT4, 16, 32), 127, 32).submatrices[0]
+    submatrix.write(0, 0, PackedRows(*float4.encode_scales(codes, scales, 0.5), None))
+    read = bench.linears.expand(Product.of(form, submatrix, None, False)) * submatrix.factors(0, slice(None))[:, None]
+    assert np.array_equal(read.cpu(), (scales[..., None] * float4.VALUES / 2).reshape(127, 32))
+
+
+def test_experts_with_biases_a_clamped_gate_and_a_shared_one(bench):
+    matrix, routes = bench.composite(Packing(Code.FLOAT4, 32, 96), 40, 96, True, range(3)), bench.routes(9, 3, 2)
+    operands, shared = (
+        (bench.random(9, 96), matrix, bench.floats(3 * 40), routes, Gating(1.7, 0.1, 1.0, 1)),
+        bench.random(9, 20),
+    )
+    bench.assert_close(ours := bench.ours.mixed_linear(*operands), bench.reference.mixed_linear(*operands), 3)
+    bench.assert_close(bench.ours.combine(ours, routes, shared), bench.reference.combine(ours, routes, shared))
+
+
+def test_routing_by_groups_with_scales(bench):
+    router, batch = Router(72, 5, True, True, range(72), 12, 3, 2.5), bench.batch([(0, 0, 5)])
+    logits, bias, scales = bench.floats(5, 72), bench.floats(72).round(), bench.floats(72)
+    logits[1] = 0  # Groups tie.
+    ours, expected = (backend.route(logits, bias, router, batch, scales) for backend in (bench.ours, bench.reference))
+    assert torch.equal(ours.experts, expected.experts)
+    torch.testing.assert_close(ours.weights, expected.weights)
 
 
 def test_an_expert_gives_the_bits_of_its_matrix_alone(bench):

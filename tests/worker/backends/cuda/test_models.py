@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import families
 from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
 from tests.support.quantized import quantize
@@ -34,20 +35,25 @@ SPARSE = {
     "head_dim": 64,
     "num_experts_per_tok": 2,
 }
-CASES_WITH_EXPERTS = {
+PER_LAYER = {"hidden_size_per_layer_input": 16}
+EARLY_SCALING = families.YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.3}
+SHORT_CASES = {
     "mixtral": ("Mixtral", SPARSE | {"num_local_experts": 3, "intermediate_size": 40}),
     "qwen3-moe": ("Qwen3Moe", SPARSE | {"num_experts": 5, "moe_intermediate_size": 24}),
     "minimax-m2": (
         "MiniMaxM2",
         SPARSE | {"num_local_experts": 4, "intermediate_size": 64, "partial_rotary_factor": 0.5},
     ),
+    "gemma4, small": ("Gemma4", families.CASES["gemma4, small"][1] | families.WHOLE | families.WIDER_HEADS | PER_LAYER),
+    "ministral3": ("Ministral3", families.MINISTRAL | families.WHOLE | {"rope_parameters": EARLY_SCALING}),
+    **families.QUANTIZABLE,
 }
 PROMPT = random_tokens(262)
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    cases = CASES | CASES_WITH_EXPERTS
+    cases = CASES | SHORT_CASES
     return functools.cache(
         lambda case: write_checkpoint(tmp_path_factory.mktemp(case), cases[case][0], **cases[case][1])
     )
@@ -82,8 +88,8 @@ def check_alone_and_in_a_batch(model, oracle):
     assert run(model, [make_sequence(model, prompt, 4) for prompt in [PROMPT[:120], *prompts]])[1:] == answers
 
 
-@pytest.mark.parametrize("case", CASES_WITH_EXPERTS)
-def test_experts_match_transformers_and_repeat_in_a_batch(gpu, checkpoint, case):
+@pytest.mark.parametrize("case", SHORT_CASES)
+def test_experts_and_other_kinds_of_attention_match_transformers_and_repeat_in_a_batch(gpu, checkpoint, case):
     model = load_on_gpu(checkpoint(case), dtype="float16")
     assert model.runner.graphs
     check_alone_and_in_a_batch(model, load_oracle(checkpoint(case)))
@@ -93,6 +99,15 @@ def test_a_quantized_checkpoint_matches_its_formats_own_library(gpu, checkpoint,
     overrides = {"k_proj": None, "w2": {"bits": 8}, r"\.gate$": {}, "lm_head": {}}
     folder, twin = quantize(checkpoint("minimax-m2"), tmp_path, "gptq", sym=False, desc_act=True, overrides=overrides)
     check_alone_and_in_a_batch(load_on_gpu(folder, dtype="float16"), load_oracle(twin))
+
+
+@pytest.mark.parametrize(("case", "format"), [("gpt-oss", "gpt-oss"), ("deepseek", "modelopt")])
+def test_4_bit_floats_with_an_fp8_cache_agree_with_the_cpu_and_repeat(gpu, checkpoint, tmp_path, case, format):
+    folder, settings = quantize(checkpoint(case), tmp_path, format)[0], {"dtype": "float16", "kv_cache_dtype": "fp8"}
+    model, prompt = load_on_gpu(folder, **settings), PROMPT[:3]
+    answer, on_cpu = generate(model, prompt, 3), generate(load(folder, **settings), prompt, 1)
+    assert answer.logprobs[0].top_values == pytest.approx(on_cpu.logprobs[0].top_values, abs=0.06)
+    assert run(model, [make_sequence(model, each, 3) for each in (PROMPT[:70], prompt)])[1] == answer
 
 
 @pytest.mark.parametrize("options", [{"quant_method": "fp8"}, {"quant_method": "awq", "group_size": 32}], ids=str)

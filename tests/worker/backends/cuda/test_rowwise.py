@@ -60,6 +60,16 @@ def test_keys_and_values_saturate(bench):
     assert cache.isfinite().all() and cache[0, 1, 0, 0, -1] == -largest
 
 
+def test_an_fp8_cache_rounds_as_torch_does(bench):
+    """Every element, as keys and as values."""
+    every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(bench.element).view(16, 4096).to(bench.gpu.place)
+    attention, batch = bench.attention((0, 1), 4096, rotary_size=2, positions=16), bench.batch([(0, 0, 16)])
+    cache = bench.cache(attention, {0: 16}, is_fp8=True)
+    bench.ours.rotate_and_store(every.repeat(1, 3), attention, cache, batch)
+    expected = every.float().nan_to_num(448).clamp(-448, 448).to(cache.pages.dtype).float()
+    assert torch.equal(cache.pages[0, 1, 0].float().where(~every.isnan(), 448), expected)
+
+
 @pytest.mark.parametrize("width", [1, 301])
 def test_scaling_gives_the_references_bits(bench, width):
     for x in (bench.random(3, width), bench.floats(3, width)):

@@ -77,7 +77,7 @@ print(json.dumps([(loop.tile.m, loop.tile.format.defines["BITS"], loop.per_mma, 
     loops = json.loads(python(code))
     prefill = [per_mma for rows, _, per_mma, _ in loops if rows == 128]
     decode = [per_weight for rows, bits, _, per_weight in loops if (rows, bits) == (16, 4)]
-    assert len(prefill) == 9 and all(1 < each <= 4 for each in prefill)
+    assert len(prefill) == 11 and all(1 < each <= 4 for each in prefill)
     assert len(decode) == 4 and all(1 < each <= 3 for each in decode)
 
 

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 
-from tests.support import checkpoints
 from tests.support.checkpoints import RAGGED, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import BACKENDS, generate, load, make_sequence, random_tokens, run
 from tests.support.image_models import load_image_oracle, write_idefics3
@@ -39,10 +38,7 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def write(case):
         family, config = CASES[case]
-        with pytest.MonkeyPatch.context() as patch:
-            # transformers replaces its own module while it is in use, so each importer may hold another.
-            patch.setattr(checkpoints.transformers, "Gemma3Config", transformers.Gemma3TextConfig)
-            folder = write_checkpoint(tmp_path_factory.mktemp("fallback"), family, **config)
+        folder = write_checkpoint(tmp_path_factory.mktemp("fallback"), family, **config)
         return folder, load_oracle(folder)
 
     return write
@@ -76,14 +72,14 @@ def test_batched_chunked_and_cached_answers_match_transformers(checkpoint, case,
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_16_bit_weights_stay_so(checkpoint, backend):
     folder, oracle = checkpoint("gemma")
-    model = load(folder, **backend)
+    model = load(folder, model_impl="transformers", **backend)
     assert model.info.model.dtype == "bfloat16"
     assert worst_error(oracle, PROMPT, generate(model, PROMPT)) < 0.05
 
 
 def test_prompt_logprobs_match_transformers(checkpoint):
     folder, oracle = checkpoint("gemma")
-    model, scores = load(folder, dtype="float32", max_num_batched_tokens=29), []
+    model, scores = load(folder, model_impl="transformers", dtype="float32", max_num_batched_tokens=29), []
     sequence = make_sequence(model, PROMPT, 1, prompt_logprobs=1)
     sequence.unscored = len(PROMPT) - 1
     model.engine.scheduler.add(sequence)
@@ -121,7 +117,7 @@ def test_a_vision_tower_is_left_out(tmp_path):
     )
     oracle.eval().save_pretrained(tmp_path)
     read = []
-    model = load(tmp_path, Reporter(lambda report: read.append(report.progress.total_bytes)))
+    model = load(tmp_path, Reporter(lambda report: read.append(report.progress.total_bytes)), model_impl="transformers")
     assert 0 < max(read) < 4 * sum(each.numel() for each in oracle.model.vision_tower.parameters())
     assert worst_error(oracle, PROMPT, generate(model, PROMPT, 3)) < 5e-4
 

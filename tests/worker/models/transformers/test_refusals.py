@@ -53,7 +53,7 @@ def only_config(folder, architecture, **values):
 @pytest.mark.parametrize("architecture", CONFIGS)
 def test_a_model_is_refused_for_what_it_needs(tmp_path, architecture):
     values, reason = CONFIGS[architecture]
-    said = refusal(described, only_config(tmp_path, architecture, **values))
+    said = refusal(described, only_config(tmp_path, architecture, **values), model_impl="transformers")
     assert architecture in said and reason in said
 
 

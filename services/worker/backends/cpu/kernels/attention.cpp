@@ -1,4 +1,5 @@
-// Paged causal attention: out[tokens, heads * head_size], from the queries in qkv and the keys and values in the cache.
+// Paged causal attention: out[tokens, heads * value_size], from the queries in qkv and the keys and values in the
+// cache.
 //
 // Positions are cut into segments at multiples of kSegment. For one query and one segment, a score sums its
 // dimensions in order, the weights are summed in one chain for each lane, and the values in order of position.
@@ -6,12 +7,12 @@
 // and decode, any chunking and any number of threads give the same bits.
 #include <cmath>
 
+#include "segment.h"
 #include "tile.h"
 
 namespace tokenyard {
 namespace {
 
-constexpr int kSegment = 256;
 constexpr int kScoreStride = kSegment + kLanes;
 constexpr int kGroupRows = 48;  // Queries that share one pass over a segment.
 static_assert(kBlockSize == kHalfPanel, "two blocks of keys make one panel");
@@ -30,8 +31,7 @@ struct Task {
 
 // The positions that a tile sees, counted from its segment's first.
 struct Span {
-  const int* blocks;
-  int kv_head, begin, end;
+  int begin, end;
   int pace;  // How many bytes of the next segment to fetch for each step of depth.
 };
 
@@ -66,8 +66,10 @@ class BlockFetcher {
   const int *next_, *end_;
 };
 
-template <class T>
+template <class Cached>
 class Attender {
+  using T = typename Segment<Cached>::Element;
+
  public:
   Attender(const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch)
       : out_(out), qkv_(qkv), attention_(attention), batch_(batch) {}
@@ -96,9 +98,16 @@ class Attender {
   int first_segment(const Group& group) const { return first_visible(position_of(group, 0)) / kSegment; }
   int end_segment(const Group& group) const { return position_of(group, group.rows() - 1) / kSegment + 1; }
 
-  float* head_of(const Rows& rows, const Group& group, int row) const {
-    const int head = attention_.head_starts[group.kv_head] + row % group.heads;
-    return rows.row(group.first_token + row / group.heads) + head * attention_.head_size;
+  int head_of(const Group& group, int row) const { return attention_.head_starts[group.kv_head] + row % group.heads; }
+  float* row_of(const Rows& rows, const Group& group, int row, int size) const {
+    return rows.row(group.first_token + row / group.heads) + head_of(group, row) * size;
+  }
+
+  // Which of a sequence's blocks a group sees in a segment, from the first up to the second.
+  std::pair<int, int> seen_blocks(const Group& group, int segment) const {
+    const int first = std::max(segment * kSegment, first_visible(position_of(group, 0)));
+    const int last = std::min((segment + 1) * kSegment - 1, position_of(group, group.rows() - 1));
+    return {first / kBlockSize, last / kBlockSize + 1};
   }
 
   // Lists the tasks, and returns how many floats they park. With too few groups to keep the threads busy, each of a
@@ -132,11 +141,10 @@ class Attender {
   BlockFetcher fetcher(const Task* task, int segment) const {
     if (!task) return {nullptr, 0, 0, nullptr, 0};
     const Group& group = task->group;
-    const int first = std::max(segment * kSegment, first_visible(position_of(group, 0))) / kBlockSize;
-    const int last = std::min((segment + 1) * kSegment - 1, position_of(group, group.rows() - 1)) / kBlockSize;
-    return {attention_.keys<T>(0, group.kv_head), attention_.block_stride * int64_t{sizeof(T)},
-            attention_.head_elements() * int{sizeof(T)}, attention_.blocks(batch_, group.first_token) + first,
-            last + 1 - first};
+    const auto [first, end] = seen_blocks(group, segment);
+    return {attention_.keys<Cached>(0, group.kv_head), attention_.block_stride * int64_t{sizeof(Cached)},
+            attention_.head_elements() * int{sizeof(Cached)}, attention_.blocks(batch_, group.first_token) + first,
+            end - first};
   }
 
   // While it computes a segment, it fetches the next: its own, or the first of the task that is `likely` to follow.
@@ -146,40 +154,44 @@ class Attender {
     thread_local std::vector<float> buffer;
     const Group& group = task.group;
     const int rows = group.rows(), stride = partial_stride(), size = attention_.head_size;
-    float* scores = at_least(buffer, kTileRows * kScoreStride + (2 * rows + kTileRows) * stride);
-    float *queries = scores + kTileRows * kScoreStride, *totals = queries + rows * stride,
+    float* scores = at_least(buffer, kTileRows * kScoreStride + rows * query_stride_ + (rows + kTileRows) * stride);
+    float *queries = scores + kTileRows * kScoreStride, *totals = queries + rows * query_stride_,
           *part = totals + rows * stride;
-    const float scale = attention_.scale;
+    const float scale = attention_.scale * attention_.key_scale(group.kv_head) * Segment<Cached>::kScale;
     for (int row = 0; row < rows; row++) {
-      const float* query = head_of(qkv_, group, row);
-      for (int d = 0; d < size; d++) queries[row * stride + d] = query[d] * scale;
+      const float* query = row_of(qkv_, group, row, size);
+      for (int d = 0; d < size; d++) queries[row * query_stride_ + d] = query[d] * scale;
       totals[row * stride + value_size_ + 1] = 0;
     }
     for (int segment = task.first_segment; segment < task.end_segment; segment++) {
       BlockFetcher next = segment + 1 < task.end_segment ? fetcher(&task, segment + 1)
                                                          : fetcher(likely, likely ? likely->first_segment : 0);
+      const auto [first_block, end_block] = seen_blocks(group, segment);
+      const Segment<Cached> cached(attention_, attention_.blocks(batch_, group.first_token), group.kv_head, first_block,
+                                   end_block);
       for_row_tiles(rows, [&](int first, int count) {
         float* target = task.parked < 0 ? part : parking + task.parked + first * stride;
-        if (!attend_segment(group, first, count, segment, queries + first * stride, scores, target, next)) return;
+        if (!attend_segment(group, first, count, segment, cached, queries + first * query_stride_, scores, target,
+                            next))
+          return;
         for (int row = 0; row < count && task.parked < 0; row++)
           merge(totals + (first + row) * stride, part + row * stride);
       });
       next.fetch_rest();
     }
-    for (int row = 0; row < rows && task.parked < 0; row++) finish(head_of(out_, group, row), totals + row * stride);
+    for (int row = 0; row < rows && task.parked < 0; row++) finish(group, row, totals + row * stride);
   }
 
   // Writes a partial result for each of `count` rows. False means that none of them sees this segment.
-  bool attend_segment(const Group& group, int first_row, int count, int segment, const float* queries, float* scores,
-                      float* parts, BlockFetcher& next) const {
+  bool attend_segment(const Group& group, int first_row, int count, int segment, const Segment<Cached>& cached,
+                      const float* queries, float* scores, float* parts, BlockFetcher& next) const {
     const int base = segment * kSegment, stride = partial_stride();
-    const int* blocks = attention_.blocks(batch_, group.first_token) + base / kBlockSize;
     const int begin = std::max(0, first_visible(position_of(group, first_row)) - base);
     const int end = std::min(kSegment, position_of(group, first_row + count - 1) + 1 - base);
     if (begin >= end) return false;
     const int padded_begin = begin / kPanel * kPanel, padded_end = round_up(end, kPanel);
-    const Span span{blocks, group.kv_head, begin, end, ceil_div(kPanel * sizeof(T), passes_for(group.rows()))};
-    score(scores, queries, count, span, next);
+    const Span span{begin, end, ceil_div(kPanel * sizeof(Cached), passes_for(group.rows()))};
+    score(scores, queries, count, cached, span, next);
 
     for (int row = 0; row < count; row++) {
       const int position = position_of(group, first_row + row);
@@ -191,15 +203,15 @@ class Attender {
       weigh(own + padded_begin, padded_end - padded_begin, from < to, parts + row * stride + value_size_);
     }
 
-    add_values(parts, scores, count, span, next);
+    add_values(parts, scores, count, cached, span, next);
     return true;
   }
 
-  NEVER_INLINE void score(float* scores, const float* queries, int count, const Span& span, BlockFetcher& next) const {
-    const int last_block = (span.end - 1) / kBlockSize, size = attention_.head_size, stride = partial_stride();
-    const auto keys = [&](int block) {
-      return attention_.keys<T>(span.blocks[std::min(block, last_block)], span.kv_head);
-    };
+  NEVER_INLINE void score(float* scores, const float* queries, int count, const Segment<Cached>& cached,
+                          const Span& span, BlockFetcher& next) const {
+    const int first_block = span.begin / kBlockSize, last_block = (span.end - 1) / kBlockSize,
+              size = attention_.head_size, stride = query_stride_;
+    const auto keys = [&](int block) { return cached.keys[std::clamp(block, first_block, last_block)]; };
     across_panel(count, [&](auto& zeroed) INLINED {
       for (int at = span.begin / kPanel * kPanel; at < span.end; at += kPanel) {
         Lookahead ahead = next.take(size, span.pace);
@@ -210,14 +222,13 @@ class Attender {
     });
   }
 
-  NEVER_INLINE void add_values(float* parts, const float* weights, int count, const Span& span,
-                               BlockFetcher& next) const {
+  NEVER_INLINE void add_values(float* parts, const float* weights, int count, const Segment<Cached>& cached,
+                               const Span& span, BlockFetcher& next) const {
     for (int d = 0; d < value_size_; d += kPanel) {
       across_panel(count, [&](auto& tile) INLINED {
         for (int at = span.begin; at < span.end;) {
           const int offset = at % kBlockSize, depth = std::min(kBlockSize - offset, span.end - at);
-          const T* values =
-              attention_.values<T>(span.blocks[at / kBlockSize], span.kv_head) + d * kBlockSize + offset * kPanel;
+          const T* values = cached.values[at / kBlockSize] + d * kBlockSize + offset * kPanel;
           Lookahead ahead = next.take(depth, span.pace);
           tile.add(weights + at, kScoreStride, Panel<T, kPanel>{values, values + kHalfPanel}, depth, ahead);
           at += depth;
@@ -254,9 +265,11 @@ class Attender {
     total[top] = largest;
   }
 
-  void finish(float* target, const float* total) const {
-    const float scale = 1 / total[value_size_ + 1];
-    for (int d = 0; d < attention_.head_size; d++) target[d] = total[d] * scale;
+  void finish(const Group& group, int row, const float* total) const {
+    float sum = total[value_size_ + 1], *target = row_of(out_, group, row, attention_.value_size());
+    if (attention_.sinks) sum += exp(splat(attention_.sinks[head_of(group, row)] - total[value_size_]))[0];
+    const float scale = attention_.value_scale(group.kv_head) * Segment<Cached>::kScale / sum;
+    for (int d = 0, size = attention_.value_size(); d < size; d++) target[d] = total[d] * scale;
   }
 
   // A split group's first task merges them all.
@@ -268,24 +281,21 @@ class Attender {
       for (int later = 1; later < end_segment(group) - task.first_segment; later++) {
         merge(total, total + later * group.heads * partial_stride());
       }
-      finish(head_of(out_, group, row), total);
+      finish(group, row, total);
     }
   }
 
   const Rows &out_, &qkv_;
   const Attention& attention_;
   const Batch& batch_;
-  const int value_size_ = attention_.value_size();
+  const int value_size_ = attention_.padded_value_size(),
+            query_stride_ = round_up(attention_.head_size, kPanel) + kLanes;
 };
 
 }  // namespace
 
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch) {
-  if (attention.cache_type == kFloat16) {
-    Attender<Half>(out, qkv, attention, batch).run(pool);
-  } else {
-    Attender<float>(out, qkv, attention, batch).run(pool);
-  }
+  with_cache_type(attention, [&](auto cached) { Attender<decltype(cached)>(out, qkv, attention, batch).run(pool); });
 }
 
 }  // namespace tokenyard

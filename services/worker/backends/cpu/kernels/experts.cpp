@@ -6,8 +6,28 @@ namespace {
 
 constexpr int kPairsPerTask = 8;
 
+// Takes the experts of all but the best groups out of the running. Of equal groups, the first wins.
+void keep_best_groups(const Routes& routes, float* keys) {
+  static thread_local std::vector<float> buffer;
+  const int size = routes.experts / routes.groups;
+  float* sums = at_least(buffer, routes.groups);
+  for (int group = 0; group < routes.groups; group++) {
+    float best = -kInfinity, second = -kInfinity;
+    for (const float* key = keys + group * size; key < keys + (group + 1) * size; key++) {
+      second = std::max(second, std::min(best, *key)), best = std::max(best, *key);
+    }
+    sums[group] = best + second;
+  }
+  for (int group = 0; group < routes.groups; group++) {
+    int better = 0;
+    for (int other = 0; other < routes.groups; other++)
+      better += other < group ? sums[other] >= sums[group] : sums[other] > sums[group];
+    if (better >= routes.chosen_groups) std::fill_n(keys + group * size, size, -kInfinity);
+  }
+}
+
 // Fills the token's weights, and its rows with the experts for now.
-void choose(const Routes& routes, int token, const float* logits, const float* bias) {
+void choose(const Routes& routes, int token, const float* logits, const float* bias, const float* scales) {
   static thread_local std::vector<float> buffer;
   const int count = routes.experts, room = round_up(count, kLanes);
   float *scores = at_least(buffer, 2 * room), *keys = scores + room;
@@ -19,6 +39,7 @@ void choose(const Routes& routes, int token, const float* logits, const float* b
     store(scores + at, score), all += score;
     store(keys + at, (routes.sigmoid ? score : own) + (bias ? load_up_to(bias + at, count - at) : Vec{}));
   }
+  if (routes.groups > 1) keep_best_groups(routes, keys);
   int32_t* experts = routes.rows + token * routes.chosen;
   float *weights = routes.weights + token * routes.chosen, total = 0;
   for (int i = 0; i < routes.chosen; i++) {
@@ -27,14 +48,15 @@ void choose(const Routes& routes, int token, const float* logits, const float* b
     total += weights[i] = scores[experts[i]];
   }
   if (!routes.renormalizes) total = routes.sigmoid ? 1 : sum_lanes(all);
-  for (int i = 0; i < routes.chosen; i++) weights[i] /= total;
+  for (int i = 0; i < routes.chosen; i++)
+    weights[i] = weights[i] / total * routes.scale * (scales ? scales[experts[i]] : 1);
 }
 
 }  // namespace
 
-void route(const Routes& routes, const Rows& logits, const float* bias) {
+void route(const Routes& routes, const Rows& logits, const float* bias, const float* scales) {
   const int pairs = logits.size() * routes.chosen;
-  for (int token = 0; token < logits.size(); token++) choose(routes, token, logits.row(token), bias);
+  for (int token = 0; token < logits.size(); token++) choose(routes, token, logits.row(token), bias, scales);
   // A counting sort. Each expert's entry goes down from its end to its start.
   std::fill_n(routes.starts, routes.experts + 1, 0);
   for (int32_t* expert = routes.rows; expert < routes.rows + pairs; expert++) {
@@ -61,10 +83,10 @@ void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& mat
   });
 }
 
-void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes) {
+void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes, const Rows& shared) {
   pool.for_each(out.size(), kPairsPerTask, [&](int token) {
     for (int at = 0; at < out.width; at += kLanes) {
-      Vec sum{};
+      Vec sum = shared.data ? load(shared.row(token) + at) : Vec{};
       for (int pair = token * routes.chosen; pair < (token + 1) * routes.chosen; pair++) {
         if (routes.rows[pair] >= 0) sum = fma(splat(routes.weights[pair]), load(x.row(routes.rows[pair]) + at), sum);
       }

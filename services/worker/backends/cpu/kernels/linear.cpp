@@ -1,4 +1,4 @@
-// out[rows, outputs] = x[rows, inputs] * matrix^T + bias, or silu(gate) * up for a gated matrix.
+// out[rows, outputs] = x[rows, inputs] * matrix^T + bias. Half of a gated matrix gates the other half.
 //
 // Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h), and
 // adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert,
@@ -154,7 +154,7 @@ void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matr
   }
 }
 
-void finish(float* out, const float* sums, int width, bool gated, const float* bias, int index) {
+void finish(float* out, const float* sums, int width, bool gated, const Gating& gating, const float* bias, int index) {
   const int low_start = index * (gated ? kHalfPanel : kPanel), high_start = low_start + (gated ? 0 : kHalfPanel);
   for (int at = 0; at < kHalfPanel; at += kLanes) {
     Vec low = load(sums + at), high = load(sums + kHalfPanel + at);
@@ -162,7 +162,7 @@ void finish(float* out, const float* sums, int width, bool gated, const float* b
     if (bias && low_at < width) low += load_up_to(bias + low_at, width - low_at);
     if (bias && high_at < width) high += load_up_to(bias + gated * width + high_at, width - high_at);
     if (gated) {
-      store(out + low_at, silu_times(low, high));
+      store(out + low_at, gating(low, high));
     } else {
       store(out + low_at, low);
       store(out + high_at, high);
@@ -173,22 +173,22 @@ void finish(float* out, const float* sums, int width, bool gated, const float* b
 // Into `count` times `rows` rows of sums. Only a single row has several panels.
 void multiply(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int first, int count) {
   if (count > 1 && multiply_side_by_side(sums, x, matrix, first, count)) return;
-  constexpr decltype(&multiply_compact) kByType[] = {multiply_plain<float>,  multiply_plain<Half>,
-                                                     multiply_plain<BFloat>, multiply_packed<kInt4>,
-                                                     multiply_packed<kInt8>, multiply_packed<kFloat8>};
+  constexpr decltype(&multiply_compact) kByType[] = {
+      multiply_plain<float>,  multiply_plain<Half>,     multiply_plain<BFloat>,  multiply_packed<kInt4>,
+      multiply_packed<kInt8>, multiply_packed<kFloat8>, multiply_packed<kFloat4>};
   for (int index = first; index < first + count; index++, sums += rows) {
     (matrix.is_compact(index) ? multiply_compact : kByType[matrix.type])(sums, x, stride, rows, matrix, index);
   }
 }
 
 struct Block {
-  int place, first_row, rows;
+  int expert, place, first_row, rows;
 };
 
 }  // namespace
 
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
-            const Routes* routes) {
+            const Routes* routes, const Gating& gating, int bias_stride) {
   static thread_local std::vector<Block> kept;
   std::vector<Block>& blocks = kept;  // The pool's threads must see this thread's.
   blocks.clear();
@@ -198,21 +198,42 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     const int first = routes ? routes->starts[expert] : 0, end = routes ? routes->starts[expert + 1] : x.size();
     if (place < 0 || first == end) continue;
     const int step = round_up(ceil_div(end - first, ceil_div(end - first, fitting)), kTileRows);
-    for (int row = first; row < end; row += step) blocks.push_back({place, row, std::min(step, end - row)});
+    for (int row = first; row < end; row += step) blocks.push_back({expert, place, row, std::min(step, end - row)});
   }
   const int panels = ceil_div(matrix.outputs, kPanel);
   const bool lone_rows = std::all_of(blocks.begin(), blocks.end(), [](Block block) { return block.rows == 1; });
   const int together = lone_rows && !matrix.is_packed() ? kMostSideBySide : 1;
   const int parts = std::min(panels, round_up(ceil_div(panels, together), pool.size()));  // As many for each thread.
   pool.for_each(static_cast<int>(blocks.size()) * parts, [&](int task) {
-    const auto [place, first_row, rows] = blocks[task / parts];
+    const auto [expert, place, first_row, rows] = blocks[task / parts];
     const int64_t part = task % parts;
     const int first = part * panels / parts, count = (part + 1) * panels / parts - first;
+    const float* own_bias = bias ? bias + int64_t{expert} * bias_stride : nullptr;
     alignas(64) float sums[kMostRows][kPanel];
     multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
     for (int own = 0; own < count; own++) {
       for (int row = 0; row < rows; row++) {
-        finish(out.row(first_row + row), sums[own * rows + row], out.width, matrix.gated, bias, first + own);
+        finish(out.row(first_row + row), sums[own * rows + row], out.width, matrix.gated, gating, own_bias,
+               first + own);
+      }
+    }
+  });
+}
+
+// Heads lie side by side, so nothing may be written past a head's last output.
+void per_head_linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& stack) {
+  const int heads = stack.experts, panels = ceil_div(stack.outputs, kPanel);
+  pool.for_each(heads * ceil_div(x.size(), kMostRows), [&](int task) {
+    const int head = task % heads, first_row = task / heads * kMostRows,
+              rows = std::min(kMostRows, x.size() - first_row);
+    const int together = rows == 1 ? kMostSideBySide : 1;
+    alignas(64) float sums[kMostRows][kPanel];
+    for (int first = 0; first < panels; first += together) {
+      const int count = std::min(together, panels - first);
+      multiply(sums, x.row(first_row) + head * (x.width / heads), x.stride, rows, stack.at(head), first, count);
+      for (int row = 0; row < rows; row++) {
+        float* target = out.row(first_row + row) + head * (out.width / heads) + first * kPanel;
+        std::memcpy(target, sums + row, sizeof(float) * std::min(count * kPanel, stack.outputs - first * kPanel));
       }
     }
   });

@@ -53,12 +53,9 @@ void transpose_eight(T* target, const T* rows, int64_t stride, int start, int en
   for (int k = start; k < end; k += 32) target[k * kPanel] = rows[k];
   if (start < end) target[(end - 1) * kPanel] = rows[end - 1];
   for (int k = start; k < end; k += 8) {
-    Eight square[8], zipped[8];
+    Eight square[8];
     UNROLL for (int i = 0; i < 8; i++) std::memcpy(&square[i], rows + i * stride + k, sizeof(Eight));
-    UNROLL for (int round = 0; round < 3; round++) {
-      UNROLL for (int i = 0; i < 8; i++) zipped[i] = (i % 2 ? zip_high : zip_low)(square[i / 2], square[i / 2 + 4]);
-      UNROLL for (int i = 0; i < 8; i++) square[i] = zipped[i];
-    }
+    transpose(square);
     UNROLL for (int i = 0; i < 8; i++) {
       T* own = target + (k + i) * kPanel;
       if constexpr (std::is_same_v<T, BFloat>) {  // They alternate with the other half's, which must stay.
@@ -142,13 +139,18 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
 
 void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
                        const uint32_t* scales) {
-  const int groups = matrix.inputs / matrix.group, words = matrix.group / (matrix.type == kInt4 ? 8 : 4);
+  const bool is_float4 = matrix.type == kFloat4;
+  const int words = matrix.inputs / matrix.codes_in_word(),
+            run = matrix.group * (is_float4 ? 4 : 1) / matrix.codes_in_word();
   pool.for_each(count, kPanel, [&](int row) {
     const auto [panel, column] = matrix.locate(first_row + row);
     uint32_t* target = static_cast<uint32_t*>(matrix.data) + int64_t{panel} * matrix.panel_words() + column;
-    for (int64_t group = int64_t{row} * groups, end = group + groups; group < end; group++) {
-      *target = scales[group], target += kPanel;
-      for (int word = 0; word < words; word++) *target = codes[group * words + word], target += kPanel;
+    const uint32_t *code = codes + int64_t{row} * words, *end = code + words,
+                   *scale = scales + int64_t{row} * matrix.scale_words();
+    if (is_float4) *target = *scale++, target += kPanel;
+    while (code < end) {
+      *target = *scale++, target += kPanel;
+      for (int left = std::min<int64_t>(run, end - code); left; left--) *target = *code++, target += kPanel;
     }
   });
 }

@@ -10,7 +10,7 @@
 
 namespace tokenyard {
 
-enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8 };
+enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8, kFloat4 };
 enum Activation : int32_t { kSilu, kGelu, kGeluTanh };
 
 constexpr int kPanel = 32;  // Output columns that are stored, and computed, together.
@@ -31,7 +31,8 @@ struct Rows {
 // word, so that one shift and one mask widen it.
 //
 // A quantized panel is made of 32-bit words, [kPanel] at a time. Each group has its scales, as composite.py describes
-// them, and then its codes: a word holds a column's next 8 or 4.
+// them, and then its codes: a word holds a column's next 8 or 4. With 4-bit floats, the panel starts with the columns'
+// factors, and four groups share a word of scales.
 struct Matrix {
   void* data;
   int32_t outputs, inputs;
@@ -51,7 +52,9 @@ struct Matrix {
   }
   bool is_compact(int panel) const { return compact && compact[panel]; }
   bool is_packed() const { return type >= kInt4; }
-  int panel_words() const { return (inputs / (type == kInt4 ? 8 : 4) + inputs / group) * kPanel; }
+  int codes_in_word() const { return type == kInt4 || type == kFloat4 ? 8 : 4; }
+  int scale_words() const { return type == kFloat4 ? 1 + ceil_div(inputs / group, 4) : inputs / group; }
+  int panel_words() const { return (inputs / codes_in_word() + scale_words()) * kPanel; }
   int place_of(int expert) const { return expert < experts ? places[expert] : -1; }
   Matrix at(int place) const {
     Matrix one = *this;
@@ -66,13 +69,25 @@ struct Matrix {
   }
 };
 
+// As in gating.py. By default, SiLU.
+struct Gating {
+  float slope = 1, cubic = 0, limit = kInfinity, shift = 0;
+
+  ALWAYS_INLINE Vec operator()(Vec gate, Vec up) const {
+    gate = min(gate, splat(limit)), up = min(max(up, splat(-limit)), splat(limit));
+    return gate / (1.f + exp(-gate * fma(gate * cubic, gate, splat(slope)))) * (up + shift);
+  }
+};
+
 // Where tokens go. A pair is a token with one of its experts, and buffers hold the pairs' rows expert by expert.
 struct Routes {
   int32_t experts, chosen, sigmoid, renormalizes, first_held, end_held;
-  int32_t* rows;    // [tokens][chosen]: the pair's row, or -1 if another rank has the expert.
-  float* weights;   // [tokens][chosen]
-  int32_t* tokens;  // For each row.
-  int32_t* starts;  // Each expert's first row, and then their number.
+  int32_t* rows;                          // [tokens][chosen]: the pair's row, or -1 if another rank has the expert.
+  float* weights;                         // [tokens][chosen]
+  int32_t* tokens;                        // For each row.
+  int32_t* starts;                        // Each expert's first row, and then their number.
+  int32_t groups = 1, chosen_groups = 1;  // As in composite.py, like the scale.
+  float scale = 1;
 };
 
 // As in composite.py.
@@ -93,7 +108,7 @@ struct Batch {
 };
 
 // One layer's attention, and its part of the KV cache. In a block, each KV head has its keys as
-// [head_size][kBlockSize], then its values as panels of [kBlockSize][kPanel].
+// [head_size][kBlockSize], then its values as panels of [kBlockSize][kPanel]. A latent cache has only the keys.
 struct Attention {
   const int32_t* head_starts;  // KV head h serves the query heads from head_starts[h] up to head_starts[h + 1].
   const float *rotary_table, *q_norm, *k_norm;
@@ -103,13 +118,19 @@ struct Attention {
   int32_t kv_heads, head_size, rotary_size, window;
   float norm_eps, scale;
   int32_t blocks_offset = 0;  // From a slot's first block table to that of this layer's group.
+  // As in ops.py's AttentionParams.
+  int32_t pair_distance = rotary_size / 2, norms_values = false, stores = true, latent_size = 0, is_interleaved = false;
+  const float *sinks = nullptr, *query_scales = nullptr, *cache_scales = nullptr;
 
   const int* blocks(const Batch& batch, int token) const {
     return batch.table.blocks(batch.slots[token]) + blocks_offset;
   }
   int heads() const { return head_starts[kv_heads]; }
-  int value_size() const { return round_up(head_size, kPanel); }
-  int head_elements() const { return kBlockSize * (head_size + value_size()); }
+  int value_size() const { return latent_size ? latent_size : head_size; }
+  int padded_value_size() const { return round_up(value_size(), kPanel); }
+  int head_elements() const { return kBlockSize * (head_size + (latent_size ? 0 : padded_value_size())); }
+  float key_scale(int head) const { return cache_scales ? cache_scales[head] : 1; }
+  float value_scale(int head) const { return cache_scales ? cache_scales[kv_heads + head] : 1; }
 
   template <class T>
   T* keys(int block, int head) const {
@@ -120,6 +141,12 @@ struct Attention {
     return keys<T>(block, head) + kBlockSize * head_size;
   }
 };
+
+// Calls body with a value of the C++ type that the cache holds.
+template <class Body>
+void with_cache_type(const Attention& attention, const Body& body) {
+  attention.cache_type == kFloat16 ? body(Half{}) : attention.cache_type == kFloat8 ? body(Float8{}) : body(float{});
+}
 
 // The tensor-parallel ranks on this machine.
 struct Peers {
@@ -137,30 +164,37 @@ void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& 
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
 // A layer norm, or with no bias an RMS norm.
 void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, const float* bias, float eps);
-void add(ThreadPool& pool, const Rows& residual, const Rows& x);
+// An RMS norm of each run of `size` columns.
+void norm_runs(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, int size, float eps);
+void add(ThreadPool& pool, const Rows& total, const Rows& x, const float* factor);
+void soft_cap(ThreadPool& pool, const Rows& x, float cap);
 void scale(ThreadPool& pool, const Rows& x, float factor);
 // In place, so `x` is padded. `times` may have no data.
 void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
+// Each expert's bias starts `bias_stride` after the one before.
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
-            const Routes* routes = nullptr);
+            const Routes* routes = nullptr, const Gating& gating = {}, int bias_stride = 0);
+void per_head_linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& stack);
 void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
                        const uint32_t* scales);
 // x as a matrix's product needs it: with its columns in the matrix's order, and with a row for each pair.
 void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const Routes* routes,
              bool by_token);
-void gate(ThreadPool& pool, const Rows& out, const Rows& x);
-void route(const Routes& routes, const Rows& logits, const float* bias);
-void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes);
+void gate(ThreadPool& pool, const Rows& out, const Rows& gates, const Rows& gated, const Gating& gating);
+void route(const Routes& routes, const Rows& logits, const float* bias, const float* scales = nullptr);
+void combine(ThreadPool& pool, const Rows& out, const Rows& x, const Routes& routes, const Rows& shared = {});
 void sum_squares(ThreadPool& pool, const Rows& out, const Rows& qkv, const WideNorm& norm);
 void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const WideNorm& norm);
 void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch);
+void store_latents(ThreadPool& pool, const Rows& queries, const Rows& unfolded, const Rows& latents,
+                   const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend_all(ThreadPool& pool, const Rows& out, const Rows& q, const Rows& k, const Rows& v, int heads);
 void sum_over_peers(ThreadPool& pool, const Rows& x, const Peers& peers);
 void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch);
 
-// out = x / rms(x) * weight. `out` may be `x`.
+// out = x / rms(x) * weight. `out` may be `x`, and `weight` null.
 void rms_norm(float* out, const float* x, const float* weight, int width, float eps);
 
 }  // namespace tokenyard

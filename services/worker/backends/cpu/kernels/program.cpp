@@ -49,8 +49,16 @@ void record_norm(Program* program, const Rows* out, const Rows* x, const float* 
   program->push_back([=, out = *out, x = *x](ThreadPool& pool) { norm(pool, out, x, weight, bias, eps); });
 }
 
-void record_add(Program* program, const Rows* residual, const Rows* x) {
-  program->push_back([residual = *residual, x = *x](ThreadPool& pool) { add(pool, residual, x); });
+void record_norm_runs(Program* program, const Rows* out, const Rows* x, const float* weight, int size, float eps) {
+  program->push_back([=, out = *out, x = *x](ThreadPool& pool) { norm_runs(pool, out, x, weight, size, eps); });
+}
+
+void record_add(Program* program, const Rows* total, const Rows* x, const float* factor) {
+  program->push_back([=, total = *total, x = *x](ThreadPool& pool) { add(pool, total, x, factor); });
+}
+
+void record_soft_cap(Program* program, const Rows* x, float cap) {
+  program->push_back([=, x = *x](ThreadPool& pool) { soft_cap(pool, x, cap); });
 }
 
 void record_scale(Program* program, const Rows* x, float factor) {
@@ -67,9 +75,14 @@ void record_pick_sampled(Program* program, const Rows* out, const Rows* x, const
 }
 
 void record_linear(Program* program, const Rows* out, const Rows* x, const Matrix* matrix, const float* bias,
-                   const Routes* routes) {
-  program->push_back(
-      [=, out = *out, x = *x, matrix = *matrix](ThreadPool& pool) { linear(pool, out, x, matrix, bias, routes); });
+                   const Routes* routes, const Gating* gating, int bias_stride) {
+  program->push_back([=, out = *out, x = *x, matrix = *matrix, gating = *gating](ThreadPool& pool) {
+    linear(pool, out, x, matrix, bias, routes, gating, bias_stride);
+  });
+}
+
+void record_per_head_linear(Program* program, const Rows* out, const Rows* x, const Matrix* stack) {
+  program->push_back([out = *out, x = *x, stack = *stack](ThreadPool& pool) { per_head_linear(pool, out, x, stack); });
 }
 
 void record_arrange(Program* program, const Rows* out, const Rows* x, const Matrix* matrix, const Routes* routes,
@@ -78,16 +91,20 @@ void record_arrange(Program* program, const Rows* out, const Rows* x, const Matr
       [=, out = *out, x = *x, matrix = *matrix](ThreadPool& pool) { arrange(pool, out, x, matrix, routes, by_token); });
 }
 
-void record_gate(Program* program, const Rows* out, const Rows* x) {
-  program->push_back([out = *out, x = *x](ThreadPool& pool) { gate(pool, out, x); });
+void record_gate(Program* program, const Rows* out, const Rows* gates, const Rows* gated, const Gating* gating) {
+  program->push_back([out = *out, gates = *gates, gated = *gated, gating = *gating](ThreadPool& pool) {
+    gate(pool, out, gates, gated, gating);
+  });
 }
 
-void record_route(Program* program, const Routes* routes, const Rows* logits, const float* bias) {
-  program->push_back([=, logits = *logits](ThreadPool&) { route(*routes, logits, bias); });
+void record_route(Program* program, const Routes* routes, const Rows* logits, const float* bias, const float* scales) {
+  program->push_back([=, logits = *logits](ThreadPool&) { route(*routes, logits, bias, scales); });
 }
 
-void record_combine(Program* program, const Rows* out, const Rows* x, const Routes* routes) {
-  program->push_back([=, out = *out, x = *x](ThreadPool& pool) { combine(pool, out, x, *routes); });
+void record_combine(Program* program, const Rows* out, const Rows* x, const Routes* routes, const Rows* shared) {
+  program->push_back([=, out = *out, x = *x, shared = shared ? *shared : Rows{}](ThreadPool& pool) {
+    combine(pool, out, x, *routes, shared);
+  });
 }
 
 void record_sum_squares(Program* program, const Rows* out, const Rows* qkv, const WideNorm* norm) {
@@ -102,6 +119,12 @@ void record_normalize(Program* program, const Rows* qkv, const Rows* squares, co
 void record_rotate_and_store(Program* program, const Rows* qkv, const Attention* attention, const Batch* batch) {
   program->push_back(
       [=, qkv = *qkv, attention = *attention](ThreadPool& pool) { rotate_and_store(pool, qkv, attention, *batch); });
+}
+
+void record_store_latents(Program* program, const Rows* queries, const Rows* unfolded, const Rows* latents,
+                          const Attention* attention, const Batch* batch) {
+  program->push_back([=, queries = *queries, unfolded = *unfolded, latents = *latents, attention = *attention](
+                         ThreadPool& pool) { store_latents(pool, queries, unfolded, latents, attention, *batch); });
 }
 
 void record_attend(Program* program, const Rows* out, const Rows* qkv, const Attention* attention, const Batch* batch) {

@@ -1,8 +1,7 @@
-// Ops that take each token's row alone: norms, activations, sums, and rotary + KV write.
+// Ops that take each token's row alone: norms, activations and sums.
 //
 // A norm sums its squares in one chain for each lane, then folds the lanes.
 #include <cmath>
-#include <type_traits>
 
 #include "ops.h"
 
@@ -12,35 +11,6 @@ namespace {
 constexpr int kFloatsPerTask = 8192;
 
 int rows_per_task(const Rows& rows) { return ceil_div(kFloatsPerTask, rows.width); }
-
-void rotate_head(float* head, const float* norm, const float* angles, const Attention& attention) {
-  if (norm) rms_norm(head, head, norm, attention.head_size, attention.norm_eps);
-  const int pairs = attention.rotary_size / 2;
-  float* __restrict first = head, * __restrict second = head + pairs;
-  for (int i = 0; i < pairs; i++) {
-    const float a = first[i], b = second[i], cos = angles[i], sin = angles[pairs + i];
-    first[i] = a * cos - b * sin;
-    second[i] = b * cos + a * sin;
-  }
-}
-
-// Float16 saturates: one infinity in the cache would turn every later token's attention into NaN.
-template <class T>
-ALWAYS_INLINE void store_rounded(T* target, Vec v) {
-  store(target, std::is_same_v<T, Half> ? min(max(v, splat(-65504.f)), splat(65504.f)) : v);
-}
-
-template <class T>
-void store_head(const Attention& attention, int block, int offset, int head, const float* key, const float* value) {
-  const int size = attention.head_size;
-  T *keys = attention.keys<T>(block, head) + offset, *values = attention.values<T>(block, head) + offset * kPanel;
-  for (int d = 0; d < size; d += kLanes) {
-    T rounded[kLanes];
-    store_rounded(rounded, load_up_to(key + d, size - d));
-    for (int lane = 0; lane < std::min(kLanes, size - d); lane++) keys[(d + lane) * kBlockSize] = rounded[lane];
-    store_rounded(values + d / kPanel * kBlockSize * kPanel + d % kPanel, load_up_to(value + d, size - d));
-  }
-}
 
 float squares_of(const float* x, int width) {
   Vec squares{};
@@ -53,7 +23,7 @@ float squares_of(const float* x, int width) {
 
 void rescale(float* out, const float* x, const float* weight, int width, float variance) {
   const float scale = 1 / std::sqrt(variance);
-  for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+  for (int i = 0; i < width; i++) out[i] = weight ? x[i] * scale * weight[i] : x[i] * scale;
 }
 
 // The error function is Abramowitz and Stegun's 7.1.26, which is good to 1.5e-7.
@@ -74,6 +44,10 @@ ALWAYS_INLINE Vec activation(Vec x, Activation kind) {
 
 void add_row(float* sum, const float* added, int width) {
   for (int i = 0; i < width; i++) sum[i] += added[i];
+}
+
+void scale_row(float* row, float factor, int width) {
+  for (int i = 0; i < width; i++) row[i] *= factor;
 }
 
 void layer_norm(float* out, const float* x, int width, const float* weight, const float* bias, float eps) {
@@ -109,11 +83,10 @@ void normalize(ThreadPool& pool, const Rows& qkv, const Rows& squares, const Wid
   });
 }
 
-void gate(ThreadPool& pool, const Rows& out, const Rows& x) {
-  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+void gate(ThreadPool& pool, const Rows& out, const Rows& gates, const Rows& gated, const Gating& gating) {
+  pool.for_each(out.size(), rows_per_task(out), [&](int row) {
     for (int at = 0; at < out.width; at += kLanes) {
-      store(out.row(row) + at,
-            silu_times(load(x.row(row) + at), load_up_to(x.row(row) + out.width + at, out.width - at)));
+      store(out.row(row) + at, gating(load(gates.row(row) + at), load_up_to(gated.row(row) + at, out.width - at)));
     }
   });
 }
@@ -133,15 +106,33 @@ void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight,
   });
 }
 
-void add(ThreadPool& pool, const Rows& residual, const Rows& x) {
-  pool.for_each(x.size(), rows_per_task(x), [&](int row) { add_row(residual.row(row), x.row(row), x.width); });
+void norm_runs(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, int size, float eps) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    for (int at = 0; at < x.width; at += size) rms_norm(out.row(row) + at, x.row(row) + at, weight, size, eps);
+  });
+}
+
+void add(ThreadPool& pool, const Rows& total, const Rows& x, const float* factor) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    add_row(total.row(row), x.row(row), x.width);
+    if (factor) scale_row(total.row(row), *factor, x.width);
+  });
+}
+
+// A row of logits is long, so it makes several tasks.
+void soft_cap(ThreadPool& pool, const Rows& x, float cap) {
+  const int stretches = ceil_div(x.width, kFloatsPerTask);
+  pool.for_each(x.size() * stretches, [&](int task) {
+    float* own = x.row(task / stretches);
+    for (int at = task % stretches * kFloatsPerTask, end = std::min(x.width, at + kFloatsPerTask); at < end;
+         at += kLanes) {
+      store(own + at, cap - 2 * cap / (exp(load(own + at) * (2 / cap)) + 1.f));
+    }
+  });
 }
 
 void scale(ThreadPool& pool, const Rows& x, float factor) {
-  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
-    float* own = x.row(row);
-    for (int i = 0, width = x.width; i < width; i++) own[i] *= factor;
-  });
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) { scale_row(x.row(row), factor, x.width); });
 }
 
 void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind) {
@@ -157,23 +148,6 @@ void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kin
 
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch) {
   for (int row = 0; row < batch.sampled; row++) std::copy_n(x.row(batch.sampled_rows[row]), x.width, out.row(row));
-}
-
-void rotate_and_store(ThreadPool& pool, const Rows& qkv, const Attention& attention, const Batch& batch) {
-  const int size = attention.head_size, heads = attention.heads();
-  const auto store_kv = attention.cache_type == kFloat16 ? store_head<Half> : store_head<float>;
-  // Neighbouring tokens write to the same cache lines of keys, so a task takes a block's worth when there are many.
-  pool.for_each(batch.tokens, batch.tokens > batch.sequences ? kBlockSize : 4, [&](int row) {
-    const int position = batch.positions[row], block = attention.blocks(batch, row)[position / kBlockSize];
-    const float* angles = attention.rotary_table + int64_t{position} * attention.rotary_size;
-    float* queries = qkv.row(row);
-    for (int head = 0; head < heads; head++) rotate_head(queries + head * size, attention.q_norm, angles, attention);
-    for (int head = 0; head < attention.kv_heads; head++) {
-      float* key = queries + (heads + head) * size;
-      rotate_head(key, attention.k_norm, angles, attention);
-      store_kv(attention, block, position % kBlockSize, head, key, key + attention.kv_heads * size);
-    }
-  });
 }
 
 }  // namespace tokenyard

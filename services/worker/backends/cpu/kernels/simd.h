@@ -38,6 +38,9 @@ struct Half {
 struct BFloat {
   uint16_t bits;
 };
+struct Float8 {  // e4m3
+  uint8_t bits;
+};
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -95,6 +98,15 @@ ALWAYS_INLINE Eight zip_low(Eight a, Eight b) { return vzip1q_u16(a, b); }
 ALWAYS_INLINE Eight zip_high(Eight a, Eight b) { return vzip2q_u16(a, b); }
 #endif
 
+// Turns a square's rows into its columns.
+ALWAYS_INLINE void transpose(Eight (&square)[8]) {
+  UNROLL for (int round = 0; round < 3; round++) {
+    Eight zipped[8];
+    UNROLL for (int i = 0; i < 8; i++) zipped[i] = (i % 2 ? zip_high : zip_low)(square[i / 2], square[i / 2 + 4]);
+    UNROLL for (int i = 0; i < 8; i++) square[i] = zipped[i];
+  }
+}
+
 // Reads no more than `count` floats. The other lanes hold `fill`.
 ALWAYS_INLINE Vec load_up_to(const float* p, int count, float fill = 0) {
   if (count >= kLanes) return load(p);
@@ -139,8 +151,6 @@ ALWAYS_INLINE Vec exp(Vec x) {
   const Vec power = bit_cast<Vec>((bit_cast<Bits>(shifted) + 127) << 23);
   return x < -80.f ? Vec{} : series * power;
 }
-
-ALWAYS_INLINE Vec silu_times(Vec gate, Vec up) { return gate / (1.f + exp(-gate)) * up; }
 
 constexpr int kLine = 64;  // Of the processor's caches, in bytes.
 

@@ -11,6 +11,7 @@
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
 // for all of them. With one warp, the kernel also does the work of its neighbours, which saves two launches a layer: it
 // merges the parts of a split context, and with `rotates` it does all that rotate_and_store does.
+#include "cache.cuh"
 #include "rotary.cuh"
 #include "softmax.cuh"
 
@@ -25,7 +26,10 @@ constexpr bool kMerges = WARPS == 1, kCanRotate = WARPS == 1 && KEY_SIZE == VALU
 constexpr int kSlab = KEY_SIZE <= 64 && kValues <= 64 ? 64 : 128, kKeySlabs = (KEY_SIZE + kSlab - 1) / kSlab;
 using Slab = SharedTile<kSlab>;
 constexpr int kSlabBytes = kKeys * Slab::kRowBytes;
-constexpr int kQueriesStart = STAGES * kSlabBytes, kQueryBytes = 2 * KEY_SIZE + 16;  // Padded, for the banks.
+// Codes arrive in stages of half the size, and are widened from there. Several warps take two slabs in turn for that.
+constexpr int kStageBytes = kSlabBytes / 2 * sizeof(Cached), kWidened = FLOAT8_CACHE ? (WARPS == 1 ? 1 : 2) : 0;
+constexpr int kQueriesStart = STAGES * kStageBytes + kWidened * kSlabBytes,
+              kQueryBytes = 2 * KEY_SIZE + 16;  // Padded, for the banks.
 constexpr int kNextUnitsStart = kQueriesStart + kRows * kQueryBytes;
 
 DEVICE constexpr int columns_of(int slab) {
@@ -69,7 +73,7 @@ struct Unit {
 };
 
 struct Pages {
-  Element *keys, *values;  // Of one KV head, in block 0.
+  Cached *keys, *values;  // Of one KV head, in block 0.
   const int* blocks;
   int block_stride;
 };
@@ -91,12 +95,12 @@ class SlabStream {
 
   DEVICE void fetch(int slab, unsigned stage) {
     const bool is_values = slab == kKeySlabs;
-    if (start_ < end_ && (columns_of(slab) == kSlab || own_column() < columns_of(slab))) {
+    if (start_ < end_ && has_columns(slab)) {
       UNROLL for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-        const Element* from = is_values ? values_ + first % kBlockSize * VALUE_STRIDE
-                                        : keys_ + first % kBlockSize * KEY_SIZE + slab * kSlab;
+        const Cached* from = is_values ? values_ + first % kBlockSize * VALUE_STRIDE
+                                       : keys_ + first % kBlockSize * KEY_SIZE + slab * kSlab;
         const int position = start_ + first + own_row();
-        copy_async(Slab::below(stage + Slab::own_chunk(), first),
+        copy_async(own_chunk(stage, first),
                    reinterpret_cast<const Chunk*>(from + Index(ids_[first * kIds / kKeys]) * block_stride_),
                    position >= begin_ && position < end_);
       }
@@ -105,12 +109,30 @@ class SlabStream {
     commit_copies();
   }
 
+  // A thread widens the very codes that it copied, so it need not wait for the others.
+  static DEVICE void widen_slab(int slab, unsigned stage, unsigned to) {
+    UNROLL for (int first = 0; first < kKeys && has_columns(slab); first += kRowsAtOnce) {
+      const Chunk codes = *shared_at<Chunk>(own_chunk(stage, first));
+      UNROLL for (int half = 0; half < 2; half++) {
+        Chunk elements;
+        UNROLL for (int i = 0; i < 4; i++) elements.at[i] = widen_codes(codes.at[2 * half + i / 2], i % 2);
+        *shared_at<Chunk>(Slab::below(to + Slab::offset(own_row(), own_column() / 8 + half), first)) = elements;
+      }
+    }
+  }
+
  private:
-  static constexpr int kRowsAtOnce = kThreads / Slab::kChunks;
+  static constexpr int kColumnsInChunk = 16 / sizeof(Cached), kChunks = kSlab / kColumnsInChunk;
+  static constexpr int kRowsAtOnce = kThreads / kChunks;
   static constexpr int kIds = kKeys / (kRowsAtOnce > kBlockSize ? kRowsAtOnce : kBlockSize);
 
-  static DEVICE int own_row() { return thread() / Slab::kChunks; }
-  static DEVICE int own_column() { return thread() % Slab::kChunks * 8; }
+  static DEVICE int own_row() { return thread() / kChunks; }
+  static DEVICE int own_column() { return thread() % kChunks * kColumnsInChunk; }
+  static DEVICE bool has_columns(int slab) { return columns_of(slab) == kSlab || own_column() < columns_of(slab); }
+  static DEVICE unsigned own_chunk(unsigned stage, int first_row) {
+    return FLOAT8_CACHE ? stage + 16 * (first_row * kChunks + thread())
+                        : Slab::below(stage + Slab::own_chunk(), first_row);
+  }
 
   DEVICE void look_up() {
     UNROLL for (int i = 0; i < kIds; i++) {
@@ -119,7 +141,7 @@ class SlabStream {
     }
   }
 
-  const Element *keys_, *values_;
+  const Cached *keys_, *values_;
   const int* blocks_;
   int block_stride_, begin_, end_, start_, ids_[kIds];
 };
@@ -184,13 +206,18 @@ DEVICE void add_values(Softmax& softmax, const unsigned (&weights)[kKeys / 16][4
 // span. The sum of earlier spans is seldom touched, and waits in `carried`, where each row of each block has a part.
 DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, float* carried, int begin, int end,
                  int window, float scale) {
-  const unsigned first_stage = shared_start(), last_stage = first_stage + (STAGES - 1) * kSlabBytes;
-  unsigned stage = last_stage;
+  const unsigned first_stage = shared_start(), last_stage = first_stage + (STAGES - 1) * kStageBytes;
+  unsigned stage = last_stage, turn = 0;
+  // Returns where its elements are.
   const auto next_slab = [&](int slab) {
+    const unsigned spent = stage, widened = last_stage + kStageBytes + turn;
+    stage = stage == last_stage ? first_stage : stage + kStageBytes;
     wait_for_copies<STAGES - 2>();
+    if (kWidened == 1) __syncwarp();
+    if (kWidened) SlabStream::widen_slab(slab, stage, widened), turn ^= kWidened == 2 ? kSlabBytes : 0;
     __syncthreads();  // This slab is in, and every warp is done with the one before.
-    stream.fetch((slab + STAGES - 1) % (kKeySlabs + 1), stage);
-    stage = stage == last_stage ? first_stage : stage + kSlabBytes;
+    stream.fetch((slab + STAGES - 1) % (kKeySlabs + 1), spent);
+    return kWidened ? widened : stage;
   };
 
   Softmax segment;
@@ -199,15 +226,15 @@ DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, floa
     const bool sees = WARPS == 1 || start <= queries.last, is_last = start + kKeys >= end;
     float scores[kKeys / 8][4] = {};
     UNROLL for (int slab = 0; slab < kKeySlabs; slab++) {
-      next_slab(slab);
-      if (sees) queries.score(scores, slab, stage);
+      const unsigned keys = next_slab(slab);
+      if (sees) queries.score(scores, slab, keys);
     }
-    next_slab(kKeySlabs);
+    const unsigned values = next_slab(kKeySlabs);
     if (sees) {
       unsigned weights[kKeys / 16][4];
       queries.mask(scores, start, window);
       segment.weigh(weights, scores, scale);
-      add_values(segment, weights, stage);
+      add_values(segment, weights, values);
     }
     if ((start + kKeys) % SEGMENT && !is_last) continue;
     segment.close(), span.fold(segment);
@@ -226,26 +253,32 @@ DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, floa
 
 // The cache gets those of the item's tokens that lie from `begin` to `end`. Other units may write the same bytes.
 DEVICE void store_new_keys(const Unit& unit, const Element* keys, int row_width, int to_values, const Pages& pages,
-                           const Rotary& rotary, const float* norm, int begin, int end) {
+                           const Rotary& rotary, const float* norm, const CacheScales& scales, int begin, int end) {
+  const float key_scale = scales.key(unit.kv_head), value_scale = scales.value(unit.kv_head);
   for (int first = max(begin, unit.item.position); first < end; first += 32 / kHeadLanes) {
     const int own = first + lane() / kHeadLanes, position = min(own, end - 1);
     const Element* from = keys + Index(unit.item.first_token + position - unit.item.position) * row_width;
     const Index at = Index(pages.blocks[position / kBlockSize]) * pages.block_stride + position % kBlockSize * KEY_SIZE;
-    rotary.apply(own < end ? pages.keys + at : nullptr, from, norm, position, pages.values + at, from + to_values);
+    rotary.apply(own < end, from, norm, position, from + to_values, [&](int i, float key, float value) {
+      pages.keys[at + i] = cached_key(key, value, key_scale), pages.values[at + i] = finite_cached(value, value_scale);
+    });
   }
   __syncwarp();
 }
 
 // To shared memory. Rows past the last keep whatever was there, and reach only sums that are never stored.
 DEVICE void stage_queries(const Unit& unit, const Element* qkv, int row_width, bool rotates, const Rotary& rotary,
-                          const float* norm) {
+                          const float* norm, const float* scales) {
   const int warps_first = unit.first_row + 16 * warp();
   NO_UNROLL for (int first = 0; first < 16 && warps_first + first < unit.end_row; first += 32 / kHeadLanes) {
     const int own = first + lane() / kHeadLanes, row = min(warps_first + own, unit.end_row - 1);
     const Element* from = qkv + Index(unit.item.first_token + row / unit.group) * row_width +
                           (unit.first_head + row % unit.group) * KEY_SIZE;
     if (kCanRotate && rotates) {
-      rotary.apply(shared_at<Element>(Queries::address(own)), from, norm, unit.position(row));
+      Element* const to = shared_at<Element>(Queries::address(own));
+      const float factor = scales ? scales[unit.position(row)] : 1.f;
+      rotary.apply(true, from, norm, unit.position(row), nullptr,
+                   [&](int i, float x, float) { to[i] = narrow(x * factor); });
       continue;
     }
     for (int chunk = lane() % kHeadLanes; chunk < KEY_SIZE / 8; chunk += kHeadLanes) {
@@ -257,16 +290,30 @@ DEVICE void stage_queries(const Unit& unit, const Element* qkv, int row_width, b
   __syncwarp();
 }
 
+struct Endings {
+  const float* sinks;
+  CacheScales scales;
+  const int* head_starts;
+
+  DEVICE Ending of(int head) const {
+    int kv_head = 0;
+    while (FLOAT8_CACHE && head_starts[kv_head + 1] <= head) kv_head++;
+    return {sinks ? sinks[head] * kLog2E : minus_infinity(), scales.value(kv_head)};
+  }
+};
+
 // `place` is the row's among the item's [tokens, heads, kBands].
-DEVICE void merge(Element* out, const float* parts, const Item& item, int place, int heads, int window) {
+DEVICE void merge(Element* out, const float* parts, const Item& item, int place, int heads, int window,
+                  const Endings& endings) {
   const Index rows = heads * kBands;
   merge_row(out + (item.first_token * rows + place) * kValues, parts + (item.first_part * rows + place) * kPartWidth,
-            item.tokens * rows * kPartWidth, item.part_keys, item.position + place / (heads * kBands), window);
+            item.tokens * rows * kPartWidth, item.part_keys, item.position + place / (heads * kBands), window,
+            endings.of(place / kBands % heads));
 }
 
 // Of the units that share these rows, the last to end merges them. Which one that is changes no bit.
-DEVICE void merge_if_last(Element* out, const float* parts, unsigned* arrivals, const Unit& unit, int heads,
-                          int window) {
+DEVICE void merge_if_last(Element* out, const float* parts, unsigned* arrivals, const Unit& unit, int heads, int window,
+                          const Endings& endings) {
   const Item& item = unit.item;
   const unsigned others = unit.last_key() / item.part_keys - unit.first_key(window) / item.part_keys;
   unsigned* const arrived = arrivals + item.first_token * heads * kBands + unit.place(unit.first_row, heads);
@@ -275,7 +322,7 @@ DEVICE void merge_if_last(Element* out, const float* parts, unsigned* arrivals, 
   if (reduce_lanes(lane() == 0 ? atomicInc(arrived, others) : 0u, Max()) != others) return;
   __threadfence();
   for (int row = unit.first_row + lane() / RowPart::kLanes; row < unit.end_row; row += 32 / RowPart::kLanes) {
-    merge(out, parts, item, unit.place(row, heads), heads, window);
+    merge(out, parts, item, unit.place(row, heads), heads, window, endings);
   }
 }
 
@@ -287,15 +334,17 @@ DEVICE unsigned* next_unit(int turn) { return shared_at<unsigned>(shared_start()
 // The number of items is read here, and each block takes the next unit when it is free. So one launch in a graph serves
 // any step. `counters` has the number of units taken, and then one for each row. They all wrap around to 0 by the end.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    attend(Element* out, float* parts, float* carried, int* counters, const Element* qkv, Element* keys,
-           Element* values, SlotTable table, const int* work, const int* head_starts, const float* rotary_table,
-           const float* q_norm, const float* k_norm, int rotates, int rotary_size, float eps, int row_width, int heads,
+    attend(Element* out, float* parts, float* carried, int* counters, const Element* qkv, Cached* keys, Cached* values,
+           SlotTable table, const int* work, const int* head_starts, const float* rotary_table, const float* q_norm,
+           const float* k_norm, const float* query_scales, const float* cache_scales, const float* sinks, int rotates,
+           int rotary_size, int pair_distance, int norms_values, int stores, float eps, int row_width, int heads,
            int kv_heads, int largest_group, int window, float scale, int block_stride, int blocks_offset) {
   const Work& items = *reinterpret_cast<const Work*>(work);
   const int passes = (items.most_tokens * largest_group + kRows - 1) / kRows;
   const int units = items.count * kv_heads * kBands * passes;
   unsigned* const taken = reinterpret_cast<unsigned*>(counters);
-  const Rotary rotary = {rotary_table, rotary_size, KEY_SIZE, eps};
+  const Rotary rotary = {rotary_table, rotary_size, pair_distance, KEY_SIZE, eps, norms_values != 0};
+  const Endings endings = {sinks, {cache_scales, kv_heads}, head_starts};
 
   for (int index = static_cast<int>(blockIdx.x), turn = 0; index < units; turn ^= 1) {
     const auto take_next = [&] {
@@ -308,17 +357,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       const Pages pages = {keys + unit.kv_head * kBlockSize * KEY_SIZE,
                            values + unit.kv_head * kBlockSize * VALUE_STRIDE,
                            table.blocks(unit.item.slot) + blocks_offset, block_stride};
-      if (kCanRotate && rotates) {
+      if (kCanRotate && rotates && stores) {
         store_new_keys(unit, qkv + (heads + unit.kv_head) * KEY_SIZE, row_width, kv_heads * KEY_SIZE, pages, rotary,
-                       k_norm, begin, end);
+                       k_norm, endings.scales, begin, end);
       }
       SlabStream stream(pages, unit.band, begin, end);
-      UNROLL for (int i = 0; i < STAGES - 1; i++) stream.fetch(i % (kKeySlabs + 1), shared_start() + i * kSlabBytes);
+      UNROLL for (int i = 0; i < STAGES - 1; i++) stream.fetch(i % (kKeySlabs + 1), shared_start() + i * kStageBytes);
       take_next();  // While the first keys are on their way.
-      stage_queries(unit, qkv, row_width, rotates, rotary, q_norm);
+      stage_queries(unit, qkv, row_width, rotates, rotary, q_norm, query_scales);
       const Queries queries(unit);
       Softmax total;
-      walk(total, queries, stream, carried, begin, end, window, scale * kLog2E);
+      walk(total, queries, stream, carried, begin, end, window, scale * kLog2E * endings.scales.key(unit.kv_head));
 
       const Unit done(items, head_starts, kv_heads, passes, index);  // Read again: the walk needs the registers.
       const Item& item = done.item;
@@ -327,9 +376,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         if (row >= done.end_row) continue;
         const int first = item.part_keys ? item.first_part + item.part * item.tokens : item.first_token;
         const Index at = Index(first) * heads * kBands + done.place(row, heads);
-        item.part_keys ? total.store(r, parts + at * kPartWidth) : total.write_result(r, out + at * kValues);
+        item.part_keys ? total.store(r, parts + at * kPartWidth)
+                       : total.write_result(r, out + at * kValues, endings.of(done.first_head + row % done.group));
       }
-      if (kMerges && item.part_keys) merge_if_last(out, parts, taken + 1, done, heads, window);
+      if (kMerges && item.part_keys) merge_if_last(out, parts, taken + 1, done, heads, window, endings);
     } else {
       take_next();
     }
@@ -340,12 +390,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
 // `work` has one item for each run of tokens that was split. Its rows are spread over the whole grid.
 extern "C" __global__ void __launch_bounds__(32, 1)
-    merge_parts(Element* out, const float* parts, const int* work, int heads, int window) {
+    merge_parts(Element* out, const float* parts, const int* work, const int* head_starts, const float* cache_scales,
+                const float* sinks, int heads, int kv_heads, int window) {
+  const Endings endings = {sinks, {cache_scales, kv_heads}, head_starts};
   const Work& items = *reinterpret_cast<const Work*>(work);
   const int most = items.most_tokens * heads * kBands, at_once = 32 / RowPart::kLanes;
   for (int row = static_cast<int>(blockIdx.x) * at_once + lane() / RowPart::kLanes; row < items.count * most;
        row += static_cast<int>(gridDim.x) * at_once) {
     const Item& item = items.item(row / most);
-    if (row % most < item.tokens * heads * kBands) merge(out, parts, item, row % most, heads, window);
+    if (row % most < item.tokens * heads * kBands) merge(out, parts, item, row % most, heads, window, endings);
   }
 }

@@ -1,5 +1,5 @@
-// Turns quantized weights into elements, two at a time. BITS is 4 or 8, and FLOAT8 is 1 for e4m3. Each weight is its
-// exact value times the scale, rounded once. reference/submatrices.py prepares the codes and the scales at load.
+// Turns quantized weights into elements, two at a time. BITS is 4 or 8, and FLOATS is 1 for e2m1 or e4m3. Each weight
+// is its exact value times the scale, rounded once. reference/submatrices.py prepares the codes and the scales at load.
 //
 // Codes are interleaved within each chunk of 16 bytes. Word t of a chunk holds its columns 8i + 2t and 8i + 2t + 1 as
 // pair i, one in each half. Those are the columns that lane t gives to an mma.
@@ -10,9 +10,35 @@
 namespace tokenyard {
 
 constexpr int kPairsInWord = 16 / BITS, kCodesInChunk = 128 / BITS;
-constexpr unsigned kBoth = 0x00010001u, kSigns = 0x8000u * kBoth;  // The signs alone are -0, which adds nothing.
+// With 4-bit floats, a row's words of scales follow its factor, and each serves four groups.
+constexpr int kFactorWords = FLOATS && BITS == 4, kGroupsInWord = kFactorWords ? 4 : 1;
 
-#if FLOAT8
+// After a row's factor.
+DEVICE int scale_words(int groups) { return (groups + kGroupsInWord - 1) / kGroupsInWord; }
+
+#if FLOATS && BITS == 4
+
+// What a group of codes shares: the lowest byte of `word`, as float4.py has it. The products are exact.
+class Scale {
+ public:
+  Scale() = default;
+
+  // A code reads as 2^126 or 2^14 too small, and the scale as that much too large.
+  DEVICE explicit Scale(unsigned word)
+      : both_((word & 255) * (kBoth << (BFLOAT16 ? 4 : 7)) + (BFLOAT16 ? 224u << 7 : 0) * kBoth) {}
+
+  // A code's exponent and mantissa become the element's lowest, subnormal codes included.
+  DEVICE unsigned pair(unsigned codes, int i) const {
+    constexpr int kShift = BFLOAT16 ? 6 : 3;
+    codes <<= 12 - 4 * i;
+    return fma_pairs(masked_xor(codes >> kShift, (0x7000u >> kShift) * kBoth, codes & kSigns), both_, kSigns);
+  }
+
+ private:
+  unsigned both_;
+};
+
+#elif FLOATS
 
 // What a group of codes shares. Its float32 scale is kept as the sum of two elements.
 class Scale {

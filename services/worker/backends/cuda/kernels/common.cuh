@@ -15,6 +15,7 @@ using Element = unsigned short;
 using Index = long long;
 
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr unsigned kBoth = 0x00010001u, kSigns = 0x8000u * kBoth;  // The signs alone are -0, which adds nothing.
 constexpr float kLog2E = 1.44269504f;
 constexpr float kLargestElement = BFLOAT16 ? 3.38953139e38f : 65504.f;
 
@@ -49,7 +50,15 @@ DEVICE void store4(Element* to, const Floats4& x) {
   *reinterpret_cast<Wide<unsigned, 2>*>(to) = {{pack(x.at[0], x.at[1]), pack(x.at[2], x.at[3])}};
 }
 
-DEVICE float silu_times(float gate, float up) { return __fdividef(gate, 1.f + fast_exp2(-gate * kLog2E)) * up; }
+// As in gating.py. A NaN passes through.
+struct Gating {
+  float slope, cubic, limit, shift;
+
+  DEVICE float operator()(float gate, float up) const {
+    gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+    return __fdividef(gate, 1.f + fast_exp2(-gate * fmaf(gate * cubic, gate, slope) * kLog2E)) * (up + shift);
+  }
+};
 
 struct Sum {
   template <class T>

@@ -4,23 +4,48 @@
 
 using namespace tokenyard;
 
+namespace {
+
+// A bit for each of the `chosen` groups whose best two keys add up to the most. Of equal groups, the first wins. A lane
+// takes a group.
+template <class Key>
+DEVICE unsigned best_groups(Key key_of, int groups, int size, int chosen) {
+  float best = minus_infinity(), second = best;
+  for (int i = 0; i < size && lane() < groups; i++) {
+    const float key = key_of(lane() * size + i);
+    second = fmaxf(second, fminf(best, key)), best = fmaxf(best, key);
+  }
+  int better = 0;
+  for (int apart = 1; apart < 32; apart++) {
+    const float theirs = __shfl_xor_sync(kAllLanes, best + second, apart);
+    better += (lane() ^ apart) < lane() ? theirs >= best + second : theirs > best + second;
+  }
+  return reduce_lanes(better < chosen ? 1u << lane() : 0u, Sum());
+}
+
+}  // namespace
+
 // From logits[rows, count], fills experts[rows, chosen] and their weights. An expert that another rank has is -1, as
 // are those of a row that only pads. A block of one warp takes a row.
-extern "C" __global__ void route(int* experts, float* weights, const float* logits, const float* bias, const int* slots,
-                                 int count, int chosen, int sigmoid, int renormalizes, int first_held, int end_held) {
+extern "C" __global__ void route(int* experts, float* weights, const float* logits, const float* bias,
+                                 const float* scales, const int* slots, int count, int chosen, int sigmoid,
+                                 int renormalizes, int first_held, int end_held, int groups, int chosen_groups,
+                                 float scale) {
   const Index row = blockIdx.x;
   logits += row * count, experts += row * chosen, weights += row * chosen;
   float top = minus_infinity(), total = 0;
   for (int i = lane(); i < count; i += 32) top = fmaxf(top, logits[i]);
   top = reduce_lanes(top, Max());
   const auto score = [&](int i) { return sigmoid ? 1.f / (1.f + expf(-logits[i])) : expf(logits[i] - top); };
+  const auto key_of = [&](int i) { return (sigmoid ? score(i) : logits[i]) + (bias ? bias[i] : 0.f); };
+  const unsigned allowed = groups > 1 ? best_groups(key_of, groups, count / groups, chosen_groups) : 1u;
 
   float last_key = -minus_infinity();
   for (int place = 0, last = -1; place < chosen; place++) {
     float best = minus_infinity();
     int at = count;
     for (int i = lane(); i < count; i += 32) {
-      const float key = (sigmoid ? score(i) : logits[i]) + (bias ? bias[i] : 0.f);
+      const float key = groups == 1 || allowed >> i / (count / groups) & 1 ? key_of(i) : minus_infinity();
       if (key > best && (key < last_key || (key == last_key && i > last))) best = key, at = i;
     }
     last_key = reduce_lanes(best, Max());
@@ -28,7 +53,7 @@ extern "C" __global__ void route(int* experts, float* weights, const float* logi
     last = min(-reduce_lanes(best == last_key ? -at : -count, Max()), count - 1);
     total += score(last);
     if (lane() == 0) {
-      weights[place] = score(last);
+      weights[place] = score(last) * scale * (scales ? scales[last] : 1.f);
       experts[place] = slots[row] >= 0 && last >= first_held && last < end_held ? last : -1;
     }
   }
@@ -81,14 +106,14 @@ extern "C" __global__ void reorder(Element* out, const Element* x, const int* or
   }
 }
 
-// out[tokens, width] = the weighted sum of each token's rows of x[pairs, width]. The grid is tokens by stretches of
-// columns, of which a thread takes 4; `width` is a multiple of 4.
-extern "C" __global__ void combine(Element* out, const Element* x, const int* experts, const float* weights, int chosen,
-                                   int width) {
+// out[tokens, width] = the weighted sum of each token's rows of x[pairs, width], on top of `shared` if there is one.
+// The grid is tokens by stretches of columns, of which a thread takes 4; `width` is a multiple of 4.
+extern "C" __global__ void combine(Element* out, const Element* x, const Element* shared, const int* experts,
+                                   const float* weights, int chosen, int width) {
   const Index token = blockIdx.x;
   const int at = 4 * (static_cast<int>(blockIdx.y) * threads() + thread());
   if (at >= width) return;
-  Floats4 sum = {};
+  Floats4 sum = shared ? load4(shared + token * width + at) : Floats4{};
   UNROLL_8 for (Index pair = token * chosen; pair < (token + 1) * chosen; pair++) {
     if (experts[pair] < 0) continue;
     const Floats4 own = load4(x + pair * width + at);

@@ -1,8 +1,9 @@
 // out[rows, column + outputs] = x[rows, inputs] weights[outputs, inputs]^T + bias, on tensor cores. A gated matrix has
-// twice the rows, and gives silu(first half) * second half. `picked` names the rows of x to use.
+// twice the rows, and its first half gates its second. `picked` names the rows of x to use.
 //
 // BITS is 16 for weights that are elements, and `inputs` is then a multiple of 8. Other weights are codes (codes.cuh),
-// which become elements in registers. Each GROUP of them has a scale, and GROUP is a multiple of 32.
+// which become elements in registers. Each GROUP of them has a scale, and GROUP is a multiple of 32, or for 4-bit
+// floats, 16 or 32.
 //
 // Each output is one chain of mma instructions along the inputs, 16 at a time, from the first to the last. A tile only
 // decides which chains run side by side, so every tile gives the same bits, and the host may pick the fastest. A
@@ -47,10 +48,11 @@ template <class Unit, class Layout, int kRows, bool kSkip = false, int kMostLane
 class Copier {
  public:
   template <class RowAt>
-  DEVICE Copier(const void* operand, Index first_row, int row_units, RowAt row_at) : end_(row_units * kRepeats) {
+  DEVICE Copier(const void* operand, Index first_row, int row_units, int row_stride, RowAt row_at)
+      : end_(row_units * kRepeats) {
     UNROLL for (int pass = 0; pass < kPasses; pass++) {
       const int row = row_at(min(thread() / kLanes + pass * kRowsAtOnce, kRows - 1));
-      rows_[pass] = settled(static_cast<const Unit*>(operand) + (first_row + max(row, 0)) * row_units);
+      rows_[pass] = settled(static_cast<const Unit*>(operand) + (first_row + max(row, 0)) * row_stride);
       skips_[pass] = (kSkip && row < 0) || (kRowsAtOnce > kRows && thread() >= kRows * kLanes);
     }
   }
@@ -110,7 +112,9 @@ class Weights {
 
   template <class RowAt>
   DEVICE Weights(const Matrix& matrix, RowAt row_at)
-      : copier_(matrix.weights, matrix.first_row, matrix.inputs / 8, row_at) {}
+      : copier_(matrix.weights, matrix.first_row, matrix.inputs / 8, matrix.inputs / 8, row_at) {}
+
+  static DEVICE Factors factors(const Matrix&) { return {nullptr, 0}; }
 
   DEVICE void fetch(int slice, unsigned tile, int portion) const { copier_.copy(slice, tile, portion); }
 
@@ -132,8 +136,9 @@ class Weights {
 
 // The same for codes, which are followed by their scales.
 class Weights {
-  // A slice has a scale for each run of this many columns. A large group's scale is there several times.
-  static constexpr int kLowestBit = GROUP & -GROUP, kScaled = kLowestBit < TILE_K ? kLowestBit : TILE_K;
+  // A slice has a word of scales for each run of this many columns. A word that serves more is there several times.
+  static constexpr int kServed = GROUP * kGroupsInWord, kLowestBit = kServed & -kServed;
+  static constexpr int kScaled = kLowestBit < TILE_K ? kLowestBit : TILE_K, kSharing = kFactorWords ? GROUP : kScaled;
   using Codes = PlainTile<TILE_K / kCodesInChunk, 16, 16>;  // The padding spreads eight rows over the banks.
   using Scales = PlainTile<TILE_K / kScaled, 4, 0>;
   static constexpr int kScalesStart = TILE_N * Codes::kRowBytes;
@@ -144,8 +149,14 @@ class Weights {
 
   template <class RowAt>
   DEVICE Weights(const Matrix& matrix, RowAt row_at)
-      : code_copier_(matrix.weights, matrix.first_row, matrix.inputs / kCodesInChunk, row_at),
-        scale_copier_(matrix.scales, matrix.first_row, matrix.inputs / GROUP, row_at) {}
+      : code_copier_(matrix.weights, matrix.first_row, matrix.inputs / kCodesInChunk, matrix.inputs / kCodesInChunk,
+                     row_at),
+        scale_copier_(matrix.scales + kFactorWords, matrix.first_row, scale_words(matrix.inputs / GROUP),
+                      row_words(matrix), row_at) {}
+
+  static DEVICE Factors factors(const Matrix& matrix) {
+    return {kFactorWords ? matrix.scales + matrix.first_row * row_words(matrix) : nullptr, row_words(matrix)};
+  }
 
   DEVICE void fetch(int slice, unsigned tile, int portion) const {
     code_copier_.copy(slice, tile, portion);
@@ -161,20 +172,25 @@ class Weights {
         load_matrices(codes_[n], own + n * 16 * Codes::kRowBytes + pair / kPairsInWord * 16);
       }
     }
+    if (kFactorWords && kServed > TILE_K && step == 0) first_bit_ ^= 16;
     const unsigned own_scales = tile + kScalesStart + (first_row + lane() / 4) * Scales::kRowBytes + 4 * scaled;
     UNROLL for (int n = 0; n < kWarpN / 8; n++) {
       if (16 * step % (kScaled * kScalesAtOnce) == 0) {
         words_[n] = *shared_at<Wide<unsigned, kScalesAtOnce> >(own_scales + 8 * n * Scales::kRowBytes);
       }
-      if (16 * step % kScaled == 0) scales_[n] = Scale(words_[n].at[scaled % kScalesAtOnce]);
+      const int bit = kFactorWords ? first_bit_ + 16 * step % kScaled / GROUP * 8 : 0;
+      if (16 * step % kSharing == 0) scales_[n] = Scale(words_[n].at[scaled % kScalesAtOnce] >> bit);
       const unsigned codes = codes_[n / 2][n % 2 * 2 + pair / kPairsInWord % 2];
       UNROLL for (int i = 0; i < 2; i++) to[n][i] = scales_[n].pair(codes, (pair + i) % kPairsInWord);
     }
   }
 
  private:
+  static DEVICE int row_words(const Matrix& matrix) { return kFactorWords + scale_words(matrix.inputs / GROUP); }
+
+  int first_bit_ = kServed > TILE_K ? 16 : 0;  // Of the slice's scales, where two slices share a word of bytes.
   Copier<Chunk, Codes, TILE_N> code_copier_;
-  Copier<int, Scales, TILE_N, false, kThreads / TILE_N, GROUP / kScaled> scale_copier_;
+  Copier<int, Scales, TILE_N, false, kThreads / TILE_N, kServed / kScaled> scale_copier_;
   unsigned codes_[kWarpN / 16][4];
   Wide<unsigned, kScalesAtOnce> words_[kWarpN / 8];
   Scale scales_[kWarpN / 8];
@@ -243,37 +259,47 @@ DEVICE void multiply(const XCopier& x, Weights& weights, int inputs) {
 }  // namespace
 
 // With `tiles` (experts.cu), the weights are a stack, and `picked` lists pairs: a pair is a row of out, and x has one
-// row for every `pairs_in_a_row` of them. `places` gives each of `experts` its place in the stack, or -1.
+// row for every `pairs_in_a_row` of them. `places` gives each of `experts` its place in the stack, or -1. Their biases
+// lie `bias_stride` apart.
+//
+// If the grid is higher than 1, the weights are a stack with a matrix for each of that many heads, and x and out have a
+// row for each head of each token. The rows of x lie `x_stride` apart.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     linear(Element* out, float* float_out, const Element* x, const int* picked, const void* weights, const int* scales,
            const float* bias, const int* tiles, const int* places, int experts, int pairs_in_a_row, int row_tiles,
-           int rows, int outputs, int inputs, int gated, int stride, int column) {
+           int rows, int outputs, int inputs, int x_stride, int bias_stride, int gated, float slope, float cubic,
+           float limit, float shift, int stride, int column) {
   const int span = gated ? TILE_N / 2 : TILE_N, block = static_cast<int>(blockIdx.x);
   const int band_blocks = kBand * ((outputs + span - 1) / span), band_start = block / band_blocks * kBand;
   const int band_tiles = min(kBand, row_tiles - band_start), tile = band_start + block % band_blocks % band_tiles;
   const int first_output = block % band_blocks / band_tiles * span;
-  int first_row = tile * TILE_M, count = min(TILE_M, rows - first_row), place = 0;
+  const int heads = static_cast<int>(gridDim.y), head = static_cast<int>(blockIdx.y);
+  int first_row = tile * TILE_M, count = min(TILE_M, rows - first_row), place = head;
   if (tiles) {
     const int expert = tiles[3 * tile];
     first_row = tiles[3 * tile + 1], count = tiles[3 * tile + 2];
     place = count && expert < experts ? places[expert] : -1;
     if (place < 0) return;
+    if (bias) bias += Index(expert) * bias_stride;
   }
 
-  const XCopier x_copier(x, 0, inputs / 8, [&](int row) {
+  const XCopier x_copier(x + head * x_stride, 0, inputs / 8, heads * x_stride / 8, [&](int row) {
     return row >= count ? -int(kFewRows) : picked ? picked[first_row + row] / pairs_in_a_row : first_row + row;
   });
-  Weights own_weights({weights, scales, inputs, Index(place) * outputs * (1 + gated)}, [&](int row) {
+  const Matrix matrix = {weights, scales, inputs, Index(place) * outputs * (1 + gated)};
+  Weights own_weights(matrix, [&](int row) {
     return min(first_output + (row < span ? row : row - span), outputs - 1) + (row < span ? 0 : outputs);
   });
   multiply(x_copier, own_weights, inputs);
 
   const int across = gated ? thread() % (TILE_N / 8) : thread() % (TILE_N / 4);
   const int first = gated ? thread() / (TILE_N / 8) : thread() / (TILE_N / 4);
-  const Output output(out, float_out, bias, outputs, first_output + 4 * across, gated, stride, column);
+  const Output output(out, float_out, bias, Weights::factors(matrix), outputs, first_output + 4 * across, gated,
+                      heads * stride, column + head * stride);
   for (int row = first; row < count; row += (1 + gated) * (4 * kThreads / TILE_N)) {
     const float* sums = reinterpret_cast<const float*>(shared_memory()) + row * kSumsStride + 4 * across;
     const int to = tiles ? picked[first_row + row] : first_row + row;
-    gated ? output.write_gated(to, load4(sums), load4(sums + TILE_N / 2)) : output.write(to, load4(sums));
+    gated ? output.write_gated(to, load4(sums), load4(sums + TILE_N / 2), {slope, cubic, limit, shift})
+          : output.write(to, load4(sums));
   }
 }

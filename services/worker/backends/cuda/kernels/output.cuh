@@ -5,12 +5,20 @@
 
 namespace tokenyard {
 
+// What multiplies each of a matrix's sums: a float every `stride` words, or null for none.
+struct Factors {
+  const int* words;
+  int stride;
+
+  DEVICE float of(int output) const { return words ? __uint_as_float(words[Index(output) * stride]) : 1.f; }
+};
+
 // Four neighbouring outputs of any row. They go `column` columns into a row of `stride`.
 class Output {
  public:
   // One of `elements` and `floats` is null. A gated product has `outputs` gates, and then as many sums that they gate.
-  DEVICE Output(Element* elements, float* floats, const float* bias, int outputs, int first, bool gated, int stride,
-                int column)
+  DEVICE Output(Element* elements, float* floats, const float* bias, const Factors& factors, int outputs, int first,
+                bool gated, int stride, int column)
       : elements_(elements),
         floats_(floats),
         stride_(stride),
@@ -19,18 +27,21 @@ class Output {
     UNROLL for (int i = 0; i < 4; i++) {
       bias_.at[i] = bias && i < count_ ? bias[first + i] : 0.f;
       up_bias_.at[i] = bias && i < count_ && gated ? bias[outputs + first + i] : 0.f;
+      factors_.at[i] = i < count_ ? factors.of(first + i) : 1.f;
+      up_factors_.at[i] = i < count_ && gated ? factors.of(outputs + first + i) : 1.f;
     }
   }
 
   DEVICE void write(int row, Floats4 y) const {
-    UNROLL for (int i = 0; i < 4; i++) y.at[i] += bias_.at[i];
+    UNROLL for (int i = 0; i < 4; i++) y.at[i] = fmaf(y.at[i], factors_.at[i], bias_.at[i]);
     store(row, y);
   }
 
   // Both halves are rounded first, so that a library may hand them over as elements.
-  DEVICE void write_gated(int row, Floats4 y, const Floats4& up) const {
+  DEVICE void write_gated(int row, Floats4 y, const Floats4& up, const Gating& gating) const {
     UNROLL for (int i = 0; i < 4; i++) {
-      y.at[i] = silu_times(widen(narrow(y.at[i] + bias_.at[i])), widen(narrow(up.at[i] + up_bias_.at[i])));
+      y.at[i] = gating(widen(narrow(fmaf(y.at[i], factors_.at[i], bias_.at[i]))),
+                       widen(narrow(fmaf(up.at[i], up_factors_.at[i], up_bias_.at[i]))));
     }
     store(row, y);
   }
@@ -49,7 +60,7 @@ class Output {
   Element* elements_;
   float* floats_;
   int stride_, column_, count_;
-  Floats4 bias_, up_bias_;
+  Floats4 bias_, up_bias_, factors_, up_factors_;
 };
 
 }  // namespace tokenyard

@@ -1,4 +1,4 @@
-// Norms and rotates one head, for rowwise.cu and for the attention that does it on the way.
+// Norms and rotates one head, for store.cu and for the attention that does it on the way.
 #pragma once
 
 #include "common.cuh"
@@ -9,26 +9,22 @@ constexpr int kHeadLanes = 8;  // They take one head. It sets the order of the n
 
 struct Rotary {
   const float* table;  // [positions, size]: cosines, then sines.
-  int size, head_size;
+  int size, pair_distance, head_size;
   float eps;
+  bool norms_values;
 
-  // The whole warp calls this. Lanes whose `to` is null store nothing. `to` may be `from`. A key comes with its values.
-  //
-  // Cached values are always finite, because attention multiplies those that a row may not see by 0. A value that was
-  // NaN makes its key NaN instead, which spoils exactly the rows that do see it.
-  DEVICE void apply(Element* to, const Element* from, const float* norm, int position, Element* values_to = nullptr,
-                    const Element* values = nullptr) const {
+  // Calls store(column, rotated, value) for each of a head's columns, once it has been read. A key comes with its
+  // values. The whole warp calls this, and lanes that are not `wanted` store nothing.
+  template <class Store>
+  DEVICE void apply(bool wanted, const Element* from, const float* norm, int position, const Element* values,
+                    Store store) const {
     constexpr int kAhead = 8;  // Pairs that a lane loads before it stores any.
-    const int own = lane() % kHeadLanes, half = size / 2;
-    float squares = 0;
-    UNROLL_8 for (int i = own; norm && i < head_size; i += kHeadLanes) {
-      squares = fmaf(widen(from[i]), widen(from[i]), squares);
-    }
-    const float scale = rsqrtf(reduce_lanes<kHeadLanes>(squares, Sum()) / static_cast<float>(head_size) + eps);
+    const int half = size / 2;
+    const float scale = inverse_root(norm ? from : nullptr), value_scale = norms_values ? inverse_root(values) : 1.f;
     const float* const angles = table + Index(position) * size;
-    const auto place = [&](int pair, int i) { return pair < half ? pair + i * half : 2 * pair + i; };
+    const auto place = [&](int pair, int i) { return pair < pair_distance ? pair + i * pair_distance : 2 * pair + i; };
 
-    for (int first = own; to && first < head_size / 2; first += kAhead * kHeadLanes) {
+    for (int first = lane() % kHeadLanes; wanted && first < head_size / 2; first += kAhead * kHeadLanes) {
       float y[kAhead][2], value[kAhead][2];
       UNROLL for (int ahead = 0; ahead < kAhead; ahead++) {
         const int pair = min(first + ahead * kHeadLanes, head_size / 2 - 1);
@@ -36,21 +32,25 @@ struct Rotary {
         float x[2];
         UNROLL for (int i = 0; i < 2; i++) {
           x[i] = norm ? widen(from[place(pair, i)]) * scale * norm[place(pair, i)] : widen(from[place(pair, i)]);
-          value[ahead][i] = values ? widen(values[place(pair, i)]) : 0.f;
+          value[ahead][i] = values ? widen(values[place(pair, i)]) * value_scale : 0.f;
         }
         y[ahead][0] = x[0] * cosine - x[1] * sine, y[ahead][1] = x[1] * cosine + x[0] * sine;
       }
       UNROLL for (int i = 0; i < 2 * kAhead; i++) {
-        const int pair = first + i / 2 * kHeadLanes, at = place(pair, i % 2);
-        const float rotated = y[i / 2][i % 2], beside = value[i / 2][i % 2];
-        if (pair >= head_size / 2) continue;
-        to[at] = narrow(!values || rotated != rotated ? rotated : beside != beside ? beside : saturate(rotated));
-        if (values) values_to[at] = narrow(saturate(beside));
+        const int pair = first + i / 2 * kHeadLanes;
+        if (pair < head_size / 2) store(place(pair, i % 2), y[i / 2][i % 2], value[i / 2][i % 2]);
       }
     }
   }
 
-  static DEVICE float saturate(float x) { return fminf(fmaxf(x, -kLargestElement), kLargestElement); }  // Of NaN too.
+  // Of the mean square of a head, which may be null.
+  DEVICE float inverse_root(const Element* head) const {
+    float squares = 0;
+    UNROLL_8 for (int i = lane() % kHeadLanes; head && i < head_size; i += kHeadLanes) {
+      squares = fmaf(widen(head[i]), widen(head[i]), squares);
+    }
+    return rsqrtf(reduce_lanes<kHeadLanes>(squares, Sum()) / static_cast<float>(head_size) + eps);
+  }
 };
 
 }  // namespace tokenyard

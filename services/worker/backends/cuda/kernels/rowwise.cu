@@ -1,6 +1,5 @@
 // The ops that take each token's row alone. A row's sums have one order, which only its width sets.
 #include "output.cuh"
-#include "rotary.cuh"
 
 using namespace tokenyard;
 
@@ -21,14 +20,16 @@ extern "C" __global__ void embed(float* out, const Element* embedding, SlotTable
   }
 }
 
-// residual[rows, width] += x, if there is one, and out = its RMS norm. A block takes a row; `width` is a multiple of 4.
+// residual[rows, width] += x, and out = its RMS norm. Either of the two may be null. A block takes a row; `width` is a
+// multiple of 4.
 extern "C" __global__ void add_norm(Element* out, float* residual, const Element* x, const float* weight, int width,
                                     float eps) {
   const Index start = Index(blockIdx.x) * width;
+  const auto load = [&](int i) { return residual ? load4(residual + start + i) : load4(x + start + i); };
   float squares = 0;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    Floats4 sum = load4(residual + start + i);
-    if (x) {
+    Floats4 sum = load(i);
+    if (residual && x) {
       const Floats4 added = load4(x + start + i);
       UNROLL for (int j = 0; j < 4; j++) sum.at[j] += added.at[j];
       store4(residual + start + i, sum);
@@ -37,37 +38,73 @@ extern "C" __global__ void add_norm(Element* out, float* residual, const Element
   }
   const float scale = rsqrtf(reduce_block(squares, Sum()) / static_cast<float>(width) + eps);
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    Floats4 y = load4(residual + start + i);
+    Floats4 y = load(i);
     const Floats4 weights = load4(weight + i);
     UNROLL for (int j = 0; j < 4; j++) y.at[j] = y.at[j] * scale * weights.at[j];
     store4(out + start + i, y);
   }
 }
 
-// x[rows, width] *= factor, for elements or for floats: one of the two is null. The grid is rows by parts of a row.
+namespace {
+
+// For the kernels that take each number alone. Their grid is rows by stretches of columns, and a thread takes one.
+DEVICE int own_column() { return static_cast<int>(blockIdx.y) * threads() + thread(); }
+DEVICE Index own_place(int width) { return Index(blockIdx.x) * width + own_column(); }
+
+// x[rows, width] = change(x, place), for elements or for floats: one of the two is null.
+template <class Change>
+DEVICE void change_each(Element* elements, float* floats, int width, Change change) {
+  if (own_column() >= width) return;
+  const Index at = own_place(width);
+  const float changed = change(floats ? floats[at] : widen(elements[at]), at);
+  if (floats) floats[at] = changed;
+  if (elements) elements[at] = narrow(changed);
+}
+
+}  // namespace
+
 extern "C" __global__ void scale(Element* elements, float* floats, int width, float factor) {
-  const int column = static_cast<int>(blockIdx.y) * threads() + thread();
-  if (column >= width) return;
-  const Index at = Index(blockIdx.x) * width + column;
-  if (floats) {
-    floats[at] *= factor;
-  } else {
-    elements[at] = narrow(widen(elements[at]) * factor);
-  }
+  change_each(elements, floats, width, [&](float x, Index) { return x * factor; });
+}
+
+// `factor` is null, or one number that multiplies the sums.
+extern "C" __global__ void add(Element* elements, float* floats, int width, const Element* x, const float* factor) {
+  change_each(elements, floats, width,
+              [&](float total, Index at) { return (total + widen(x[at])) * (factor ? *factor : 1.f); });
+}
+
+extern "C" __global__ void soft_cap(Element* elements, float* floats, int width, float cap) {
+  change_each(elements, floats, width, [&](float x, Index) {
+    return cap - __fdividef(2 * cap, fast_exp2(__fdividef(2 * kLog2E * x, cap)) + 1.f);
+  });
+}
+
+// With the columns from `first_column` of gated[rows, gated_width].
+extern "C" __global__ void gate(Element* elements, float* floats, int width, const float* gated, int gated_width,
+                                int first_column, float slope, float cubic, float limit, float shift) {
+  const Gating gating = {slope, cubic, limit, shift};
+  change_each(elements, floats, width,
+              [&](float x, Index) { return gating(x, gated[own_place(gated_width) + first_column]); });
+}
+
+extern "C" __global__ void narrow_rows(Element* elements, int width, const float* x) {
+  if (own_column() < width) elements[own_place(width)] = narrow(x[own_place(width)]);
 }
 
 // Does to products[rows, outputs] what linear.cu does to its sums, for those of cuBLAS or of several submatrices. They
 // are elements or floats: one of the two is null. Gated ones are twice as wide. The grid is rows by stretches of
 // columns, of which a thread takes 4; `outputs` is a multiple of 4.
 extern "C" __global__ void finish_product(Element* out, float* float_out, const Element* products,
-                                          const float* float_products, const float* bias, int outputs, int gated,
-                                          int stride, int column) {
+                                          const float* float_products, const float* bias, const int* factors,
+                                          int factor_stride, int outputs, int gated, float slope, float cubic,
+                                          float limit, float shift, int stride, int column) {
   const int row = static_cast<int>(blockIdx.x), first = 4 * (static_cast<int>(blockIdx.y) * threads() + thread());
   if (first >= outputs) return;
   const Index at = Index(row) * outputs * (1 + gated) + first;
   const auto load = [&](Index from) { return products ? load4(products + from) : load4(float_products + from); };
-  const Output output(out, float_out, bias, outputs, first, gated, stride, column);
-  gated ? output.write_gated(row, load(at), load(at + outputs)) : output.write(row, load(at));
+  const Output output(out, float_out, bias, {factors, factor_stride}, outputs, first, gated, stride, column);
+  gated ? output.write_gated(row, load(at), load(at + outputs), {slope, cubic, limit, shift})
+        : output.write(row, load(at));
 }
 
 // out[rows, 2] = the sums of the squares of qkv[rows, width]'s queries, and of the keys that this rank counts. The grid
@@ -104,25 +141,4 @@ extern "C" __global__ void sum_parts(Element* out, const Element* parts, int cou
     UNROLL for (int j = 0; j < 4; j++) sum.at[j] += added.at[j];
   }
   store4(out + at, sum);
-}
-
-// Norms and rotates the queries of qkv[rows, heads + 2 kv_heads, head_size] in place. Does the same to its keys, and
-// writes them and its values to the cache, which attention.cu describes. The grid is rows by groups of heads.
-extern "C" __global__ void rotate_and_store(Element* qkv, Element* keys, Element* values, SlotTable table,
-                                            const int* slots, const int* positions, const float* rotary_table,
-                                            const float* q_norm, const float* k_norm, int heads, int kv_heads,
-                                            int head_size, int rotary_size, float eps, int block_stride,
-                                            int blocks_offset) {
-  const int slot = slots[blockIdx.x], position = positions[blockIdx.x];
-  if (slot < 0) return;
-  const int wanted = (static_cast<int>(blockIdx.y) * threads() + thread()) / kHeadLanes;
-  const int head = min(wanted, heads + kv_heads - 1);
-  const bool is_key = head >= heads;
-  Element* const own = qkv + (Index(blockIdx.x) * (heads + 2 * kv_heads) + head) * head_size;
-  const Index block = table.blocks(slot)[blocks_offset + position / kBlockSize];
-  const Index at = block * block_stride + (max(0, head - heads) * kBlockSize + position % kBlockSize) * head_size;
-  Element* const to = is_key ? keys + at : own;
-  const Rotary rotary = {rotary_table, rotary_size, head_size, eps};
-  rotary.apply(wanted == head ? to : nullptr, own, is_key ? k_norm : q_norm, position, values + at,
-               is_key ? own + kv_heads * head_size : nullptr);
 }

@@ -30,6 +30,15 @@ struct Fold {
   DEVICE float operator()(float total, float part) const { return fmaf(part, of_part, total * of_total); }
 };
 
+// What a head's result gets at the very end: its sink's share of the weight, and the scale of its cached values.
+struct Ending {
+  float sink, value_scale;
+
+  DEVICE float factor(float peak, float weight) const {
+    return __fdividef(value_scale, weight + fast_exp2(sink - peak));
+  }
+};
+
 // For a warp's 16 rows, of which a lane holds parts of two, as an mma lays them out.
 struct Softmax {
   float peak[2], weight[2], sums[kValues / 8][4];
@@ -83,8 +92,8 @@ struct Softmax {
     peak[r] = part[kValues], weight[r] = part[kValues + 1];
   }
 
-  DEVICE void write_result(int r, Element* out) const {
-    const float inverse = __fdividef(1.f, weight[r]);
+  DEVICE void write_result(int r, Element* out, const Ending& ending) const {
+    const float inverse = ending.factor(peak[r], weight[r]);
     UNROLL for (int n = 0; n < kValues / 8; n++) {
       reinterpret_cast<unsigned*>(out)[4 * n + lane() % 4] =
           pack(sums[n][2 * r] * inverse, sums[n][2 * r + 1] * inverse);
@@ -111,8 +120,8 @@ class RowPart {
     }
   }
 
-  DEVICE void write_result(Element* out) const {
-    const float inverse = __fdividef(1.f, weight_);
+  DEVICE void write_result(Element* out, const Ending& ending) const {
+    const float inverse = ending.factor(peak_, weight_);
     UNROLL for (int i = 0; i < kQuads; i++) {
       Floats4 y = sums_[i];
       UNROLL for (int j = 0; j < 4; j++) y.at[j] *= inverse;
@@ -129,7 +138,8 @@ class RowPart {
 };
 
 // Writes a row's result from its parts, which lie `stride` floats apart and have `part_keys` keys each.
-DEVICE void merge_row(Element* out, const float* parts, Index stride, int part_keys, int position, int window) {
+DEVICE void merge_row(Element* out, const float* parts, Index stride, int part_keys, int position, int window,
+                      const Ending& ending) {
   constexpr int kAtOnce = SPAN / SEGMENT;
   const int first = first_visible(position, window) / part_keys, last = position / part_keys;
   RowPart total;
@@ -145,7 +155,7 @@ DEVICE void merge_row(Element* out, const float* parts, Index stride, int part_k
       total.fold(span);
     }
   }
-  total.write_result(out);
+  total.write_result(out, ending);
 }
 
 }  // namespace tokenyard
