@@ -175,7 +175,7 @@ CHANGES_NOTHING = (
         "Mamba, diffusion and the other kinds of model that it is for are not served",
     ),
     Group(
-        "cohere-is-reasoning-model cohere-format= anthropic-disabled-thinking-effort= enable-flash-late-interaction "
+        "cohere-is-reasoning-model cohere-format= enable-flash-late-interaction "
         "enable-sleep-mode sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=* "
         "checkpoint-prepare-on-startup weight-transfer-config= enable-tokenizer-info-endpoint enable-scale-out "
         "enable-elastic-ep elastic-ep-max-dp-size=",
@@ -203,6 +203,7 @@ NOT_APPLIED = (
         "fingerprint-mode= fingerprint-value= per-request-spec-decode-metrics=none",
         "no flag adds a field to a response, or sets its `system_fingerprint`",
     ),
+    Group("anthropic-disabled-thinking-effort=", "disabled thinking sets only the template's enable_thinking"),
 )
 
 # Settings of the router that a worker alone takes with a notice, where it refuses the router's others.

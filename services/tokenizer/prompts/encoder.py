@@ -1,5 +1,6 @@
 """Encodes a text, or a chat through its template, as token ids."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -17,6 +18,7 @@ from ..messages.json_text import load_object
 from ..messages.turns import Turn, read_tools, read_turns, tool_choice
 from ..parsing.formats import FORMATS
 from ..parsing.reasoning import REASONING_PARSERS
+from .efforts import EFFORTS, nearest_effort
 from .templates.adapter import render_whole
 from .templates.mentions import render_with_mentions
 from .templates.probing import find_style
@@ -35,6 +37,7 @@ class PromptEncoder:
         self._tokenizer, self._longest_token = tokenizer, longest_token
         self._settings = settings or TokenizerSettings()
         self._style_of = functools.cache(self._find_style)  # By template, of which a model has few.
+        self._takes_effort = functools.cache(self._try_effort)
 
     def use_parsers(self, settings: TokenizerSettings) -> None:
         """Take the settings again once `auto` is resolved, before any request."""
@@ -79,6 +82,8 @@ class PromptEncoder:
         """The request's variables override the server's defaults. A null counts as not given."""
         variables = self._with_switch(load_object(_KWARGS, self._settings.default_chat_template_kwargs or ""))
         if effort := chat.reasoning_effort:
+            if chat.fit_effort and effort in EFFORTS:
+                effort = nearest_effort(effort, self._takes_effort)
             variables |= self._with_switch({"enable_thinking": effort != "none"})
         given = load_object(_KWARGS, chat.chat_template_kwargs) | ({"reasoning_effort": effort} if effort else {})
         variables |= self._with_switch({name: value for name, value in given.items() if value is not None})
@@ -100,6 +105,12 @@ class PromptEncoder:
         """A client may not set apply_chat_template's own arguments, since one of them replaces the template."""
         own = {"self", "messages", "conversations", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         return own - {"documents"}
+
+    def _try_effort(self, effort: str) -> bool:
+        hello, chat = common_pb2.Message(role="user", content="Hi."), common_pb2.ChatOptions(reasoning_effort=effort)
+        with contextlib.suppress(RequestError):
+            return bool(self.encode(inference_pb2.TokenizeRequest(messages=[hello], chat=chat)))
+        return False
 
     def _with_switch(self, variables: dict[str, Any]) -> dict[str, Any]:
         """Give the value of `enable_thinking` to the variable that the reasoning parser's family has for it."""

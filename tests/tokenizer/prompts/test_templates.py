@@ -208,3 +208,22 @@ def mistral(request, tmp_path_factory):
 @given(st.sampled_from(list(HISTORIES.values())) | ANY_HISTORY, st.sampled_from([[], TOOLS, ODD_TOOLS]))
 def test_any_history_can_be_sent_to_mistrals_tokenizers(mistral, history, tools):
     assert not lost(mistral, "", history, tools)
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [("qwen3_8", "high", "xhigh"), ("qwen3_8", "minimal", "low"), ("mistral_medium_3_5", "low", "high")],
+)
+def test_an_effort_that_a_template_refuses_can_be_fitted_to_it(render, name, asked, given):
+    with pytest.raises(RequestError, match="effort"):
+        render(name, "u", reasoning_effort=asked)
+    assert render(name, "u", reasoning_effort=asked, fit_effort=True) == render(name, "u", reasoning_effort=given)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_6", "qwen3_8"])
+def test_a_system_message_after_a_result_leaves_the_prompt_before_it_as_it_was(render, name):
+    call = {"role": "assistant", "reasoning": "Hmm.", "tool_calls": [{"id": "a", "name": TOOLS[0]["name"]}]}
+    turns = [{"role": "user", "content": "Go."}, call, {"role": "tool", "tool_call_id": "a", "content": "Found."}]
+    before = render(name, turns, tools=TOOLS).partition("Found.")[0]
+    after = render(name, [*turns, {"role": "system", "content": "Hurry."}], tools=TOOLS)
+    assert "Hmm." in before and after.startswith(before) and "Hurry." in after

@@ -45,7 +45,7 @@ def _translate(fields: declared.CountTokensRequest) -> tuple[GenerateRequest, Al
     formats = {"output_config.format": config.format, "output_format": fields.output_format}
     constraints = [Constraint(alias, "json_schema", form.schema_) for alias, form in formats.items() if form]
     request = start_request(fields, aliases, constraints)
-    request.fit_limits = True
+    request.fit_limits = request.chat.fit_effort = True
     set_field(request.sampling, "stop", fields.stop_sequences)
     _set_thinking(fields, config.effort, request, aliases)
     _set_tool_choice(fields.tool_choice, request.chat)

@@ -142,7 +142,7 @@ def _start_request(fields: declared.ResponsesRequest, aliases: Aliases) -> Gener
     else:
         constraint = Constraint("text.format", form.type, True if form.type == "json_object" else None)
         request = start_request(fields, aliases, [constraint])
-    request.fit_limits = True
+    request.fit_limits = request.chat.fit_effort = True
     check_range("top_logprobs", fields.top_logprobs or 0)
     set_field(request.sampling, "max_tokens", fields.max_output_tokens, "max_output_tokens")
     set_field(request.chat, "reasoning_effort", fields.reasoning.effort)

@@ -9,7 +9,8 @@ swallow an end tag. So a lexeme that could go on with such a special character i
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from ....common.errors import quoted
 from .lark_reader import Grammar, read_lark
@@ -33,7 +34,7 @@ class _Writer:
     def __init__(self, grammar: Grammar, name: str, specials: Specials) -> None:
         self._grammar, self._name, self._specials = grammar, name, specials
         self._rules = {each: f"{name}_{n}" for n, each in enumerate(grammar.definitions) if not each.isupper()}
-        self._lines: list[str] = []
+        self._parts: dict[tuple[str, bool], str] = {}  # Each name, by its body and whether it is a terminal.
         self._skip = f" {name}_skip" if grammar.ignored else ""
         # Terminals may share parts, so each part is looked at and written only once.
         self._whole, self._cut = functools.cache(self._write_whole), functools.cache(self._write_cut)
@@ -48,7 +49,7 @@ class _Writer:
         rules += [f"{own}: {self._rule(self._grammar.definitions[name])}" for name, own in self._rules.items()]
         if self._skip:  # With %ignore itself, the ignored text could also come inside a lexeme that was cut.
             rules.append(f"{self._skip.strip()}: ({' | '.join(map(self._cut, self._grammar.ignored))})*")
-        return rules + self._lines
+        return rules + [f"{name}: {body}" for (body, _), name in self._parts.items()]
 
     def _rule(self, node: Node) -> str:
         match node:
@@ -76,13 +77,13 @@ class _Writer:
                 body = self._runs(characters, least)
             case Repeat():
                 body = _repeated(self._cut(node.item), node)
-        return self._define(body, str.lower)
+        return self._define(body, is_terminal=False)
 
     def _runs(self, characters: Characters, least: int) -> str:
         """At least that many characters, in runs that each start at a special one."""
         plain = self._plain(characters)
-        first = self._define(f"{self._whole(characters)}{{{max(least, 1)}}} {plain}*", str.upper)
-        later = self._define(f"({' | '.join(self._special(characters))}) {plain}*", str.upper)
+        first = self._define(f"{self._whole(characters)}{{{max(least, 1)}}} {plain}*")
+        later = self._define(f"({' | '.join(self._special(characters))}) {plain}*")
         return f"({first} {later}*){'?' * (not least)}"
 
     def _write_whole(self, node: Node) -> str:
@@ -98,7 +99,7 @@ class _Writer:
                 body = " | ".join(map(self._whole, options))
             case Repeat():
                 body = _repeated(self._whole(node.item), node)
-        return self._define(body, str.upper)
+        return self._define(body)
 
     def _plain(self, characters: Characters) -> str:
         others = f"&&[^{''.join(map(escaped, self._specials))}]" if self._specials else ""
@@ -160,11 +161,9 @@ class _Writer:
             raise ValueError(f"a terminal, or what is ignored, cannot refer to the rule {quoted(node.name)}")
         return self._resolved(self._grammar.definitions[node.name])
 
-    def _define(self, body: str, case: Callable[[str], str]) -> str:
-        """A name in capitals makes it a terminal."""
-        name = case(f"{self._name}_part{len(self._lines)}")
-        self._lines.append(f"{name}: {body}")
-        return name
+    def _define(self, body: str, is_terminal: bool = True) -> str:
+        name = f"{self._name}_part{len(self._parts)}"
+        return self._parts.setdefault((body, is_terminal), name.upper() if is_terminal else name)
 
 
 def _repeated(expression: str, repeat: Repeat) -> str:
@@ -180,10 +179,17 @@ def _regex(members: str, ignores_case: bool) -> str:
 @functools.lru_cache(1024)
 def _ascii_members(members: str, ignores_case: bool) -> frozenset[str]:
     """Only llguidance knows what its classes mean, so it is asked which first bytes fit."""
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
     within_ascii = _regex(f"[{members}]&&[\\x00-\\x7f]", ignores_case)
-    matcher = LLMatcher(LLTokenizer("byte"), f'start: {within_ascii} | "é"', log_level=0)
+    matcher = LLMatcher(_byte_tokenizer(), f'start: {within_ascii} | "é"', log_level=0)
     if matcher.is_error():
         raise ValueError(f"{quoted(members)} is not a class of characters, in the syntax of Rust's regexes")
     return frozenset(chr(code) for code, is_allowed in enumerate(matcher.compute_logit_bias()[:_ASCII]) if is_allowed)
+
+
+@functools.cache
+def _byte_tokenizer() -> Any:
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
