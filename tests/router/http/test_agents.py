@@ -12,8 +12,10 @@ import pytest
 
 from tests.support import rigged
 from tests.support.dialects import CITY, MESSAGES, RESPONSES, post
-from tests.support.programs import clients
+from tests.support.image_models import write_idefics3
+from tests.support.pictures import noise, saved
 from tests.support.servers import Processes
+from tests.support.templates import published_templates
 from tokenyard.protocol.inference_pb2 import GenerateRequest
 from tokenyard.router.http.anthropic.requests import parse_messages
 from tokenyard.router.http.reading.ignored import IgnoredFields
@@ -27,7 +29,7 @@ CALL = {"id": "a", "name": "weather", "arguments": '{"city": "Oslo"}'}
 
 
 @pytest.fixture(scope="module")
-def fleet(long_model):
+def fleet(long_model, tmp_path_factory):
     """Starts routers. Qwen3's template writes a late system message, and Qwen3.6's raises an error on one."""
     with Processes() as processes:
 
@@ -37,7 +39,7 @@ def fleet(long_model):
 
         @functools.cache
         def tokenizer(template):
-            (path,) = clients().glob(f"lib/*/site-packages/trl/chat_templates/{template}.jinja")
+            (path := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(published_templates()[template])
             flags = "--reasoning-parser=qwen3 --enable-auto-tool-choice --tool-call-parser=hermes"
             return processes.service("tokenizer", long_model, f"--chat-template={path}", *flags.split())
 
@@ -231,6 +233,29 @@ def test_a_template_that_drops_reasoning_loses_only_the_turns_since_the_users_la
     lengths, cached = zip(*converse(fleet.of("qwen3_6"), agent, [0, 4, 8]), strict=True)
     for turn in range(1, 10):
         assert cached[turn] > 0.95 * lengths[turn - 4 if turn in (4, 8) else turn - 1], (lengths, cached)
+
+
+@pytest.mark.slow
+def test_an_image_gets_the_same_answer_in_every_dialect(processes, tmp_path):
+    write_idefics3(tmp_path)
+    front = processes.serve(tmp_path)
+
+    def answers(seed):
+        data = base64.b64encode(saved(noise(40, 30, seed))).decode()
+        linked = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+        inline = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+        first, second = ([{"role": "user", "content": [image, text("What?")]}] for image in (linked, inline))
+        shared = {"temperature": 0, "allowed_token_ids": SAMPLING["allowed_token_ids"]}
+        return {
+            post(front, CHAT, shared | {"messages": first, "max_tokens": 24})["choices"][0]["message"]["content"],
+            post(front, RESPONSES, shared | {"input": first, "max_output_tokens": 24})["output"][0]["content"][0][
+                "text"
+            ],
+            post(front, MESSAGES, shared | {"messages": second, "max_tokens": 24})["content"][0]["text"],
+        }
+
+    (one,), (other,) = answers(0), answers(1)
+    assert one != other
 
 
 def messages_of(request):
