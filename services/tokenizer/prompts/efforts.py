@@ -8,5 +8,5 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 def nearest_effort(asked: str, is_taken: Callable[[str], bool]) -> str:
     """Of two that are as near, the higher wins. Reasoning that was asked for is never turned off."""
     place = EFFORTS.index(asked)
-    others = sorted(reversed(EFFORTS[1:]), key=lambda effort: abs(EFFORTS.index(effort) - place))
+    others = sorted(EFFORTS[1:], key=lambda effort: (abs(EFFORTS.index(effort) - place), -EFFORTS.index(effort)))
     return next(filter(is_taken, (asked, *others)), asked)
