@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ...common.errors import Diagnosis
 from ..server.connection import Connection

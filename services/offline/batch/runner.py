@@ -16,6 +16,7 @@ from .requests import BadLine, Request
 from .results import OrderedWriter
 
 _MOST_BYTES_IN_FLIGHT = 128 << 20  # Lines with images are large.
+_DELIVERY_FIELDS = ("stream", "background")  # A result must be the whole answer, whatever these ask for.
 _NO_SEED = (b"null", b"-1")
 
 
@@ -85,8 +86,7 @@ class Runner:
 
     def _body(self, request: Request, name: bytes) -> bytes:
         """The router derives seeds from the order of arrival, which differs from run to run, so they are set here."""
-        body: dict[str, object] = {**request.body}
-        body.pop("stream", None)
+        body: dict[str, object] = {name: value for name, value in request.body.items() if name not in _DELIVERY_FIELDS}
         if self._seed is not None and ("seed" not in body or bytes(request.body["seed"]) in _NO_SEED):
             body["seed"] = xxhash.xxh3_64_intdigest(b"%d:%s" % (self._seed, name)) >> 1
         return msgspec.json.encode(body)

@@ -73,14 +73,19 @@ def test_results_are_the_servers_in_order_and_bad_lines_fail_alone(batch, tiny, 
         line("files", "/v1/files"),
         line(7, "/chat/completions", stream=True, **CHAT),
         line("chat", "/v1/chat/completions", model="gpt-4o", **CHAT),
+        line("responses", "/v1/responses", input="Ærø", max_output_tokens=6, seed=3, background=True),
+        line("messages", "/v1/messages", model="tiny", stream=True, **CHAT),
+        line("no messages", "/v1/messages", model="tiny", max_tokens=6),
     ]
     batch.input.write_text("\r\n".join(lines), "utf-8-sig")
     batch.output.write_text("An earlier output.\n" * 1000)
     run = batch("--served-model-name=tiny", "--max-model-len=64", "--swap-space=4", model=tiny)
     assert run.wait() == 0, run.output
-    long, cut, chat, hot, files, azure, other_model = results = results_in(batch.output)
+    long, cut, chat, hot, files, azure, other_model, responses, messages, no_messages = results = results_in(
+        batch.output
+    )
 
-    assert [each["custom_id"] for each in results] == ["long", None, "chat", "hot", "files", 7, "chat"]
+    assert [each["custom_id"] for each in results[:7]] == ["long", None, "chat", "hot", "files", 7, "chat"]
     assert long["response"]["body"]["choices"] == tiny_server.complete(**completion)["choices"]
     for each in (chat, azure):
         assert (each["error"], each["response"]["status_code"]) == (None, 200)
@@ -89,9 +94,13 @@ def test_results_are_the_servers_in_order_and_bad_lines_fail_alone(batch, tiny, 
     for each, number, said in ((cut, 3, "JSON"), (hot, 5, "top_p"), (files, 6, "/v1/chat/"), (other_model, 8, "tiny")):
         assert each["error"]["line"] == number and re.match(f"line {number}: .*{said}", each["error"]["message"])
         assert f"Line {number} failed" in run.output
+    text = chat["response"]["body"]["choices"][0]["message"]["content"]
+    assert responses["response"]["body"]["output"][0]["content"][0]["text"] == text
+    assert messages["response"]["body"]["content"][0]["text"] == text
+    assert no_messages["error"]["message"].startswith("line 11: messages")
     assert (cut["response"], hot["response"]["status_code"]) == (None, 400)
     assert hot["response"]["body"]["error"]["param"] == "top_p"
-    assert "Line 8 repeats the custom_id" in run.output and re.search("7 results.* 3 answered.* 4 failed", run.output)
+    assert "Line 8 repeats the custom_id" in run.output and re.search("10 results.* 5 answered.* 5 failed", run.output)
     assert sorted(os.listdir(batch.output.parent)) == ["in.jsonl", "out.jsonl"]
 
 
@@ -152,18 +161,17 @@ def test_a_long_answer_stalls_nothing_and_killed_services_lose_nothing(batch):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(batch):
     """The first answer is the last to end, so every other result has to wait for it."""
+    padded = [line("x" * 100_000 + str(number), prompt=[1], max_tokens=1) for number in range(350)]
+    lines = [ids_line(0, tokens=1_000_000), *padded[:50], "a marker", *padded[50:], "another"]
+    run = batch(IDS_ONLY, "--max-inflight=8", lines=lines)
 
-    def peak_megabytes(count):
-        padded = (line("x" * 100_000 + str(number), prompt=[1], max_tokens=1) for number in range(count))
-        run = batch(IDS_ONLY, "--max-inflight=8", lines=[ids_line(0, tokens=1_000_000), *padded, "the end"])
-        run.expect(f"Line {count + 2} failed")
+    def peak_megabytes(at_line):
+        run.expect(f"Line {at_line} failed")
         with open(f"/proc/{run.popen.pid}/status") as status:
-            peak = int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) >> 10
-        run.popen.terminate()
-        run.wait()
-        return peak
+            return int(re.search(r"VmHWM:\s*(\d+)", status.read())[1]) >> 10
 
-    assert peak_megabytes(500) - peak_megabytes(50) < 10  # The file grows by 45.
+    early, late = peak_megabytes(52), peak_megabytes(353)
+    assert late - early < 10  # The results in between have 30, and so have their requests.
 
 
 def test_it_reads_and_writes_urls_and_keeps_its_answers_if_the_upload_fails(batch, tmp_path):
