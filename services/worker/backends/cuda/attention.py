@@ -76,7 +76,7 @@ class AttentionOps:
         heads, lists, head_starts = attention.heads, batch.attention, self._on_device(attention.head_starts)
         narrow, wide = attention_shapes(head, self._gpu.shared_bytes)
         group = max(end - start for start, end in itertools.pairwise(attention.head_starts))
-        if not self._head_starts:
+        if self.appetites == Appetites():
             self.appetites = Appetites(
                 self._appetite(narrow, _NARROW_PASSES, group, attention), self._appetite(wide, 1, group, attention)
             )
