@@ -1,5 +1,6 @@
 """Configs and tensor names as their publishers have them, where those differ from what transformers saves today."""
 
+import itertools
 import json
 
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from tests.support import families
 from tests.support.checkpoints import RAGGED, edit_json, load_oracle, randomize, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
+from tests.support.quantized import quantize
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import FolderSource
 from tokenyard.worker.startup.description import describe
@@ -73,6 +75,30 @@ def test_gemma4_with_its_keys_for_global_layers_and_the_weights_that_shared_laye
         if case == "gemma4, small":
             change_tensors(folder, lambda tensors: tensors | {"model.layers.4.self_attn.k_proj.weight": torch.ones(3)})
         assert answer(folder) == expected
+
+
+@pytest.mark.parametrize("form", ["under moe", "stacked"])
+def test_gemma4_with_quantized_experts_as_their_publishers_name_them(tmp_path, form):
+    family, config = families.QUANTIZABLE["gemma4"]
+    folder, _ = quantize(write_checkpoint(tmp_path / "plain", family, **config), tmp_path, "compressed-tensors")
+    expected = answer(folder)
+
+    def under_moe(tensors):
+        return {name.replace(".experts.", ".moe.experts."): each for name, each in tensors.items()}
+
+    def stacked(tensors):
+        result = {name: each for name, each in tensors.items() if ".experts." not in name}
+        for layer, stack, part in itertools.product((0, 1), ("gate_up", "down"), ("packed", "scale")):
+            module = f"model.layers.{layer}.experts"
+            experts = [
+                torch.cat([tensors[f"{module}.{expert}.{linear}_proj.weight_{part}"] for linear in stack.split("_")])
+                for expert in range(config["num_experts"])
+            ]
+            result[f"{module}.{stack}_proj_{part}"] = torch.stack(experts)
+        return result
+
+    change_tensors(folder, stacked if form == "stacked" else under_moe)
+    assert answer(folder) == expected
 
 
 def test_deepseek_with_its_layer_for_multi_token_prediction_and_as_kimi_nests_it(tmp_path):

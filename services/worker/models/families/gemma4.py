@@ -73,9 +73,12 @@ class _Experts(MixtureOfExperts):
     """Its module is the block's own."""
 
     router_name = "router.proj"
+    stack_endings = (*MixtureOfExperts.stack_endings, ("_packed", "weight_packed"), ("_scale", "weight_scale"))
 
     def renames(self) -> Mapping[str, Rename]:
-        return {f"{self.module}.experts": lambda suffix, tensor: self.unstack(f"experts.{suffix}", tensor)}
+        """Some quantized checkpoints have the experts under `moe`, as vLLM does."""
+        modules = f"{self.module}.experts", f"{self.module}.moe.experts"
+        return dict.fromkeys(modules, lambda suffix, tensor: self.unstack(f"experts.{suffix}", tensor))
 
 
 class _ExpertsBesideMLP(Layer):
