@@ -93,6 +93,8 @@ class AnswerParser:
         spoken = set[bool]()  # Whether each message so far was reasoning.
         while has_more:
             header = (yield from channels.read_header(reader, self._calls.tools)) or Header()
+            if header.words and self._ending is Ending.STOP_TOKEN:  # The model left out <|message|>.
+                reader.put_back(header.words)
             if header.function and form is channels:
                 yield from self._attempt(channels.read_call(reader, self._calls, header.function))
             elif form and form is not channels and not header.is_reasoning:

@@ -34,6 +34,8 @@ HARMONY = Parsing(tools=[tool("f")], call_format="openai", reasoning_parser="ope
         (f"{FINAL}It ends with <|end|> there.", "", "It ends with <|end|> there.", 0),
         (" to be continued.", "", " to be continued.", 0),
         ("<|channel|>What? No.", "", "<|channel|>What? No.", 0),
+        ("<|channel|>final The analysis is done.", "", "The analysis is done.", 0),
+        (f"{THINK}Hm.{NEXT} I cannot help with that.", "Hm.", "I cannot help with that.", 0),
     ],
 )
 def test_each_channel_goes_to_its_field(text, reasoning, content, count):

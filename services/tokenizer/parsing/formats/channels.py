@@ -20,12 +20,13 @@ from .json_calls import arguments_grammar
 
 START, ROLE, MESSAGE = "<|start|>", "assistant", "<|message|>"
 _CHANNEL, _CONSTRAIN, _TO = "<|channel|>", "<|constrain|>", " to="
-_WORDS = re.compile(r"[\w .:=/@#+-]*")
+_WORDS, _CHANNEL_NAME = re.compile(r"[\w .:=/@#+-]*"), re.compile(r"\A[a-z]*")
 
 
 class Header(NamedTuple):
     is_reasoning: bool = False
     function: str = ""  # The one that the message calls.
+    words: str = ""  # What follows the role or the channel's name, if the answer ends with no <|message|>.
 
 
 class Channels(CallFormat):
@@ -52,7 +53,7 @@ class Channels(CallFormat):
         self.markers = tags_in(START, MESSAGE, *call_headers, end, *stops) + (body.markers if body else ())
 
     def read_header(self, reader: Reader, tools: Container[str]) -> Reading[Header | None]:
-        """None if no header comes next. One that the answer's end cuts short holds no text, and is left out."""
+        """None if no header comes next. One that the answer's end cuts short is read too."""
         if (yield from reader.take(START)):
             yield from reader.take(ROLE)
         elif not ((yield from reader.faces(_CHANNEL)) or (yield from reader.faces(_TO))):
@@ -60,10 +61,13 @@ class Channels(CallFormat):
         fields = [(yield from reader.run(_WORDS))]
         while (yield from reader.take(_CHANNEL)) or (yield from reader.take(_CONSTRAIN)):
             fields.append((yield from reader.run(_WORDS)))
-        if not (yield from reader.take(MESSAGE)) and (yield from reader.peek()):
+        if not (is_whole := (yield from reader.take(MESSAGE))) and (yield from reader.peek()):
             return None
         reader.commit()
-        return self._header_of(fields, tools)
+        if is_whole or any("to=" in field for field in fields):
+            return self._header_of(fields, tools)
+        words = _CHANNEL_NAME.sub("", fields[-1]) if len(fields) > 1 else fields[0]
+        return self._header_of([*fields[:-1], fields[-1].removesuffix(words)], tools)._replace(words=words.lstrip())
 
     def read_text(self, reader: Reader, sink: Sink) -> Reading[bool]:
         """Read to the end of the message, and return whether another follows."""
