@@ -118,3 +118,9 @@ def test_experts_as_transformers_holds_them_in_a_pickle(tmp_path, case):
     torch.save(load_oracle(folder).state_dict(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert answer(folder) == expected
+
+
+def test_a_checkpoint_that_modelopt_only_calibrated_for_an_fp8_cache_is_not_quantized(tmp_path):
+    options = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (written(tmp_path, "gemma3") / "hf_quant_config.json").write_text(json.dumps(options))
+    assert not describe(FolderSource("model", tmp_path), WorkerSettings(model_impl="transformers")).model.is_builtin

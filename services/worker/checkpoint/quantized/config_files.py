@@ -18,7 +18,9 @@ def find_quantization(source: ModelSource, config: Config) -> dict[str, Any]:
     own = Config(source.read_json(_MODELOPTS_FILE) or {}, _MODELOPTS_FILE)
     if method or own or given.section("producer").get("name", str, "") == "modelopt":
         nested = given.section("quantization").values
-        return given.values | nested | (own.section("quantization") or own).values | {"quant_method": "modelopt"}
+        values = given.values | nested | (own.section("quantization") or own).values
+        is_cache_alone = not given and "quant_algo" in values and values["quant_algo"] is None
+        return {} if is_cache_alone else values | {"quant_method": "modelopt"}
     for filename, usual in () if given else _OWN_FILES.items():
         if (found := source.read_json(filename)) is not None:
             return found | {"quant_method": found.get("quant_method") or usual}
