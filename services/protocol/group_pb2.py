@@ -13,10 +13,11 @@ _sym_db = _symbol_database.Default()
 
 
 from . import common_pb2 as tokenyard_dot_v1_dot_common__pb2
+from . import image_pb2 as tokenyard_dot_v1_dot_image__pb2
 from . import report_pb2 as tokenyard_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenyard/v1/group.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x19tokenyard/v1/report.proto\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xdf\x02\n\rMemberMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.tokenyard.v1.JoinH\x00\x12,\n\theartbeat\x18\x02 \x01(\x0b\x32\x17.tokenyard.v1.HeartbeatH\x00\x12*\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x33\n\x10\x65xchange_failure\x18\x04 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x0e\n\x04stop\x18\x05 \x01(\x08H\x00\x12(\n\x05\x63rash\x18\x06 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x11\n\x07probing\x18\x07 \x01(\tH\x00\x12\x10\n\x06passed\x18\x08 \x01(\x08H\x00\x12\x11\n\x07warning\x18\t \x01(\tH\x00\x12\x14\n\x07\x61ttempt\x18\n \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05\x65ventB\n\n\x08_attempt\"\xf9\x01\n\x04Join\x12\x11\n\x07machine\x18\x01 \x01(\rH\x00\x12\x0e\n\x04rank\x18\x02 \x01(\rH\x00\x12?\n\x0fshared_settings\x18\x03 \x03(\x0b\x32&.tokenyard.v1.Join.SharedSettingsEntry\x12\x11\n\tvariables\x18\x04 \x03(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\x12(\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x17.tokenyard.v1.Diagnosis\x1a\x35\n\x13SharedSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06member\"\xf9\x02\n\nGroupState\x12\x18\n\x10missing_machines\x18\x01 \x03(\r\x12\x10\n\x08stopping\x18\x02 \x01(\x08\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12*\n\tdiagnosis\x18\x04 \x01(\x0b\x32\x17.tokenyard.v1.Diagnosis\x12\x10\n\x08progress\x18\x05 \x01(\x04\x12\x0f\n\x07\x66\x61iling\x18\x06 \x01(\x08\x12\x0e\n\x06halted\x18\x07 \x01(\x08\x12\x0f\n\x07\x61ttempt\x18\x08 \x01(\r\x12\x38\n\x08switches\x18\t \x03(\x0b\x32&.tokenyard.v1.GroupState.SwitchesEntry\x12\"\n\x05probe\x18\n \x01(\x0e\x32\x13.tokenyard.v1.Probe\x12\x0f\n\x07notices\x18\x0b \x03(\t\x12\x14\n\x07\x63ulprit\x18\x0c \x01(\rH\x00\x88\x01\x01\x1a/\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_culprit\"\x8d\x04\n\x08RankStep\x12\x34\n\nadmissions\x18\x01 \x03(\x0b\x32 .tokenyard.v1.RankStep.Admission\x12.\n\nnew_tokens\x18\x02 \x03(\x0b\x32\x1a.tokenyard.v1.RankStep.Run\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.tokenyard.v1.RankStep.Run\x12\r\n\x05slots\x18\x04 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x0f\n\x07samples\x18\x07 \x03(\x05\x12\x31\n\x08\x66\x65\x61tures\x18\x08 \x03(\x0b\x32\x1f.tokenyard.v1.RankStep.Features\x12\x0e\n\x06masked\x18\t \x01(\x08\x1an\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x1a\x41\n\x03Run\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06values\x18\x03 \x03(\x05\x12\r\n\x05group\x18\x04 \x01(\x05\x1a\x35\n\x08\x46\x65\x61tures\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05*C\n\x05Probe\x12\x15\n\x11PROBE_UNSPECIFIED\x10\x00\x12\x11\n\rPROBE_RUNNING\x10\x01\x12\x10\n\x0cPROBE_PASSED\x10\x02\x32\xae\x01\n\x05Group\x12\x43\n\x06\x41ttend\x12\x1b.tokenyard.v1.MemberMessage\x1a\x18.tokenyard.v1.GroupState(\x01\x30\x01\x12/\n\x03Put\x12\x13.tokenyard.v1.Entry\x1a\x13.tokenyard.v1.Entry\x12/\n\x03Get\x12\x13.tokenyard.v1.Entry\x1a\x13.tokenyard.v1.Entryb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenyard/v1/group.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x18tokenyard/v1/image.proto\x1a\x19tokenyard/v1/report.proto\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\xdf\x02\n\rMemberMessage\x12\"\n\x04join\x18\x01 \x01(\x0b\x32\x12.tokenyard.v1.JoinH\x00\x12,\n\theartbeat\x18\x02 \x01(\x0b\x32\x17.tokenyard.v1.HeartbeatH\x00\x12*\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x33\n\x10\x65xchange_failure\x18\x04 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x0e\n\x04stop\x18\x05 \x01(\x08H\x00\x12(\n\x05\x63rash\x18\x06 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12\x11\n\x07probing\x18\x07 \x01(\tH\x00\x12\x10\n\x06passed\x18\x08 \x01(\x08H\x00\x12\x11\n\x07warning\x18\t \x01(\tH\x00\x12\x14\n\x07\x61ttempt\x18\n \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05\x65ventB\n\n\x08_attempt\"\xf9\x01\n\x04Join\x12\x11\n\x07machine\x18\x01 \x01(\rH\x00\x12\x0e\n\x04rank\x18\x02 \x01(\rH\x00\x12?\n\x0fshared_settings\x18\x03 \x03(\x0b\x32&.tokenyard.v1.Join.SharedSettingsEntry\x12\x11\n\tvariables\x18\x04 \x03(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r\x12(\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x17.tokenyard.v1.Diagnosis\x1a\x35\n\x13SharedSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06member\"\xf9\x02\n\nGroupState\x12\x18\n\x10missing_machines\x18\x01 \x03(\r\x12\x10\n\x08stopping\x18\x02 \x01(\x08\x12\r\n\x05\x65nded\x18\x03 \x01(\x08\x12*\n\tdiagnosis\x18\x04 \x01(\x0b\x32\x17.tokenyard.v1.Diagnosis\x12\x10\n\x08progress\x18\x05 \x01(\x04\x12\x0f\n\x07\x66\x61iling\x18\x06 \x01(\x08\x12\x0e\n\x06halted\x18\x07 \x01(\x08\x12\x0f\n\x07\x61ttempt\x18\x08 \x01(\r\x12\x38\n\x08switches\x18\t \x03(\x0b\x32&.tokenyard.v1.GroupState.SwitchesEntry\x12\"\n\x05probe\x18\n \x01(\x0e\x32\x13.tokenyard.v1.Probe\x12\x0f\n\x07notices\x18\x0b \x03(\t\x12\x14\n\x07\x63ulprit\x18\x0c \x01(\rH\x00\x88\x01\x01\x1a/\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_culprit\"\xb7\x04\n\x08RankStep\x12\x34\n\nadmissions\x18\x01 \x03(\x0b\x32 .tokenyard.v1.RankStep.Admission\x12.\n\nnew_tokens\x18\x02 \x03(\x0b\x32\x1a.tokenyard.v1.RankStep.Run\x12.\n\nnew_blocks\x18\x03 \x03(\x0b\x32\x1a.tokenyard.v1.RankStep.Run\x12\r\n\x05slots\x18\x04 \x03(\x05\x12\x0e\n\x06starts\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x0f\n\x07samples\x18\x07 \x03(\x05\x12\x31\n\x08\x66\x65\x61tures\x18\x08 \x03(\x0b\x32\x1f.tokenyard.v1.RankStep.Features\x12\x0e\n\x06masked\x18\t \x01(\x08\x1a\x97\x01\n\tAdmission\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\x15\n\rprompt_length\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\'\n\x06images\x18\x05 \x03(\x0b\x32\x17.tokenyard.v1.ImageSpan\x1a\x41\n\x03Run\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0e\n\x06values\x18\x03 \x03(\x05\x12\r\n\x05group\x18\x04 \x01(\x05\x1a\x35\n\x08\x46\x65\x61tures\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\x12\r\n\x05width\x18\x03 \x01(\x05*C\n\x05Probe\x12\x15\n\x11PROBE_UNSPECIFIED\x10\x00\x12\x11\n\rPROBE_RUNNING\x10\x01\x12\x10\n\x0cPROBE_PASSED\x10\x02\x32\xae\x01\n\x05Group\x12\x43\n\x06\x41ttend\x12\x1b.tokenyard.v1.MemberMessage\x1a\x18.tokenyard.v1.GroupState(\x01\x30\x01\x12/\n\x03Put\x12\x13.tokenyard.v1.Entry\x1a\x13.tokenyard.v1.Entry\x12/\n\x03Get\x12\x13.tokenyard.v1.Entry\x1a\x13.tokenyard.v1.Entryb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,28 +28,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOIN_SHAREDSETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_GROUPSTATE_SWITCHESENTRY']._options = None
   _globals['_GROUPSTATE_SWITCHESENTRY']._serialized_options = b'8\001'
-  _globals['_PROBE']._serialized_start=1647
-  _globals['_PROBE']._serialized_end=1714
-  _globals['_ENTRY']._serialized_start=96
-  _globals['_ENTRY']._serialized_end=131
-  _globals['_MEMBERMESSAGE']._serialized_start=134
-  _globals['_MEMBERMESSAGE']._serialized_end=485
-  _globals['_JOIN']._serialized_start=488
-  _globals['_JOIN']._serialized_end=737
-  _globals['_JOIN_SHAREDSETTINGSENTRY']._serialized_start=674
-  _globals['_JOIN_SHAREDSETTINGSENTRY']._serialized_end=727
-  _globals['_GROUPSTATE']._serialized_start=740
-  _globals['_GROUPSTATE']._serialized_end=1117
-  _globals['_GROUPSTATE_SWITCHESENTRY']._serialized_start=1058
-  _globals['_GROUPSTATE_SWITCHESENTRY']._serialized_end=1105
-  _globals['_RANKSTEP']._serialized_start=1120
-  _globals['_RANKSTEP']._serialized_end=1645
-  _globals['_RANKSTEP_ADMISSION']._serialized_start=1413
-  _globals['_RANKSTEP_ADMISSION']._serialized_end=1523
-  _globals['_RANKSTEP_RUN']._serialized_start=1525
-  _globals['_RANKSTEP_RUN']._serialized_end=1590
-  _globals['_RANKSTEP_FEATURES']._serialized_start=1592
-  _globals['_RANKSTEP_FEATURES']._serialized_end=1645
-  _globals['_GROUP']._serialized_start=1717
-  _globals['_GROUP']._serialized_end=1891
+  _globals['_PROBE']._serialized_start=1715
+  _globals['_PROBE']._serialized_end=1782
+  _globals['_ENTRY']._serialized_start=122
+  _globals['_ENTRY']._serialized_end=157
+  _globals['_MEMBERMESSAGE']._serialized_start=160
+  _globals['_MEMBERMESSAGE']._serialized_end=511
+  _globals['_JOIN']._serialized_start=514
+  _globals['_JOIN']._serialized_end=763
+  _globals['_JOIN_SHAREDSETTINGSENTRY']._serialized_start=700
+  _globals['_JOIN_SHAREDSETTINGSENTRY']._serialized_end=753
+  _globals['_GROUPSTATE']._serialized_start=766
+  _globals['_GROUPSTATE']._serialized_end=1143
+  _globals['_GROUPSTATE_SWITCHESENTRY']._serialized_start=1084
+  _globals['_GROUPSTATE_SWITCHESENTRY']._serialized_end=1131
+  _globals['_RANKSTEP']._serialized_start=1146
+  _globals['_RANKSTEP']._serialized_end=1713
+  _globals['_RANKSTEP_ADMISSION']._serialized_start=1440
+  _globals['_RANKSTEP_ADMISSION']._serialized_end=1591
+  _globals['_RANKSTEP_RUN']._serialized_start=1593
+  _globals['_RANKSTEP_RUN']._serialized_end=1658
+  _globals['_RANKSTEP_FEATURES']._serialized_start=1660
+  _globals['_RANKSTEP_FEATURES']._serialized_end=1713
+  _globals['_GROUP']._serialized_start=1785
+  _globals['_GROUP']._serialized_end=1959
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from . import common_pb2 as _common_pb2
+from . import image_pb2 as _image_pb2
 from . import report_pb2 as _report_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -110,16 +111,18 @@ class GroupState(_message.Message):
 class RankStep(_message.Message):
     __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked")
     class Admission(_message.Message):
-        __slots__ = ("slot", "prompt_length", "vocab_size", "sampling")
+        __slots__ = ("slot", "prompt_length", "vocab_size", "sampling", "images")
         SLOT_FIELD_NUMBER: _ClassVar[int]
         PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
         VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_FIELD_NUMBER: _ClassVar[int]
+        IMAGES_FIELD_NUMBER: _ClassVar[int]
         slot: int
         prompt_length: int
         vocab_size: int
         sampling: _common_pb2.Sampling
-        def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ...) -> None: ...
+        images: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImageSpan]
+        def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.ImageSpan, _Mapping]]] = ...) -> None: ...
     class Run(_message.Message):
         __slots__ = ("slot", "start", "values", "group")
         SLOT_FIELD_NUMBER: _ClassVar[int]

@@ -30,11 +30,25 @@ class Slice(_message.Message):
     def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ..., fine: bool = ...) -> None: ...
 
 class ImagePlace(_message.Message):
-    __slots__ = ("hash", "starts", "counts")
+    __slots__ = ("hash", "starts", "counts", "columns")
     HASH_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     hash: bytes
     starts: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hash: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    columns: int
+    def __init__(self, hash: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("start", "count", "columns", "is_whole")
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IS_WHOLE_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    count: int
+    columns: int
+    is_whole: bool
+    def __init__(self, start: _Optional[int] = ..., count: _Optional[int] = ..., columns: _Optional[int] = ..., is_whole: bool = ...) -> None: ...

@@ -220,7 +220,7 @@ def run_tokenizer(
     images = load_images(config_source, tokenizer, settings)
     check_tokenizer(model, source, tokenizer, settings, reporter)
     info = service.load(tokenizer, images, settings)
-    for notice in service.notices:
+    for notice in filter(None, (images.notice, *service.notices)):
         reporter.notice(notice)
     start_liveness_check("tokenizer", where.hang_timeout, [service.heartbeat], server.set_hung)
     server.set_loaded()

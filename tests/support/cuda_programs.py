@@ -8,6 +8,8 @@ SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10}
 HEADS = [HeadShape(size, size, size) for size in (64, 128, 256)] + [
     HeadShape(576, 512, 576),
     HeadShape(128, 128, 128, True),
+    HeadShape(256, 256, 256, has_images=True),
+    HeadShape(128, 128, 128, True, has_images=True),
 ]
 
 

@@ -17,7 +17,7 @@ from .mistral_layout import TOKENIZERS, write_mistral
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PIXTRALS_TOKENIZER = TOKENIZERS / "mistral_instruct_tokenizer_241114.model.v7m1"
 FIRST_ADDED = 258  # The id of the first token that a family adds to the bytes' tokenizer.
-_PARTS = (
+PARTS_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{% if m.content is string %}STRING{% else %}"
     "{% for part in m.content %}{% if part.type == 'image' %}{{ 'IMAGE' }}{% else %}{{ part.text }}{% endif %}"
     "{% endfor %}{% endif %};{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -34,7 +34,7 @@ def randomized(model):
     return model.eval()
 
 
-def _write_tokenizer(folder, tokens, template=None):
+def write_image_tokenizer(folder, tokens, template=None):
     """A processor's template is in a file of its own, as those families publish it."""
     write_tokenizer(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -57,7 +57,7 @@ def write_idefics3(folder):
     randomized(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
     grid = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     tokens = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid]
-    _write_tokenizer(folder, tokens, _PARTS.replace("IMAGE", "<image>").replace("STRING", ""))
+    write_image_tokenizer(folder, tokens, PARTS_TEMPLATE.replace("IMAGE", "<image>").replace("STRING", ""))
     sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes | {"image_mean": [0.4, 0.5, 0.6]}))
     return folder
@@ -74,8 +74,8 @@ def write_llava_pixtral(folder, text=(), vision=(), family="Llava", **config):
         **usual | config,
     )
     randomized(getattr(transformers, f"{family}ForConditionalGeneration")(config)).save_pretrained(folder)
-    template = _PARTS.replace("IMAGE", "[IMG]").replace("STRING", "{{ m.content }}")
-    _write_tokenizer(folder, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], template)
+    template = PARTS_TEMPLATE.replace("IMAGE", "[IMG]").replace("STRING", "{{ m.content }}")
+    write_image_tokenizer(folder, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], template)
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 96}}))
     return folder
 
@@ -184,7 +184,7 @@ def write_minicpmv(folder):
     tensors = {name: tensor.bfloat16() for name, tensor in MiniCpmv().state_dict().items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     tags = [f"<{slash}{tag}>" for tag in ("image", "slice", "image_id") for slash in ("", "/")]
-    _write_tokenizer(folder, ["<unk>", *tags])
+    write_image_tokenizer(folder, ["<unk>", *tags])
     remote = {"AutoTokenizer": ["tokenization_minicpmv_fast.MiniCPMVTokenizerFast", None]}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="MiniCPMVTokenizerFast", auto_map=remote)
     config = MiniCpmv.TEXT | {

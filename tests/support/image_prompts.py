@@ -26,8 +26,12 @@ def open_tokenizer(folder, kwargs=None, **settings):
     return encode
 
 
-def answer(model, encoded, max_tokens=6):
-    sequence = make_sequence(model, list(encoded.token_ids), max_tokens)
+def sequence_of(model, encoded, max_tokens=6, **sampling):
+    sequence = make_sequence(model, list(encoded.token_ids), max_tokens, **sampling)
     sequence.images = list(encoded.image_places)
     sequence.features = {image.hash: model.engine.encoder.encode(image) for image in encoded.images}
-    return run(model, [sequence])[0]
+    return sequence
+
+
+def answer(model, encoded, max_tokens=6):
+    return run(model, [sequence_of(model, encoded, max_tokens)])[0]

@@ -44,14 +44,14 @@ class Bench:
         out = self.linears.new_output(product, len(x if picked is None else picked)).fill_(torch.nan)
         return self.linears.run(way, product, Operands(x, out, picked))
 
-    def batch(self, runs, lengths=None, vocab_size=50, appetites=SPLITTING):
+    def batch(self, runs, lengths=None, vocab_size=50, appetites=SPLITTING, images=()):
         """`runs` has (slot, start, count) for each sequence. A slot's blocks depend only on `lengths`."""
         lengths = lengths or {slot: start + count for slot, start, count in runs}
         blocks = list(range(self.blocks(lengths)))
         random.Random(0).shuffle(blocks)
         step = Step([], [], [], *map(list, zip(*runs, strict=True)), [1] * len(runs))
         for slot, length in lengths.items():
-            step.admissions.append(Admission(slot, length, vocab_size, Sampling()))
+            step.admissions.append(Admission(slot, length, vocab_size, Sampling(), images))
             step.new_tokens.append(NewTokens(slot, 0, random.Random(slot).choices(range(vocab_size), k=length)))
             step.new_blocks.append(NewBlocks(slot, 0, [blocks.pop() for _ in range(ceil_div(length, 16))]))
         layout = SlotLayout(vocab_size, max(lengths.values()) + 1)

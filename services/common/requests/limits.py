@@ -12,6 +12,7 @@ MAX_TEXT_BYTES = 16 * 1024 * 1024  # A request without its images.
 MAX_REQUEST_BYTES = 96 * 1024 * 1024  # Room for ten photos of 6 MiB, in base64.
 MAX_IMAGE_BYTES = 20 * 1024 * 1024  # One file.
 MAX_IMAGES = 256
+MAX_IMAGE_TOKENS = 16384  # Of an image that a tower takes whole, in its own shape.
 MAX_FETCH_SECONDS = 20  # For all of a request's images.
 MAX_REDIRECTS = 5
 MAX_HELD_BYTES = 2 * 1024 * 1024 * 1024  # The bodies, images and whole responses of all of a router's requests.

@@ -83,6 +83,12 @@ class HubSettings:
     language_model_only: bool = setting(
         False, "Serve only text: the workers do not load a vision tower, and a prompt may have no image."
     )
+    mm_processor_kwargs: str | None = setting(
+        None,
+        "A JSON object of settings for the image processor, which resizes and slices images. Workers keep room for the "
+        "largest image that it allows.",
+        parse_object,
+    )
     hf_overrides: str | None = setting(
         None,
         "A JSON object whose keys replace those of config.json. A nested config, such as text_config, is merged.",

@@ -50,9 +50,6 @@ class TokenizerSettings(HubSettings):
         "supported.",
         parse_media_limits,
     )
-    mm_processor_kwargs: str | None = setting(
-        None, "A JSON object of settings for the image processor, which resizes and slices images.", parse_object
-    )
     chat_template: str | None = setting(
         None, "A file that holds a Jinja chat template, or the template itself. Default: the tokenizer's."
     )

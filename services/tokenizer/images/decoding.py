@@ -11,7 +11,7 @@ from PIL import ExifTags, GifImagePlugin, Image, ImageFile, JpegImagePlugin, Png
 
 from ...common.errors import brief
 from ...common.requests.limits import MAX_IMAGE_BYTES
-from .family import Size
+from .family import BadImage, Size
 
 MOST_PIXELS = 64_000_000
 MOST_ASPECT = 1000
@@ -38,10 +38,6 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_DEPTH = 24  # Where a PNG has its bits for each sample.
-
-
-class BadImage(Exception):
-    """Its message is written for the client who sent the image."""
 
 
 class _CountedFile(io.BytesIO):

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 
+CLIP_MEAN, CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class BadImage(Exception):
+    """Its message is written for the client who sent the image."""
+
+
 class Size(NamedTuple):
     width: int
     height: int
@@ -33,6 +40,10 @@ class Family(ABC):
     @abstractmethod
     def slices(self, picture: "Picture") -> Iterator[Slice]:
         """The image's slices, in the order of their placeholders."""
+
+    def columns(self, size: Size) -> int:
+        """For a model with M-RoPE: how many of the image's tokens make a row."""
+        return 0
 
     def find_ids(self, tokenizer: Any) -> dict[str, int]:
         """Token ids by string. The placeholder's is enough, unless `words` bypass the tokenizer, as Mistral's do."""

@@ -1,6 +1,7 @@
 """An image processor's settings: from --mm-processor-kwargs, or else from the model's files."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -8,6 +9,7 @@ from msgspec import Meta
 from ...common.errors import Diagnosis, quoted
 from ...common.json_types import convert
 from ...common.sources import ModelSource
+from ...common.sources.image_processor import read_image_processor
 
 Colour = tuple[float, ...]
 _FLAG = "--mm-processor-kwargs"
@@ -22,11 +24,9 @@ class Options:
         self._stored: dict[str, Any] = {}
         self._known: list[str] = []
 
-    def read_files(self) -> None:
-        """transformers 5 saves the settings in processor_config.json, and older versions in a file of their own."""
-        nested = (self._source.read_json("processor_config.json") or {}).get("image_processor")
-        self._stored = nested if isinstance(nested, dict) else self._source.read_json("preprocessor_config.json") or {}
-        for key, only in _ONLY_VALUES.items():
+    def read_files(self, **only_values: bool) -> None:
+        self._stored = read_image_processor(self._source)
+        for key, only in (_ONLY_VALUES | only_values).items():
             if self._stored.get(key) not in (None, only):
                 raise self.wrong(key, f"only {str(only).lower()} is supported")
         if not math.isclose(self._checked("rescale_factor", self._stored, 1 / 255, float, "a number"), 1 / 255):
@@ -45,6 +45,17 @@ class Options:
     def count(self, key: str, default: int, least: int, most: int) -> int:
         kind = Annotated[int, Meta(ge=least, le=most)]
         return int(self._get(key, default, kind, f"a whole number from {least} to {most}"))
+
+    def number(self, key: str, default: float, least: float, most: float) -> float:
+        kind = Annotated[float, Meta(ge=least, le=most)]
+        return float(self._get(key, default, kind, f"a number from {least} to {most}"))
+
+    def respell(self, key: str, as_others: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """For an object that is another way to give some other keys."""
+        for name, value in self._get(key, {}, dict[str, Any], "an object").items():
+            if key in self._overrides and not as_others({key: {name: value}}) and value is not None:
+                raise self.wrong(key, f"it has no setting {quoted(name)}")
+        self._stored, self._overrides = (own | as_others(own) for own in (self._stored, self._overrides))
 
     def edge(self, key: str, default: int, least: int, most: int) -> int:
         """transformers saves the other ways to give a size beside `longest_edge`, as nulls."""

@@ -15,11 +15,10 @@ from PIL.Image import Resampling
 
 from ...common.units import round_up
 from ...protocol.image_pb2 import Slice
-from .family import Family, Size, whole, wrong_tokenizer
+from .family import CLIP_DEVIATION, CLIP_MEAN, Family, Size, whole, wrong_tokenizer
 from .options import Options
 
 _BREAK, _END = "[IMG_BREAK]", "[IMG_END]"
-_MEAN, _DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _FINE_STEPS = 64  # As in image.proto.
 
 
@@ -95,7 +94,7 @@ def with_merged_patches(options: Options, tokenizer: Any, side: int) -> Family:
     largest = options.of_model("vision_config.image_size", 1024) // patch * patch
     if hasattr(tokenizer, "backend_tokenizer"):
         options.read_files()
-        mean, deviation = options.colour("image_mean", _MEAN), options.deviation("image_std", _DEVIATION)
+        mean, deviation = options.colour("image_mean", CLIP_MEAN), options.deviation("image_std", CLIP_DEVIATION)
         resample = Resampling(options.count("resample", Resampling.BICUBIC.value, 0, 5))
         return Pixtral(mean, deviation, options.edge("size", min(1024, largest), 1, largest), patch, resample)
     if (encoder := tokenizer.chat.instruct_tokenizer.image_encoder) is None:
@@ -104,5 +103,5 @@ def with_merged_patches(options: Options, tokenizer: Any, side: int) -> Family:
     if (theirs := config.image_patch_size * config.spatial_merge_size) != patch:
         raise wrong_tokenizer(f"it has a token for every {theirs} pixels, and the model's patches are {patch} wide")
     return MistralPixtral(
-        _MEAN, _DEVIATION, options.edge("size", min(config.max_image_size, largest), 1, largest), patch
+        CLIP_MEAN, CLIP_DEVIATION, options.edge("size", min(config.max_image_size, largest), 1, largest), patch
     )

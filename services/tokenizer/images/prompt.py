@@ -15,7 +15,7 @@ from ...protocol.common_pb2 import Message
 from ...protocol.image_pb2 import Image, ImagePlace
 from ..messages.turns import prompt_order
 from .cache import ImageCache
-from .family import Family, Size
+from .family import BadImage, Family, Size
 
 MOST_PROMPT_PIXELS = 256_000_000
 MOST_PROMPT_BYTES = 256 << 20  # Once resized and sliced.
@@ -29,6 +29,7 @@ class _Upload(NamedTuple):
     number: int  # In the prompt, from 1.
     file: bytes
     words: Sequence[str] = ()
+    columns: int = 0
 
     def refusal(self, why: object) -> RequestError:
         return RequestError(self.field, f"image {self.number} cannot be used: {why}")
@@ -37,8 +38,10 @@ class _Upload(NamedTuple):
 class ImageSupport:
     """The images that a model accepts: none, if it has no family. Safe to use from several threads."""
 
-    def __init__(self, family: Family | None, ids: Mapping[str, int] | None = None, limit: int = 0) -> None:
-        self.family, self.ids, self.limit = family, ids or {}, limit
+    def __init__(
+        self, family: Family | None, ids: Mapping[str, int] | None = None, limit: int = 0, notice: str = ""
+    ) -> None:
+        self.family, self.ids, self.limit, self.notice = family, ids or {}, limit, notice
         self.cache = ImageCache(self._prepare, _CACHE_BYTES)
         self.fingerprint = {"image settings": hashlib.sha256(repr(family).encode()).hexdigest()} if family else {}
 
@@ -53,8 +56,7 @@ class ImageSupport:
                     size = self._measure(upload)
                     if (pixels := pixels + size.width * size.height) > MOST_PROMPT_PIXELS:
                         raise upload.refusal(f"a prompt's images may have {MOST_PROMPT_PIXELS:,} pixels in all")
-                    assert self.family
-                    uploads.append(upload._replace(words=self.family.words(size, len(uploads))))
+                    uploads.append(self._with_words(upload, size))
         return PromptImages(self, [messages[turn] for turn in order], uploads)
 
     def _measure(self, upload: _Upload) -> Size:
@@ -62,10 +64,17 @@ class ImageSupport:
             raise upload.refusal("this model takes only text")
         if upload.number > self.limit:
             raise upload.refusal(f"a prompt may have at most {self.limit} (--limit-mm-per-prompt)")
-        from .decoding import BadImage, measure
+        from .decoding import measure
 
         try:
             return measure(upload.file)
+        except BadImage as error:
+            raise upload.refusal(error) from None
+
+    def _with_words(self, upload: _Upload, size: Size) -> _Upload:
+        assert self.family
+        try:
+            return upload._replace(words=self.family.words(size, upload.number - 1), columns=self.family.columns(size))
         except BadImage as error:
             raise upload.refusal(error) from None
 
@@ -131,8 +140,6 @@ class PromptImages:
         """Return each distinct image, and their positions in `ids` once its first `dropped` tokens are cut off."""
         if not (self and self._family):
             return [], []
-        from .decoding import BadImage
-
         word = self._family.placeholder
         placeholder, counts = self._support.ids[word], [upload.words.count(word) for upload in self._uploads]
         positions = [position - dropped for position, token in enumerate(ids) if token == placeholder]
@@ -152,7 +159,7 @@ class PromptImages:
             if (total := total + size * (image.hash not in images)) > MOST_PROMPT_BYTES:
                 raise upload.refusal(f"once resized, a prompt's images may take {MOST_PROMPT_BYTES >> 20} MiB in all")
             images[image.hash] = image
-            places.append(_place(image.hash, own))
+            places.append(_place(image.hash, own, upload.columns))
         return list(images.values()), places
 
     def _check_count(self, written: int) -> None:
@@ -161,8 +168,8 @@ class PromptImages:
             raise RequestError("messages", f"{reason}; put images in the user's turns")
 
 
-def _place(name: bytes, positions: list[int]) -> ImagePlace:
-    place = ImagePlace(hash=name)
+def _place(name: bytes, positions: list[int], columns: int) -> ImagePlace:
+    place = ImagePlace(hash=name, columns=columns)
     for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
         own = [position for _, position in run]
         place.starts.append(own[0])

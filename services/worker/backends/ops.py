@@ -56,6 +56,9 @@ class AttentionParams:
     # In latent attention, a key's first `latent_size` columns are its value, and the others rotate.
     latent_size: int = 0
     is_interleaved: bool = False  # Those rotate in pairs of neighbours.
+    # These two use the offsets that image_rows.py describes.
+    rotary_axes: Vector | None = None  # M-RoPE: for each rotated pair, the number of the axis that gives its position.
+    sees_whole_images: bool = False  # An image's token also sees that image's later ones.
 
     @property
     def value_size(self) -> int:
@@ -96,11 +99,22 @@ class Ops(ABC):
         add_in_order(parts, out)
 
     @abstractmethod
-    def embed(self, table: Matrix, batch: Batch, first_token: int = 0) -> Activations:
-        """Each token's row of the table, as float32: the start of the residual stream. Zeros if it has none.
+    def embed(
+        self, table: Matrix, batch: Batch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+    ) -> Activations:
+        """Each token's row of the table times `scale`, as float32, or zeros if the table lacks it.
 
-        The step's features take the place of their rows.
+        The first columns of the step's features take the place of their rows, unscaled. If `stand_in` is a token, those
+        rows are that token's instead.
         """
+
+    @abstractmethod
+    def feature_columns(self, batch: Batch, first_column: int, width: int) -> Activations:
+        """Of the step's features, as float32. The other rows are zeros."""
+
+    @abstractmethod
+    def add_columns(self, residual: Activations, wide: Activations, first_column: int) -> None:
+        """Add as many columns of float32 rows, in place."""
 
     @abstractmethod
     def add_norm(self, residual: Activations, x: Activations | None, weight: Vector, eps: float) -> Activations:

@@ -22,6 +22,11 @@ struct Slot {
   float bias_values[kMaxBiases];
 };
 
+// As image_rows.py describes it.
+struct ImageRow {
+  int rotary_offsets[3], ahead;
+};
+
 struct TopLogprob {
   int id;
   float value;

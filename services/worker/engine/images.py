@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Protocol
 
-from ...protocol.image_pb2 import Image, ImagePlace
+from ...protocol.image_pb2 import Image, ImagePlace, ImageSpan
 from ...protocol.report_pb2 import Heartbeat
 from .sequence import Sequence
 from .step import Features, Floats
@@ -16,7 +16,7 @@ class Encoder(Protocol):
 
     @property
     def width(self) -> int:
-        """The language model's hidden size."""
+        """Of a row of features: the language model's hidden size, or a multiple of it."""
         ...
 
     def heartbeat(self) -> Heartbeat:
@@ -58,6 +58,24 @@ def missing_images(sequence: Sequence, start: int) -> list[ImagePlace]:
         for place in sequence.images
         if place.starts[-1] + place.counts[-1] > start and place.hash not in sequence.features
     ]
+
+
+def spans_of(sequence: Sequence, are_whole: bool) -> tuple[ImageSpan, ...]:
+    """For its admission."""
+    return tuple(
+        ImageSpan(start=start, count=count, columns=place.columns, is_whole=are_whole)
+        for place in sequence.images
+        if are_whole or place.columns
+        for start, count in zip(place.starts, place.counts, strict=True)
+    )
+
+
+def run_across(sequence: Sequence, end: int) -> range | None:
+    """The run of an image's tokens that a chunk would cut in two, if it stopped before the position `end`."""
+    for place in sequence.images:
+        if (run := bisect.bisect_left(place.starts, end) - 1) >= 0 and end < place.starts[run] + place.counts[run]:
+            return range(place.starts[run], place.starts[run] + place.counts[run])
+    return None
 
 
 def features_between(sequence: Sequence, start: int, end: int, first_row: int) -> Iterator[Features]:

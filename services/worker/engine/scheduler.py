@@ -18,7 +18,7 @@ from operator import attrgetter
 from ...common.units import ceil_div
 from ..cache.manager import CacheManager
 from ..cache.spec import BLOCK_SIZE
-from .images import features_between, missing_images
+from .images import features_between, missing_images, run_across, spans_of
 from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, NewTokens, Step
 from .step_budget import StepBudget
@@ -36,6 +36,9 @@ class Scheduled:
     rows: list[Rows] = field(default_factory=list)
     guided: list[Sequence] = field(default_factory=list)  # Those that sample, and need a new mask.
     retractable: set[Sequence] = field(default_factory=set)  # Those of `guided` that are fed one token of their answer.
+    is_overfull: bool = False  # It goes past its budget to finish an image, which it may do only once.
+    # The rest of that image, if it is fed only for its keys and values.
+    lookahead: tuple[Sequence, range] | None = None
 
 
 class Scheduler:
@@ -47,9 +50,12 @@ class Scheduler:
         stages: int = 1,
         rows: int = 0,
         attention_crossover: int = 0,
+        whole_image_tokens: int = 0,
     ) -> None:
         self.cache = cache
         self.max_sequences = max_sequences
+        # Where an image's tokens all see each other: the most that it may have. A step has room for so many more.
+        self.whole_image_tokens = whole_image_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Most urgent first, then oldest.
         # Turned out of the line for want of an image's features. The caller takes them, and adds them again.
@@ -108,6 +114,10 @@ class Scheduler:
         self._schedule_running(scheduled, budget)
         if preemptions == self.preemptions:
             self._schedule_waiting(scheduled, budget)
+        if scheduled.lookahead:
+            step, (sequence, rest) = scheduled.step, scheduled.lookahead
+            step.features += features_between(sequence, rest.start, rest.stop, sum(step.counts))
+            step.add(sequence.slot, rest.start, len(rest), 0)
         return scheduled if scheduled.step.slots else None
 
     @staticmethod
@@ -190,15 +200,34 @@ class Scheduler:
             return
         later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
         if (count := length - sequence.computed) > 1:
-            if not budget.work:
+            if not budget.work or (scheduled.is_overfull and sequence.features):
                 return
             count = min(count, self.cache.longest_chunk(sequence, later))
             count = budget.take_chunk(sequence.computed, count, later, self._overtaking_tokens(sequence, later))
         count = budget.take_scores(sequence, count, spared=bool(budget.kept))
+        count, ahead = self._finish_image(sequence, count, later, scheduled, budget)
         draft = self._take_draft(sequence, budget, later) if sequence.draft else []
-        if self._grow(sequence, sequence.computed + count + len(draft), step):
+        if self._grow(sequence, sequence.computed + count + len(draft) + ahead, step):
             self._feed(sequence, count, draft, scheduled)
             budget.tokens -= count + len(draft)
+
+    def _finish_image(
+        self, sequence: Sequence, count: int, later: int, scheduled: Scheduled, budget: StepBudget
+    ) -> tuple[int, int]:
+        """Keep a chunk from ending within an image that is seen whole. Return its new size, and its lookahead's.
+
+        A step may lack the rows to score a whole image. The rest is then fed as a lookahead, and again by later steps.
+        """
+        start = sequence.computed
+        if not (self.whole_image_tokens and sequence.features and (run := run_across(sequence, start + count))):
+            return count, 0
+        if run.stop - start > self.cache.longest_chunk(sequence, later):
+            return run.start - start, 0
+        scheduled.is_overfull, rest = True, range(start + count, run.stop)
+        if sequence.unscored:
+            return count, len(rest)
+        budget.tokens += len(rest)
+        return count + len(rest), 0
 
     def _take_draft(self, sequence: Sequence, budget: StepBudget, later: int) -> list[int]:
         """As much of it as fits without a token that a `later` sequence needs to decode, or a block that one holds."""
@@ -221,6 +250,8 @@ class Scheduler:
             if sequence.images and missing_images(sequence, self.cache.cached_length(sequence)):
                 self.waiting_for_images.append(self.waiting.popleft())
                 continue
+            if scheduled.is_overfull and sequence.features:
+                return
             if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
                 return
             self._feed_first_chunk(sequence, scheduled, budget)
@@ -232,8 +263,9 @@ class Scheduler:
         count = budget.take_chunk(sequence.computed, count)
         budget.rows -= 1
         count = budget.take_scores(sequence, count)
+        count, ahead = self._finish_image(sequence, count, len(self.running), scheduled, budget)
         # The chunk was cut to the blocks that are free.
-        self._grow(sequence, sequence.computed + count, scheduled.step)
+        self._grow(sequence, sequence.computed + count + ahead, scheduled.step)
         self._feed(sequence, count, [], scheduled)
         budget.tokens -= count
 
@@ -271,7 +303,8 @@ class Scheduler:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         sequence.slot, sequence.sent = self._free_slots.pop(), len(sequence.tokens)
         bisect.insort(self.running, self.waiting.popleft(), key=_PRIORITY)
-        step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling))
+        images = spans_of(sequence, bool(self.whole_image_tokens))
+        step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling, images))
         step.new_tokens.append(NewTokens(slot, 0, sequence.tokens.copy()))
         step.new_blocks += new_blocks
         return True
@@ -298,6 +331,8 @@ class Scheduler:
         scores = sequence.take_scores(end)
         self._send_inputs(sequence, end, draft, step)
         step.add(sequence.slot, start, count + len(draft), scores + samples)
+        if scheduled.is_overfull and (run := run_across(sequence, end)):
+            scheduled.lookahead = sequence, range(end, run.stop)
         if scores or samples:
             scheduled.rows.append(Rows(sequence, scores, samples, draft))
         sequence.decode_rows = None

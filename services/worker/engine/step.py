@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from ...protocol.common_pb2 import Sampling
+from ...protocol.image_pb2 import ImageSpan
 from ..cache.manager import NewBlocks
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Admission(NamedTuple):
     prompt_length: int
     vocab_size: int
     sampling: Sampling
+    images: tuple[ImageSpan, ...] = ()  # Those that change their rows' positions, or what those see.
 
 
 class NewTokens(NamedTuple):
@@ -37,7 +39,7 @@ class NewTokens(NamedTuple):
 
 
 class Features(NamedTuple):
-    """What some of a step's rows start from, in place of their tokens' embeddings."""
+    """What some of a step's rows start from, in place of their tokens' embeddings. They may be wider than those."""
 
     row: int  # The first of them.
     values: Floats

@@ -13,6 +13,8 @@ from .vector import LearnedVector
 
 
 class Attention(Sublayer):
+    sees_whole_images = False  # As in `AttentionParams`.
+
     def __init__(
         self,
         qkv: Linear,
@@ -43,6 +45,7 @@ class Attention(Sublayer):
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         terms = {"head size": self.heads.size, "window": self.window, "attention scale": self.scale}
+        terms |= {"whole images": self.sees_whole_images}
         return terms | {"normed values": self._norms_values, "shared cache": not self._stores}
 
     def prepare(self, context: Context) -> AttentionParams:
@@ -63,6 +66,8 @@ class Attention(Sublayer):
             sinks=self.sinks.values(context) if self.sinks else None,
             query_scales=context.constants[self.query_scaling] if self.query_scaling else None,
             cache_scales=self.kv_cache.scales(context),
+            rotary_axes=context.constants[self.rotary.axes] if self.rotary.axes else None,
+            sees_whole_images=self.sees_whole_images,
         )
 
     def project(self, x: Activations, context: Context) -> Activations:

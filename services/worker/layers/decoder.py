@@ -1,5 +1,6 @@
 """A decoder is an embedding, a list of blocks, a norm and a head. A pipeline stage is a run of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ class SideInput(Sublayer):
     """Makes float32 rows from the embedding, which every block finds in its context. Stages pass them on."""
 
     width: int
+    blocks: float = math.inf  # How many of the first blocks read it.
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,15 @@ class Decoder:
         """By default, all of it."""
         layers = range(len(self.blocks)) if layers is None else layers
         head = LogitsHead(self.embedding.table, self.head.scale, self.head.cap) if self.is_tied else self.head
+        side_blocks = self.side_input.blocks if self.side_input else 0
         return Stage(
             self.embedding if layers.start == 0 else None,
             [self.blocks[layer] for layer in layers],
             (self.norm, head) if layers.stop == len(self.blocks) else None,
             self.embedding.hidden_size,
             self.side_input if layers.start == 0 else None,
-            self.side_input.width if self.side_input else 0,
+            self.side_input.width if self.side_input and layers.start < side_blocks else 0,
+            layers.stop < side_blocks,
         )
 
 
@@ -51,9 +55,10 @@ class Stage(Layer):
         hidden_size: int,
         side_input: SideInput | None,
         side_width: int,
+        sends_side_input: bool = False,
     ) -> None:
         self.embedding, self.side_input, self.blocks, self.end = embedding, side_input, blocks, end
-        self.hidden_size, self.side_width = hidden_size, side_width
+        self.hidden_size, self.side_width, self._sends_side_input = hidden_size, side_width, sends_side_input
 
     def without_blocks(self) -> "Stage":
         return Stage(self.embedding, [], self.end, self.hidden_size, self.side_input, self.side_width)
@@ -90,7 +95,7 @@ class Stage(Layer):
         assert context.communicator
         send = context.communicator.send_to_next_stage
         context.ops.between_ranks(send, residual, *[] if x is None else [x])
-        if self.side_width:
+        if self._sends_side_input:
             context.ops.between_ranks(send, context.side_input)
         return None
 

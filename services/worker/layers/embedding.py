@@ -16,6 +16,7 @@ def vocabulary_matrix(module: str, vocab_size: int, hidden_size: int, kind: Kind
 
 class Embedding(Layer):
     rounds_scale = False  # To the type of the weights, as the model did when it was trained.
+    stand_in = -1  # The token whose row an image's tokens get, if they are not to get its features.
 
     def __init__(self, module: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         self.table, self._scale = vocabulary_matrix(module, vocab_size, hidden_size, Kind.TABLE), scale
@@ -30,11 +31,11 @@ class Embedding(Layer):
 
     def forward(self, context: Context) -> Activations:
         """The start of the residual stream."""
-        rows = context.ops.embed(context.weights[self.table.name], context.batch, context.constants[self])
+        scale = rounded(self._scale, context.dtype) if self.rounds_scale else self._scale
+        table, first_token = context.weights[self.table.name], context.constants[self]
+        rows = context.ops.embed(table, context.batch, first_token, scale, self.stand_in)
         if ranks := context.tensor_parallel:
             ranks.all_reduce(rows, is_exact=True)
-        if self._scale != 1:
-            context.ops.scale(rows, rounded(self._scale, context.dtype) if self.rounds_scale else self._scale)
         return rows
 
 

@@ -1,7 +1,7 @@
 """Rotary positions and their scalings. A position's angles never depend on the sequence's length."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,8 +34,23 @@ class Rotary:
         return np.concatenate([half * self.magnitude for half in both], axis=1, dtype=np.float32)
 
 
+class RotaryAxes(Layer):
+    """M-RoPE: each rotated pair turns with a token's time (0), row (1) or column (2), which differ only in images."""
+
+    def __init__(self, of_pairs: Sequence[int]) -> None:
+        self._of_pairs = of_pairs
+
+    def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
+        return {"rotary axes": self._of_pairs}
+
+    def prepare(self, context: Context) -> Vector:
+        return context.ops.new_vector(np.array(self._of_pairs, np.float32))
+
+
 class RotaryEmbedding(Layer):
     """The attention layers that share one also share its table."""
+
+    axes: RotaryAxes | None = None
 
     def __init__(self, rotary: Rotary) -> None:
         self.rotary, self.size, self.max_length = rotary, 2 * len(rotary.frequencies), rotary.max_length

@@ -23,14 +23,14 @@ class Siglip(Sublayer):
 
     def forward(self, x: Activations, context: Context) -> Activations:
         runner, grid = context.batch.runner, context.batch.grid
-        places = self._buckets(grid.high)[:, None] * self._side + self._buckets(grid.wide)
+        places = self.places_along(grid.high)[:, None] * self._side + self.places_along(grid.wide)
         embedded = self.positions.values(context)[places.ravel()] + runner.as_array(self.patches.forward(x, context))
         residual, x = runner.as_activations(embedded), None
         for block in self.blocks:
             x = block.forward(residual, x, context)
         return self.norm.add_and_forward(residual, x, context)
 
-    def _buckets(self, count: int) -> NDArray[np.intp]:
+    def places_along(self, count: int) -> NDArray[np.intp]:
         """An edge's patches, spread over the trained positions. Ties fall as they do in transformers' float32."""
         fractions = np.arange(count, dtype=np.float32) * (np.float32(1) / np.float32(count))
         return np.searchsorted((np.arange(1, self._side) / self._side).astype(np.float32), fractions, "right")

@@ -28,7 +28,7 @@ from ..layers.kv_cache import KVCache
 from ..layers.sharding import Shard
 from ..layers.vision import VisionTower
 from ..parallel.layout import check_layout
-from .architecture import Architecture
+from .architecture import Architecture, tower_notice
 from .families import FAMILIES
 from .image_encoder import ImageEncoder
 from .interface import Footprint, RankAssignment
@@ -82,6 +82,19 @@ class BuiltinModel:
     def plan(
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
     ) -> "BuiltinPlan":
+        try:
+            return self._plan(stored, dtype, can_tie)
+        except Diagnosis as fault:
+            if not (text := self.architecture.without_tower):
+                raise
+            notice = tower_notice(fault)
+        plan = replace(self, architecture=text)._plan(
+            stored, dtype, can_tie
+        )  # If the fault is the decoder's, this raises.
+        plan.notice = f"{notice} {plan.notice}".strip()
+        return plan
+
+    def _plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie) -> "BuiltinPlan":
         architecture, config, quantization = self.architecture, self.config, self.config.section("quantization_config")
         group = DeclaredFormats(quantization).group
         parameters = tuple(all_parameters(whole := _whole(architecture), Shard()))
@@ -121,6 +134,8 @@ def describe_builtin(config: Config, settings: WorkerSettings = WorkerSettings()
     for layer, block in enumerate(architecture.decoder.blocks):
         for cache in (each for each in block.walk() if isinstance(each, KVCache)):
             cache.is_fp8 = settings.caches_in_fp8(layer, cache.window)
+    if settings.language_model_only:
+        architecture = architecture.without_tower or architecture
     if not (settings.language_model_only and architecture.tower):
         return BuiltinModel(name, architecture, config)
     tensors = tuple(source.tensor for each in all_parameters(architecture.tower, Shard()) for source in each.sources)
@@ -135,6 +150,7 @@ class BuiltinPlan:
         self._architecture, self._whole, self._quantization_group = architecture, whole, quantization_group
         self.dtype, self.types, self.notice = dtype, whole.describe_types(dtype), notice
         self._first_alike = _first_alike(architecture, whole)
+        self._whole_image_tokens = architecture.whole_image_tokens
         self._block_bytes: dict[tuple[Block, Shard], int] = {}
 
     def footprint(self, assignment: RankAssignment) -> Footprint:
@@ -152,6 +168,7 @@ class BuiltinPlan:
             image_bytes=held.tower.work_bytes if held.tower else 0,
             attention_crossover=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
             table_width=total_cost(stage, shard).table_width,
+            whole_image_tokens=self._whole_image_tokens,
         )
 
     def allocate(

@@ -40,6 +40,7 @@ class Footprint(NamedTuple):
     image_bytes: int = 0  # The most that encoding an image takes meanwhile.
     attention_crossover: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
     table_width: int = 0  # How many numbers its tables have for each position of the context.
+    whole_image_tokens: int = 0  # If an image's tokens all see each other, and so need one step: the most that it has.
 
 
 class Weights(Protocol):

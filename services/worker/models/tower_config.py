@@ -45,6 +45,14 @@ def read_tower(vision: Config, outputs: int, activation: str) -> TowerSizes:
     )
 
 
+def read_axial_theta(vision: Config, default: float) -> float:
+    """Of rotary positions that turn with a patch's row and column."""
+    options = vision.section("rope_parameters")
+    if (kind := options.get("rope_type", str, "axial")) not in ("axial", "default"):
+        raise options.wrong("rope_type", f"it is {quoted(kind)}, and only axial is supported", TRY_TEXT_ALONE)
+    return options.positive("rope_theta", vision.positive("rope_theta", default))
+
+
 def tower_defaults(width: int, mlp_size: int, layers: int, heads: int, image: int, patch: int) -> dict[str, int]:
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "image_size", "patch_size")
     return dict(zip(keys, (width, mlp_size, layers, heads, image, patch), strict=True))

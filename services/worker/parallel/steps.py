@@ -80,7 +80,10 @@ def encode(step: Step) -> bytes:
 
 def decode(body: bytes) -> Step:
     sent = RankStep.FromString(body)
-    admissions = [Admission(each.slot, each.prompt_length, each.vocab_size, each.sampling) for each in sent.admissions]
+    admissions = [
+        Admission(each.slot, each.prompt_length, each.vocab_size, each.sampling, tuple(each.images))
+        for each in sent.admissions
+    ]
     tokens = [NewTokens(each.slot, each.start, list(each.values)) for each in sent.new_tokens]
     blocks = [NewBlocks(each.slot, each.start, list(each.values), each.group) for each in sent.new_blocks]
     # Tensor ranks sum their embeddings, and rank 0 has the features.

@@ -12,7 +12,11 @@ from .streams import RouterStream
 
 
 def to_sequence(
-    request: worker_pb2.WorkRequest, info: worker_pb2.WorkerInfo, has_encoder: bool, stream: RouterStream
+    request: worker_pb2.WorkRequest,
+    info: worker_pb2.WorkerInfo,
+    has_encoder: bool,
+    stream: RouterStream,
+    whole_image_tokens: int = 0,
 ) -> Sequence:
     model = info.model
     sampling, prompt, generated = request.sampling, list(request.prompt_ids), list(request.generated_ids)
@@ -30,7 +34,7 @@ def to_sequence(
         raise internal("the router sent a request before its constraints, or before the tokens' bytes")
     if request.image_places and not has_encoder:
         raise RequestError("messages", "this worker's model takes no images")
-    _check_places(request.image_places, len(prompt))
+    _check_places(request.image_places, len(prompt), whole_image_tokens)
     guided = sampling.max_tokens and (sampling.min_tokens or not rules.is_empty)
     return Sequence(
         key=None,
@@ -48,11 +52,16 @@ def to_sequence(
     )
 
 
-def _check_places(places: Iterable[ImagePlace], prompt_length: int) -> None:
+def _check_places(places: Iterable[ImagePlace], prompt_length: int, whole_image_tokens: int) -> None:
     end = 0
     for number, place in enumerate(places, 1):
         if not place.hash or not 0 < len(place.starts) == len(place.counts):
             raise RequestError("image_places", f"image {number} needs a hash, and a count for each of its starts")
+        if place.columns and (place.columns < 0 or len(place.counts) > 1 or place.counts[0] % place.columns):
+            raise RequestError("image_places", f"image {number}'s tokens are not a grid of {place.columns} columns")
+        if 0 < whole_image_tokens < max(place.counts):
+            reason = f"image {number} has {max(place.counts)} tokens, and this worker takes {whole_image_tokens}"
+            raise RequestError("messages", f"{reason}; give it the tokenizer's --mm-processor-kwargs")
         for start, count in zip(place.starts, place.counts, strict=True):
             if not end <= start < start + count <= prompt_length:
                 raise RequestError("image_places", f"image {number}'s runs are not in order within the prompt")

@@ -108,7 +108,8 @@ class MainLoop:
         self._cancel(stream, [request.id])  # An earlier attempt.
         position = len(request.generated_ids)
         try:
-            sequence = to_sequence(request, self._info, bool(self._engine.encoder), stream)
+            has_encoder, whole_image_tokens = bool(self._engine.encoder), self._scheduler.whole_image_tokens
+            sequence = to_sequence(request, self._info, has_encoder, stream, whole_image_tokens)
         except RequestError as error:
             refusal = worker_pb2.StepDetail(refusal=error.to_proto())
             return stream.send_detail(request.id, request.attempt, position, refusal)

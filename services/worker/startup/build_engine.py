@@ -181,6 +181,7 @@ class _Builder:
             stages=self._group.layout.stages,
             rows=sampled_rows(self._settings),
             attention_crossover=self._footprint.attention_crossover,
+            whole_image_tokens=self._footprint.whole_image_tokens,
         )
 
     def summary(self, backends: str, cache: CacheSize) -> str:
@@ -217,7 +218,7 @@ class _Builder:
     def _limits(self, length: int) -> StepLimits:
         settings, groups = self._settings, len(self._memory.cache_groups)
         layout = SlotLayout(self._described.model.vocab_size, length, settings.max_logprobs, groups)
-        return StepLimits(sampled_rows(settings), self._memory.step_tokens, layout)
+        return StepLimits(sampled_rows(settings), self._memory.step_rows, layout)
 
 
 def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> Description:

@@ -4,12 +4,14 @@ import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ...common.errors import Diagnosis, Problems
 from ...common.settings.loader import LoaderOptions
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import ADAPTER_CONFIG, MERGE_THE_ADAPTER
+from ...common.sources.image_processor import pixel_bounds, read_image_processor
 from ...common.sources.overrides import likely_slips
 from ..backends.dtypes import DTYPES
 from ..checkpoint import quantized
@@ -22,6 +24,7 @@ from ..checkpoint.reading import Read, read_in_order
 from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..checkpoint.unsupported import UnsupportedVariant
+from ..layers.vision import AnyShapeTower
 from ..models import transformers
 from ..models.builtin import describe_builtin
 from ..models.families import FAMILIES, IMAGE_FAMILIES, standard_class_name
@@ -103,6 +106,15 @@ def _with_standard_class_names(config: Config) -> Config:
     )
 
 
+def _image_processor(source: ModelSource, settings: WorkerSettings) -> dict[str, Any]:
+    overrides = json.loads(settings.mm_processor_kwargs or "{}")
+    try:
+        stored = read_image_processor(source)
+    except Diagnosis:  # The tokenizer reports it.
+        stored = {}
+    return {**stored, **pixel_bounds(stored), **overrides, **pixel_bounds(overrides)}
+
+
 def _choose_implementation(source: ModelSource, found: FoundConfig, settings: WorkerSettings) -> tuple[Model, str]:
     """Return the model, and what the user should hear of it. By default, built-in code serves whatever it can."""
     config, reason = found.config, ""
@@ -111,6 +123,8 @@ def _choose_implementation(source: ModelSource, found: FoundConfig, settings: Wo
     if settings.model_impl != "transformers" and (is_known or settings.model_impl != "auto"):
         try:
             builtin = describe_builtin(config, settings)
+            if isinstance(tower := builtin.architecture.tower, AnyShapeTower):
+                tower.limit_to(_image_processor(source, settings), settings.max_model_len)
             return builtin, "" if settings.language_model_only else found.notice or builtin.architecture.notice
         except UnsupportedVariant as variant:
             would_lose = any(name in IMAGE_FAMILIES for name in names) or config.section("quantization_config")

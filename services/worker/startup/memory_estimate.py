@@ -75,7 +75,7 @@ class MemoryEstimator:
         )
         plan.check_weights()
         footprints, size_of = plan.footprints, block_sizer(settings, self.load_plan.dtype, on_gpu)
-        tokens = plan.step_tokens
+        tokens = plan.step_rows
         steps = [self._step_bytes(self.model, each, tokens, layout, rank) for rank, each in enumerate(footprints)]
         block_bytes = [size_of(each.caches) for each in footprints]
         if draft := self.draft:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...common import host
@@ -82,6 +82,11 @@ class MemoryPlan:
     footprints: list[Footprint]
     cache_groups: CacheGroups
     step_tokens: int
+
+    @property
+    def step_rows(self) -> int:
+        """A step may go past its budget, to finish an image."""
+        return self.step_tokens + self.footprints[0].whole_image_tokens
 
     def check_weights(self) -> None:
         self._left("the weights", [each.weight_bytes for each in self.footprints])
@@ -212,6 +217,7 @@ def _group_caches(
     stages = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(map(len, by_stage), initial=0))]
     specs: list[CacheSpec] = [spec for caches in by_stage for spec in caches]
     groups = group_layers(specs, stages, length) if length else one_group(len(specs))
+    groups = replace(groups, least_chunk=max(groups.least_chunk, footprints[0].whole_image_tokens))
     firsts = [stage.start for stage in stages for _ in range(layout.tp_size)]
     return groups, [
         each._replace(caches=groups.assign(each.caches, first)) for each, first in zip(footprints, firsts, strict=True)

@@ -41,12 +41,12 @@ def change_tensors(folder, change):
         (
             "Gemma4",
             families.GEMMA4 | families.GEMMA4_SMALL,
-            TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4},
+            TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4, "hidden_activation": "relu"},
         ),
         (
             "Gemma4Unified",
             families.GEMMA4,
-            {"mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16, "patch_size": 2},
+            None,
         ),
         ("Kimi_K25", families.DEEPSEEK, TOWER),
     ],

@@ -78,7 +78,7 @@ class Batch(ctypes.Structure):
         *_fields(c_int32, "tokens sequences sampled"),
         *_fields(c_void_p, "slots positions sequence_starts sampled_rows table"),
         *_fields(c_int32, "table_width blocks_column tokens_column result_width"),
-        ("features", c_void_p),
+        *_fields(c_void_p, "features image_rows"),
     )
 
 
@@ -89,7 +89,8 @@ class Attention(ctypes.Structure):
         *_fields(c_int32, "cache_type kv_heads head_size rotary_size window"),
         *_fields(c_float, "norm_eps scale"),
         *_fields(c_int32, "blocks_offset pair_distance norms_values stores latent_size is_interleaved"),
-        *_fields(c_void_p, "sinks query_scales cache_scales"),
+        *_fields(c_void_p, "sinks query_scales cache_scales rotary_axes"),
+        ("sees_whole_images", c_int32),
     )
 
 
@@ -113,7 +114,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         "run_program": [c_void_p, c_void_p],
         "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
         "write_packed_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_void_p],
-        "record_embed": [c_void_p, rows, matrix, batch, c_int32],
+        "record_embed": [c_void_p, rows, matrix, batch, c_int32, c_float, c_int32],
+        "record_feature_columns": [c_void_p, rows, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],
         "record_norm": [c_void_p, rows, rows, c_void_p, c_void_p, c_float],
         "record_norm_runs": [c_void_p, rows, rows, c_void_p, c_int32, c_float],

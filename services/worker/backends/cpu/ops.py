@@ -35,10 +35,20 @@ class CpuOps(Ops):
     def between_ranks(self, exchange: Callable[..., None], *operands: Buffer) -> None:
         operands[0].recorder.record_call(exchange, operands)
 
-    def embed(self, table: native.Matrix, batch: Recording, first_token: int = 0) -> Buffer:
+    def embed(
+        self, table: native.Matrix, batch: Recording, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+    ) -> Buffer:
         out = batch.new_buffer(table.inputs)
-        batch.record("embed", out.rows, table, batch.batch, first_token)
+        batch.record("embed", out.rows, table, batch.batch, first_token, scale, stand_in)
         return out
+
+    def feature_columns(self, batch: Recording, first_column: int, width: int) -> Buffer:
+        out = batch.new_buffer(width)
+        batch.record("feature_columns", out.rows, batch.batch, first_column)
+        return out
+
+    def add_columns(self, residual: Buffer, wide: Buffer, first_column: int) -> None:
+        residual.recorder.record("add", residual.rows, _columns(wide, first_column, residual.rows.width), None)
 
     def add_norm(self, residual: Buffer, x: Buffer | None, weight: Floats, eps: float) -> Buffer:
         out = residual.recorder.new_buffer(residual.rows.width)
@@ -168,7 +178,7 @@ class CpuOps(Ops):
 
 
 def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording) -> native.Attention:
-    vectors = ("rotary_table", "q_norm", "k_norm", "sinks", "query_scales", "cache_scales")
+    vectors = ("rotary_table", "q_norm", "k_norm", "sinks", "query_scales", "cache_scales", "rotary_axes")
     arrays = {name: getattr(layer, name) for name in vectors} | {"head_starts": np.array(layer.head_starts, np.int32)}
     described = native.Attention(
         **{name: array.ctypes.data for name, array in arrays.items() if array is not None},
@@ -187,6 +197,7 @@ def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording
         stores=layer.stores,
         latent_size=layer.latent_size,
         is_interleaved=layer.is_interleaved,
+        sees_whole_images=layer.sees_whole_images,
     )
     described.kept_alive = arrays
     return described

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ....common.units import round_up
 from ...engine.step import Masks, Runner, Step, StepResult
 from ..composite import Router
+from ..image_rows import IMAGE_ROW_WORDS, ImageRows
 from ..interface import Role, StepLimits
 from ..slot_table import MASK, MASKED
 from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results
@@ -92,6 +93,8 @@ class Recording(Runner):
         self._results = np.zeros((limits.sequences, layout.result_width), np.int32)
         addresses = [array.ctypes.data for array in (*self._inputs, self.table)]
         self.batch = native.Batch(0, 0, 0, *addresses, *layout.for_kernels)
+        self._images, self._image_rows = ImageRows(), np.zeros((limits.tokens, IMAGE_ROW_WORDS), np.int32)
+        self.batch.image_rows = self._image_rows.ctypes.data
         self._arena = arena  # It also holds the weights and the cache, which the programs point into.
         self._routes: dict[Router, native.Routes] = {}
         self._spare: defaultdict[int, list[int]] = defaultdict(list)  # Addresses, by size.
@@ -141,6 +144,8 @@ class Recording(Runner):
             target[: len(values)] = values
         batch.tokens, batch.sequences, batch.sampled = len(arrays.slots), len(step.slots), len(arrays.sampled_rows)
         batch.features = self._point_at_features(step) if step.features else None
+        if (image_rows := self._images.of_step(step)) is not None:
+            self._image_rows[: len(image_rows)] = image_rows
         for call in self._before_forward:
             call()
         self._forward.run()

@@ -72,7 +72,8 @@ class AttentionOps:
     def attend(
         self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch, rotates: bool = False
     ) -> Tensor:
-        head = HeadShape(attention.head_size, attention.value_size, attention.head_size, cache.is_fp8)
+        has_images = attention.sees_whole_images or attention.rotary_axes is not None
+        head = HeadShape(attention.head_size, attention.value_size, attention.head_size, cache.is_fp8, has_images)
         heads, lists, head_starts = attention.heads, batch.attention, self._on_device(attention.head_starts)
         narrow, wide = attention_shapes(head, self._gpu.shared_bytes)
         group = max(end - start for start, end in itertools.pairwise(attention.head_starts))
@@ -96,6 +97,7 @@ class AttentionOps:
                 head_starts=head_starts,
                 sinks=attention.sinks,
                 rotates=rotates,
+                sees_whole_images=attention.sees_whole_images,
                 row_width=qkv.shape[1],
                 largest_group=group,
                 window=attention.window,
@@ -171,4 +173,6 @@ def _operands(qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch:
         "pair_distance": attention.second_half,
         "norms_values": attention.norms_values,
         "stores": attention.stores,
+        "rotary_axes": attention.rotary_axes,
+        "image_rows": batch.image_rows,
     }

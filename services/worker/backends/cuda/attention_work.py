@@ -16,6 +16,7 @@ _MOST_PARTS = 8192  # Of one token each. It bounds the scratch memory: any furth
 _NOTHING = np.zeros(HEADER_WORDS, np.int32)
 
 Words = NDArray[np.int32]
+Flags = NDArray[np.bool_]
 
 
 class Appetite(NamedTuple):
@@ -46,10 +47,14 @@ def array_sizes(limits: StepLimits) -> dict[str, int]:
     return dict.fromkeys(("narrow", "wide", "merges"), HEADER_WORDS + ITEM_WORDS * items)
 
 
-def plan_attention(step: StepArrays, appetites: Appetites) -> AttentionWork:
-    firsts, counts = step.sequence_starts[:-1], np.diff(step.sequence_starts)
+def plan_attention(step: StepArrays, appetites: Appetites, sees_ahead: Flags | None = None) -> AttentionWork:
+    """`sees_ahead` marks the rows that see later tokens of their image. They share no item with others."""
+    bounds = step.sequence_starts
+    if sees_ahead is not None:
+        bounds = np.union1d(bounds, 1 + np.flatnonzero(np.diff(sees_ahead))).astype(np.int32)
+    firsts, counts = bounds[:-1], np.diff(bounds)
     is_short = counts <= appetites.narrow.tokens
-    narrow, narrow_parts = _items(step, firsts[is_short], counts[is_short], appetites.narrow.items)
+    narrow, narrow_parts = _items(step, firsts[is_short], counts[is_short], appetites.narrow.items, sees_ahead)
     if is_short.all():
         return AttentionWork(_listed(narrow), _NOTHING, _NOTHING, narrow_parts)
 
@@ -57,15 +62,17 @@ def plan_attention(step: StepArrays, appetites: Appetites) -> AttentionWork:
     runs = np.where(is_short, 0, -(-counts // tokens))
     skipped = _count_within(runs) * tokens
     left = np.repeat(counts, runs) - skipped
-    wide, parts = _items(step, np.repeat(firsts, runs) + skipped, np.minimum(left, tokens), appetites.wide.items)
+    wide, parts = _items(
+        step, np.repeat(firsts, runs) + skipped, np.minimum(left, tokens), appetites.wide.items, sees_ahead
+    )
     merges = wide[wide[:, _PART_COLUMN] == 1]  # Whatever is split has a second part.
     return AttentionWork(_listed(narrow), _listed(wide), _listed(merges), max(narrow_parts, parts))
 
 
-def _items(step: StepArrays, firsts: Words, counts: Words, at_once: int) -> tuple[Words, int]:
-    """For runs of tokens. Also return how many parts they write."""
+def _items(step: StepArrays, firsts: Words, counts: Words, at_once: int, sees_ahead: Flags | None) -> tuple[Words, int]:
+    """For runs of tokens. Also return how many parts they write. A run that sees ahead is never split."""
     ends = step.positions[firsts] + counts
-    part_keys, splits = _split(ends, counts, at_once)
+    part_keys, splits = _split(ends if sees_ahead is None else ends * ~sees_ahead[firsts], counts, at_once)
     parts = splits * counts
     # The longest items come first, so that none ends the step late.
     order = np.argsort(-np.where(splits, part_keys, ends), kind="stable")

@@ -21,6 +21,7 @@ OPS = (
     *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
     *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
     *("rms_norm", "narrow", "add", "soft_cap", "gate", "per_head_linear", "store_latents"),
+    *("feature_columns", "add_columns"),
 )
 _SUM_THREADS = 128
 _NORM_THREADS = 256
@@ -35,14 +36,19 @@ class KernelOps(MixedOps, AttentionOps):
         self._element = getattr(torch, dtype.name)
         self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
 
-    def embed(self, table: Tensor, batch: CudaBatch, first_token: int = 0) -> Tensor:
-        rows, width = len(batch.slots), table.shape[1]
-        out = table.new_empty((rows, width), dtype=torch.float32)
-        held = {"first_token": first_token, "tokens": len(table), "features": batch.feature_rows}
-        self._library.get(self._rowwise, "embed")(
-            rows, _row_threads(width), out=out, embedding=table, width=width, **held, **_tokens(batch)
-        )
-        return out
+    def embed(
+        self, table: Tensor, batch: CudaBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+    ) -> Tensor:
+        held = {"embedding": table, "first_token": first_token, "tokens": len(table)}
+        return self._embed(batch, table.shape[1], **held, scale=scale, stand_in=stand_in, first_column=0)
+
+    def feature_columns(self, batch: CudaBatch, first_column: int, width: int) -> Tensor:
+        no_table = {"embedding": None, "first_token": 0, "tokens": 0}
+        return self._embed(batch, width, **no_table, scale=1.0, stand_in=-1, first_column=first_column)
+
+    def add_columns(self, residual: Tensor, wide: Tensor, first_column: int) -> None:
+        columns = {"wide": wide, "wide_width": wide.shape[1], "first_column": first_column}
+        self._for_each_number("add_columns", residual, total=residual, **columns)
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return self._norm(torch.empty_like(residual, dtype=self._element), residual, x, weight, eps)
@@ -122,6 +128,19 @@ class KernelOps(MixedOps, AttentionOps):
         )
         self._library.get(self._sampling, "append_tokens")(ceil_div(rows, 32), 32, rows=rows, **common)
         return results
+
+    def _embed(self, batch: CudaBatch, width: int, **arguments: object) -> Tensor:
+        out = batch.table.new_empty((len(batch.slots), width), dtype=torch.float32)
+        self._library.get(self._rowwise, "embed")(
+            len(out),
+            _row_threads(width),
+            out=out,
+            width=width,
+            features=batch.feature_rows,
+            **_tokens(batch),
+            **arguments,
+        )
+        return out
 
     def _norm(self, out: Tensor, residual: Tensor | None, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = out.numel() // len(weight), len(weight)

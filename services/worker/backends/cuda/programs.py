@@ -122,6 +122,7 @@ class HeadShape(NamedTuple):
     value: int
     value_stride: int  # The width of a row of values in the cache. If they are part of the keys, it is the keys'.
     is_fp8: bool = False
+    has_images: bool = False  # It reads the rows' offsets, for M-RoPE or to see whole images.
 
     @property
     def bands(self) -> int:
@@ -154,7 +155,8 @@ class AttentionShape(NamedTuple):
 
     @functools.cache  # noqa: B019
     def program(self, dtype: DType) -> Program:
-        sizes = dict(zip(("KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE", "FLOAT8_CACHE"), map(int, self.head), strict=True))
+        names = "KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE", "FLOAT8_CACHE", "IMAGES"
+        sizes = dict(zip(names, map(int, self.head), strict=True))
         return program("attention.cu", dtype, **sizes, WARPS=self.warps, STAGES=self.stages, SEGMENT=SEGMENT, SPAN=SPAN)
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...engine.step import Features, Step
+from ..image_rows import AHEAD
 from ..interface import Role, StepLimits
 from ..reference.runner import TorchBatch, TorchRunner
 from ..step_arrays import StepArrays, flatten_step
@@ -31,7 +32,7 @@ class CudaRunner(TorchRunner):
         graphs: bool,
         role: Role = Role(),  # noqa: B008
     ) -> None:
-        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits) | {"feature_rows": 2 + limits.tokens})
+        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits) | {"feature_rows": 3 + limits.tokens})
         # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
         self.depth, self._appetites = 2 if role.on_stream else 1, appetites
         shape = min(limits.sequences, limits.tokens), limits.layout.vocab_size * role.samples
@@ -43,7 +44,11 @@ class CudaRunner(TorchRunner):
 
     def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:
         host = flatten_step(step)
-        work, size = plan_attention(host, self._appetites), pad(len(host.slots), self._sizes)
+        image_rows = self._write_image_rows(step)
+        sees_ahead = (
+            image_rows[: len(host.slots), AHEAD] > 0 if image_rows is not None and image_rows[:, AHEAD].any() else None
+        )
+        work, size = plan_attention(host, self._appetites, sees_ahead), pad(len(host.slots), self._sizes)
         graphs, sampled = self.graphs if size <= MOST_IN_A_GRAPH else None, len(host.sampled_rows)
         for name, words in zip(_LISTS, work[:-1], strict=True):
             self._words.write(name, words)
@@ -54,9 +59,9 @@ class CudaRunner(TorchRunner):
         self._write(step, _padded(host.slots, size, -1), _padded(host.positions, size, 0), sampled_rows)
 
         narrow, wide, merges = (self._words[name] if getattr(work, name)[0] else None for name in _LISTS)
-        if step.admissions and len(step.slots) > 1:
+        if (step.admissions and len(step.slots) > 1) or sees_ahead is not None:
             # A new sequence may share a block that another fills in this very step, so all keys must be stored before
-            # any is read. Beside the wide kernel they are, even if it has nothing to do.
+            # any is read. Beside the wide kernel they are, even if it has nothing to do. So it is with whole images.
             wide = self._words["wide"]
         batch = self._batch(host, size, sampled, AttentionLists(narrow, wide, merges, work.parts), step.features)
         if not graphs:
@@ -65,13 +70,17 @@ class CudaRunner(TorchRunner):
         return batch.logits, batch
 
     def _write_features(self, features: Sequence[Features], size: int) -> None:
-        words = np.zeros(2 + size * bool(features), np.int32)
+        words = np.zeros(3 + size * bool(features), np.int32)
         self._features = None
         if features:
             rows = np.concatenate([np.arange(row, row + len(values)) for row, values in features])
             self._features = self._device.upload(np.concatenate([each for _, each in features]).view(np.int32).ravel())
-            words[:2].view(np.int64)[0], words[2:] = self._features.data_ptr(), -1
-            words[2 + rows] = np.arange(len(rows))
+            words[:2].view(np.int64)[0], words[2], words[3:] = (
+                self._features.data_ptr(),
+                features[0].values.shape[1],
+                -1,
+            )
+            words[3 + rows] = np.arange(len(rows))
         self._words.write("feature_rows", words)
 
     def _graph_batch(self, size: int, sampled: int, is_wide: bool) -> CudaBatch:
@@ -84,7 +93,14 @@ class CudaRunner(TorchRunner):
         self, host: StepArrays, size: int, sampled: int, lists: AttentionLists, features: Sequence[Features] = ()
     ) -> CudaBatch:
         common = self._table, self._layout, *self._rows(size, sampled), host
-        return CudaBatch(*common, lists, self._words["feature_rows"], self._logits[:sampled], features=features)
+        return CudaBatch(
+            *common,
+            lists,
+            self._words["feature_rows"],
+            self._logits[:sampled],
+            image_rows=self._image_rows,
+            features=features,
+        )
 
 
 def _padded(values: NDArray[np.int32], size: int, filler: int) -> NDArray[np.int32]:

@@ -170,7 +170,9 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
         return [arguments[0], arguments[4].pages]
     if name == "sum_parts":
         return [arguments[1]]
-    return [arguments[0]] if name in ("add_norm", "normalize", "scale", "add", "soft_cap", "gate") else []
+    return (
+        [arguments[0]] if name in ("add_norm", "normalize", "scale", "add", "add_columns", "soft_cap", "gate") else []
+    )
 
 
 def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:

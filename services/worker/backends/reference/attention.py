@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...cache.spec import BLOCK_SIZE
+from ..image_rows import AHEAD
 from ..ops import AttentionParams
 from .cache import TorchCache
 from .device import Device
@@ -57,8 +58,11 @@ def store_latents(
 def attend(qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: TorchBatch, device: Device) -> Tensor:
     queries, host, outputs = qkv.view(len(qkv), -1, attention.head_size)[:, : attention.heads], batch.host, []
     kv_head_of = device.upload(np.repeat(np.arange(attention.kv_heads, dtype=np.int32), np.diff(attention.head_starts)))
+    lasts = batch.positions + batch.image_rows[: len(qkv), AHEAD] * attention.sees_whole_images  # That each row sees.
     for first, end in zip(host.sequence_starts[:-1].tolist(), host.sequence_starts[1:].tolist(), strict=True):
-        seen = torch.arange(int(host.positions[end - 1]) + 1, device=qkv.device)
+        seen = torch.arange(
+            int((lasts if attention.sees_whole_images else host.positions)[end - 1]) + 1, device=qkv.device
+        )
         reach = attention.window or len(seen)
         # Blocks that have left the window may hold NaN, which a mask would not hide, so a later key stands in.
         held = seen.clamp(min=int(host.positions[first]) + 1 - reach)
@@ -66,9 +70,10 @@ def attend(qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: To
         cached = cache.read(blocks, held, attention.cache_scales).to(qkv.dtype).permute(1, 2, 0, 3)
         cached = cached.expand(-1, attention.heads, -1, -1) if attention.kv_heads == 1 else cached[:, kv_head_of]
         step = max(1, _SCORES_AT_ONCE // len(seen))
-        for own, positions in zip(queries[first:end].split(step), batch.positions[first:end].split(step), strict=True):
+        chunks = (each[first:end].split(step) for each in (queries, batch.positions, lasts))
+        for own, positions, last in zip(*chunks, strict=True):
             distance = positions[:, None] - seen
-            output = _weigh(own.transpose(0, 1), cached, (distance >= 0) & (distance < reach), attention)
+            output = _weigh(own.transpose(0, 1), cached, (seen <= last[:, None]) & (distance < reach), attention)
             outputs.append(output[..., : attention.value_size].transpose(0, 1).flatten(1))
     return torch.cat(outputs)
 
@@ -84,7 +89,12 @@ def _weigh(queries: Tensor, cached: Tensor, mask: Tensor, attention: AttentionPa
 
 
 def _angles(attention: AttentionParams, batch: TorchBatch) -> tuple[Tensor, Tensor]:
-    cos, sin = attention.rotary_table[batch.positions, None].chunk(2, dim=2)
+    if attention.rotary_axes is None:
+        angles = attention.rotary_table[batch.positions]
+    else:
+        offsets = batch.image_rows[: len(batch.positions), attention.rotary_axes.long().repeat(2)]
+        angles = attention.rotary_table.gather(0, (batch.positions[:, None] + offsets).long())
+    cos, sin = angles[:, None].chunk(2, dim=2)
     return cos, sin
 
 

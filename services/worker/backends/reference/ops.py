@@ -33,10 +33,21 @@ class TorchOps(Ops):
             (len(batch.sampled_rows if sampled_only else batch.slots), width), dtype=torch.float32
         )
 
-    def embed(self, table: Tensor, batch: TorchBatch, first_token: int = 0) -> Tensor:
+    def embed(
+        self, table: Tensor, batch: TorchBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+    ) -> Tensor:
         rows = batch.table[batch.slots, batch.layout.tokens + batch.positions] - first_token
+        for row, values in batch.features if stand_in >= 0 else ():
+            rows[row : row + len(values)] = stand_in - first_token
         held = rows.clamp(0, len(table) - 1)
-        return batch.with_features(table[held].float().masked_fill_((held != rows)[:, None], 0), self.device)
+        embeddings = table[held].float().masked_fill_((held != rows)[:, None], 0).mul_(scale)
+        return embeddings if stand_in >= 0 else batch.with_features(embeddings, self.device)
+
+    def feature_columns(self, batch: TorchBatch, first_column: int, width: int) -> Tensor:
+        return batch.with_features(self.new_rows(batch, width).zero_(), self.device, first_column)
+
+    def add_columns(self, residual: Tensor, wide: Tensor, first_column: int) -> None:
+        residual += wide.narrow(1, first_column, residual.shape[1])
 
     def add_norm(self, residual: Tensor, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if x is not None:

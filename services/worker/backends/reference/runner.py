@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...engine.step import Features, Masks, Runner, Step, StepResult
+from ..image_rows import IMAGE_ROW_WORDS, ImageRows
 from ..interface import Role, StepLimits
 from ..slot_table import MASK, MASKED, SlotLayout, Words
 from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results, stack_masks
@@ -23,14 +24,15 @@ class TorchBatch:
     positions: Tensor
     sampled_rows: Tensor
     host: StepArrays
+    image_rows: Tensor = field(kw_only=True)  # As image_rows.py describes them.
     features: Sequence[Features] = field(default=(), kw_only=True)
 
-    def with_features(self, embeddings: Tensor, device: Device) -> Tensor:
-        """Put them in their rows, in place."""
+    def with_features(self, rows: Tensor, device: Device, first_column: int = 0) -> Tensor:
+        """Put as many of their columns in their rows, in place."""
         for row, values in self.features:
-            uploaded = device.upload(values.view(np.int32).ravel()).view(torch.float32)
-            embeddings[row : row + len(values)] = uploaded.view(values.shape)
-        return embeddings
+            own = values[:, first_column : first_column + rows.shape[1]]
+            rows[row : row + len(own)] = device.upload(own.ravel().view(np.int32)).view(torch.float32).view(own.shape)
+        return rows
 
     def append(self, tokens: Tensor) -> None:
         """Put the token of each row that samples in the slot table."""
@@ -84,8 +86,10 @@ class TorchRunner(Runner):
         self._device, self._forward, self._sample, self._layout = device, forward, sample, limits.layout
         self._role = role
         sizes = dict.fromkeys(("slots", "positions", "sampled_rows"), limits.tokens) | (more_arrays or {})
+        sizes["image_rows"], self._images = IMAGE_ROW_WORDS * limits.tokens, ImageRows()
         self._words = DeviceWords(device, {"table": limits.sequences * limits.layout.width, **sizes})
         self._table = self._words["table"].view(limits.sequences, -1)
+        self._image_rows = self._words["image_rows"].view(limits.tokens, -1)
 
     @property
     def progress(self) -> int:
@@ -107,9 +111,10 @@ class TorchRunner(Runner):
     def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:
         """Launch the forward pass alone."""
         host = flatten_step(step)
+        self._write_image_rows(step)
         self._write(step, host.slots, host.positions, host.sampled_rows)
         rows = self._rows(len(host.slots), len(host.sampled_rows))
-        batch = TorchBatch(self._table, self._layout, *rows, host, features=step.features)
+        batch = TorchBatch(self._table, self._layout, *rows, host, image_rows=self._image_rows, features=step.features)
         return self._forward(batch), batch
 
     def _write_masks(self, masks: Masks) -> None:
@@ -119,6 +124,11 @@ class TorchRunner(Runner):
             slots, words = rows[:, 0].long(), rows[:, 1:]
             self._table[:, MASKED].index_fill_(0, slots, 1)
             self._table[:, MASK : MASK + words.shape[1]].index_copy_(0, slots, words)
+
+    def _write_image_rows(self, step: Step) -> NDArray[np.int32] | None:
+        if (rows := self._images.of_step(step)) is not None:
+            self._words.write("image_rows", rows.ravel())
+        return rows
 
     def _write(self, step: Step, *rows: NDArray[np.int32]) -> None:
         for slot, column, words in self._layout.writes(step):

@@ -20,6 +20,7 @@ from . import (
     phi3,
     pixtral,
     qwen,
+    qwen_vl,
 )
 
 # By `architectures`, since converted checkpoints often carry another family's `model_type`.
@@ -47,9 +48,12 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "MistralForCausalLM": mistral.build,
     "MixtralForCausalLM": mistral.build_mixtral,
     "Phi3ForCausalLM": phi3.build,
+    "Qwen2_5_VLForConditionalGeneration": qwen_vl.build_qwen2_5,
     "Qwen2ForCausalLM": qwen.build_qwen2,
     "Qwen3ForCausalLM": qwen.build_qwen3,
     "Qwen3MoeForCausalLM": qwen.build_qwen3_moe,
+    "Qwen3VLForConditionalGeneration": qwen_vl.build_qwen3,
+    "Qwen3VLMoeForConditionalGeneration": qwen_vl.build_qwen3_moe,
 }
 # A variant of these that we lack is refused. On transformers' code it would take no images, which is their purpose.
 IMAGE_FAMILIES = ("Idefics3ForConditionalGeneration", "LlavaForConditionalGeneration", "MiniCPMV")

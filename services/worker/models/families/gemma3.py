@@ -7,14 +7,17 @@ from ....common.errors import quoted
 from ...backends.gating import GELU_TANH
 from ...checkpoint.config import Config
 from ...checkpoint.unsupported import supported_factor, unsupported
+from ...layers.attention import Attention
 from ...layers.base import Sublayer
 from ...layers.block import Block
 from ...layers.decoder import Decoder
 from ...layers.mlp import SwiGLU
 from ...layers.norms import NormedOutput, RMSNorm
 from ...layers.rotary import RotaryEmbedding, read_rotary
-from ..architecture import Architecture, text_alone
+from ...layers.vision import VisionTower
+from ..architecture import Architecture, text_alone, with_images
 from ..decoder_config import FULL, SLIDING, DecoderConfig, read_decoder, read_layer_types, read_window
+from .gemma3_vision import PREFIXES, Gemma3Tower
 
 DEFAULTS = {
     "vocab_size": 262208,
@@ -46,11 +49,17 @@ def build(config: Config) -> Architecture:
         return Block(*between_norms(base, module, own.attention(name, bias, bias, **options), mlp))
 
     architecture = Architecture(gemma_decoder(text, base, block))
-    return (
-        text_alone(architecture, config, "vision_tower|multi_modal_projector")
-        if "text_config" in config.values
-        else architecture
-    )
+    if "text_config" not in config.values:
+        return architecture
+
+    def add_tower(decoder: Decoder) -> tuple[Decoder, VisionTower]:
+        tower = Gemma3Tower(config, base.hidden_size)
+        for attention in (each for each in decoder.stage().walk() if isinstance(each, Attention)):
+            attention.sees_whole_images = True
+        return decoder, tower
+
+    alone = text_alone(architecture, config, "vision_tower|multi_modal_projector")
+    return with_images(alone, add_tower, PREFIXES, {r"vision_tower\.head\..*": "its output is not used"})
 
 
 def read_gemma(text: Config) -> DecoderConfig:

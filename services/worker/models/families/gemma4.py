@@ -5,7 +5,7 @@ and every layer has an embedding of its own for each token.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ...backends.gating import GELU_TANH
@@ -16,7 +16,7 @@ from ...checkpoint.unsupported import unsupported
 from ...layers.attention import Attention, output_projection
 from ...layers.base import Context, Layer, Sublayer
 from ...layers.block import Block
-from ...layers.decoder import SideInput
+from ...layers.decoder import Decoder, SideInput
 from ...layers.embedding import Embedding
 from ...layers.experts import EXPERT_LINEARS, MixtureOfExperts
 from ...layers.linear import Linear
@@ -25,9 +25,11 @@ from ...layers.norms import NormedOutput, RMSNorm
 from ...layers.rotary import RotaryEmbedding, read_rotary
 from ...layers.sharding import Heads, Replicated
 from ...layers.vector import LearnedVector, replicated_vector
-from ..architecture import Architecture, text_alone
+from ...layers.vision import VisionTower
+from ..architecture import Architecture, text_alone, with_images
 from ..decoder_config import FULL, SLIDING, DecoderConfig, read_layer_types, read_routing, read_window
 from .gemma3 import DEFAULTS, between_norms, gemma_decoder, read_gemma
+from .gemma4_vision import UNIFIED_PREFIXES, Gemma4Tower, UnifiedEmbedder
 
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -37,6 +39,8 @@ _BOTH = DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30, "rope_paramet
 _DEFAULTS = _BOTH | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
 _UNIFIED_DEFAULTS = _BOTH | {"sliding_window": 1024, "max_position_embeddings": 262144}
 _TOWERS = "vision_tower|audio_tower|embed_vision|embed_audio|vision_embedder"
+_AUDIO = r"(model\.)?(audio_tower|embed_audio)\..*"
+_NO_AUDIO = "Text and images are served. Tokenyard lacks this model's audio encoder, and does not load it."
 
 
 class _PerLayerEmbeddings(SideInput):
@@ -126,16 +130,17 @@ class _Block(Block):
 
 
 def build(config: Config) -> Architecture:
-    return _build(config, (config.section("text_config") or config).with_defaults(_DEFAULTS))
+    return _build(config, (config.section("text_config") or config).with_defaults(_DEFAULTS), Gemma4Tower)
 
 
 def build_unified(config: Config) -> Architecture:
     """The 12B class, whose decoder is the dense one."""
     text = (config.section("text_config") or config).with_defaults(_UNIFIED_DEFAULTS)
-    return _build(config, text.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
+    text = text.with_values(**{"use_bidirectional_attention": "vision"} | text.values)  # A null is a value.
+    return _build(config, text.with_values(hidden_size_per_layer_input=0, enable_moe_block=False), UnifiedEmbedder)
 
 
-def _build(config: Config, text: Config) -> Architecture:
+def _build(config: Config, text: Config, tower: Callable[[Config, int], VisionTower]) -> Architecture:
     if text.values.get("use_bidirectional_attention") == "all":
         raise unsupported(text, "use_bidirectional_attention", "it is all, and only causal attention is supported")
     base = read_gemma(text)
@@ -164,7 +169,24 @@ def _build(config: Config, text: Config) -> Architecture:
     decoder = replace(gemma_decoder(text, base, block), side_input=per_layer, joined_layers=base.layers - first_joined)
     idle = (rf"model\.layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*" for layer in range(first_shared, base.layers))
     architecture = Architecture(decoder, unused=dict.fromkeys(idle, "the layer uses another's keys and values"))
-    return text_alone(architecture, config, _TOWERS) if "text_config" in config.values else architecture
+    if "text_config" not in config.values:
+        return architecture
+    alone = text_alone(architecture, config, _TOWERS)
+    if not config.section("vision_config"):
+        return alone
+
+    def add_tower(decoder: Decoder) -> tuple[Decoder, VisionTower]:
+        own = tower(config.section("vision_config"), base.hidden_size)
+        if per_layer:
+            per_layer.table.stand_in = text.get("pad_token_id", int, 0)
+            if not 0 <= per_layer.table.stand_in < per_layer.table.vocab_size:
+                raise text.wrong("pad_token_id", "an image takes its per-layer embeddings, and it has none")
+        for attention, kind in zip(attentions, kinds, strict=True):
+            attention.sees_whole_images = kind == SLIDING and text.values.get("use_bidirectional_attention") == "vision"
+        return decoder, own
+
+    whole = with_images(alone, add_tower, UNIFIED_PREFIXES, {_AUDIO: "audio is not served"})
+    return replace(whole, notice=_NO_AUDIO) if whole.tower and config.section("audio_config") else whole
 
 
 def _first_shared(text: Config, kinds: list[str]) -> int:

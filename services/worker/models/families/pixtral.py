@@ -14,7 +14,7 @@ from ...layers.block import Block
 from ...layers.linear import unquantized_linear
 from ...layers.mlp import MLP
 from ...layers.norms import RMSNorm
-from ...layers.vision import BidirectionalAttention, Grid, TowerSizes, VisionTower
+from ...layers.vision import BidirectionalAttention, Grid, TowerSizes, VisionTower, rotate_in_place
 from ..architecture import NESTED_DECODER, Architecture, nested
 from ..tower_config import read_activation, read_tower, tower_defaults
 from .text_config import build_text_decoder
@@ -29,11 +29,8 @@ _PREFIXES = (
 
 class _Attention(BidirectionalAttention):
     def project(self, x: Activations, context: Context) -> Activations:
-        qkv, (cos, sin) = super().project(x, context), context.batch.rotary
-        rotated = context.batch.runner.as_array(qkv)[:, : 2 * self.width]
-        halves = rotated.reshape(len(rotated), 2 * self.heads, 2, -1)  # A view.
-        first, second = halves[:, :, 0], halves[:, :, 1]
-        first[...], second[...] = first * cos - second * sin, second * cos + first * sin
+        qkv = super().project(x, context)
+        rotate_in_place(context.batch.runner.as_array(qkv)[:, : 2 * self.width], *context.batch.rotary)
         return qkv
 
 
@@ -59,11 +56,11 @@ class _Tower(VisionTower):
         return self.projector.forward(residual, context)
 
     def _angles(self, grid: Grid) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Cosines and sines, [patches, 1, pairs]. A patch's row takes the even frequencies, and its column the odd."""
+        """For `rotate_in_place`. A patch's row takes the even frequencies, and its column the odd."""
         pairs = self.sizes.width // self.sizes.heads // 2
         frequencies = self._theta ** (-np.arange(pairs) / pairs)
         rows, columns = np.indices(grid).reshape(2, -1)
-        angles = np.hstack([np.outer(rows, frequencies[::2]), np.outer(columns, frequencies[1::2])])[:, None]
+        angles = np.hstack([np.outer(rows, frequencies[::2]), np.outer(columns, frequencies[1::2])])[:, None, None]
         return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 

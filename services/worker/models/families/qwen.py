@@ -39,7 +39,7 @@ def build_qwen3(config: Config) -> Architecture:
     return Architecture(base.decoder(block))
 
 
-def build_qwen3_moe(config: Config) -> Architecture:
+def build_qwen3_moe(config: Config, experts: type[MixtureOfExperts] = MixtureOfExperts) -> Architecture:
     base = read_decoder(config, _DEFAULTS | _MOE_DEFAULTS)
     routing = read_routing(config, experts=128, chosen=8, renormalizes=config.get("norm_topk_prob", bool, False))
     dense, step = config.get("mlp_only_layers", list[int], []), config.size("decoder_sparse_step", 1)
@@ -49,7 +49,7 @@ def build_qwen3_moe(config: Config) -> Architecture:
     def mlp(layer: int, module: str) -> Sublayer:
         if layer in dense or (layer + 1) % step:
             return base.mlp(module)
-        return MixtureOfExperts(module, EXPERT_LINEARS, base.hidden_size, width, routing)
+        return experts(module, EXPERT_LINEARS, base.hidden_size, width, routing)
 
     def block(layer: int, module: str) -> Block:
         attention = _qwen3_attention(base, f"{module}.self_attn", bias, window)

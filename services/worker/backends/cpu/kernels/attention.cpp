@@ -95,8 +95,13 @@ class Attender {
     return attention_.window ? std::max(0, position - attention_.window + 1) : 0;
   }
   int position_of(const Group& group, int row) const { return batch_.positions[group.first_token + row / group.heads]; }
+  // It never falls from one row to the next.
+  int last_visible(const Group& group, int row) const {
+    const int token = group.first_token + row / group.heads;
+    return batch_.positions[token] + (attention_.sees_whole_images ? batch_.image_rows[token].ahead : 0);
+  }
   int first_segment(const Group& group) const { return first_visible(position_of(group, 0)) / kSegment; }
-  int end_segment(const Group& group) const { return position_of(group, group.rows() - 1) / kSegment + 1; }
+  int end_segment(const Group& group) const { return last_visible(group, group.rows() - 1) / kSegment + 1; }
 
   int head_of(const Group& group, int row) const { return attention_.head_starts[group.kv_head] + row % group.heads; }
   float* row_of(const Rows& rows, const Group& group, int row, int size) const {
@@ -106,7 +111,7 @@ class Attender {
   // Which of a sequence's blocks a group sees in a segment, from the first up to the second.
   std::pair<int, int> seen_blocks(const Group& group, int segment) const {
     const int first = std::max(segment * kSegment, first_visible(position_of(group, 0)));
-    const int last = std::min((segment + 1) * kSegment - 1, position_of(group, group.rows() - 1));
+    const int last = std::min((segment + 1) * kSegment - 1, last_visible(group, group.rows() - 1));
     return {first / kBlockSize, last / kBlockSize + 1};
   }
 
@@ -187,7 +192,7 @@ class Attender {
                       const float* queries, float* scores, float* parts, BlockFetcher& next) const {
     const int base = segment * kSegment, stride = partial_stride();
     const int begin = std::max(0, first_visible(position_of(group, first_row)) - base);
-    const int end = std::min(kSegment, position_of(group, first_row + count - 1) + 1 - base);
+    const int end = std::min(kSegment, last_visible(group, first_row + count - 1) + 1 - base);
     if (begin >= end) return false;
     const int padded_begin = begin / kPanel * kPanel, padded_end = round_up(end, kPanel);
     const Span span{begin, end, ceil_div(kPanel * sizeof(Cached), passes_for(group.rows()))};
@@ -196,7 +201,7 @@ class Attender {
     for (int row = 0; row < count; row++) {
       const int position = position_of(group, first_row + row);
       const int from = std::clamp(first_visible(position) - base, begin, end),
-                to = std::clamp(position + 1 - base, from, end);
+                to = std::clamp(last_visible(group, first_row + row) + 1 - base, from, end);
       float* own = scores + row * kScoreStride;
       std::fill(own + padded_begin, own + from, -kInfinity);
       std::fill(own + to, own + padded_end, -kInfinity);

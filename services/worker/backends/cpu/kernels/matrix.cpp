@@ -155,18 +155,31 @@ void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, in
   });
 }
 
-void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token) {
+void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token, float scale,
+           int stand_in) {
   with_type(table.type, [&](auto stored) {
     pool.for_each(batch.tokens, 2, [&](int row) {
-      if (const float* features = batch.features ? batch.features[row] : nullptr) {
-        return static_cast<void>(std::copy_n(features, table.inputs, out.row(row)));
-      }
-      const int token = batch.table.tokens(batch.slots[row])[batch.positions[row]] - first_token;
+      const float* features = batch.features ? batch.features[row] : nullptr;
+      if (features && stand_in < 0) return static_cast<void>(std::copy_n(features, table.inputs, out.row(row)));
+      const int token =
+          (features ? stand_in : batch.table.tokens(batch.slots[row])[batch.positions[row]]) - first_token;
       if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
-      if (table.is_compact(table.locate(token).first)) return read_compact_row(out.row(row), table, token);
-      const auto* source = find_row<decltype(stored)>(table, token);
-      for (int k = 0; k < table.inputs; k++) out.row(row)[k] = widen(source[k * kPanel]);
+      if (table.is_compact(table.locate(token).first)) {
+        read_compact_row(out.row(row), table, token);
+      } else {
+        const auto* source = find_row<decltype(stored)>(table, token);
+        for (int k = 0; k < table.inputs; k++) out.row(row)[k] = widen(source[k * kPanel]);
+      }
+      for (int k = 0; scale != 1 && k < table.inputs; k++) out.row(row)[k] *= scale;
     });
+  });
+}
+
+void feature_columns(ThreadPool& pool, const Rows& out, const Batch& batch, int first_column) {
+  pool.for_each(batch.tokens, 2, [&](int row) {
+    const float* features = batch.features ? batch.features[row] : nullptr;
+    features ? std::copy_n(features + first_column, out.width, out.row(row))
+             : std::fill_n(out.row(row), out.width, 0.f);
   });
 }
 

@@ -105,6 +105,7 @@ struct Batch {
   SlotTable table;
   // Null, or for each token: null, or the row of an image's features that stands in for its embedding.
   const float* const* features = nullptr;
+  const ImageRow* image_rows = nullptr;  // For each token.
 };
 
 // One layer's attention, and its part of the KV cache. In a block, each KV head has its keys as
@@ -121,6 +122,8 @@ struct Attention {
   // As in ops.py's AttentionParams.
   int32_t pair_distance = rotary_size / 2, norms_values = false, stores = true, latent_size = 0, is_interleaved = false;
   const float *sinks = nullptr, *query_scales = nullptr, *cache_scales = nullptr;
+  const float* rotary_axes = nullptr;
+  int32_t sees_whole_images = false;
 
   const int* blocks(const Batch& batch, int token) const {
     return batch.table.blocks(batch.slots[token]) + blocks_offset;
@@ -160,7 +163,9 @@ struct Peers {
 };
 
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type);
-void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token);
+void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token, float scale = 1,
+           int stand_in = -1);
+void feature_columns(ThreadPool& pool, const Rows& out, const Batch& batch, int first_column);
 void add_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight, float eps);
 // A layer norm, or with no bias an RMS norm.
 void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight, const float* bias, float eps);

@@ -33,9 +33,15 @@ void write_packed_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_
   write_packed_rows(*pool, *matrix, first_row, count, codes, scales);
 }
 
-void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch, int first_token) {
-  program->push_back(
-      [=, out = *out, table = *table](ThreadPool& pool) { embed(pool, out, table, *batch, first_token); });
+void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch, int first_token,
+                  float scale, int stand_in) {
+  program->push_back([=, out = *out, table = *table](ThreadPool& pool) {
+    embed(pool, out, table, *batch, first_token, scale, stand_in);
+  });
+}
+
+void record_feature_columns(Program* program, const Rows* out, const Batch* batch, int first_column) {
+  program->push_back([=, out = *out](ThreadPool& pool) { feature_columns(pool, out, *batch, first_column); });
 }
 
 void record_add_norm(Program* program, const Rows* out, const Rows* residual, const Rows* x, const float* weight,

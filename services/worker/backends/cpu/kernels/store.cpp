@@ -55,13 +55,27 @@ void store_value(const Attention& attention, int block, int offset, int head, co
   }
 }
 
+// A token's cosines and sines. With M-RoPE, each pair takes them from the position on its own axis.
+const float* angles_of(const Attention& attention, const Batch& batch, int row) {
+  const int size = attention.rotary_size, pairs = size / 2;
+  const float* angles = attention.rotary_table + int64_t{batch.positions[row]} * size;
+  if (!attention.rotary_axes) return angles;
+  thread_local std::vector<float> buffer;
+  float* mixed = at_least(buffer, size);
+  for (int pair = 0; pair < pairs; pair++) {
+    const int64_t offset = batch.image_rows[row].rotary_offsets[static_cast<int>(attention.rotary_axes[pair])];
+    mixed[pair] = angles[offset * size + pair], mixed[pairs + pair] = angles[offset * size + pairs + pair];
+  }
+  return mixed;
+}
+
 // Calls body(row, position, block, angles). Neighbouring tokens write to the same cache lines of keys, so a task takes
 // a block's worth when there are many.
 template <class Body>
 void for_each_token(ThreadPool& pool, const Attention& attention, const Batch& batch, const Body& body) {
   pool.for_each(batch.tokens, batch.tokens > batch.sequences ? kBlockSize : 4, [&](int row) {
     const int position = batch.positions[row], block = attention.blocks(batch, row)[position / kBlockSize];
-    body(row, position, block, attention.rotary_table + int64_t{position} * attention.rotary_size);
+    body(row, position, block, angles_of(attention, batch, row));
   });
 }
 

@@ -8,6 +8,9 @@
 // Blocks lie `block_stride` elements apart. This layer's block table starts `blocks_offset` after a slot's first. The
 // values may be the first columns of the keys, as in latent attention.
 //
+// With IMAGES, it can rotate by M-RoPE, and can let an image's tokens see up to its end. An item's tokens then all see
+// that far, and it is not split.
+//
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
 // for all of them. With one warp, the kernel also does the work of its neighbours, which saves two launches a layer: it
 // merges the parts of a split context, and with `rotates` it does all that rotate_and_store does.
@@ -153,10 +156,12 @@ struct Queries {
   int positions[2];  // Of the two rows of which this lane holds parts.
   int first, last;   // The warp's positions. With no rows, the last is below 0.
 
-  DEVICE explicit Queries(const Unit& unit) {
+  // If the rows see up to `image_last`, that is their `first`: the last key that all of them see.
+  DEVICE Queries(const Unit& unit, int image_last) {
     const int row = unit.first_row + 16 * warp();
     UNROLL for (int r = 0; r < 2; r++) positions[r] = unit.position(row + lane() / 4 + 8 * r);
     first = unit.position(row), last = row < unit.end_row ? unit.position(row + 15) : -1;
+    if (IMAGES) first = last < 0 ? -1 : max(first, image_last);
     UNROLL for (int k = 0; k < kKept; k++) load(kept[k], k);
   }
 
@@ -186,8 +191,9 @@ struct Queries {
     if (start + kKeys - 1 <= first && start >= first_visible(last, window)) return;
     const unsigned reach = window ? window : 1u << 31;  // A later key's distance wraps around, to more than this.
     UNROLL for (int i = 0; i < kKeys / 2; i++) {
-      const unsigned distance = positions[i / 2 % 2] - (start + i / 4 * 8 + lane() % 4 * 2 + i % 2);
-      if (distance >= reach) scores[i / 4][i % 4] = minus_infinity();
+      const int position = positions[i / 2 % 2], key = start + i / 4 * 8 + lane() % 4 * 2 + i % 2;
+      const int ahead = IMAGES ? max(first - position, 0) : 0;
+      if (static_cast<unsigned>(position + ahead - key) >= reach + ahead) scores[i / 4][i % 4] = minus_infinity();
     }
   }
 };
@@ -223,7 +229,8 @@ DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, floa
   Softmax segment;
   span.reset(), segment.reset();
   NO_UNROLL for (int start = begin / kKeys * kKeys; start < end; start += kKeys) {
-    const bool sees = WARPS == 1 || start <= queries.last, is_last = start + kKeys >= end;
+    const bool sees = WARPS == 1 || start <= queries.last || (IMAGES && start <= queries.first),
+               is_last = start + kKeys >= end;
     float scores[kKeys / 8][4] = {};
     UNROLL for (int slab = 0; slab < kKeySlabs; slab++) {
       const unsigned keys = next_slab(slab);
@@ -257,9 +264,10 @@ DEVICE void store_new_keys(const Unit& unit, const Element* keys, int row_width,
   const float key_scale = scales.key(unit.kv_head), value_scale = scales.value(unit.kv_head);
   for (int first = max(begin, unit.item.position); first < end; first += 32 / kHeadLanes) {
     const int own = first + lane() / kHeadLanes, position = min(own, end - 1);
-    const Element* from = keys + Index(unit.item.first_token + position - unit.item.position) * row_width;
+    const int token = unit.item.first_token + position - unit.item.position;
+    const Element* from = keys + Index(token) * row_width;
     const Index at = Index(pages.blocks[position / kBlockSize]) * pages.block_stride + position % kBlockSize * KEY_SIZE;
-    rotary.apply(own < end, from, norm, position, from + to_values, [&](int i, float key, float value) {
+    rotary.apply(own < end, from, norm, token, position, from + to_values, [&](int i, float key, float value) {
       pages.keys[at + i] = cached_key(key, value, key_scale), pages.values[at + i] = finite_cached(value, value_scale);
     });
   }
@@ -277,7 +285,7 @@ DEVICE void stage_queries(const Unit& unit, const Element* qkv, int row_width, b
     if (kCanRotate && rotates) {
       Element* const to = shared_at<Element>(Queries::address(own));
       const float factor = scales ? scales[unit.position(row)] : 1.f;
-      rotary.apply(true, from, norm, unit.position(row), nullptr,
+      rotary.apply(true, from, norm, unit.item.first_token + row / unit.group, unit.position(row), nullptr,
                    [&](int i, float x, float) { to[i] = narrow(x * factor); });
       continue;
     }
@@ -336,14 +344,18 @@ DEVICE unsigned* next_unit(int turn) { return shared_at<unsigned>(shared_start()
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attend(Element* out, float* parts, float* carried, int* counters, const Element* qkv, Cached* keys, Cached* values,
            SlotTable table, const int* work, const int* head_starts, const float* rotary_table, const float* q_norm,
-           const float* k_norm, const float* query_scales, const float* cache_scales, const float* sinks, int rotates,
-           int rotary_size, int pair_distance, int norms_values, int stores, float eps, int row_width, int heads,
-           int kv_heads, int largest_group, int window, float scale, int block_stride, int blocks_offset) {
+           const float* k_norm, const float* query_scales, const float* cache_scales, const float* sinks,
+           const float* rotary_axes, const int* image_rows, int sees_whole_images, int rotates, int rotary_size,
+           int pair_distance, int norms_values, int stores, float eps, int row_width, int heads, int kv_heads,
+           int largest_group, int window, float scale, int block_stride, int blocks_offset) {
   const Work& items = *reinterpret_cast<const Work*>(work);
   const int passes = (items.most_tokens * largest_group + kRows - 1) / kRows;
   const int units = items.count * kv_heads * kBands * passes;
   unsigned* const taken = reinterpret_cast<unsigned*>(counters);
-  const Rotary rotary = {rotary_table, rotary_size, pair_distance, KEY_SIZE, eps, norms_values != 0};
+  const ImageRow* const offsets = reinterpret_cast<const ImageRow*>(image_rows);
+  const Rotary rotary = {
+      rotary_table, rotary_size, pair_distance, KEY_SIZE, eps, norms_values != 0, IMAGES ? rotary_axes : nullptr,
+      offsets};
   const Endings endings = {sinks, {cache_scales, kv_heads}, head_starts};
 
   for (int index = static_cast<int>(blockIdx.x), turn = 0; index < units; turn ^= 1) {
@@ -352,7 +364,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     };
     const Unit unit(items, head_starts, kv_heads, passes, index);
     const int part_keys = unit.item.part_keys, begin = max(unit.first_key(window), unit.item.part * part_keys);
-    const int end = part_keys ? min(unit.last_key() + 1, (unit.item.part + 1) * part_keys) : unit.last_key() + 1;
+    const int ahead = IMAGES && sees_whole_images ? offsets[unit.item.first_token].ahead : 0;
+    const int last_key = ahead ? unit.item.position + ahead : unit.last_key();
+    const int end = part_keys ? min(last_key + 1, (unit.item.part + 1) * part_keys) : last_key + 1;
     if (unit.first_row < unit.end_row && begin < end) {
       const Pages pages = {keys + unit.kv_head * kBlockSize * KEY_SIZE,
                            values + unit.kv_head * kBlockSize * VALUE_STRIDE,
@@ -365,7 +379,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       UNROLL for (int i = 0; i < STAGES - 1; i++) stream.fetch(i % (kKeySlabs + 1), shared_start() + i * kStageBytes);
       take_next();  // While the first keys are on their way.
       stage_queries(unit, qkv, row_width, rotates, rotary, q_norm, query_scales);
-      const Queries queries(unit);
+      const Queries queries(unit, ahead ? last_key : 0);
       Softmax total;
       walk(total, queries, stream, carried, begin, end, window, scale * kLog2E * endings.scales.key(unit.kv_head));
 

@@ -12,22 +12,25 @@ struct Rotary {
   int size, pair_distance, head_size;
   float eps;
   bool norms_values;
+  const float* axes;  // Null, or for M-RoPE: which of a row's offsets moves each pair's position.
+  const ImageRow* image_rows;
 
   // Calls store(column, rotated, value) for each of a head's columns, once it has been read. A key comes with its
   // values. The whole warp calls this, and lanes that are not `wanted` store nothing.
   template <class Store>
-  DEVICE void apply(bool wanted, const Element* from, const float* norm, int position, const Element* values,
+  DEVICE void apply(bool wanted, const Element* from, const float* norm, int row, int position, const Element* values,
                     Store store) const {
     constexpr int kAhead = 8;  // Pairs that a lane loads before it stores any.
     const int half = size / 2;
     const float scale = inverse_root(norm ? from : nullptr), value_scale = norms_values ? inverse_root(values) : 1.f;
-    const float* const angles = table + Index(position) * size;
     const auto place = [&](int pair, int i) { return pair < pair_distance ? pair + i * pair_distance : 2 * pair + i; };
 
     for (int first = lane() % kHeadLanes; wanted && first < head_size / 2; first += kAhead * kHeadLanes) {
       float y[kAhead][2], value[kAhead][2];
       UNROLL for (int ahead = 0; ahead < kAhead; ahead++) {
         const int pair = min(first + ahead * kHeadLanes, head_size / 2 - 1);
+        const int offset = axes && pair < half ? image_rows[row].rotary_offsets[static_cast<int>(axes[pair])] : 0;
+        const float* const angles = table + Index(position + offset) * size;
         const float cosine = pair < half ? angles[pair] : 1.f, sine = pair < half ? angles[half + pair] : 0.f;
         float x[2];
         UNROLL for (int i = 0; i < 2; i++) {

@@ -3,20 +3,24 @@
 
 using namespace tokenyard;
 
-// out[rows, width] = each token's row of embedding[tokens, width], which starts at `first_token`, or zeros if it has
-// none. A block takes a row; `width` is a multiple of 4.
+// out[rows, width] = `scale` times each token's row of embedding[tokens, width], which starts at `first_token`, or
+// zeros if it has none. A row with an image's features gets their columns from `first_column` on, unless `stand_in` is
+// a token for it. A block takes a row; `width` is a multiple of 4.
 //
 // `features` starts with the address of the step's image features, in two words, or 0. That way a graph can find them.
-// It goes on with each token's row among them, or -1.
+// It goes on with their width, and each token's row among them, or -1.
 extern "C" __global__ void embed(float* out, const Element* embedding, SlotTable table, const int* slots,
-                                 const int* positions, const int* features, int width, int first_token, int tokens) {
-  const int slot = slots[blockIdx.x], token = slot < 0 ? -1 : table.tokens(slot)[positions[blockIdx.x]] - first_token;
-  const bool held = token >= 0 && token < tokens;
+                                 const int* positions, const int* features, int width, int first_token, int tokens,
+                                 float scale, int stand_in, int first_column) {
   const float* const given = reinterpret_cast<const float*>(Index(features[1]) << 32 | unsigned(features[0]));
-  const int row = given ? features[2 + blockIdx.x] : -1;
+  const int row = given ? features[3 + blockIdx.x] : -1, slot = slots[blockIdx.x];
+  const int token = (slot < 0 ? -1 : row < 0 ? table.tokens(slot)[positions[blockIdx.x]] : stand_in) - first_token;
+  const bool held = token >= 0 && token < tokens;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    const Floats4 own = held ? load4(embedding + Index(token) * width + i) : Floats4{};
-    store4(out + Index(blockIdx.x) * width + i, row < 0 ? own : load4(given + Index(row) * width + i));
+    Floats4 own = held ? load4(embedding + Index(token) * width + i) : Floats4{};
+    UNROLL for (int j = 0; j < 4; j++) own.at[j] *= scale;
+    if (row >= 0 && stand_in < 0) own = load4(given + Index(row) * features[2] + first_column + i);
+    store4(out + Index(blockIdx.x) * width + i, own);
   }
 }
 
@@ -71,6 +75,11 @@ extern "C" __global__ void scale(Element* elements, float* floats, int width, fl
 extern "C" __global__ void add(Element* elements, float* floats, int width, const Element* x, const float* factor) {
   change_each(elements, floats, width,
               [&](float total, Index at) { return (total + widen(x[at])) * (factor ? *factor : 1.f); });
+}
+
+// Adds the columns from `first_column` of wide[rows, wide_width].
+extern "C" __global__ void add_columns(float* total, int width, const float* wide, int wide_width, int first_column) {
+  if (own_column() < width) total[own_place(width)] += wide[own_place(wide_width) + first_column];
 }
 
 extern "C" __global__ void soft_cap(Element* elements, float* floats, int width, float cap) {

@@ -10,9 +10,10 @@ using namespace tokenyard;
 extern "C" __global__ void rotate_and_store(Element* qkv, Cached* keys, Cached* values, SlotTable table,
                                             const int* slots, const int* positions, const float* rotary_table,
                                             const float* q_norm, const float* k_norm, const float* query_scales,
-                                            const float* cache_scales, int heads, int kv_heads, int head_size,
-                                            int rotary_size, int pair_distance, int norms_values, int stores, float eps,
-                                            int block_stride, int blocks_offset) {
+                                            const float* cache_scales, const float* rotary_axes, const int* image_rows,
+                                            int heads, int kv_heads, int head_size, int rotary_size, int pair_distance,
+                                            int norms_values, int stores, float eps, int block_stride,
+                                            int blocks_offset) {
   const int slot = slots[blockIdx.x], position = positions[blockIdx.x], new_heads = stores ? kv_heads : 0;
   if (slot < 0) return;
   const int wanted = (static_cast<int>(blockIdx.y) * threads() + thread()) / kHeadLanes;
@@ -24,9 +25,10 @@ extern "C" __global__ void rotate_and_store(Element* qkv, Cached* keys, Cached* 
   const CacheScales scales = {cache_scales, kv_heads};
   const float factor = query_scales ? query_scales[position] : 1.f, key_scale = scales.key(kv_head),
               value_scale = scales.value(kv_head);
-  const Rotary rotary = {rotary_table, rotary_size, pair_distance, head_size, eps, norms_values != 0};
-  rotary.apply(wanted == head, own, is_key ? k_norm : q_norm, position, is_key ? own + kv_heads * head_size : nullptr,
-               [&](int i, float rotated, float value) {
+  const Rotary rotary = {rotary_table, rotary_size,       pair_distance, head_size,
+                         eps,          norms_values != 0, rotary_axes,   reinterpret_cast<const ImageRow*>(image_rows)};
+  rotary.apply(wanted == head, own, is_key ? k_norm : q_norm, static_cast<int>(blockIdx.x), position,
+               is_key ? own + kv_heads * head_size : nullptr, [&](int i, float rotated, float value) {
                  if (is_key) {
                    keys[at + i] = cached_key(rotated, value, key_scale),
                              values[at + i] = finite_cached(value, value_scale);
