@@ -48,8 +48,19 @@ GEMMA4_31B = {
     "attention_k_eq_v": True,
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
 }
 GEMMA3_4B = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+SIGLIP = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "image_size": 896,
+    "patch_size": 14,
+    "vision_use_head": False,
+}
+QWEN3_8B = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
 KIMI = {
     "vocab_size": 163840,
     "num_attention_heads": 64,
@@ -65,7 +76,16 @@ INT4 = {
 }
 NESTED = "language_model.model."
 PUBLISHED = {
-    "gemma-3-4b": Published("Gemma3ForConditionalGeneration", {"text_config": GEMMA3_4B}, decoder=NESTED),
+    "gemma-3-4b": Published(
+        "Gemma3ForConditionalGeneration", {"text_config": GEMMA3_4B, "vision_config": SIGLIP}, decoder=NESTED
+    ),
+    "Qwen3-VL-8B-FP8": Published(
+        "Qwen3VLForConditionalGeneration",
+        {"text_config": QWEN3_8B, "vision_config": {"out_hidden_size": 4096}},
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        r"language_model.*_proj$",
+        by_blocks,
+    ),
     "Gemma-4-31B-IT-NVFP4": Published(
         "Gemma4ForConditionalGeneration",
         {"text_config": GEMMA4_31B, "vision_config": {}},

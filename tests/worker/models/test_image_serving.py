@@ -14,6 +14,7 @@ from tests.support.image_models import write_llava_pixtral
 from tests.support.image_prompts import answer, open_tokenizer
 from tests.support.pictures import noise, openai_turn, saved, turn
 from tests.support.servers import Processes, only_diagnosis, read_response, wait_for
+from tests.support.vision_families import write_vision_family
 from tokenyard.protocol.inference_pb2 import GenerateRequest
 
 PARTS = ("Compare ", noise(90, 70), " with ", noise(33, 70, seed=1), ", and say at some length how they differ.")
@@ -129,6 +130,24 @@ def test_an_answer_outlives_its_worker(processes, folder, tokenizer, plain, brak
     busy[0].popen.kill()
     brake.unlink()
     assert [first, *tokens] == expected
+
+
+@pytest.mark.slow
+def test_mrope_reaches_the_worker_and_holds_after_a_cached_image(processes, tmp_path):
+    folder = write_vision_family(tmp_path, "qwen3-vl")
+    front = route(processes, processes.service("tokenizer", folder).address, processes.service("worker", folder))
+    (first, _), (again, cached) = read(send(front)), read(send(front))
+    expected = answer(load(folder), open_tokenizer(folder)(turn(*PARTS)), max_tokens=1)
+    assert first[0][1] == pytest.approx(expected.logprobs[0].chosen, abs=1e-6) and again == first and cached > 120
+
+
+@pytest.mark.slow
+def test_a_worker_refuses_a_whole_image_that_is_larger_than_it_has_room_for(processes, tmp_path):
+    folder, larger = write_vision_family(tmp_path, "gemma4"), '--mm-processor-kwargs={"max_soft_tokens": 140}'
+    tokenizer = processes.service("tokenizer", folder, larger).address
+    status, reply = read_response(send(route(processes, tokenizer, processes.service("worker", folder))))
+    assert status == 400 and "this worker takes 70" in reply["error"]["message"]
+    assert len(read(send(route(processes, tokenizer, processes.service("worker", folder, larger))))[0]) == 12
 
 
 HUGE = b"GIF89a\x28\x23\x28\x23\0\0\0,\0\0\0\0\1\0\1\0\0\2\0;"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import shutil
 
 import pytest
@@ -79,6 +80,46 @@ def test_chunks_batches_preemption_the_prefix_cache_and_drafts_change_no_bit(che
 
     assert run(model, [sequence], preempt_once) == run(plain, [sequence_of(plain, prompt, 40, **few)])
     assert scheduler.preemptions == 1 and model.engine.speculator.counts[2]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_whole_images_in_any_traffic_get_the_answers_that_they_get_alone(checkpoint, seed):
+    """The cache is so small that sequences are preempted, and some have their prompts scored."""
+    folder, chance = checkpoint("gemma3"), random.Random(seed)
+    encode, plain = open_tokenizer(folder), load(folder, enable_prefix_caching=False)
+    prompts = [encode(turn("a" * chance.randrange(40), *PICTURES[: chance.randint(0, 2)], "?")) for _ in range(8)]
+    limits = {"max_num_batched_tokens": chance.choice([5, 50, 130]), "max_num_seqs": 5, "max_model_len": 256}
+    model = load(folder, **limits, num_gpu_blocks_override=plain.engine.scheduler.cache.groups.blocks_for(256))
+    scheduler, sequences = model.engine.scheduler, [sequence_of(model, each, 60, prompt_logprobs=0) for each in prompts]
+    features = {each: each.features for each in sequences}
+    for each in sequences:
+        each.priority, each.unscored = chance.randrange(2), chance.choice([0, 0, len(each.tokens) - 1])
+
+    def encode_again():
+        while scheduler.waiting_for_images:
+            scheduler.add(each := scheduler.waiting_for_images.pop())
+            each.features = features[each]
+
+    assert run(model, sequences, encode_again) == [answer(plain, each, 60) for each in prompts]
+    scheduler.cache.check_integrity([])
+
+
+@pytest.mark.parametrize("case", ["qwen3-vl", "gemma3"])
+def test_a_quantized_decoder_takes_images(checkpoint, encoded, tmp_path, case):
+    def in_fp8(tensors, is_twin=False):
+        for name in [name for name in tensors if "language_model" in name and name.endswith("_proj.weight")]:
+            codes = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            tensors |= (
+                {name: codes.bfloat16() / 64} if is_twin else {name: codes, f"{name}_scale": torch.tensor([1 / 64])}
+            )
+        return tensors
+
+    twin = edited(checkpoint(case), tmp_path / "twin", functools.partial(in_fp8, is_twin=True))
+    model = load(edited(checkpoint(case), tmp_path / "model", in_fp8), dtype="float32")
+    assert "fp8" in model.summary.replace("float8", "fp8")
+    assert (
+        worst_error(vision_oracle(twin, PICTURES), list(encoded(case).token_ids), answer(model, encoded(case))) < LIMIT
+    )
 
 
 @pytest.mark.parametrize("rows", [3, 256])

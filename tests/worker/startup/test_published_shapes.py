@@ -22,6 +22,7 @@ def test_it_passes_with_its_weights_packed_and_a_cache_no_larger_than_it_needs(t
         str(folder), settings, ParallelSettings(), SILENT, imagine_hardware([900 * GIB], "a large GPU", 1)
     )
     found.problems.raise_any()
+    assert "without the vision tower" not in found.described.notice
     (rank,) = found.estimate.ranks
     growth = 1.11 if name == "Kimi-K2.5" else 1.04  # The scale of 32 integer codes takes 32 bits, and not 16.
     assert rank.weight_bytes < growth * sum(path.stat().st_size for path in folder.iterdir())
