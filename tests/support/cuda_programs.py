@@ -8,8 +8,8 @@ SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10}
 HEADS = [HeadShape(size, size, size) for size in (64, 128, 256)] + [
     HeadShape(576, 512, 576),
     HeadShape(128, 128, 128, True),
-    HeadShape(256, 256, 256, has_images=True),
-    HeadShape(128, 128, 128, True, has_images=True),
+    HeadShape(256, 256, 256, sees_whole_images=True),
+    HeadShape(128, 128, 128, True, has_mrope=True),
 ]
 
 
@@ -23,5 +23,6 @@ def sample_programs(dtype, architecture):
         *(programs.program(name, dtype) for name in ("rowwise.cu", "sampling.cu", "experts.cu")),
         *(programs.expand_program(dtype, code) for code in Code),
         *(programs.store_program(dtype, is_fp8) for is_fp8 in (False, True)),
+        programs.store_program(dtype, False, has_mrope=True),
         programs.peer_sum_program(dtype),
     ]

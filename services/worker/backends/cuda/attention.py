@@ -31,7 +31,8 @@ class AttentionOps:
         self.largest_part_bytes = 0  # Of one token, in any layer so far.
 
     def rotate_and_store(self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch) -> None:
-        self._library.get(store_program(self._dtype, cache.is_fp8), "rotate_and_store")(
+        program = store_program(self._dtype, cache.is_fp8, attention.rotary_axes is not None)
+        self._library.get(program, "rotate_and_store")(
             (len(qkv), ceil_div(attention.heads + attention.kv_heads * attention.stores, _HEADS_PER_BLOCK)),
             _HEAD_LANES * _HEADS_PER_BLOCK,
             slots=batch.slots,
@@ -72,8 +73,8 @@ class AttentionOps:
     def attend(
         self, qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: CudaBatch, rotates: bool = False
     ) -> Tensor:
-        has_images = attention.sees_whole_images or attention.rotary_axes is not None
-        head = HeadShape(attention.head_size, attention.value_size, attention.head_size, cache.is_fp8, has_images)
+        for_images = attention.rotary_axes is not None, attention.sees_whole_images
+        head = HeadShape(attention.head_size, attention.value_size, attention.head_size, cache.is_fp8, *for_images)
         heads, lists, head_starts = attention.heads, batch.attention, self._on_device(attention.head_starts)
         narrow, wide = attention_shapes(head, self._gpu.shared_bytes)
         group = max(end - start for start, end in itertools.pairwise(attention.head_starts))
@@ -97,7 +98,6 @@ class AttentionOps:
                 head_starts=head_starts,
                 sinks=attention.sinks,
                 rotates=rotates,
-                sees_whole_images=attention.sees_whole_images,
                 row_width=qkv.shape[1],
                 largest_group=group,
                 window=attention.window,

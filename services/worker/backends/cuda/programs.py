@@ -122,7 +122,8 @@ class HeadShape(NamedTuple):
     value: int
     value_stride: int  # The width of a row of values in the cache. If they are part of the keys, it is the keys'.
     is_fp8: bool = False
-    has_images: bool = False  # It reads the rows' offsets, for M-RoPE or to see whole images.
+    has_mrope: bool = False
+    sees_whole_images: bool = False
 
     @property
     def bands(self) -> int:
@@ -155,7 +156,7 @@ class AttentionShape(NamedTuple):
 
     @functools.cache  # noqa: B019
     def program(self, dtype: DType) -> Program:
-        names = "KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE", "FLOAT8_CACHE", "IMAGES"
+        names = "KEY_SIZE", "VALUE_SIZE", "VALUE_STRIDE", "FLOAT8_CACHE", "MROPE", "WHOLE_IMAGES"
         sizes = dict(zip(names, map(int, self.head), strict=True))
         return program("attention.cu", dtype, **sizes, WARPS=self.warps, STAGES=self.stages, SEGMENT=SEGMENT, SPAN=SPAN)
 
@@ -174,8 +175,8 @@ def expand_program(dtype: DType, code: Code) -> Program:
     return program("expand.cu", dtype, **WeightFormat(code).defines)
 
 
-def store_program(dtype: DType, is_fp8: bool) -> Program:
-    return program("store.cu", dtype, FLOAT8_CACHE=int(is_fp8))
+def store_program(dtype: DType, is_fp8: bool, has_mrope: bool = False) -> Program:
+    return program("store.cu", dtype, FLOAT8_CACHE=int(is_fp8), MROPE=int(has_mrope))
 
 
 def peer_sum_program(dtype: DType) -> Program:

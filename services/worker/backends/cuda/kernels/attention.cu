@@ -8,8 +8,7 @@
 // Blocks lie `block_stride` elements apart. This layer's block table starts `blocks_offset` after a slot's first. The
 // values may be the first columns of the keys, as in latent attention.
 //
-// With IMAGES, it can rotate by M-RoPE, and can let an image's tokens see up to its end. An item's tokens then all see
-// that far, and it is not split.
+// With WHOLE_IMAGES, an image's tokens see up to its end. An item's tokens then all see that far, and it is not split.
 //
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
 // for all of them. With one warp, the kernel also does the work of its neighbours, which saves two launches a layer: it
@@ -161,7 +160,7 @@ struct Queries {
     const int row = unit.first_row + 16 * warp();
     UNROLL for (int r = 0; r < 2; r++) positions[r] = unit.position(row + lane() / 4 + 8 * r);
     first = unit.position(row), last = row < unit.end_row ? unit.position(row + 15) : -1;
-    if (IMAGES) first = last < 0 ? -1 : max(first, image_last);
+    if (WHOLE_IMAGES) first = last < 0 ? -1 : max(first, image_last);
     UNROLL for (int k = 0; k < kKept; k++) load(kept[k], k);
   }
 
@@ -192,7 +191,7 @@ struct Queries {
     const unsigned reach = window ? window : 1u << 31;  // A later key's distance wraps around, to more than this.
     UNROLL for (int i = 0; i < kKeys / 2; i++) {
       const int position = positions[i / 2 % 2], key = start + i / 4 * 8 + lane() % 4 * 2 + i % 2;
-      const int ahead = IMAGES ? max(first - position, 0) : 0;
+      const int ahead = WHOLE_IMAGES ? max(first - position, 0) : 0;
       if (static_cast<unsigned>(position + ahead - key) >= reach + ahead) scores[i / 4][i % 4] = minus_infinity();
     }
   }
@@ -229,7 +228,7 @@ DEVICE void walk(Softmax& span, const Queries& queries, SlabStream& stream, floa
   Softmax segment;
   span.reset(), segment.reset();
   NO_UNROLL for (int start = begin / kKeys * kKeys; start < end; start += kKeys) {
-    const bool sees = WARPS == 1 || start <= queries.last || (IMAGES && start <= queries.first),
+    const bool sees = WARPS == 1 || start <= queries.last || (WHOLE_IMAGES && start <= queries.first),
                is_last = start + kKeys >= end;
     float scores[kKeys / 8][4] = {};
     UNROLL for (int slab = 0; slab < kKeySlabs; slab++) {
@@ -345,17 +344,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attend(Element* out, float* parts, float* carried, int* counters, const Element* qkv, Cached* keys, Cached* values,
            SlotTable table, const int* work, const int* head_starts, const float* rotary_table, const float* q_norm,
            const float* k_norm, const float* query_scales, const float* cache_scales, const float* sinks,
-           const float* rotary_axes, const int* image_rows, int sees_whole_images, int rotates, int rotary_size,
-           int pair_distance, int norms_values, int stores, float eps, int row_width, int heads, int kv_heads,
-           int largest_group, int window, float scale, int block_stride, int blocks_offset) {
+           const float* rotary_axes, const int* image_rows, int rotates, int rotary_size, int pair_distance,
+           int norms_values, int stores, float eps, int row_width, int heads, int kv_heads, int largest_group,
+           int window, float scale, int block_stride, int blocks_offset) {
   const Work& items = *reinterpret_cast<const Work*>(work);
   const int passes = (items.most_tokens * largest_group + kRows - 1) / kRows;
   const int units = items.count * kv_heads * kBands * passes;
   unsigned* const taken = reinterpret_cast<unsigned*>(counters);
   const ImageRow* const offsets = reinterpret_cast<const ImageRow*>(image_rows);
-  const Rotary rotary = {
-      rotary_table, rotary_size, pair_distance, KEY_SIZE, eps, norms_values != 0, IMAGES ? rotary_axes : nullptr,
-      offsets};
+  const Rotary rotary = {rotary_table, rotary_size,       pair_distance, KEY_SIZE,
+                         eps,          norms_values != 0, rotary_axes,   offsets};
   const Endings endings = {sinks, {cache_scales, kv_heads}, head_starts};
 
   for (int index = static_cast<int>(blockIdx.x), turn = 0; index < units; turn ^= 1) {
@@ -364,7 +362,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     };
     const Unit unit(items, head_starts, kv_heads, passes, index);
     const int part_keys = unit.item.part_keys, begin = max(unit.first_key(window), unit.item.part * part_keys);
-    const int ahead = IMAGES && sees_whole_images ? offsets[unit.item.first_token].ahead : 0;
+    const int ahead = WHOLE_IMAGES ? offsets[unit.item.first_token].ahead : 0;
     const int last_key = ahead ? unit.item.position + ahead : unit.last_key();
     const int end = part_keys ? min(last_key + 1, (unit.item.part + 1) * part_keys) : last_key + 1;
     if (unit.first_row < unit.end_row && begin < end) {

@@ -12,7 +12,7 @@ struct Rotary {
   int size, pair_distance, head_size;
   float eps;
   bool norms_values;
-  const float* axes;  // Null, or for M-RoPE: which of a row's offsets moves each pair's position.
+  const float* axes;  // With MROPE: which of a row's offsets moves each pair's position.
   const ImageRow* image_rows;
 
   // Calls store(column, rotated, value) for each of a head's columns, once it has been read. A key comes with its
@@ -29,7 +29,7 @@ struct Rotary {
       float y[kAhead][2], value[kAhead][2];
       UNROLL for (int ahead = 0; ahead < kAhead; ahead++) {
         const int pair = min(first + ahead * kHeadLanes, head_size / 2 - 1);
-        const int offset = axes && pair < half ? image_rows[row].rotary_offsets[static_cast<int>(axes[pair])] : 0;
+        const int offset = MROPE && pair < half ? image_rows[row].rotary_offsets[static_cast<int>(axes[pair])] : 0;
         const float* const angles = table + Index(position + offset) * size;
         const float cosine = pair < half ? angles[pair] : 1.f, sine = pair < half ? angles[half + pair] : 0.f;
         float x[2];
