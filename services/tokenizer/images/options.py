@@ -32,6 +32,11 @@ class Options:
         if not math.isclose(self._checked("rescale_factor", self._stored, 1 / 255, float, "a number"), 1 / 255):
             raise self.wrong("rescale_factor", "only 1/255 is supported")
 
+    def require_files_or(self, key: str) -> None:
+        """For a family whose models differ in this setting, so that no default is safe."""
+        if not self._stored and key not in self._overrides:
+            raise self.wrong(key, "the model has neither preprocessor_config.json nor processor_config.json")
+
     def of_model(self, path: str, default: Any) -> Any:
         """A value in the model's config. A bad one gives the default here, because the worker reports it."""
         value: Any = self._config

@@ -113,6 +113,14 @@ def test_qwen_refuses_an_image_that_is_too_thin(checkpoint):
         open_tokenizer(checkpoint("qwen3-vl"))(turn(noise(402, 2)))
 
 
+def test_qwen_guesses_no_colours_without_its_processors_file(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3-vl"), tmp_path / "model")
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(RequestError, match="takes only text"):
+        open_tokenizer(folder)(turn(noise(8, 8)))
+    assert open_tokenizer(folder, {"image_mean": [0.5] * 3})(turn(noise(8, 8))).images
+
+
 @pytest.mark.parametrize("fault", ["tokenizer", "processor"])
 def test_gemma_serves_text_with_its_processors_template_if_it_cannot_take_images(checkpoint, tmp_path, fault):
     folder = shutil.copytree(checkpoint("gemma3"), tmp_path / "model")
