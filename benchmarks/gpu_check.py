@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 PARTS = {
     "kernels": Part(
-        ("linear", "attention", "mixed", "rowwise", "sampling"),
+        ("linear", "attention", "mixed", "rowwise", "sampling", "recurrence"),
         ("linears bfloat16", "attention", "model 8B", "linears int4"),
     ),
     "models": Part(("real_shapes", "models", "start"), ("model 8B-int4", "model 8B not-reproducible")),
@@ -53,7 +53,9 @@ PARTS = {
         ("serving", "rich_requests", "speculation", "images", "fallback"),
         ("model 8B served", "model 8B transformers"),
     ),
-    "sanitizer": Part(tuple(f"{name} sanitized" for name in ("attention", "mixed", "linear", "rowwise", "sampling"))),
+    "sanitizer": Part(
+        tuple(f"{name} sanitized" for name in ("attention", "mixed", "linear", "rowwise", "sampling", "recurrence"))
+    ),
     "ranks": Part(("nccl",), ("sums",)),
 }
 

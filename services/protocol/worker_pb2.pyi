@@ -14,7 +14,7 @@ class PutImageResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints")
+    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints", "needs_snapshots")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class WorkerInfo(_message.Message):
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SHARES_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     model: _inference_pb2.GetModelInfoResponse
     block_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -33,7 +34,8 @@ class WorkerInfo(_message.Message):
     max_new_tokens: int
     weights: str
     shares_constraints: bool
-    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ...) -> None: ...
+    needs_snapshots: bool
+    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ..., needs_snapshots: bool = ...) -> None: ...
 
 class WorkRequest(_message.Message):
     __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group")

@@ -40,10 +40,12 @@ def write_checkpoint(folder, family, dtype=torch.bfloat16, shard_size="1GB", see
 
 def randomize(model):
     """Default norms, scales and biases would hide faults."""
-    learned = [each for each in model.named_buffers() if "e_score" in each[0] or "layer_scalar" in each[0]]
+    learned = [each for each in model.named_buffers() if each[0].endswith(("_bias", "layer_scalar"))]
     for name, parameter in [*model.named_parameters(), *learned]:
         is_scale = "norm" in name or name.endswith(("scale", "scalar", "sinks"))
         mean, spread = (1, 0.3) if is_scale else (0, 0.3 if "bias" in name else 1.5 / parameter.shape[-1] ** 0.5)
+        if name.endswith("A_log"):  # Some heads forget at once, and some remember a whole prompt.
+            mean, spread = -3, 2
         torch.nn.init.normal_(parameter, mean, spread)
     return model
 

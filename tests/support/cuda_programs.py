@@ -24,5 +24,6 @@ def sample_programs(dtype, architecture):
         *(programs.expand_program(dtype, code) for code in Code),
         *(programs.store_program(dtype, is_fp8) for is_fp8 in (False, True)),
         programs.store_program(dtype, False, has_mrope=True),
+        programs.recurrence_program(dtype, 128),
         programs.peer_sum_program(dtype),
     ]

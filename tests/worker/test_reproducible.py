@@ -12,15 +12,15 @@ from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.engines import NATIVE, load, make_sequence, run
 from tests.support.scenarios import REQUESTS, TOKENS, one_by_one, sequences
 
+FAMILIES = ["gemma4, small", "gpt-oss", "deepseek", "qwen3.5, with experts", "nemotron, latent", "lfm2"]
+
 
 @pytest.fixture(scope="module", params=NATIVE)
 def backend(request):
     return request.param
 
 
-@pytest.fixture(
-    scope="module", params=["smol", "windowed", "float32", "gemma4, small", "gpt-oss", "deepseek", "fp8 cache"]
-)
+@pytest.fixture(scope="module", params=["smol", "windowed", "float32", "fp8 cache", *FAMILIES])
 def loader(request, backend, tmp_path_factory):
     if request.param == "smol":  # Its real shapes and weights, but only ten layers of them.
         smol, folder = request.getfixturevalue("smol"), tmp_path_factory.mktemp("smol")
@@ -54,11 +54,13 @@ def test_from_the_prefix_cache(loader, plain):
     model = loader()
     assert run(model, sequences(model)) == plain
     assert run(model, again := sequences(model)) == plain
-    assert [sequence.cached_tokens for sequence in again] == [0, 0, 0, 32, 240, 256]
+    hits = [0, 0, 0, 16, 224, 256] if model.info.needs_snapshots else [0, 0, 0, 32, 240, 256]
+    assert [sequence.cached_tokens for sequence in again] == hits
 
 
 @pytest.mark.parametrize(("caching", "blocks"), [(True, 21), (False, 24)])
 def test_after_preemption(loader, plain, caching, blocks):
+    blocks += 3 * loader().engine.scheduler.cache.groups.state_blocks
     model = loader(num_gpu_blocks_override=blocks, enable_prefix_caching=caching)
     assert run(model, sequences(model)) == plain
     assert model.engine.scheduler.preemptions > 0

@@ -74,8 +74,9 @@ def _plan(model: str, found: "Findings", parallel: ParallelSettings) -> Json | N
         "ranks": ranks,
         "max_model_len": estimate.length,
         "kv_cache_tokens": estimate.cache_tokens,
-        "full_length_sequences": min(described.settings.max_num_seqs, estimate.cache_tokens // estimate.length),
-        "max_num_seqs": described.settings.max_num_seqs,
+        "full_length_sequences": min(estimate.sequences, estimate.cache_tokens // estimate.length),
+        "max_num_seqs": estimate.sequences,
+        "state_bytes": estimate.state_bytes,
     }
 
 
@@ -97,3 +98,5 @@ def _describe(plan: Json) -> Iterator[str]:
         + f", or up to {most:,} shorter ones" * (count < most)
         + "."
     )
+    if plan["state_bytes"]:
+        yield f"That counts each sequence's recurrent state, which takes {format_bytes(plan['state_bytes'])} of it."

@@ -44,6 +44,11 @@ def hash_salt(salt: str) -> bytes:
     return hashlib.blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest() if salt else b""
 
 
+def snapshot_name(digest: bytes) -> bytes:
+    """Stands for the recurrent state at that block's end, where the digest itself stands for its keys and values."""
+    return digest[::-1]
+
+
 def block_key(digest: bytes) -> int:
     """The short form that routers get. A collision only costs a cache miss."""
     return int.from_bytes(digest[:8], "little")

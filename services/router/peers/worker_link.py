@@ -62,6 +62,10 @@ class WorkerLink(Link):
         self._reset()
 
     @property
+    def needs_snapshots(self) -> bool:
+        return self.info.needs_snapshots
+
+    @property
     def credit(self) -> int:
         """How many more requests may be sent, at most."""
         return max(0, self._sequences) if self._blocks > 0 else 0

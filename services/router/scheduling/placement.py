@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from ...common.requests.block_hashes import block_key, extend_hashes
+from ...common.requests.block_hashes import block_key, extend_hashes, snapshot_name
 from ..records.answer import Answer
 
 # How much busier than the least loaded worker a worker may be, and still get a prompt that it has wholly cached. If the
@@ -17,6 +17,10 @@ class Candidate(Protocol):
     cached: set[int]  # The keys of the blocks in its prefix cache.
     block_size: int
     last_chosen: int  # The worker that was chosen most recently has the highest.
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """Its model has a recurrent state, so it resumes only where it has a snapshot of that."""
 
     @property
     def requests(self) -> int:
@@ -59,4 +63,6 @@ def _cached_tokens(answer: Answer, tokens: list[int], worker: Candidate) -> int:
         if block_key(hashes[blocks]) not in worker.cached:
             break
         blocks += 1
+    while worker.needs_snapshots and blocks and block_key(snapshot_name(hashes[blocks - 1])) not in worker.cached:
+        blocks -= 1
     return blocks * size

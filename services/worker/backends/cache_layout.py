@@ -20,4 +20,5 @@ def spans_in_block(specs: Sequence[CacheSpec], size_of: Callable[[CacheSpec], in
 
 def unpadded_block_bytes(specs: Sequence[CacheSpec], element_bytes: int) -> int:
     """As on torch's tensors."""
-    return max(span.stop for span in spans_in_block(specs, lambda spec: spec.block_bytes(element_bytes)))
+    spans = spans_in_block(specs, lambda spec: spec.block_bytes(element_bytes))
+    return max((span.stop for span in spans), default=1)  # A pipeline stage may have only MLPs.

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from .composite import Composite, Router, WideNorm
 from .gating import SILU, Gating
+from .recurrence import Convolution, GatedNorm, Recurrence
 
 # Each back end has its own type for each of these.
 Activations: TypeAlias = Any  # A row for each of the batch's tokens.
@@ -153,6 +154,14 @@ class Ops(ABC):
         """`x` comes from a linear, and may be overwritten."""
 
     @abstractmethod
+    def square_relu(self, x: Activations) -> None:
+        """In place."""
+
+    @abstractmethod
+    def multiply_by_sigmoid(self, x: Activations, gates: Activations) -> None:
+        """In place. `gates` is a linear's output, with a column for each of `x`, or one for all."""
+
+    @abstractmethod
     def linear(self, x: Activations, matrix: Matrix, bias: Vector | None) -> Activations: ...
 
     @abstractmethod
@@ -225,6 +234,20 @@ class Ops(ABC):
     @abstractmethod
     def attend_all(self, queries: Activations, keys: Activations, values: Activations, heads: int) -> Activations:
         """Every query sees every key. There is no cache."""
+
+    @abstractmethod
+    def convolve(self, x: Activations, convolution: Convolution, cache: LayerCache, batch: Batch) -> Activations:
+        """Over each sequence's rows, and the inputs before them that its state holds."""
+
+    @abstractmethod
+    def recur(
+        self, qkv: Activations, gates: Activations, recurrence: Recurrence, cache: LayerCache, batch: Batch
+    ) -> Activations:
+        """`gates` is float32: each head's gate, and in a delta net then each head's second gate."""
+
+    @abstractmethod
+    def gated_norm(self, x: Activations, gates: Activations, norm: GatedNorm) -> None:
+        """In place, with the last columns of `gates`."""
 
     @abstractmethod
     def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:

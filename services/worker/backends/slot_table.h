@@ -57,6 +57,37 @@ struct SlotTable {
   }
 };
 
+// As in recurrence.py.
+constexpr int kStateUnit = 32, kHistory = 3;
+constexpr float kUnitLengthEps = 1e-6f;
+
+// One layer's part of every recurrent state. A state has `blocks` blocks, with `block_units` of this part in each.
+struct States {
+  float* memory;  // In block 0.
+  long long block_stride;
+  int blocks, block_units, column;  // The column is that of a slot's state table.
+
+  TOKENYARD_FUNCTION float* unit(const int* own, int index) const {
+    return memory + own[index / block_units] * block_stride + index % block_units * kStateUnit;
+  }
+};
+
+// What a step does with a sequence's state, as its slot's state table says. cache/states.py writes that.
+struct StateRun {
+  const int *source, *own, *snapshot;  // Lists of blocks. With no source, the state starts from zeros.
+  int before_snapshot;                 // How many of the step's tokens a snapshot has, or -1 for none.
+  int before_commit;                   // How many its own state keeps. The others are a draft.
+
+  TOKENYARD_FUNCTION StateRun(const States& states, const int* row, int start, int tokens) {
+    const int *table = row + states.column, resumed_at = table[0], commit_at = table[1], snapshot_at = table[2];
+    own = table + 3 + states.blocks, snapshot = own + states.blocks;
+    source = start == 0 ? nullptr : start == resumed_at ? table + 3 : own;
+    before_snapshot =
+        snapshot_at > 0 && snapshot_at >= start && snapshot_at < start + tokens ? snapshot_at - start : -1;
+    before_commit = commit_at > start && commit_at < start + tokens ? commit_at - start : tokens;
+  }
+};
+
 // SplitMix64's output for the index-th state after `seed`.
 TOKENYARD_FUNCTION unsigned long long split_mix(unsigned long long seed, int index) {
   unsigned long long z = seed + (index + 1ull) * 0x9E3779B97F4A7C15ull;

@@ -1,8 +1,9 @@
 """The table that holds each running sequence on the device: a row of int32 words for each slot.
 
-A row has the sequence's sampling settings, a block table for each group of layers, and its tokens. The sampler appends
-to the tokens itself, and the next step reads them from there, so a step can be launched before the host has seen the
-last one's result. The kernels' `slot_table.h` mirrors the fixed columns.
+A row has the sequence's sampling settings, a block table for each group of layers, the state table if the model has
+recurrent layers, and its tokens. The sampler appends to the tokens itself, and the next step reads them from there, so
+a step can be launched before the host has seen the last one's result. The kernels' `slot_table.h` mirrors the fixed
+columns.
 """
 
 import struct
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from ...common.requests.limits import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES
 from ...common.units import ceil_div, round_up
 from ..cache.spec import BLOCK_SIZE
+from ..cache.states import BLOCK_LISTS
 from ..engine.step import Admission, Step
 from .step_arrays import TOP_IDS
 
@@ -68,14 +70,19 @@ class SlotLayout:
     max_model_len: int
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     cache_groups: int = 1
+    state_blocks: int = 0
 
     @cached_property
     def blocks(self) -> int:
         return MASK + ceil_div(self.vocab_size, 32)
 
     @cached_property
-    def tokens(self) -> int:
+    def states(self) -> int:
         return self.blocks_of(self.cache_groups)
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.states + (self.state_blocks and BLOCK_LISTS + 3 * self.state_blocks)
 
     def blocks_of(self, group: int) -> int:
         """The first column of that group's block table."""

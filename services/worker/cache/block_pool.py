@@ -11,6 +11,8 @@ class BlockPool:
 
     Empty blocks are reused last-in, first-out, and untouched ones in order, so memory is touched only as the cache
     fills. A cached block is evicted only when no empty one is left.
+
+    A bundle is several blocks that are cached under one key, and evicted together. Its first block stands for it.
     """
 
     def __init__(self, size: int) -> None:
@@ -21,20 +23,20 @@ class BlockPool:
         self._by_key: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
         self._changes: dict[Key, bool] = {}  # Whether each is in the cache now, where that is news.
+        self._bundles: dict[int, list[int]] = {}
+        self._idle_in_bundles = 0  # Beside their first blocks.
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._empty) + len(self._idle) + self._idle_in_bundles
 
     def allocate(self) -> int:
         """Take a block for writing. `available` must be above zero."""
         if self._empty:
             block = self._empty.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
-            key = self._key_of.pop(block)
-            del self._by_key[key]
-            self._note(key, cached=False)
+            block, *others = self.withdraw(self._key_of[next(iter(self._idle))])
+            self.release(others)
         self._users[block] = 1
         return block
 
@@ -49,12 +51,14 @@ class BlockPool:
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         """By how much `available` would fall if these were shared."""
-        return sum(block in self._idle for block in blocks)
+        return sum(1 + self._others(block) for block in blocks if block in self._idle)
 
     def share(self, blocks: Iterable[int]) -> None:
         """Take cached blocks for reading."""
         for block in blocks:
-            self._idle.pop(block, None)
+            if block in self._idle:
+                del self._idle[block]
+                self._idle_in_bundles -= self._others(block)
             self._users[block] += 1
 
     def publish(self, block: int, key: Key) -> None:
@@ -63,6 +67,24 @@ class BlockPool:
             self._by_key[key], self._key_of[block] = block, key
             self._note(key, cached=True)
 
+    def publish_bundle(self, blocks: list[int], key: Key) -> None:
+        """Offer them under a key that the cache lacks, and give them up."""
+        self._bundles[blocks[0]] = blocks
+        self.publish(blocks[0], key)
+        self.release(blocks[:1])
+
+    def bundle_of(self, block: int) -> list[int]:
+        return self._bundles[block]
+
+    def withdraw(self, key: Key) -> list[int]:
+        """Take a block or a bundle out of the cache, for writing. There is none unless it is idle."""
+        if (block := self._by_key.get(key, -1)) not in self._idle:
+            return []
+        self.share([block])
+        del self._by_key[key], self._key_of[block]
+        self._note(key, cached=False)
+        return self._bundles.pop(block, [block])
+
     def release(self, blocks: list[int]) -> None:
         """Give up a sequence's blocks. Its end is evicted before its start, which more prompts share."""
         for block in reversed(blocks):
@@ -70,6 +92,7 @@ class BlockPool:
             if self._users[block] == 0:
                 if block in self._key_of:
                     self._idle[block] = None
+                    self._idle_in_bundles += self._others(block)
                 else:
                     self._empty.append(block)
 
@@ -81,6 +104,9 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
+    def _others(self, block: int) -> int:
+        return len(self._bundles[block]) - 1 if block in self._bundles else 0
+
     def _note(self, key: Key, cached: bool) -> None:
         if self._changes.pop(key, None) is None:  # Coming and going cancel out, which bounds the record.
             self._changes[key] = cached
@@ -88,10 +114,11 @@ class BlockPool:
     def check_integrity(self, owners: Iterable[list[int]]) -> None:
         """Assert that every block is accounted for, given all the lists of blocks that are held."""
         users = [0] * self.size
-        for blocks in owners:
+        for blocks in (*owners, *(bundle[1:] for bundle in self._bundles.values())):
             for block in blocks:
                 users[block] += 1
         assert users == self._users
+        assert self._idle_in_bundles == sum(map(self._others, self._idle))
         assert sorted([*self._empty, *self._idle]) == [block for block, count in enumerate(users) if count == 0]
         assert self._by_key == {key: block for block, key in self._key_of.items()}
         assert all(block in self._key_of for block in self._idle)

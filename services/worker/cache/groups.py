@@ -2,6 +2,7 @@
 
 All groups draw on one pool of equal blocks, and a block holds 16 tokens of every layer in one group. So the groups
 should be about equally large. A model with 10 full and 50 windowed layers of one size gets 6 groups of 10 layers.
+Recurrent layers come after the last group. They have no block table: a state takes a fixed number of the blocks.
 """
 
 import bisect
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...common.units import ceil_div
-from .spec import BLOCK_SIZE, CacheSpec
+from .spec import BLOCK_SIZE, STATE_UNIT, CacheSpec
 
 _MOST_GROUPS = 16  # Each costs the scheduler some time, and a block table in every slot.
 _MOST_PADDING = 1.15  # Unequal groups leave part of a block unused, which short sequences pay for and gain nothing by.
@@ -22,6 +23,7 @@ class CacheGroups:
     windows: tuple[int, ...] = (0,)  # For each group, or 0 if it keeps every position. Those come first.
     of_layers: tuple[int, ...] = ()  # Each layer's group.
     least_chunk: int = 256  # A windowed group always has room to prefill this many tokens in one step.
+    state_blocks: int = 0
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -31,7 +33,7 @@ class CacheGroups:
         whole = ceil_div(length, BLOCK_SIZE)
         # A window may start and end in the middle of a block, which takes one more.
         spans = (ceil_div(window + self.least_chunk, BLOCK_SIZE) + 1 if window else whole for window in self.windows)
-        return sum(min(span, whole) for span in spans)
+        return sum(min(span, whole) for span in spans) + self.state_blocks
 
     def longest_context(self, blocks: int, limit: int) -> int:
         return bisect.bisect_right(range(1, limit + 1), blocks, key=self.blocks_for)
@@ -42,12 +44,26 @@ class CacheGroups:
 
     def assign(self, specs: Sequence[CacheSpec], first_layer: int = 0) -> list[CacheSpec]:
         """Give each of a pipeline stage's layers its group."""
-        return [spec._replace(group=self.of_layers[layer]) for layer, spec in enumerate(specs, first_layer)]
+        sized = [spec._replace(state_blocks=self.state_blocks) if spec.state_floats else spec for spec in specs]
+        return [spec._replace(group=self.of_layers[layer]) for layer, spec in enumerate(sized, first_layer)]
 
 
 def one_group(layers: int) -> CacheGroups:
     """Every layer keeps every position."""
     return CacheGroups((0,), (0,) * layers)
+
+
+def with_states(specs: Sequence[CacheSpec], stages: Sequence[range], element_bytes: int) -> CacheGroups:
+    """One group of attention layers, and a state in the fewest blocks that are no larger than that group's."""
+    of_layers = tuple(int(bool(spec.state_floats)) for spec in specs)
+
+    def largest(group: int, blocks: int) -> int:
+        own = CacheGroups((0,), of_layers, state_blocks=blocks).assign(specs)
+        return max(sum(own[i].block_bytes(element_bytes) for i in stage if own[i].group == group) for stage in stages)
+
+    room, counts = largest(0, 1), range(1, ceil_div(max(spec.state_floats for spec in specs), STATE_UNIT))
+    fewest = 1 + bisect.bisect_left(counts, True, key=lambda blocks: largest(1, blocks) <= room)
+    return CacheGroups((0,), of_layers, state_blocks=fewest)
 
 
 def group_layers(specs: Sequence[CacheSpec], stages: Sequence[range], length: int) -> CacheGroups:

@@ -1,19 +1,20 @@
-"""Decides where each sequence's keys and values live. The scheduler decides which tokens run.
+"""Decides where each sequence's keys, values and state live. The scheduler decides which tokens run.
 
 It answers three questions: how much of this prefix is cached, is there room for more tokens, and what can be freed.
 Steps run in order on every device, so a block may get a new owner while a step that reads it is still in flight.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from ...common.requests.block_hashes import extend_hashes
+from ...common.requests.block_hashes import extend_hashes, snapshot_name
 from ...common.units import ceil_div
 from ...protocol.image_pb2 import ImagePlace
-from .block_pool import BlockPool
+from .block_pool import BlockPool, Key
 from .groups import CacheGroups
 from .spec import BLOCK_SIZE
+from .states import COMMIT_AT, SNAPSHOT_AT, Entries, HeldState, StateKeeper
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class BlockTable:
     blocks: list[list[int]]  # For each group, a block for every 16 positions.
     firsts: list[int]  # For each group, the first entry that the sequence holds. Those before it have left the window.
     published: int = 0  # How many entries have been offered to the prefix cache.
+    state: HeldState | None = None  # If the model has recurrent layers.
 
     def held(self, group: int) -> list[int]:
         return self.blocks[group][self.firsts[group] :]
@@ -33,6 +35,7 @@ class Owner(Protocol):
 
     slot: int
     tokens: list[int]
+    prompt_length: int
     cache_salt: bytes
     images: list[ImagePlace]
     computed: int
@@ -51,7 +54,7 @@ class NewBlocks(NamedTuple):
     slot: int
     start: int
     values: list[int]
-    group: int = 0
+    group: int = 0  # The one after the last is the slot's state table.
 
 
 class CacheManager:
@@ -59,6 +62,8 @@ class CacheManager:
         self.pool, self.groups = BlockPool(blocks), groups or CacheGroups()
         self._prefix_caching = prefix_caching
         self._windowed = [(group, window) for group, window in enumerate(self.groups.windows) if window]
+        self._states = StateKeeper(self.pool, self.groups.state_blocks, len(self.groups))
+        self._admitted: list[int] = []  # The slots that got a state in this step.
 
     def cached_length(self, sequence: Owner) -> int:
         """The position that a waiting sequence would start from now."""
@@ -68,15 +73,27 @@ class CacheManager:
         return self._fits(sequence, self._match(sequence))
 
     def admit(self, sequence: Owner, slot: int) -> list[NewBlocks] | None:
-        """Give it its cached prefix and room for its other tokens. None means that there is too little room."""
+        """Give it its cached prefix and room for its other tokens.
+
+        None means that there is too little room, or that it had better wait for a snapshot that this step takes.
+        """
         if not self._fits(sequence, table := self._match(sequence)):
+            return None
+        if table.state and self._states.is_about_to_have(self._reusable_hashes(sequence), table.published):
             return None
         for group in range(len(table.blocks)):
             self.pool.share(table.held(group))
+        sequence.table, sequence.computed, entries = table, table.published * BLOCK_SIZE, []
+        if table.state:
+            spare = self.pool.available - self._fresh(sequence, table)
+            entries = self._for_state(slot, self._states.admit(table.state, sequence.computed, spare))
+            self._admitted.append(slot)
         for blocks, end in zip(table.blocks, self._reserved_ends(sequence, table), strict=True):
             blocks += [self.pool.allocate() for _ in range(end - len(blocks))]
-        sequence.table, sequence.computed = table, table.published * BLOCK_SIZE
-        return [NewBlocks(slot, first, table.held(group), group) for group, first in enumerate(table.firsts)]
+        return [
+            *(NewBlocks(slot, first, table.held(group), group) for group, first in enumerate(table.firsts)),
+            *entries,
+        ]
 
     def reach(self, sequence: Owner, spared: int = 0) -> int:
         """The length that it can grow to on free blocks, if `spared` other sequences are each left room to decode."""
@@ -86,7 +103,9 @@ class CacheManager:
 
     def longest_chunk(self, sequence: Owner, spared: int) -> int:
         """How many tokens to prefill at most. Only a windowed group lacks blocks for the rest of a prompt."""
-        return max(self.reach(sequence, spared) - sequence.computed, self.groups.least_chunk)
+        most = max(self.reach(sequence, spared) - sequence.computed, self.groups.least_chunk)
+        stops = sequence.table.state.stops if sequence.table.state else []
+        return min(most, stops[1] - sequence.computed) if len(stops) > 1 else most  # A chunk takes one snapshot.
 
     def grow(self, sequence: Owner, length: int) -> list[NewBlocks] | None:
         """Make room for `length` tokens. None means that there is too little, and that nothing was taken."""
@@ -117,33 +136,75 @@ class CacheManager:
                 self.pool.publish(blocks[index], (group, hashes[index]))
         table.published = end
 
+    def advance_state(self, sequence: Owner, end: int, has_draft: bool = False) -> list[NewBlocks]:
+        """This step feeds it from `computed` up to `end`. Its state stays there, whatever draft follows."""
+        state, last = sequence.table.state, (end - 1) // BLOCK_SIZE * BLOCK_SIZE
+        assert state
+        is_stop = bool(state.stops) and state.stops[0] < end
+        is_in_answer = max(sequence.computed, sequence.prompt_length) <= last <= len(sequence.tokens)
+        if self._prefix_caching and (is_stop or is_in_answer):
+            blocks = (position := state.stops.pop(0) if is_stop else last) // BLOCK_SIZE
+            self._states.want_snapshot(
+                sequence.slot, state, position, _hashes(sequence, blocks)[blocks - 1], not is_stop
+            )
+        return self._for_state(sequence.slot, [(COMMIT_AT, [end])] * has_draft)
+
+    def end_step(self) -> list[NewBlocks]:
+        """Call it once a step has all its sequences."""
+        if not self.groups.state_blocks:
+            return []
+        entries = {slot: [(SNAPSHOT_AT, [0])] for slot in self._admitted} | self._states.end_step()
+        self._admitted = []
+        return [each for slot, own in entries.items() for each in self._for_state(slot, own)]
+
+    def distrust_state(self, sequence: Owner) -> None:
+        """Its last step went wrong, so a snapshot from that step may have too."""
+        if sequence.table.state:
+            self._states.drop_checkpoint(sequence.table.state)
+
     def release(self, sequence: Owner) -> None:
         """Its full blocks stay in the prefix cache until their room is needed."""
         self.publish(sequence, sequence.computed)
         for group in reversed(range(len(self.groups))):  # So that the windowed groups' blocks are evicted first.
             self.pool.release(sequence.table.held(group))
+        self.pool.release(sequence.table.state.blocks if sequence.table.state else [])
         sequence.table, sequence.computed = BlockTable([], []), 0
 
     def cached_hashes(self) -> Iterator[bytes]:
-        """What routers are told is cached. The first group stands for all."""
-        return (digest for group, digest in self.pool.cached_keys() if group == 0)
+        """What routers are told is cached: the snapshots, and the first group's blocks, which stand for all."""
+        return filter(None, map(self._name_for_routers, self.pool.cached_keys()))
 
     def take_changes(self) -> dict[bytes, bool]:
         """The hashes that have entered `cached_hashes` (True) or left it (False) since the last call."""
-        return {digest: is_cached for (group, digest), is_cached in self.pool.take_changes().items() if group == 0}
+        changes = self.pool.take_changes().items()
+        return {name: is_cached for key, is_cached in changes if (name := self._name_for_routers(key))}
 
-    def check_integrity(self, running: Iterable[Owner]) -> None:
-        self.pool.check_integrity(each.table.held(group) for each in running for group in range(len(self.groups)))
+    def check_integrity(self, running: Collection[Owner]) -> None:
+        states = [each.table.state.blocks for each in running if each.table.state]
+        self.pool.check_integrity([*states, *(each.table.held(g) for each in running for g in range(len(self.groups)))])
+
+    def _name_for_routers(self, key: Key) -> bytes:
+        group, digest = key
+        return digest if group == 0 else snapshot_name(digest) if group == self._states.group else b""
+
+    def _for_state(self, slot: int, entries: Entries) -> list[NewBlocks]:
+        return [NewBlocks(slot, column, words, self._states.group) for column, words in entries]
+
+    def _reusable_hashes(self, sequence: Owner) -> list[bytes]:
+        count = sequence.reusable // BLOCK_SIZE if self._prefix_caching else 0
+        return _hashes(sequence, count)[:count]
 
     def _match(self, sequence: Owner) -> BlockTable:
         """The blocks of the longest prefix that every group has. They stay valid until the pool next allocates."""
-        count = sequence.reusable // BLOCK_SIZE if self._prefix_caching else 0
-        hashes, windows = _hashes(sequence, count), self.groups.windows
+        hashes, windows = self._reusable_hashes(sequence), self.groups.windows
+        count, state = len(hashes), None
         for group in range(windows.count(0)):
             count = len(self.pool.match((group, digest) for digest in hashes[:count]))
         while (gap := self._last_gap(hashes, count)) is not None:
             count = gap
-        table = BlockTable([], [_first_needed(count * BLOCK_SIZE, window) for window in windows], count)
+        if self.groups.state_blocks:
+            count, state = self._states.match(hashes, count, sequence.prompt_length, self._prefix_caching)
+        table = BlockTable([], [_first_needed(count * BLOCK_SIZE, window) for window in windows], count, state)
         for group, first in enumerate(table.firsts):
             table.blocks.append([0] * first + self.pool.match((group, digest) for digest in hashes[first:count]))
         return table
@@ -165,10 +226,12 @@ class CacheManager:
         ends = (max(cached, window) + self.groups.least_chunk if window else length for window in self.groups.windows)
         return [ceil_div(min(end, length), BLOCK_SIZE) for end in ends]
 
+    def _fresh(self, sequence: Owner, table: BlockTable) -> int:
+        return sum(end - table.published for end in self._reserved_ends(sequence, table))
+
     def _fits(self, sequence: Owner, table: BlockTable) -> bool:
-        fresh = sum(end - table.published for end in self._reserved_ends(sequence, table))
         revived = sum(self.pool.count_idle(table.held(group)) for group in range(len(table.blocks)))
-        return fresh + revived <= self.pool.available
+        return self._fresh(sequence, table) + revived + self.groups.state_blocks <= self.pool.available
 
     def _slide(self, sequence: Owner) -> None:
         """Free the blocks that no later query can see."""

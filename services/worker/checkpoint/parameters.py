@@ -11,7 +11,7 @@ class Kind(enum.Enum):
     TABLE = enum.auto()  # A matrix that is never quantized: an embedding, or a vision tower's.
     MATRIX = enum.auto()  # [outputs, inputs], held in the back end's own layout.
     GATED_MATRIX = enum.auto()  # A gate's rows, then as many rows that it gates.
-    OUTPUT_MATRIX = enum.auto()  # The head's, which quantizers leave alone unless they are told otherwise.
+    OUTPUT_MATRIX = enum.auto()  # As the head's, which quantizers leave alone unless they are told otherwise.
     FLOAT_MATRIX = enum.auto()  # Its products stay float32.
     HEAD_MATRICES = enum.auto()  # One for each head, cut from its rows of one source. They are held unquantized.
 

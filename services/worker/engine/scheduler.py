@@ -118,6 +118,7 @@ class Scheduler:
             step, (sequence, rest) = scheduled.step, scheduled.lookahead
             step.features += features_between(sequence, rest.start, rest.stop, sum(step.counts))
             step.add(sequence.slot, rest.start, len(rest), 0)
+        scheduled.step.new_blocks += self.cache.end_step()
         return scheduled if scheduled.step.slots else None
 
     @staticmethod
@@ -128,7 +129,9 @@ class Scheduler:
 
     def prompt_steps(self) -> dict[Sequence, int]:
         """For each that is partly fed: how far it is, in full steps."""
-        fed = (each for each in self.running if not each.decode_rows and each.computed < len(each.tokens) - 1)
+        fed = (
+            each for each in self.running if not each.decode_rows and each.computed + each.refed < len(each.tokens) - 1
+        )
         return {each: each.computed // self._max_step_tokens for each in fed}
 
     @staticmethod
@@ -160,11 +163,19 @@ class Scheduler:
             if reason or taken > len(draft) or token != draft[taken - 1]:
                 break
         if draft:
-            sequence.drafting = False
-            sequence.computed = min(sequence.computed, len(tokens) - 1)  # Roll back the rejected draft tokens.
+            self._roll_back(sequence, taken)
         if reason:
             self.finish(sequence)
         return sampled[:taken], reason
+
+    def _roll_back(self, sequence: Sequence, taken: int) -> None:
+        """A step has verified its draft, and given it so many tokens."""
+        sequence.drafting, sequence.computed = False, min(sequence.computed, len(sequence.tokens) - 1)
+        if sequence.table.state and taken:
+            sequence.computed, sequence.refed = len(sequence.tokens) - taken, taken - 1
+        elif sequence.table.state:  # Its state is past the token that must be fed again.
+            self.cache.distrust_state(sequence)
+            self._preempt(sequence)
 
     def _schedule_running(self, scheduled: Scheduled, budget: StepBudget) -> None:
         step, alone = scheduled.step, self.isolated
@@ -182,6 +193,8 @@ class Scheduler:
                 self.cache.publish(sequence, position)
                 if not self._grow(sequence, position + 1, step):
                     continue
+                if sequence.table.state:
+                    self.cache.advance_state(sequence, position + 1)
             step.slots.append(sequence.slot)  # `step.add`, without the call, which would be a tenth of this loop.
             step.starts.append(position)
             step.counts.append(1)
@@ -199,7 +212,8 @@ class Scheduler:
         if self.piped and (sequence.tokens_in_flight or len(step.slots) == budget.sequences):
             return
         later = len(self.running) - len(step.slots) - 1  # Each may have a token to decode.
-        if (count := length - sequence.computed) > 1:
+        if (count := length - sequence.computed) > 1 and not (sequence.refed and count + later <= budget.tokens):
+            sequence.refed = 0
             if not budget.work or (scheduled.is_overfull and sequence.features):
                 return
             count = min(count, self.cache.longest_chunk(sequence, later))
@@ -235,7 +249,7 @@ class Scheduler:
         if sequence.tokens_in_flight or not sequence.takes_drafts:
             return []
         positions = min(sequence.max_length - 1, self.cache.reach(sequence)) - len(sequence.tokens)
-        draft = draft[: max(min(budget.tokens - later - 1, positions, budget.rows), 0)]
+        draft = draft[: max(min(budget.tokens - later - 1 - sequence.refed, positions, budget.rows), 0)]
         budget.rows -= len(draft)
         return draft
 
@@ -317,8 +331,8 @@ class Scheduler:
         step.new_blocks += new_blocks
         return True
 
-    def _preempt(self) -> Sequence:
-        last = self.running.pop()
+    def _preempt(self, sequence: Sequence | None = None) -> Sequence:
+        last = self.running.pop(self.running.index(sequence) if sequence else -1)
         self._evict(last)
         bisect.insort_left(self.waiting, last, key=_PRIORITY)
         self.preemptions += 1
@@ -335,7 +349,9 @@ class Scheduler:
             scheduled.lookahead = sequence, range(end, run.stop)
         if scores or samples:
             scheduled.rows.append(Rows(sequence, scores, samples, draft))
-        sequence.decode_rows = None
+        if sequence.table.state:
+            step.new_blocks += self.cache.advance_state(sequence, end, bool(draft))
+        sequence.decode_rows, sequence.refed = None, 0
         if samples:
             self._await_sample(sequence, count, draft, scheduled)
         sequence.computed = end + len(draft)
@@ -359,7 +375,7 @@ class Scheduler:
         if sequence.guide and not sequence.has_last_mask:
             scheduled.step.masked = True
             scheduled.guided.append(sequence)
-            if count == 1 and sequence.computed >= sequence.prompt_length:
+            if count == 1 and sequence.computed >= sequence.prompt_length and not sequence.table.state:
                 scheduled.retractable.add(sequence)
         elif not (draft or self.piped):
             sequence.decode_rows = Rows(sequence, 0, 1, [])
@@ -368,3 +384,4 @@ class Scheduler:
         self.cache.release(sequence)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.draft, sequence.has_last_mask, sequence.decode_rows = -1, [], False, None
+        sequence.refed = 0

@@ -60,6 +60,8 @@ class Sequence:
     table: BlockTable = field(default_factory=lambda: BlockTable([], []))
     block_hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.
+    # A recurrent state cannot be rolled back, so it is kept from before a draft. These accepted tokens are fed again.
+    refed: int = 0
     sent: int = 0  # In a pipeline: how many of `tokens` the first stage has.
     tokens_in_flight: int = 0  # Tokens that launched steps will yield, and that the host has not read yet.
     drafting: bool = False  # It sits out until a launched step is read, which may drop a draft or its sample.
@@ -86,7 +88,7 @@ class Sequence:
     @property
     def takes_drafts(self) -> bool:
         """It must be decoding. And a slot has one mask, which must not change from token to token."""
-        is_decoding = self.computed + 1 >= len(self.tokens) > self.prompt_length
+        is_decoding = self.computed + self.refed + 1 >= len(self.tokens) > self.prompt_length
         return is_decoding and not self.failed_on_draft and (self.has_last_mask or not self.guide)
 
     def take_scores(self, end: int) -> int:

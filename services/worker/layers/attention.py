@@ -1,6 +1,7 @@
 """Causal attention over the paged KV cache, with grouped queries, rotary positions and an optional sliding window."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from ..backends.ops import Activations, AttentionParams
 from .base import Context, Cost, Sublayer
@@ -74,9 +75,29 @@ class Attention(Sublayer):
         """Each token's queries, keys and values, side by side."""
         return self.qkv.forward(x, context)
 
-    def forward(self, x: Activations, context: Context) -> Activations:
+    def attend(self, x: Activations, context: Context) -> Activations:
         params, cache = context.constants[self], context.caches[self.kv_cache]
-        x = context.ops.store_and_attend(self.project(x, context), params, cache, context.batch)
+        return context.ops.store_and_attend(self.project(x, context), params, cache, context.batch)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        return self.out.forward(self.attend(x, context), context)
+
+
+class GatedAttention(Attention):
+    """Its result is multiplied by the sigmoid of a gate, before the output projection."""
+
+    def __init__(self, gate: Linear, *arguments: Any, **options: Any) -> None:
+        self.gate = gate
+        super().__init__(*arguments, **options)
+
+    def cost(self, shard: Shard) -> Cost:
+        plain, width = super().cost(shard), len(self.heads.query_dim.kept(shard))
+        multiplies = plain.multiplies + self.gate.inputs[0].size * width
+        return plain._replace(activations=plain.activations + width, multiplies=multiplies)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        gates, x = self.gate.forward(x, context), self.attend(x, context)
+        context.ops.multiply_by_sigmoid(x, gates)
         return self.out.forward(x, context)
 
 

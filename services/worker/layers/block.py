@@ -17,3 +17,13 @@ class Block(Layer):
         x = self.attention.forward(x, context)
         x = self.mlp_norm.add_and_forward(residual, x, context)
         return self.mlp.forward(x, context)
+
+
+class SingleBlock(Block):
+    """One with a single sublayer."""
+
+    def __init__(self, norm: Norm, mixer: Sublayer) -> None:
+        self.norm, self.mixer = norm, mixer
+
+    def forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations | None:
+        return self.mixer.forward(self.norm.add_and_forward(residual, x, context), context)

@@ -1,4 +1,4 @@
-"""A mixture of experts, each a gated MLP. Ranks split every expert's width, or with expert parallelism, the experts."""
+"""A mixture of experts, each an MLP. Ranks split every expert's width, or with expert parallelism, the experts."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ class MixtureOfExperts(Sublayer):
     def __init__(
         self,
         module: str,
-        linears: tuple[str, str, str],
+        linears: tuple[str, ...],
         hidden_size: int,
         width: int,
         routing: Routing,
@@ -52,19 +52,23 @@ class MixtureOfExperts(Sublayer):
         bias: bool = False,
         shared: Sublayer | None = None,
         expert_scales: LearnedVector | None = None,
+        routed_size: int = 0,
     ) -> None:
         """`linears` are the names of an expert's gate, up and down projections. With `bias`, the router has one too.
 
+        Experts with no gate square the ReLU of their up projection. The router may read rows of another `routed_size`.
         Every token also takes the `shared` expert, which must leave its sum over ranks to this layer.
         """
         every = [(f"{module}.{self.router_name}", Replicated(routing.experts))]
-        self.router = Linear(every, Replicated(hidden_size), bias=bias, kind=Kind.FLOAT_MATRIX)
+        self.router = Linear(every, Replicated(routed_size or hidden_size), bias=bias, kind=Kind.FLOAT_MATRIX)
         choice_bias = replicated_vector(f"{module}.{self.choice_bias_name}", routing.experts)
         self.choice_bias = choice_bias if routing.choice_bias else None
         self.expert_scales, self.shared = expert_scales, shared
         self.module, self._routing, self._gating, self._bias = module, routing, gating, bias
         self._hidden_size, self._inner = hidden_size, Sharded(width, "experts' rows")
-        self._stacks = {f"{module}.experts.gate_up_proj": linears[:2], f"{module}.experts.down_proj": linears[2:]}
+        self._is_gated = len(linears) == 3
+        up = f"{module}.experts.{'gate_' * self._is_gated}up_proj"
+        self._stacks = {up: linears[:-1], f"{module}.experts.down_proj": linears[-1:]}
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
         held, hidden = self._held(shard), (self._hidden_size, range(self._hidden_size))
@@ -75,7 +79,8 @@ class MixtureOfExperts(Sublayer):
             names = (self._tensor(expert, linear, suffix) for expert in experts for linear in self._stacks[name])
             return tuple(Source(each, shape, kept) for each in names)
 
-        yield Parameter(gate_up, Kind.GATED_MATRIX, stack(gate_up, held, "weight", inner, hidden), held)
+        kind = Kind.GATED_MATRIX if self._is_gated else Kind.MATRIX
+        yield Parameter(gate_up, kind, stack(gate_up, held, "weight", inner, hidden), held)
         yield Parameter(down, Kind.MATRIX, stack(down, held, "weight", hidden, inner), held)
         if self._bias:
             every = range(self._routing.experts)
@@ -86,14 +91,14 @@ class MixtureOfExperts(Sublayer):
     def renames(self) -> Mapping[str, Rename]:
         """In memory, transformers 5 stacks a layer's experts under `mlp`. Only save_pretrained undoes that."""
         block = self.module.rpartition(".")[0]
-        return dict.fromkeys((f"{block}.mlp", f"{block}.block_sparse_moe"), self.unstack)
+        return dict.fromkeys((self.module, f"{block}.mlp", f"{block}.block_sparse_moe"), self.unstack)
 
     def tp_limits(self, expert_parallel: bool) -> Mapping[str, int]:
         return {"experts": self._routing.experts} if expert_parallel else self._inner.tp_limits
 
     def cost(self, shard: Shard) -> Cost:
         width = self._routing.chosen * (len(self._own_width(shard)) + self._hidden_size)
-        return Cost(width, 3 * self._hidden_size * width)
+        return Cost(width, (2 + self._is_gated) * self._hidden_size * width)
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         routing = self._routing
@@ -115,13 +120,19 @@ class MixtureOfExperts(Sublayer):
 
     def mix(self, routed: Activations, x: Activations, context: Context) -> Activations:
         """The router reads `routed`, and the experts `x`."""
+        return context.all_reduce(self.mix_own(routed, x, context))
+
+    def mix_own(self, routed: Activations, x: Activations, context: Context) -> Activations:
+        """This rank's part of the sum."""
         ops, weights = context.ops, context.weights
         bias, scales = (each.values(context) if each else None for each in (self.choice_bias, self.expert_scales))
         routes = ops.route(self.router.forward(routed, context), bias, context.constants[self], context.batch, scales)
         shared = self.shared.forward(x, context) if self.shared else None
-        for name in self._stacks:
-            x = ops.mixed_linear(x, weights[name], weights.get(f"{name}_bias"), routes, self._gating)
-        return context.all_reduce(ops.combine(x, routes, shared))
+        up, down = ((weights[name], weights.get(f"{name}_bias"), routes, self._gating) for name in self._stacks)
+        x = ops.mixed_linear(x, *up)
+        if not self._is_gated:
+            ops.square_relu(x)
+        return ops.combine(ops.mixed_linear(x, *down), routes, shared)
 
     def unstack(self, suffix: str, tensor: StoredTensor) -> list[tuple[str, StoredTensor]]:
         name, count = f"{self.module}.{suffix}", self._routing.experts
@@ -162,3 +173,18 @@ class MixtureOfExperts(Sublayer):
 
     def _tensor(self, expert: int, linear: str, suffix: str) -> str:
         return f"{self.module}.experts.{expert}.{linear}.{suffix}"
+
+
+class LatentExperts(Sublayer):
+    """Experts that work on narrower rows, between two projections. The router and the shared expert read the input."""
+
+    def __init__(self, module: str, hidden_size: int, latent: int, experts: MixtureOfExperts, shared: Sublayer) -> None:
+        self.narrow = Linear([(f"{module}.fc1_latent_proj", Replicated(latent))], Replicated(hidden_size))
+        self.experts = experts
+        self.widen = Linear([(f"{module}.fc2_latent_proj", Replicated(hidden_size))], Replicated(latent))
+        self.shared = shared
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        total = self.widen.forward(self.experts.mix_own(x, self.narrow.forward(x, context), context), context)
+        context.ops.add(total, self.shared.forward(x, context))
+        return context.all_reduce(total)

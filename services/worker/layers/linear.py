@@ -24,21 +24,24 @@ class Linear(Sublayer):
         kind: Kind = Kind.MATRIX,
         gating: Gating = SILU,
         sums: bool = True,
+        role: str = "",
     ) -> None:
         """`outputs` has each module's name in the checkpoint, with its rows. A convolution has several `inputs`.
 
-        Unless it `sums`, a row-parallel one leaves the sum over ranks to its caller.
+        Unless it `sums`, a row-parallel one leaves the sum over ranks to its caller. A `role` tells it from
+        another that has other rows of the same module.
         """
         self._gating, self._sums = gating, sums
         self.outputs, self.inputs, self.bias, self.kind = outputs, inputs, bias, kind
-        self.name, self.bias_name = f"{outputs[0][0]}.weight", f"{outputs[0][0]}.bias"
+        self.name, self.bias_name = (f"{outputs[0][0]}.{part} {role}".rstrip() for part in ("weight", "bias"))
         self._is_row_parallel = not all(isinstance(dim, Replicated) for dim in inputs)
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
-        weights = (source_of(f"{module}.weight", shard, rows, *self.inputs) for module, rows in self.outputs)
+        held = [(module, rows) for module, rows in self.outputs if rows.kept(shard)]
+        weights = (source_of(f"{module}.weight", shard, rows, *self.inputs) for module, rows in held)
         yield Parameter(self.name, self.kind, tuple(weights))
         if self.bias and not (self._is_row_parallel and shard.tp_rank):  # A sum over ranks must have it only once.
-            biases = (source_of(f"{module}.bias", shard, rows) for module, rows in self.outputs)
+            biases = (source_of(f"{module}.bias", shard, rows) for module, rows in held)
             yield Parameter(self.bias_name, Kind.VECTOR, tuple(biases))
 
     def tp_limits(self, expert_parallel: bool) -> Mapping[str, int]:

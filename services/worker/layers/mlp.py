@@ -16,6 +16,8 @@ class SwiGLU(Sublayer):
     Another `gating` makes it a GeGLU. `sums` is as in `Linear`.
     """
 
+    linears = ("gate_proj", "up_proj", "down_proj")
+
     def __init__(
         self, module: str, hidden_size: int, width: int, bias: bool = False, gating: Gating = SILU, sums: bool = True
     ) -> None:
@@ -23,12 +25,12 @@ class SwiGLU(Sublayer):
         self.gate_up = Linear(
             self.gate_and_up(module, self._inner), hidden, bias=bias, kind=Kind.GATED_MATRIX, gating=gating
         )
-        self.down = Linear([(f"{module}.down_proj", hidden)], self._inner, bias=bias, sums=sums)
+        self.down = Linear([(f"{module}.{self.linears[2]}", hidden)], self._inner, bias=bias, sums=sums)
         self._hidden_size = hidden_size
 
     def gate_and_up(self, module: str, inner: Dim) -> Sequence[tuple[str, Dim]]:
         """Where the checkpoint has them."""
-        return [(f"{module}.gate_proj", inner), (f"{module}.up_proj", inner)]
+        return [(f"{module}.{name}", inner) for name in self.linears[:2]]
 
     def cost(self, shard: Shard) -> Cost:
         width = len(self._inner.kept(shard))
@@ -36,6 +38,34 @@ class SwiGLU(Sublayer):
 
     def forward(self, x: Activations, context: Context) -> Activations:
         return self.down.forward(self.gate_up.forward(x, context), context)
+
+
+class SquaredReLU(Sublayer):
+    """down(relu(up(x)) ** 2). `sums` is as in `Linear`."""
+
+    def __init__(self, module: str, hidden_size: int, width: int, bias: bool = False, sums: bool = True) -> None:
+        hidden, self._inner = Replicated(hidden_size), Sharded(width, "MLP rows")
+        self.up = Linear([(f"{module}.up_proj", self._inner)], hidden, bias=bias)
+        self.down = Linear([(f"{module}.down_proj", hidden)], self._inner, bias=bias, sums=sums)
+
+    def cost(self, shard: Shard) -> Cost:
+        width = len(self._inner.kept(shard))
+        return Cost(width, 2 * self.up.inputs[0].size * width)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        context.ops.square_relu(x := self.up.forward(x, context))
+        return self.down.forward(x, context)
+
+
+class SigmoidGated(Sublayer):
+    """Multiplies each of another sublayer's rows by one number, which the linear `gate` finds from the same input."""
+
+    def __init__(self, inner: Sublayer, gate: str, hidden_size: int) -> None:
+        self.inner, self.gate = inner, Linear([(gate, Replicated(1))], Replicated(hidden_size), kind=Kind.OUTPUT_MATRIX)
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        context.ops.multiply_by_sigmoid(y := self.inner.forward(x, context), self.gate.forward(x, context))
+        return y
 
 
 class MLP(Sublayer):

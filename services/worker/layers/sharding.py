@@ -104,14 +104,43 @@ class _OfHeads(Dim):
 
 
 @dataclass(frozen=True)
+class Groups:
+    """Things that ranks split whole, and that several dimensions run along."""
+
+    count: int
+    what: str  # A plural, for people.
+
+    def own(self, shard: Shard) -> range:
+        return split_evenly(self.count, shard.tp_size)[shard.tp_rank]
+
+    def dim(self, size: int) -> Dim:
+        return _OfGroups(size, self)
+
+
+@dataclass(frozen=True)
+class _OfGroups(Dim):
+    size: int
+    groups: Groups
+
+    def kept(self, shard: Shard) -> range:
+        own, each = self.groups.own(shard), self.size // self.groups.count
+        return range(own.start * each, own.stop * each)
+
+    @property
+    def tp_limits(self) -> dict[str, int]:
+        return {self.groups.what: self.groups.count}
+
+
+@dataclass(frozen=True)
 class _Within(Dim):
     size: int
     inner: Dim
     offset: int
+    part: range  # Of `inner`. The offset is added to its indices.
 
     def kept(self, shard: Shard) -> range:
         own = self.inner.kept(shard)
-        return range(self.offset + own.start, self.offset + own.stop)
+        return range(self.offset + max(own.start, self.part.start), self.offset + min(own.stop, self.part.stop))
 
     @property
     def tp_limits(self) -> dict[str, int]:
@@ -120,8 +149,18 @@ class _Within(Dim):
 
 def concatenated(*dims: Dim) -> list[Dim]:
     """For matrices that a checkpoint stores as one, such as q, k and v: where each lies, and how it is split."""
-    *offsets, total = itertools.accumulate((dim.size for dim in dims), initial=0)
-    return [_Within(total, dim, offset) for dim, offset in zip(dims, offsets, strict=True)]
+    return [whole for (whole,) in interleaved(1, *dims)]
+
+
+def interleaved(count: int, *dims: Dim) -> list[list[Dim]]:
+    """The same, where each is cut into `count` equal parts, and they take turns. A rank keeps nothing of some parts."""
+    *offsets, stride = itertools.accumulate((dim.size // count for dim in dims), initial=0)
+
+    def part(dim: Dim, offset: int, index: int) -> Dim:
+        each = dim.size // count
+        return _Within(count * stride, dim, offset + index * (stride - each), range(index * each, (index + 1) * each))
+
+    return [[part(dim, offset, index) for index in range(count)] for dim, offset in zip(dims, offsets, strict=True)]
 
 
 def source_of(tensor: str, shard: Shard, *dims: Dim) -> Source:

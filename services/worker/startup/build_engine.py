@@ -169,6 +169,7 @@ class _Builder:
             default_sampling=described.generation.default_sampling,
             weights=fingerprint.digest(digests),
             shares_constraints=True,
+            needs_snapshots=bool(self._memory.cache_groups.state_blocks),
             max_logprobs=settings.max_logprobs,
             max_new_tokens=described.generation.max_new_tokens,
         )
@@ -176,7 +177,7 @@ class _Builder:
     def new_scheduler(self, cache: CacheSize) -> Scheduler:
         return Scheduler(
             CacheManager(cache.blocks, self._memory.cache_groups, self._settings.enable_prefix_caching),
-            max_sequences=self._settings.max_num_seqs,
+            max_sequences=cache.sequences,
             max_step_tokens=self._memory.step_tokens,
             stages=self._group.layout.stages,
             rows=sampled_rows(self._settings),
@@ -216,8 +217,10 @@ class _Builder:
         return plan
 
     def _limits(self, length: int) -> StepLimits:
-        settings, groups = self._settings, len(self._memory.cache_groups)
-        layout = SlotLayout(self._described.model.vocab_size, length, settings.max_logprobs, groups)
+        settings, groups = self._settings, self._memory.cache_groups
+        layout = SlotLayout(
+            self._described.model.vocab_size, length, settings.max_logprobs, len(groups), groups.state_blocks
+        )
         return StepLimits(sampled_rows(settings), self._memory.step_rows, layout)
 
 

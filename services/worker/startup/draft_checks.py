@@ -62,7 +62,11 @@ def with_draft(served: Description, draft: Description | None) -> Description:
     if not theirs and (size := draft.model.vocab_size) != served.model.vocab_size:
         because = f"{quoted(draft.source.name)} has a vocabulary of {size:,} tokens, not {served.model.vocab_size:,}"
         raise refusal(because, _ANOTHER)
-    served.draft = draft
+    if any(spec.state_floats for spec in draft.load_plan.footprint(RankAssignment()).caches):
+        lacking = "A draft model with recurrent layers is not supported, so the server runs without speculation."
+        served.notice = f"{served.notice} {lacking} That changes no answer.".strip()
+    else:
+        served.draft = draft
     return served
 
 

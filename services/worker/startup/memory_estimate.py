@@ -40,6 +40,8 @@ class MemoryEstimate(NamedTuple):
     cache_tokens: int
     length: int
     notice: str
+    sequences: int
+    state_bytes: int  # Of each sequence's recurrent state, over all ranks.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class MemoryEstimator:
             RankEstimate(each.layers, each.weight_bytes, cache.blocks * size, process + step, device)
             for each, size, step, device in zip(footprints, block_bytes, steps, devices, strict=True)
         ]
-        return MemoryEstimate(ranks, cache.tokens, cache.length, cache.notice)
+        state_bytes = plan.cache_groups.state_blocks * sum(block_bytes)
+        return MemoryEstimate(ranks, cache.tokens, cache.length, cache.notice, cache.sequences, state_bytes)
 
     def _devices(self, layout: Layout, parallel: ParallelSettings) -> list[Memory]:
         """For each rank. Of several replicas, each rank gets the least that it has in any."""

@@ -11,7 +11,7 @@ from ...common.settings.speculation import refusal as speculation_refusal
 from ...common.settings.worker import WorkerSettings
 from ...common.units import ceil_div, format_bytes
 from ..backends.interface import Memory
-from ..cache.groups import CacheGroups, group_layers, one_group
+from ..cache.groups import CacheGroups, group_layers, one_group, with_states
 from ..cache.spec import BLOCK_SIZE, CacheSpec
 from ..models.interface import Footprint, LoadPlan, Model, RankAssignment
 from ..parallel.layout import Layout, split_layers
@@ -20,6 +20,7 @@ _USUAL_CPU_CACHE = 4 << 30
 USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
 _ROWS_WITH_DRAFTS = 256  # In a step that samples more, there is no spare arithmetic for a draft token to use.
+_SHORT_CONTEXT = 256  # --max-num-seqs is lowered until that many states fit, each with so many tokens.
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
 
 
@@ -40,6 +41,7 @@ class CacheSize(NamedTuple):
     blocks: int
     length: int  # The longest context.
     tokens: int  # How many it holds, in sequences of that length.
+    sequences: int  # The most that run at once.
     notice: str = ""
 
 
@@ -100,7 +102,8 @@ class MemoryPlan:
         sizes = [sum(block_bytes[rank] for rank in device.ranks) for device in self.devices]
         counts = [self._count_blocks(*each) for each in zip(self.devices, sizes, rooms, strict=True)]
         tightest = counts.index(min(counts))
-        return self._fit_context(self.devices[tightest], counts[tightest], sizes[tightest])
+        cache = self._fit_context(self.devices[tightest], counts[tightest], sizes[tightest])
+        return self._fit_states(cache, sizes[tightest])
 
     def _left(self, what: str, taken: Sequence[int]) -> list[int]:
         """Of each device's budget. `what` is a plural."""
@@ -122,10 +125,9 @@ class MemoryPlan:
     def _count_blocks(self, device: DeviceMemory, block_bytes: int, free: int) -> int:
         settings = self.settings
         one_sequence = self.cache_groups.blocks_for(settings.max_model_len or self.model_limit) * block_bytes
-        whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.cache_groups) * block_bytes
-        size = min(
-            free, whole * settings.max_num_seqs * 16
-        )  # More would only hold prefixes that nobody asks for again.
+        whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.cache_groups)
+        # More would only hold prefixes that nobody asks for again.
+        size = min(free, (whole + self.cache_groups.state_blocks) * block_bytes * settings.max_num_seqs * 16)
         if not self.on_gpu:  # A length that the user asked for may take more than the usual half.
             room = max(free // 2, one_sequence) if settings.max_model_len else free // 2
             size = min(size, room, max(_USUAL_CPU_CACHE, one_sequence))
@@ -141,7 +143,7 @@ class MemoryPlan:
         asked, groups, size = self.settings.max_model_len, self.cache_groups, format_bytes(blocks * block_bytes)
         tokens = groups.longest_context(blocks, length := asked or self.model_limit)
         if tokens == length:
-            return CacheSize(blocks, length, groups.tokens_in(blocks, length))
+            return CacheSize(blocks, length, groups.tokens_in(blocks, length), self.settings.max_num_seqs)
         if asked or not tokens:
             needed = format_bytes(groups.blocks_for(length) * block_bytes)
             raise _misfit(
@@ -150,7 +152,16 @@ class MemoryPlan:
                 "lower --max-model-len, or give the cache more, by --gpu-memory-utilization or --kv-cache-memory-bytes",
             )
         notice = f"The context is {tokens} tokens, not the model's {length}: a KV cache of {size} holds no more."
-        return CacheSize(blocks, tokens, tokens, notice)
+        return CacheSize(blocks, tokens, tokens, self.settings.max_num_seqs, notice)
+
+    def _fit_states(self, cache: CacheSize, block_bytes: int) -> CacheSize:
+        groups = self.cache_groups
+        most = cache.blocks // groups.blocks_for(min(cache.length, _SHORT_CONTEXT))
+        if not groups.state_blocks or most >= cache.sequences:
+            return cache
+        state, whole = format_bytes(groups.state_blocks * block_bytes), format_bytes(cache.blocks * block_bytes)
+        notice = f"--max-num-seqs is {most}, not {cache.sequences}: each one's state takes {state} of a {whole} cache."
+        return cache._replace(sequences=most, notice=f"{cache.notice} {notice}".strip())
 
 
 def plan_memory(
@@ -171,7 +182,7 @@ def plan_memory(
     footprints[0] = footprints[0]._replace(weight_bytes=footprints[0].weight_bytes + draft_bytes)
     # A draft model uses the served model's block numbers, and may read any earlier position.
     length = None if draft_bytes else settings.max_model_len or model.max_length
-    groups, footprints = _group_caches(footprints, layout, length)
+    groups, footprints = _group_caches(footprints, layout, length, load_plan.dtype.size)
     usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
     step_tokens = settings.max_num_batched_tokens or usual
     return MemoryPlan(settings, model.max_length, on_gpu, devices, assignments, footprints, groups, step_tokens)
@@ -210,13 +221,16 @@ def _balance_stages(
 
 
 def _group_caches(
-    footprints: list[Footprint], layout: Layout, length: int | None
+    footprints: list[Footprint], layout: Layout, length: int | None, element_bytes: int
 ) -> tuple[CacheGroups, list[Footprint]]:
     """All ranks share the block tables, so the groups are the whole model's. With no length, none is freed early."""
     by_stage = [each.caches for each in footprints[:: layout.tp_size]]
     stages = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(map(len, by_stage), initial=0))]
     specs: list[CacheSpec] = [spec for caches in by_stage for spec in caches]
-    groups = group_layers(specs, stages, length) if length else one_group(len(specs))
+    if any(spec.state_floats for spec in specs):
+        groups = with_states(specs, stages, element_bytes)
+    else:
+        groups = group_layers(specs, stages, length) if length else one_group(len(specs))
     groups = replace(groups, least_chunk=max(groups.least_chunk, footprints[0].whole_image_tokens))
     firsts = [stage.start for stage in stages for _ in range(layout.tp_size)]
     return groups, [

@@ -49,14 +49,14 @@ def preflight(
     draft = None if parallel.node_rank else problems.attempt(describe_draft, settings, reporter)
     reads_pickles = False
     if described:
-        notices = [described.notice]
+        notices: list[str] = []
         with problems.noting():
             described = with_draft(described, draft)
             notices += limits_of(described, parallel)
         with problems.noting():
             found.load_plan, reads_pickles = described.load_plan, described.reads_pickles
             notices += described.checkpoint_notices()
-        described.notice = " ".join(filter(None, notices))
+        described.notice = " ".join(filter(None, [described.notice, *notices]))
         found.described = described
         if not found.load_plan:  # The config alone still shows whether it would fit.
             with contextlib.suppress(Diagnosis):

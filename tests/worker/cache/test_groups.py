@@ -9,10 +9,18 @@ from hypothesis import strategies as st
 
 from tokenyard.worker.backends.cache_layout import unpadded_block_bytes
 from tokenyard.worker.backends.reference.cache import new_torch_cache
-from tokenyard.worker.cache.groups import group_layers
+from tokenyard.worker.cache.groups import group_layers, with_states
 from tokenyard.worker.cache.spec import CacheSpec
 
-SPECS = st.builds(CacheSpec, st.integers(1, 3), st.sampled_from([2, 4, 6]), st.sampled_from([0, 0, 100, 1000]))
+SPECS = st.builds(
+    CacheSpec,
+    st.integers(1, 3),
+    st.sampled_from([2, 4, 6]),
+    st.sampled_from([0, 0, 100, 1000]),
+    state_floats=st.just(0),
+    state_blocks=st.just(1),
+)
+STATES = st.integers(1, 5000).map(lambda floats: CacheSpec(0, 0, state_floats=floats))
 
 
 def elements_for(specs, length, stage=None, stages=None):
@@ -66,3 +74,14 @@ def test_blocks_of_any_groups_never_overlap(layers, block_of_group):
     assert all(page.is_contiguous() and (page == number).all() for number, page in enumerate(pages))
     assert [page.numel() for page in pages] == [spec.block_bytes(1) for spec in specs]
     assert caches[0].pages.untyped_storage().nbytes() == 3 * unpadded_block_bytes(specs, 4)
+
+
+@given(SPECS, st.lists(STATES, min_size=1, max_size=6))
+def test_a_state_takes_the_fewest_blocks_that_hold_it(attention, states):
+    specs = [attention._replace(head_size=64), *states]
+    groups = with_states(specs, [range(len(specs))], 2)
+    held, room = groups.assign(specs)[1:], specs[0].block_bytes()
+    assert all(groups.state_blocks * spec.block_shape[0] >= spec.state_floats for spec in held)
+    assert sum(spec.block_bytes() for spec in held) <= room == unpadded_block_bytes(groups.assign(specs), 2)
+    fewer = groups.state_blocks - 1
+    assert not fewer or sum(spec._replace(state_blocks=fewer).block_bytes() for spec in held) > room

@@ -31,8 +31,8 @@ def plain_answer(prompt, max_length, stop_ids=()):
 class CheckingRunner:
     """Each place in the cache holds the group and the whole prefix that was computed into it."""
 
-    def __init__(self, depth, max_sequences, max_tokens, piped=False, windows=(0,)):
-        self.piped, self.windows = piped, windows
+    def __init__(self, depth, max_sequences, max_tokens, piped=False, windows=(0,), state_blocks=0):
+        self.piped, self.windows, self.state_blocks = piped, windows, state_blocks
         self.depth, self.max_sequences, self.max_tokens = depth, max_sequences, max_tokens
         self.tokens, self.blocks, self.cache, self.steps = {}, {}, {}, []
 
@@ -45,9 +45,13 @@ class CheckingRunner:
         for slot, start, values in step.new_tokens:
             assert start <= len(self.tokens[slot])
             self.tokens[slot][start : start + len(values)] = values
+        written = [(each.slot, each.group, each.start + i) for each in step.new_blocks for i in range(len(each.values))]
+        assert len(set(written)) == len(written)
         for slot, start, values, group in step.new_blocks:
             self.blocks[slot] |= {(group, index): block for index, block in enumerate(values, start)}
         rows = list(zip(step.slots, step.starts, step.counts, step.samples, strict=True))
+        for slot, start, count, _ in random.Random(len(self.steps)).sample(rows, len(rows) * bool(self.state_blocks)):
+            self.advance_state(slot, start, start + count)
         for slot, start, count, _ in rows:
             for group, position in itertools.product(range(len(self.windows)), range(start, start + count)):
                 self.cache[self.place(slot, group, position)] = group, self.tokens[slot][: position + 1]
@@ -63,12 +67,26 @@ class CheckingRunner:
             sampled += chosen
         return lambda: StepResult(sampled, None)
 
+    def advance_state(self, slot, start, end):
+        """As the kernels do, which take a step's sequences in no set order. A state fills its blocks."""
+        table, size = self.blocks[slot], self.state_blocks
+        resumed_at, commit_at, snapshot_at = (table[1, column] for column in range(3))
+
+        def places(which):
+            return [((table[1, 3 + which * size + part], i), part) for part in range(size) for i in range(BLOCK_SIZE)]
+
+        for place, part in places(0 if start == resumed_at else 1) if start else ():
+            assert self.cache[place] == ("state", part, self.tokens[slot][:start])
+        stores = [(2, snapshot_at)] * (max(start, 1) <= snapshot_at < end)
+        for which, length in [*stores, (1, commit_at if start < commit_at < end else end)]:
+            self.cache |= {place: ("state", part, self.tokens[slot][:length]) for place, part in places(which)}
+
     def place(self, slot, group, position):
         return self.blocks[slot][group, position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
 def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0, groups=CacheGroups()):  # noqa: B008
-    runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1, groups.windows)
+    runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1, groups.windows, groups.state_blocks)
     return Engine(
         Scheduler(CacheManager(blocks, groups, caching), sequences, tokens, stages, 0, parity), runner
     ), runner
@@ -87,9 +105,9 @@ def finish(engine, *sequences):
         engine.step()
 
 
-def run_random_traffic(seed, windows):
+def run_random_traffic(seed, windows, state_blocks=0):
     rng = random.Random(seed)
-    groups = CacheGroups(windows, least_chunk=rng.choice([1, 7, 40]))
+    groups = CacheGroups(windows, least_chunk=rng.choice([1, 7, 40]), state_blocks=state_blocks)
     engine, _ = make_engine(
         blocks=groups.blocks_for(MAX_LENGTH) + rng.choice([0, 1, 4, 34]),
         groups=groups,
@@ -149,6 +167,12 @@ def run_random_traffic(seed, windows):
 def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed, windows):
     totals = [run_random_traffic(50 * first_seed + seed, windows) for seed in range(50)]
     assert all(map(sum, zip(*totals, strict=True))), "the traffic must preempt, hit the cache and cancel"
+
+
+@pytest.mark.parametrize("state_blocks", [1, 3])
+def test_so_does_any_traffic_with_a_recurrent_state(state_blocks):
+    totals = [run_random_traffic(100 * state_blocks + seed, (0,), state_blocks) for seed in range(50)]
+    assert all(sum(column) > 20 for column in zip(*totals, strict=True))
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(12, {4}), (7, {2, 3}), (4, {1, 2}), (3, {1})])

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ....common.lifecycle.heartbeat import Heart
 from ....common.units import ceil_div, round_up
-from ...cache.spec import BLOCK_SIZE, CacheSpec
+from ...cache.spec import BLOCK_SIZE, STATE_UNIT, CacheSpec
 from ..cache_layout import spans_in_block
 from ..composite import Code, PackedRows, SubmatrixForm
 from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
@@ -86,13 +86,15 @@ class CpuBackend(CpuOps, Backend):
     def block_bytes(self, specs: Sequence[CacheSpec]) -> int:
         # A block is contiguous, so that the cache fills from one end. It takes an odd number of heads' room, so that
         # one head's blocks do not all fall in the same sets of the processor's cache.
-        head_bytes = min(map(self._head_bytes, specs))
-        return (ceil_div(max(span.stop for span in self._spans(specs)), head_bytes) | 1) * head_bytes
+        head_bytes = min((self._head_bytes(spec) for spec in specs if spec.kv_heads), default=4 * STATE_UNIT)
+        return (ceil_div(max((span.stop for span in self._spans(specs)), default=0), head_bytes) | 1) * head_bytes
 
     def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[CpuCache]:
         start = self._arena.allocate(blocks * (block_bytes := self.block_bytes(specs)))
 
         def cache_of(spec: CacheSpec, span: range) -> CpuCache:
+            if spec.state_floats:
+                return CpuCache(start + span.start, block_bytes // 4, FLOAT32, spec.group, spec.block_shape[0])
             dtype = Code.FLOAT8 if spec.is_fp8 else self.cache_dtype
             return CpuCache(start + span.start, block_bytes // self._element_bytes(spec), dtype, spec.group)
 
@@ -116,4 +118,4 @@ class CpuBackend(CpuOps, Backend):
         return BLOCK_SIZE * (spec.head_size + values) * self._element_bytes(spec)
 
     def _spans(self, specs: Sequence[CacheSpec]) -> list[range]:
-        return spans_in_block(specs, lambda spec: spec.kv_heads * self._head_bytes(spec))
+        return spans_in_block(specs, lambda spec: spec.kv_heads * self._head_bytes(spec) or spec.block_bytes())

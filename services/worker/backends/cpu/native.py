@@ -94,6 +94,22 @@ class Attention(ctypes.Structure):
     )
 
 
+class States(ctypes.Structure):
+    _fields_ = (("memory", c_void_p), ("block_stride", c_int64), *_fields(c_int32, "blocks block_units column"))
+
+
+class Convolution(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "weight bias"), *_fields(c_int32, "channels taps is_gated"))
+
+
+class Recurrence(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "key_heads heads key_size value_size"), *_fields(c_void_p, "log_rate step_bias skip"))
+
+
+class GatedNorm(ctypes.Structure):
+    _fields_ = (("weight", c_void_p), *_fields(c_int32, "weights size gates_first"), ("eps", c_float))
+
+
 Callback = ctypes.CFUNCTYPE(None)
 
 
@@ -123,6 +139,11 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_soft_cap": [c_void_p, rows, c_float],
         "record_scale": [c_void_p, rows, c_float],
         "record_activate": [c_void_p, rows, rows, c_int32],
+        "record_square_relu": [c_void_p, rows],
+        "record_multiply_by_sigmoid": [c_void_p, rows, rows],
+        "record_convolve": [c_void_p, rows, rows, POINTER(Convolution), POINTER(States), batch],
+        "record_recur": [c_void_p, rows, rows, rows, POINTER(Recurrence), POINTER(States), batch],
+        "record_gated_norm": [c_void_p, rows, rows, POINTER(GatedNorm)],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
         "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes, gating, c_int32],
         "record_per_head_linear": [c_void_p, rows, rows, matrix],

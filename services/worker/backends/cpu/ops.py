@@ -1,15 +1,17 @@
 """Each op as calls of the C++ kernels. They go to the recorder of their input, which decides when they run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.spec import STATE_UNIT
 from ..composite import Code, Composite, Router, WideNorm
 from ..dtypes import DType
 from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
+from ..recurrence import Convolution, GatedNorm, Recurrence
 from . import native
 from .recording import Buffer, Recording
 
@@ -23,6 +25,7 @@ class CpuCache(NamedTuple):
     block_stride: int  # In elements.
     dtype: DType | Code
     group: int
+    state_floats: int = 0  # In each block.
 
 
 class CpuOps(Ops):
@@ -84,6 +87,12 @@ class CpuOps(Ops):
     def activate(self, x: Buffer, kind: Activation, times: Buffer | None = None) -> Buffer:
         x.recorder.record("activate", x.rows, times and times.rows, kind)
         return x
+
+    def square_relu(self, x: Buffer) -> None:
+        x.recorder.record("square_relu", x.rows)
+
+    def multiply_by_sigmoid(self, x: Buffer, gates: Buffer) -> None:
+        x.recorder.record("multiply_by_sigmoid", x.rows, gates.rows)
 
     def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None, gating: Gating = SILU) -> Buffer:
         out = x.recorder.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs, x.sampled_only)
@@ -167,6 +176,20 @@ class CpuOps(Ops):
         queries.recorder.record("attend_all", out.rows, queries.rows, keys.rows, values.rows, heads)
         return out
 
+    def convolve(self, x: Buffer, convolution: Convolution, cache: CpuCache, batch: Recording) -> Buffer:
+        out = batch.new_buffer(convolution.channels)
+        own = _describe(native.Convolution, convolution, channels=convolution.channels, taps=convolution.taps)
+        batch.record("convolve", out.rows, x.rows, own, _describe_states(cache, batch), batch.batch)
+        return out
+
+    def recur(self, qkv: Buffer, gates: Buffer, recurrence: Recurrence, cache: CpuCache, batch: Recording) -> Buffer:
+        out, own = batch.new_buffer(recurrence.heads * recurrence.value_size), _describe(native.Recurrence, recurrence)
+        batch.record("recur", out.rows, qkv.rows, gates.rows, own, _describe_states(cache, batch), batch.batch)
+        return out
+
+    def gated_norm(self, x: Buffer, gates: Buffer, norm: GatedNorm) -> None:
+        x.recorder.record("gated_norm", x.rows, gates.rows, _describe(native.GatedNorm, norm, weights=len(norm.weight)))
+
     def logits(self, x: Buffer, matrix: native.Matrix | Composite, batch: Recording) -> Buffer:
         picked = batch.new_buffer(x.rows.width, sampled_only=True)
         batch.record("pick_sampled", picked.rows, x.rows, batch.batch)
@@ -201,6 +224,19 @@ def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording
     )
     described.kept_alive = arrays
     return described
+
+
+def _describe(kind: Any, params: object, **more: int) -> Any:
+    """The struct with the same fields."""
+    fields = {name: each.ctypes.data if isinstance(each, np.ndarray) else each for name, each in vars(params).items()}
+    described = kind(**fields, **more)
+    described.kept_alive = params
+    return described
+
+
+def _describe_states(cache: CpuCache, batch: Recording) -> native.States:
+    layout, units = batch.layout, cache.state_floats // STATE_UNIT
+    return native.States(cache.address, cache.block_stride, layout.state_blocks, units, layout.states)
 
 
 def _columns(x: Buffer, first: int, width: int) -> native.Rows:

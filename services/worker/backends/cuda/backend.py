@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ from .programs import KernelError, sources_digest
 from .runner import CudaRunner
 from .self_test import Op, SelfTest
 from .tuning import tune
-from .warm_up_steps import WarmUpStep, largest_step, varied_step
+from .warm_up_steps import STATES, WarmUpStep, largest_step, varied_step
 
 
 class CudaBackend(ReferenceBackend):
@@ -61,6 +62,7 @@ class CudaBackend(ReferenceBackend):
         return self.gpu.memory()
 
     def warm_up(self, forward: Forward, limits: StepLimits, specs: Sequence[CacheSpec]) -> int:
+        limits = replace(limits, layout=replace(limits.layout, state_blocks=min(limits.layout.state_blocks, 1)))
         with _out_of_memory("trying the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
             weights = self.gpu.peak_bytes()
             self.gpu.memory()
@@ -149,8 +151,11 @@ class CudaBackend(ReferenceBackend):
 
     def _run(self, forward: Forward, warm_up: WarmUpStep, specs: Sequence[CacheSpec]) -> CudaRunner:
         """Layers of one shape share one small cache, of random keys and values."""
-        shapes = [spec._replace(window=0, group=0) for spec in specs]
-        caches = {shape: self.new_cache([shape], warm_up.blocks)[0] for shape in dict.fromkeys(shapes)}
+        shapes = [spec._replace(window=0, group=0, state_blocks=1) for spec in specs]
+        caches = {
+            shape: self.new_cache([shape], STATES if shape.state_floats else warm_up.blocks)[0]
+            for shape in dict.fromkeys(shapes)
+        }
         for cache in caches.values():
             values = torch.empty_like(cache.pages, dtype=self.weight_type) if cache.is_fp8 else cache.pages
             cache.pages.copy_(values.normal_(generator=torch.Generator(cache.pages.device).manual_seed(0)))

@@ -26,4 +26,5 @@ class CudaBatch(TorchBatch):
     attention: AttentionLists
     feature_rows: Tensor  # As the kernel `embed` takes them.
     logits: Tensor  # Room for them. All graphs write to the same.
+    bounds: Tensor  # As recurrence.cu takes them. Only a model with a state has them written.
     defer_head: Callable[[Head, Tensor], None] | None = None  # In a graph, which leaves the head to another.

@@ -16,23 +16,26 @@ from .launch import Library
 from .linears import Linears, Operands, Product
 from .mixed import MixedOps
 from .programs import REDUCE_BYTES, KernelError, program
+from .recurrence import RecurrentOps
 
 OPS = (
     *("embed", "add_norm", "linear", "gated_linear", "mixed_linear", "sum_squares", "normalize", "rotate_and_store"),
     *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
     *("rms_norm", "narrow", "add", "soft_cap", "gate", "per_head_linear", "store_latents"),
     *("feature_columns", "add_columns"),
+    *("square_relu", "multiply_by_sigmoid", "convolve", "recur", "gated_norm"),
 )
 _SUM_THREADS = 128
 _NORM_THREADS = 256
 
 
-class KernelOps(MixedOps, AttentionOps):
+class KernelOps(MixedOps, AttentionOps, RecurrentOps):
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
         library = Library(gpu)
         self.linears = Linears(gpu, library, dtype)
         MixedOps.__init__(self, library, self.linears, dtype)
         AttentionOps.__init__(self, gpu, library, dtype)
+        RecurrentOps.__init__(self, library, dtype)
         self._element = getattr(torch, dtype.name)
         self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
 
@@ -74,6 +77,12 @@ class KernelOps(MixedOps, AttentionOps):
         self._change(
             "gate", gates, gated=gated, gated_width=gated.shape[1], first_column=first_column, **gating._asdict()
         )
+
+    def square_relu(self, x: Tensor) -> None:
+        self._change("square_relu", x)
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        self._change("multiply_by_sigmoid", x, gates=gates, gates_width=gates.shape[1])
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(Product(matrix, bias), x)

@@ -179,6 +179,10 @@ def store_program(dtype: DType, is_fp8: bool, has_mrope: bool = False) -> Progra
     return program("store.cu", dtype, FLOAT8_CACHE=int(is_fp8), MROPE=int(has_mrope))
 
 
+def recurrence_program(dtype: DType, key_size: int) -> Program:
+    return program("recurrence.cu", dtype, KEY_SIZE=key_size)
+
+
 def peer_sum_program(dtype: DType) -> Program:
     return program("peer_sum.cu", dtype, BLOCKS=PEER_BLOCKS, MOST_RANKS=MOST_PEERS)
 

@@ -32,7 +32,8 @@ class CudaRunner(TorchRunner):
         graphs: bool,
         role: Role = Role(),  # noqa: B008
     ) -> None:
-        super().__init__(gpu, forward, sample, limits, role, array_sizes(limits) | {"feature_rows": 3 + limits.tokens})
+        arrays = array_sizes(limits) | {"feature_rows": 3 + limits.tokens, "bounds": 1 + limits.sequences}
+        super().__init__(gpu, forward, sample, limits, role, arrays)
         # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
         self.depth, self._appetites = 2 if role.on_stream else 1, appetites
         shape = min(limits.sequences, limits.tokens), limits.layout.vocab_size * role.samples
@@ -53,6 +54,9 @@ class CudaRunner(TorchRunner):
         for name, words in zip(_LISTS, work[:-1], strict=True):
             self._words.write(name, words)
         self._write_features(step.features, size)
+        if self._layout.state_blocks:
+            most = min(size + 1, len(self._words["bounds"]))
+            self._words.write("bounds", _padded(host.sequence_starts, most, len(host.slots)))
         sampled_rows = (
             _padded(host.sampled_rows, pad(sampled, graphs.sampled_sizes), 0) if graphs else host.sampled_rows
         )
@@ -93,11 +97,13 @@ class CudaRunner(TorchRunner):
         self, host: StepArrays, size: int, sampled: int, lists: AttentionLists, features: Sequence[Features] = ()
     ) -> CudaBatch:
         common = self._table, self._layout, *self._rows(size, sampled), host
+        bounds = self._words["bounds"][: len(host.sequence_starts) or size + 1]
         return CudaBatch(
             *common,
             lists,
             self._words["feature_rows"],
             self._logits[:sampled],
+            bounds,
             image_rows=self._image_rows,
             features=features,
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from ....common.errors import Diagnosis, brief
 from ..composite import Composite
 from ..ops import AttentionParams
+from ..recurrence import Convolution, GatedNorm, Recurrence
 from ..reference.cache import FP8, TorchCache
 from ..reference.submatrices import Routes
 from ..step_arrays import LOGPROB, RANK, TOKEN, TOP_IDS, TOP_VALUES
@@ -24,6 +25,10 @@ from .tuning import same_bits
 
 Op = Callable[..., Any]
 _ALL = 1 << 20
+_IN_PLACE = (
+    *("add_norm", "normalize", "scale", "add", "add_columns", "soft_cap", "gate"),
+    *("square_relu", "multiply_by_sigmoid", "gated_norm"),
+)
 _FP8_STEP = 0.13  # One ulp of a float32 may tip a rounding to the next code.
 # Attention by each shape of its kernel alone: with every context whole, and with every context split.
 _EVERY_CUT = [Appetites(Appetite(tokens, items), Appetite(64, items)) for tokens in (0, _ALL) for items in (0, _ALL)]
@@ -151,7 +156,7 @@ def _routes_among(arguments: tuple[Any, ...]) -> Routes | None:
 
 
 def _shape(argument: Any) -> object:
-    if isinstance(argument, AttentionParams):
+    if isinstance(argument, AttentionParams | Convolution | Recurrence | GatedNorm):
         return tuple(_shape(each) if isinstance(each, Tensor) else each for each in vars(argument).values())
     if isinstance(argument, Composite):
         return argument.gated, argument.to_float, *(form for form, _ in argument.submatrices)
@@ -170,9 +175,9 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
         return [arguments[0], arguments[4].pages]
     if name == "sum_parts":
         return [arguments[1]]
-    return (
-        [arguments[0]] if name in ("add_norm", "normalize", "scale", "add", "add_columns", "soft_cap", "gate") else []
-    )
+    if name in ("convolve", "recur"):
+        return [arguments[-2].pages]
+    return [arguments[0]] if name in _IN_PLACE else []
 
 
 def _parts(name: str, result: Any, arguments: tuple[Any, ...]) -> list[Tensor]:

@@ -7,10 +7,13 @@ from ....common.units import ceil_div
 from ....protocol.common_pb2 import Sampling
 from ...cache.manager import NewBlocks
 from ...cache.spec import BLOCK_SIZE
+from ...cache.states import BLOCK_LISTS
 from ...engine.step import Admission, NewTokens, Step
 from ..interface import StepLimits
 from ..slot_table import SlotLayout
 from .programs import SEGMENT, SPAN
+
+STATES = 4  # These steps take a layout with one block to a state, and use so many. Only the largest shares them.
 
 
 class WarmUpStep(NamedTuple):
@@ -59,4 +62,6 @@ def _add(
     step.admissions.append(Admission(slot, prompt_length, layout.vocab_size, sampling))
     step.new_tokens.append(NewTokens(slot, 0, [(slot + 7919 * index) % layout.vocab_size for index in range(end)]))
     step.new_blocks.append(NewBlocks(slot, 0, blocks))
+    if layout.state_blocks:  # Its own state is its source too, and it takes no snapshot.
+        step.new_blocks.append(NewBlocks(slot, 0, [0] * BLOCK_LISTS + [slot % STATES] * 3, layout.cache_groups))
     step.add(slot, end - count, count, 1)

@@ -16,7 +16,9 @@ FP8 = torch.float8_e4m3fn
 class TorchCache(NamedTuple):
     """One layer's. `scales` are as in `AttentionParams`."""
 
-    pages: Tensor  # [blocks, key or value, KV heads, BLOCK_SIZE, head size], and only keys if it is latent.
+    # [blocks, key or value, KV heads, BLOCK_SIZE, head size], and only keys if it is latent.
+    # A state's is [blocks, floats].
+    pages: Tensor
     group: int = 0
 
     @property
@@ -59,6 +61,11 @@ def new_torch_cache(
         index = bisect.bisect_right(cuts, span.start)
         start, stop = cuts[index - 1], cuts[index]
         own = memory[blocks * start : blocks * stop].view(blocks, -1)[:, span.start - start : span.stop - start]
-        return TorchCache(own.view(FP8 if spec.is_fp8 else dtype).unflatten(1, spec.block_shape), spec.group)
+        return TorchCache(
+            own.view(torch.float32 if spec.state_floats else FP8 if spec.is_fp8 else dtype).unflatten(
+                1, spec.block_shape
+            ),
+            spec.group,
+        )
 
     return [cache_of(spec, span) for spec, span in zip(specs, spans, strict=True)]

@@ -9,7 +9,9 @@ from torch.nn import functional
 from ..composite import Composite, Router, WideNorm
 from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
+from ..recurrence import Convolution, GatedNorm, Recurrence
 from . import attention as paged
+from . import recurrence as recurrent
 from .attention import rms_norm
 from .cache import TorchCache
 from .device import Device
@@ -86,6 +88,12 @@ class TorchOps(Ops):
             x = functional.gelu(x, approximate="none" if kind is Activation.GELU else "tanh")
         return x if times is None else x * times
 
+    def square_relu(self, x: Tensor) -> None:
+        x.relu_().square_()
+
+    def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
+        x *= gates.float().sigmoid()
+
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         self.device.progress += 1
         return _project(x, matrix, bias, x.dtype)
@@ -159,6 +167,16 @@ class TorchOps(Ops):
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
         q, k, v = (each.unflatten(1, (heads, -1)).transpose(0, 1)[None] for each in (queries, keys, values))
         return functional.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+
+    def convolve(self, x: Tensor, convolution: Convolution, cache: TorchCache, batch: TorchBatch) -> Tensor:
+        return recurrent.convolve(x, convolution, cache, batch)
+
+    def recur(self, qkv: Tensor, gates: Tensor, recurrence: Recurrence, cache: TorchCache, batch: TorchBatch) -> Tensor:
+        self.device.progress += 1
+        return recurrent.recur(qkv, gates, recurrence, cache, batch)
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: GatedNorm) -> None:
+        x.copy_(recurrent.gated_norm(x, gates, norm))
 
     def logits(self, x: Tensor, matrix: Tensor | Composite, batch: TorchBatch) -> Tensor:
         if isinstance(matrix, Composite):

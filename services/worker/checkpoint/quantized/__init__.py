@@ -13,7 +13,7 @@ _OTHER_LAYOUTS = ("naive-quantized", "mixed-precision", "dense")  # The tensors 
 
 SKIP_RULES = {
     r".*\.(input_(global_)?scale|activation_scale|input_scale_ub|input_zero_point)": "activations are not quantized",
-    r".*\.self_attn\.((\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.(output_scale|[kv]_bias))": (
+    r".*\.(self_attn|mixer)\.((\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.(output_scale|[kv]_bias))": (
         "only an FP8 cache has scales, and it reads those of its keys and values"
     ),
 }

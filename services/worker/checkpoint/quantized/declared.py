@@ -12,7 +12,7 @@ from .fp4 import MXFP4_GROUP, NVFP4_GROUP
 from .scheme import Scheme, unsupported
 
 _LEFT_PLAIN = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-_NESTING = re.compile(r"^(model\.|language_model\.)+")  # An image model's decoder has several names.
+_NESTING = re.compile(r"^(model\.|language_model\.|backbone\.)+")  # A decoder has several names.
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 

@@ -12,14 +12,17 @@ from . import (
     gpt_oss,
     granite,
     idefics3,
+    lfm2,
     llama,
     minicpmv,
     minimax,
     mistral,
     mistral3,
+    nemotron_h,
     phi3,
     pixtral,
     qwen,
+    qwen3_5,
     qwen_vl,
 )
 
@@ -39,6 +42,8 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Idefics3ForConditionalGeneration": idefics3.build,
     "KimiK25ForConditionalGeneration": deepseek.build_kimi_k25,
     "Kimi_K25ForConditionalGeneration": deepseek.build_kimi_k25,  # As transformers saves it.
+    "Lfm2ForCausalLM": lfm2.build,
+    "Lfm2MoeForCausalLM": lfm2.build_moe,
     "LlamaForCausalLM": llama.build,
     "LlavaForConditionalGeneration": pixtral.build,
     "MiniCPMV": minicpmv.build,
@@ -47,6 +52,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Mistral3ForConditionalGeneration": mistral3.build,
     "MistralForCausalLM": mistral.build,
     "MixtralForCausalLM": mistral.build_mixtral,
+    "NemotronHForCausalLM": nemotron_h.build,
     "Phi3ForCausalLM": phi3.build,
     "Qwen2_5_VLForConditionalGeneration": qwen_vl.build_qwen2_5,
     "Qwen2ForCausalLM": qwen.build_qwen2,
@@ -54,6 +60,11 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3MoeForCausalLM": qwen.build_qwen3_moe,
     "Qwen3VLForConditionalGeneration": qwen_vl.build_qwen3,
     "Qwen3VLMoeForConditionalGeneration": qwen_vl.build_qwen3_moe,
+    "Qwen3NextForCausalLM": qwen3_5.build_next,
+    "Qwen3_5ForCausalLM": qwen3_5.build,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.build,
+    "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
 }
 # A variant of these that we lack is refused. On transformers' code it would take no images, which is their purpose.
 IMAGE_FAMILIES = ("Idefics3ForConditionalGeneration", "LlavaForConditionalGeneration", "MiniCPMV")

@@ -71,7 +71,7 @@ def build_with_latents(config: Config, defaults: Mapping[str, Any], query_latent
 
 def with_experts(config: Config, base: DecoderConfig, attention: Callable[[str], Sublayer]) -> Architecture:
     """The first layers are dense. `config` has the family's defaults."""
-    routing, width = _read_routing(config), config.size("moe_intermediate_size")
+    routing, width = read_grouped_routing(config), config.size("moe_intermediate_size")
     first = config.get("first_k_dense_replace", int)
     kinds = config.get("mlp_layer_types", list[str], ["sparse" if i >= first else "dense" for i in range(base.layers)])
     if len(kinds) < base.layers or not set(kinds) <= {"dense", "sparse"}:
@@ -92,7 +92,7 @@ def with_experts(config: Config, base: DecoderConfig, attention: Callable[[str],
     return Architecture(base.decoder(block), unused=mtp_tensors(config, key, base.layers, default=1))
 
 
-def _read_routing(config: Config) -> Routing:
+def read_grouped_routing(config: Config) -> Routing:
     for key, value in _ONLY.items():
         if (given := config.get(key, type(value), value)) != value:
             raise unsupported(config, key, f"it is {quoted(given)}, and only {value} is supported")

@@ -151,6 +151,23 @@ void with_cache_type(const Attention& attention, const Body& body) {
   attention.cache_type == kFloat16 ? body(Half{}) : attention.cache_type == kFloat8 ? body(Float8{}) : body(float{});
 }
 
+// These three are as in recurrence.py.
+struct Convolution {
+  const float *weight, *bias;
+  int32_t channels, taps, is_gated;
+};
+
+struct Recurrence {
+  int32_t key_heads, heads, key_size, value_size;
+  const float *log_rate, *step_bias, *skip;
+};
+
+struct GatedNorm {
+  const float* weight;
+  int32_t weights, size, gates_first;
+  float eps;
+};
+
 // The tensor-parallel ranks on this machine.
 struct Peers {
   int32_t rank, ranks, capacity;
@@ -176,6 +193,8 @@ void soft_cap(ThreadPool& pool, const Rows& x, float cap);
 void scale(ThreadPool& pool, const Rows& x, float factor);
 // In place, so `x` is padded. `times` may have no data.
 void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind);
+void square_relu(ThreadPool& pool, const Rows& x);
+void multiply_by_sigmoid(ThreadPool& pool, const Rows& x, const Rows& gates);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
 // Each expert's bias starts `bias_stride` after the one before.
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,
@@ -196,6 +215,11 @@ void store_latents(ThreadPool& pool, const Rows& queries, const Rows& unfolded, 
                    const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend_all(ThreadPool& pool, const Rows& out, const Rows& q, const Rows& k, const Rows& v, int heads);
+void convolve(ThreadPool& pool, const Rows& out, const Rows& x, const Convolution& own, const States& states,
+              const Batch& batch);
+void recur(ThreadPool& pool, const Rows& out, const Rows& qkv, const Rows& gates, const Recurrence& own,
+           const States& states, const Batch& batch);
+void gated_norm(ThreadPool& pool, const Rows& x, const Rows& gates, const GatedNorm& norm);
 void sum_over_peers(ThreadPool& pool, const Rows& x, const Peers& peers);
 void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& batch);
 

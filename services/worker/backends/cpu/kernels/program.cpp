@@ -76,6 +76,32 @@ void record_activate(Program* program, const Rows* x, const Rows* times, Activat
       [=, x = *x, times = times ? *times : Rows{}](ThreadPool& pool) { activate(pool, x, times, kind); });
 }
 
+void record_square_relu(Program* program, const Rows* x) {
+  program->push_back([x = *x](ThreadPool& pool) { square_relu(pool, x); });
+}
+
+void record_multiply_by_sigmoid(Program* program, const Rows* x, const Rows* gates) {
+  program->push_back([x = *x, gates = *gates](ThreadPool& pool) { multiply_by_sigmoid(pool, x, gates); });
+}
+
+void record_convolve(Program* program, const Rows* out, const Rows* x, const Convolution* own, const States* states,
+                     const Batch* batch) {
+  program->push_back([=, out = *out, x = *x, own = *own, states = *states](ThreadPool& pool) {
+    convolve(pool, out, x, own, states, *batch);
+  });
+}
+
+void record_recur(Program* program, const Rows* out, const Rows* qkv, const Rows* gates, const Recurrence* own,
+                  const States* states, const Batch* batch) {
+  program->push_back([=, out = *out, qkv = *qkv, gates = *gates, own = *own, states = *states](ThreadPool& pool) {
+    recur(pool, out, qkv, gates, own, states, *batch);
+  });
+}
+
+void record_gated_norm(Program* program, const Rows* x, const Rows* gates, const GatedNorm* norm) {
+  program->push_back([x = *x, gates = *gates, norm = *norm](ThreadPool& pool) { gated_norm(pool, x, gates, norm); });
+}
+
 void record_pick_sampled(Program* program, const Rows* out, const Rows* x, const Batch* batch) {
   program->push_back([=, out = *out, x = *x](ThreadPool&) { pick_sampled(out, x, *batch); });
 }

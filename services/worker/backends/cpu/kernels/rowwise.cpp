@@ -146,6 +146,24 @@ void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kin
   });
 }
 
+void square_relu(ThreadPool& pool, const Rows& x) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    for (float *own = x.row(row), *end = own + x.width; own < end; own += kLanes) {
+      const Vec positive = max(load(own), Vec{});
+      store(own, positive * positive);
+    }
+  });
+}
+
+void multiply_by_sigmoid(ThreadPool& pool, const Rows& x, const Rows& gates) {
+  pool.for_each(x.size(), rows_per_task(x), [&](int row) {
+    for (int i = 0; i < x.width; i += kLanes) {
+      const Vec gate = gates.width == 1 ? splat(*gates.row(row)) : load(gates.row(row) + i);
+      store(x.row(row) + i, load(x.row(row) + i) / (1.f + exp(-gate)));
+    }
+  });
+}
+
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch) {
   for (int row = 0; row < batch.sampled; row++) std::copy_n(x.row(batch.sampled_rows[row]), x.width, out.row(row));
 }

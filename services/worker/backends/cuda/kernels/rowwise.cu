@@ -96,6 +96,18 @@ extern "C" __global__ void gate(Element* elements, float* floats, int width, con
               [&](float x, Index) { return gating(x, gated[own_place(gated_width) + first_column]); });
 }
 
+extern "C" __global__ void square_relu(Element* elements, float* floats, int width) {
+  change_each(elements, floats, width, [&](float x, Index) { return x < 0.f ? 0.f : x * x; });
+}
+
+// With gates[rows, gates_width], which has a column for each, or one for all.
+extern "C" __global__ void multiply_by_sigmoid(Element* elements, float* floats, int width, const Element* gates,
+                                               int gates_width) {
+  change_each(elements, floats, width, [&](float x, Index at) {
+    return __fdividef(x, 1.f + fast_exp2(-kLog2E * widen(gates[gates_width == 1 ? Index(blockIdx.x) : at])));
+  });
+}
+
 extern "C" __global__ void narrow_rows(Element* elements, int width, const float* x) {
   if (own_column() < width) elements[own_place(width)] = narrow(x[own_place(width)]);
 }
