@@ -1,6 +1,7 @@
 """Every way of running a request equals the plain run, bit for bit, in tokens and in logprobs."""
 
 import functools
+import itertools
 import re
 import shutil
 
@@ -44,6 +45,11 @@ def plain(loader):
     return one_by_one(loader(enable_prefix_caching=False))
 
 
+@pytest.fixture(scope="module")
+def has_state(loader):
+    return loader().info.needs_snapshots
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 100, 1024])
 def test_in_a_batch_at_any_chunk_size(loader, plain, chunk):
     model = loader(max_num_batched_tokens=chunk, enable_prefix_caching=chunk == 1)
@@ -54,16 +60,22 @@ def test_from_the_prefix_cache(loader, plain):
     model = loader()
     assert run(model, sequences(model)) == plain
     assert run(model, again := sequences(model)) == plain
-    hits = [0, 0, 0, 16, 224, 256] if model.info.needs_snapshots else [0, 0, 0, 32, 240, 256]
-    assert [sequence.cached_tokens for sequence in again] == hits
+    fifth = 224 if model.info.needs_snapshots else 240  # A snapshot is taken some tokens before a prompt's end.
+    assert [sequence.cached_tokens for sequence in again] == [0, 0, 0, 32, fifth, 256]
 
 
 @pytest.mark.parametrize(("caching", "blocks"), [(True, 21), (False, 24)])
-def test_after_preemption(loader, plain, caching, blocks):
-    blocks += 3 * loader().engine.scheduler.cache.groups.state_blocks
-    model = loader(num_gpu_blocks_override=blocks, enable_prefix_caching=caching)
-    assert run(model, sequences(model)) == plain
-    assert model.engine.scheduler.preemptions > 0
+def test_after_preemption(loader, plain, caching, blocks, has_state):
+    """With a state, a small cache lowers --max-num-seqs so far that these would all fit, so some are turned out."""
+    model = loader(num_gpu_blocks_override=None if has_state else blocks, enable_prefix_caching=caching)
+    scheduler, steps = model.engine.scheduler, itertools.count(1)
+
+    def preempt():
+        if has_state and next(steps) % 3 == 0 and len(scheduler.running) > 1:
+            scheduler._preempt()
+
+    assert run(model, sequences(model), preempt) == plain
+    assert scheduler.preemptions > 0
 
 
 @pytest.mark.parametrize("threads", [1, 5])
@@ -92,4 +104,4 @@ def test_with_drafts_that_are_partly_wrong(loader, plain):
             sequence.draft = [*answer.tokens[len(sequence.key.tokens) :][:2], 5, 6]
 
     assert run(model, running, draft) == plain
-    assert len(steps) < TOKENS / 2
+    assert len(steps) < TOKENS / 2 + model.info.needs_snapshots  # A step's wait for a shared snapshot.

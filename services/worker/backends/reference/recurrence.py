@@ -38,7 +38,7 @@ def recur(qkv: Tensor, gates: Tensor, own: Recurrence, cache: TorchCache, batch:
     queries, keys = (
         each.unflatten(1, (own.key_heads, -1)).repeat_interleave(own.heads // own.key_heads, dim=1) for each in both
     )
-    values = values.unflatten(1, (own.heads, -1))
+    values = functional.pad(values.unflatten(1, (own.heads, -1)), (0, -own.value_size % STATE_UNIT))
     rates = steps = functional.softplus(gates[:, : own.heads] + own.step_bias)[..., None]
     decays, out = (-own.log_rate.exp()[:, None] * steps).exp(), torch.zeros_like(values)
     if own.skip is None:
@@ -46,7 +46,7 @@ def recur(qkv: Tensor, gates: Tensor, own: Recurrence, cache: TorchCache, batch:
         queries, rates = queries * own.key_size**-0.5, gates[:, own.heads :, None].sigmoid()
 
     def advance(state: Tensor, rows: slice) -> None:
-        matrix = state.view(own.heads, -1, round_up(own.key_size, STATE_UNIT))[:, : own.value_size, : own.key_size]
+        matrix = state.view(own.heads, -1, round_up(own.key_size, STATE_UNIT))[..., : own.key_size]
         for row in range(rows.start, rows.stop):
             matrix *= decays[row, ..., None]
             recalled = (matrix * keys[row, :, None]).sum(2) if own.skip is None else 0
@@ -54,7 +54,8 @@ def recur(qkv: Tensor, gates: Tensor, own: Recurrence, cache: TorchCache, batch:
             out[row] = (matrix * queries[row, :, None]).sum(2)
 
     _run_sequences(advance, matrix_floats(own.heads, own.key_size, own.value_size), cache, batch)
-    return (out if own.skip is None else out + own.skip[:, None] * values).flatten(1).to(qkv.dtype)
+    out = out if own.skip is None else out + own.skip[:, None] * values
+    return out[..., : own.value_size].flatten(1).to(qkv.dtype).contiguous()
 
 
 def gated_norm(x: Tensor, gates: Tensor, norm: GatedNorm) -> Tensor:

@@ -191,6 +191,11 @@ def plain(loader):
     return common.one_by_one(loader(enable_prefix_caching=False, enforce_eager=True))
 
 
+@pytest.fixture
+def has_state():
+    return False
+
+
 test_in_a_batch_at_any_chunk_size = common.test_in_a_batch_at_any_chunk_size
 test_from_the_prefix_cache = common.test_from_the_prefix_cache
 test_after_preemption = common.test_after_preemption

@@ -131,10 +131,10 @@ extern "C" __global__ void __launch_bounds__(kStateUnit* kColumnLanes)
   Floats4 state[kKeyUnits];
   const auto place = [&](const int* own, int unit) { return states.unit(own, held * kKeyUnits + unit) + part; };
   const auto keep = [&](const int* to) {
-    UNROLL for (int unit = 0; unit < kKeyUnits; unit++) if (within < value_size) store4(place(to, unit), state[unit]);
+    UNROLL for (int unit = 0; unit < kKeyUnits; unit++) store4(place(to, unit), state[unit]);
   };
   UNROLL for (int unit = 0; unit < kKeyUnits; unit++) {
-    state[unit] = run.source && within < value_size ? load4(place(run.source, unit)) : Floats4{};
+    state[unit] = run.source ? load4(place(run.source, unit)) : Floats4{};
   }
   const float skipped = skip ? skip[head] : 0.f;
   Token next = fetch(first);
@@ -142,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(kStateUnit* kColumnLanes)
     const Token token = next;
     next = fetch(first + min(done + 1, tokens - 1));
     if (done == run.before_snapshot) keep(run.snapshot);
-    const float value = widen(token.value);
+    const float value = within < value_size ? widen(token.value) : 0.f;
     float update = value;
     if (!skip) {
       float sums[4] = {};
