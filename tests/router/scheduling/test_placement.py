@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.support.servers import Processes, wait_for
-from tokenyard.common.requests.block_hashes import block_key, extend_hashes, hash_salt
+from tokenyard.common.requests.block_hashes import block_key, extend_hashes, hash_salt, snapshot_name
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.protocol.worker_pb2 import WorkRequest
 from tokenyard.router.records.prompt import Prompt
@@ -20,6 +20,7 @@ class Worker:
     requests: int = 0
     last_chosen: int = 0
     block_size: int = 16
+    needs_snapshots: bool = False
     cached: set = field(default_factory=set)
 
     def hold(self, tokens, salt=b""):
@@ -31,6 +32,18 @@ class Worker:
 def answer(prompt=(1,), **work):
     prompts = [Prompt(WorkRequest(prompt_ids=prompt, **work), OpenAnswer())]
     return RequestRecord(None, None).begin(prompts, 1, iter([work.get("id", 0)]))[0]
+
+
+def test_a_worker_with_a_state_is_credited_only_up_to_its_last_snapshot():
+    prompt = list(range(100))
+    extend_hashes(hashes := [], prompt, 6, 16, b"")
+    workers = [
+        Worker(last_chosen=turn, needs_snapshots=True).hold(prompt[:held]) for turn, held in enumerate([96, 96, 64])
+    ]
+    for worker, blocks in zip(workers[1:], (2, 4), strict=True):
+        worker.cached.add(block_key(snapshot_name(hashes[blocks - 1])))
+    assert by_cache(answer(prompt), workers) is workers[2]
+    assert by_cache(answer(prompt), workers[:2]) is workers[1]
 
 
 def test_no_worker_beats_the_chosen_one_in_both_cache_and_load_and_none_is_swamped():
