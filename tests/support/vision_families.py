@@ -19,6 +19,7 @@ _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 25}
 _DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 2]}
 _MROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 3, 1]}
 _QWEN3 = {"head_dim": 16, "num_hidden_layers": 3, "rope_parameters": _MROPE}
+_HALF_ROTATED = {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 _TOWER = {"hidden_size": 36, "intermediate_size": 53, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 _GEMMA4_TOWER = _TOWER | {
     "num_key_value_heads": 2,
@@ -40,6 +41,8 @@ CASES = {
         _QWEN3 | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 21},
         _DEEPSTACK,
     ),
+    "qwen3.5": ("Qwen3_5", families.DELTA_NET | _HALF_ROTATED, _QWEN3_TOWER),
+    "qwen3.5, with experts": ("Qwen3_5Moe", families.DELTA_NET | families.GATED_EXPERTS | _HALF_ROTATED, _QWEN3_TOWER),
     "gemma3": ("Gemma3", families.GEMMA3, _TOWER | {"image_size": 56}),
     "gemma4": ("Gemma4", families.GEMMA4 | families.NO_TABLES | _WHOLE, _GEMMA4_TOWER | {"standardize": True}),
     "gemma4, small": ("Gemma4", families.GEMMA4 | families.GEMMA4_SMALL, _GEMMA4_TOWER | {"use_clipped_linears": True}),
@@ -89,9 +92,9 @@ def write_vision_family(folder, case, text=(), vision=()):
             values.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
         elif ".std_" in name or "position_embedding_table" in name or ".experts." in name:
             values.data.normal_(0, 0.2)
-    model.save_pretrained(folder)
     tokens, written, processor = _KINDS[_kind_of(family)]
     write_image_tokenizer(folder, tokens, PARTS_TEMPLATE.replace("IMAGE", written).replace("STRING", "{{ m.content }}"))
+    model.save_pretrained(folder)  # After the tokenizer, to which its config would add a token.
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
 

@@ -55,7 +55,9 @@ def test_text_and_two_images_match_transformers(checkpoint, encoded, case):
         assert worst_error(without, TEXT, generate(model, TEXT)) < LIMIT  # In the slot that the images had.
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ("qwen3-vl-moe", "gemma4, unified")])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case not in ("qwen3-vl-moe", "qwen3.5, with experts", "gemma4, unified")]
+)
 def test_chunks_batches_preemption_the_prefix_cache_and_drafts_change_no_bit(checkpoint, encoded, case):
     folder, prompt = checkpoint(case), encoded(case)
     plain = load(folder, enable_prefix_caching=False)
@@ -67,7 +69,10 @@ def test_chunks_batches_preemption_the_prefix_cache_and_drafts_change_no_bit(che
 
     inside = sequence_of(model := load(folder), prompt, 40)
     inside.unscored, inside.sampling.prompt_logprobs = len(inside.tokens) - 1 - 32, 0  # So only 32 come from the cache.
-    assert answer(model, prompt, 40) == expected and run(model, [inside]) == [expected] and inside.cached_tokens == 32
+    assert answer(model, prompt, 40) == expected and run(model, [inside]) == [expected]
+    assert inside.cached_tokens == (0 if case == "qwen3.5" else 32)  # A state has no snapshot there yet.
+    assert run(model, [again := sequence_of(model, prompt, 40)]) == [expected]
+    assert again.cached_tokens >= prompt.image_places[-1].starts[0] + prompt.image_places[-1].counts[0]
 
     few = {"allowed_token_ids": [5, 6], "temperature": 0.3, "seed": 1}  # So that it repeats itself.
     model = with_free_drafts(load(folder, spec_method="ngram", spec_tokens=3))
@@ -183,7 +188,7 @@ def test_the_published_forms_of_configs_and_tensors(checkpoint, encoded, tmp_pat
     check("qwen2.5-vl", remove=["text_config"], **text | old)
 
 
-@pytest.mark.parametrize("case", ["qwen3-vl", "gemma3", "gemma4, small", "gemma4, unified"])
+@pytest.mark.parametrize("case", ["qwen3-vl", "qwen3.5", "gemma3", "gemma4, small", "gemma4, unified"])
 def test_language_model_only_leaves_the_tower_out_and_changes_no_answer(checkpoint, case):
     whole, text = (load(checkpoint(case), language_model_only=only) for only in (False, True))
     assert generate(text, TEXT) == generate(whole, TEXT)
@@ -211,7 +216,7 @@ def test_a_fault_in_the_decoder_is_still_refused(checkpoint, tmp_path):
         load(path.parent)
 
 
-@pytest.mark.parametrize("family", ["Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Gemma4", "Gemma4Unified"])
+@pytest.mark.parametrize("family", ["Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Gemma4", "Gemma4Unified"])
 def test_a_config_of_defaults_means_what_it_does_in_transformers(family):
     width = getattr(transformers, f"{family}Config")().text_config.hidden_size
     given = {"text_config": {"vocab_size": 300}, "vision_config": {"out_hidden_size": width}}

@@ -25,6 +25,7 @@ def about_the_pictures(model):
     [
         ("qwen3-vl-moe", TWO_BY_TWO | {"pp_layer_partition": "1,2"}),  # Both stages add DeepStack's features.
         ("qwen3-vl", {"pipeline_parallel_size": 2, "pp_layer_partition": "2,1"}),
+        ("qwen3.5", {"tensor_parallel_size": 2}),
         ("gemma4, small", TWO_BY_TWO),
     ],
 )

@@ -18,6 +18,7 @@ from ...layers.sharding import Dim, Replicated, concatenated, interleaved
 from ..architecture import NESTED_DECODER, Architecture, text_alone
 from ..decoder_config import FULL, DecoderConfig, read_decoder, read_routing
 from ..hybrid_config import read_mixers, read_state_heads, read_taps
+from .qwen_vl import with_qwen3_tower
 
 _LINEAR = "linear_attention"
 _ALL = {
@@ -104,7 +105,9 @@ def build_text(config: Config, defaults: Mapping[str, Any], projections: _Projec
 
 
 def _with_tower(config: Config, text: Architecture) -> Architecture:
-    return text_alone(text, config, "visual") if "text_config" in config.values else text
+    if "text_config" not in config.values:
+        return text
+    return with_qwen3_tower(text_alone(text, config, "visual"), config, sections=[11, 11, 10])
 
 
 def _attention(base: DecoderConfig, module: str, bias: bool) -> GatedAttention:

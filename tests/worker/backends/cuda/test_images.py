@@ -37,6 +37,7 @@ NARROW = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, 
 DECODERS = {
     "qwen2.5-vl": {"num_attention_heads": 4, "num_hidden_layers": 1},
     "qwen3-vl": {"num_hidden_layers": 2},
+    "qwen3.5": families.WHOLE_STATES,
     "gemma3": {},
     "gemma4, small": families.WIDER_HEADS
     | {"hidden_size_per_layer_input": 16, "use_bidirectional_attention": "vision"},
