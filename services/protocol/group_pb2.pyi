@@ -109,7 +109,7 @@ class GroupState(_message.Message):
     def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ..., attempt: _Optional[int] = ..., switches: _Optional[_Mapping[str, str]] = ..., probe: _Optional[_Union[Probe, str]] = ..., notices: _Optional[_Iterable[str]] = ..., culprit: _Optional[int] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked")
+    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked", "is_draft")
     class Admission(_message.Message):
         __slots__ = ("slot", "prompt_length", "vocab_size", "sampling", "images")
         SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,7 @@ class RankStep(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
     admissions: _containers.RepeatedCompositeFieldContainer[RankStep.Admission]
     new_tokens: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
     new_blocks: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
@@ -161,4 +162,5 @@ class RankStep(_message.Message):
     samples: _containers.RepeatedScalarFieldContainer[int]
     features: _containers.RepeatedCompositeFieldContainer[RankStep.Features]
     masked: bool
-    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ...) -> None: ...
+    is_draft: bool
+    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ..., is_draft: bool = ...) -> None: ...

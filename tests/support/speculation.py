@@ -5,6 +5,7 @@ from tests.support.scenarios import one_by_one, sequences
 from tokenyard.common.settings.speculation import SpeculationOptions
 
 NGRAM = {"speculative_config": SpeculationOptions(method="ngram", prompt_lookup_min=1)}
+MTP = {"spec_method": "mtp", "spec_tokens": 3}
 
 
 def with_free_drafts(model):

@@ -170,9 +170,13 @@ CHANGES_NOTHING = (
     Group(
         "mamba-backend= mamba-ssu-algorithm= enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds= "
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-block-size= mamba-cache-mode= replayssm-buffer-len= "
-        "use-replayssm kv-sharing-fast-prefill diffusion-config=,-dc enable-mamba-shared-prefix-checkpoint "
-        "engram-config=",
-        "Mamba, diffusion and the other kinds of model that it is for are not served",
+        "use-replayssm enable-mamba-shared-prefix-checkpoint",
+        "a recurrent state is always float32, and its snapshots are always in the prefix cache",
+    ),
+    Group("kv-sharing-fast-prefill", "every layer runs on every token of a prompt"),
+    Group(
+        "diffusion-config=,-dc engram-config=",
+        "the kinds of model that it is for are not served",
     ),
     Group(
         "cohere-is-reasoning-model cohere-format= enable-flash-late-interaction "

@@ -14,7 +14,9 @@ from ..json_types import convert
 from .parsers import load_object
 
 MAX_DRAFT_TOKENS = 64
+ROWS_WITH_DRAFTS = 256  # In a step that samples more, there is no spare arithmetic for a draft token to use.
 NGRAM, DRAFT_MODEL = METHODS = ("ngram", "draft_model")
+MTP, _MOST_MTP_TOKENS = "mtp", 8
 _COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size")
 # Each key's type, and how a message describes it. `_check` holds the upper bound, since flags can give a count too.
 _TEXT = Annotated[str, Meta(min_length=1)], "a text that is not empty"
@@ -43,6 +45,8 @@ class SpeculationOptions:
     @property
     def draft_tokens(self) -> int:
         """The most for one sequence in one step."""
+        if self.method == MTP:
+            return min(self.num_speculative_tokens or 3, _MOST_MTP_TOKENS)
         return self.num_speculative_tokens or (4 if self.model else 8)
 
     @property
@@ -55,7 +59,9 @@ def parse_speculation_options(text: str) -> SpeculationOptions:
     values = load_object(text, '{"method": "ngram", "num_speculative_tokens": 8}')
     given = {key: value for key, value in values.items() if value is not None}
     if isinstance(method := given.get("method"), str) and _is_lacking(method):
-        return SpeculationOptions(method)
+        count = str(given.get("num_speculative_tokens"))
+        is_used = _is_mtp(method) and re.fullmatch("[0-9]{1,9}", count)
+        return SpeculationOptions(method, num_speculative_tokens=int(count) if is_used else None)
     known = {key: convert(value, *_KEYS[key], name=key) for key, value in given.items() if key in _KEYS}
     return SpeculationOptions(**known, other_keys=tuple(key for key in given if key not in known))
 
@@ -67,7 +73,9 @@ def resolve_speculation(
 
     No method changes an answer, so one that Tokenyard lacks gives None, and `unused_options` says so.
     """
-    if not (options := _join(config, method, model, tokens)) or _is_lacking(options.method):
+    if (options := _join(config, method, model, tokens)) and _is_mtp(options.method):
+        return SpeculationOptions(MTP, num_speculative_tokens=options.num_speculative_tokens)
+    if not options or _is_lacking(options.method):
         return None
     _check(options)
     return options
@@ -77,12 +85,12 @@ def unused_options(
     config: SpeculationOptions | None, method: str | None, model: str | None, tokens: int | None
 ) -> Iterator[str]:
     """Yield a notice for each option that Tokenyard ignores."""
-    if not (options := _join(config, method, model, tokens)):
+    if not (options := _join(config, method, model, tokens)) or _is_mtp(options.method):
         return
     if options.method and _is_lacking(options.method):
         yield (
-            f"There is no speculation method {quoted(options.method)} here, only {' and '.join(METHODS)}, so the "
-            "server runs without speculation. That changes no answer."
+            f"There is no speculation method {quoted(options.method)} here, only {', '.join(METHODS)} and {MTP}, "
+            "so the server runs without speculation. That changes no answer."
         )
         return
     if options.other_keys:
@@ -109,6 +117,11 @@ def _join(
     return options
 
 
+def _is_mtp(method: str | None) -> bool:
+    """vLLM's older names have the family first, as in qwen3_next_mtp. Of its keys, only the number of tokens counts."""
+    return bool(method and method.rpartition("_")[2] == MTP)
+
+
 def _is_lacking(method: str | None) -> bool:
     """vLLM gains methods with each release, so any name counts, unless it is ours or a typo of ours."""
     return bool(method and not _nearest(method, METHODS))
@@ -121,7 +134,7 @@ def _nearest(word: str, known: Iterable[str]) -> str | None:
 def _check(options: SpeculationOptions) -> None:
     if (method := options.method) not in METHODS:
         because = f"there is no method {quoted(method)}" if method else "it names no method and no model"
-        raise refusal(because, f"give the method {NGRAM}, or {DRAFT_MODEL} and a model")
+        raise refusal(because, f"give the method {NGRAM} or {MTP}, or {DRAFT_MODEL} and a model")
     for key in options.other_keys:
         if meant := _nearest(key, _KEYS):
             raise refusal(f"speculation has no option {quoted(key)}", f"write {meant}, or leave it out")

@@ -60,6 +60,11 @@ class AttentionParams:
     # These two use the offsets that image_rows.py describes.
     rotary_axes: Vector | None = None  # M-RoPE: for each rotated pair, the number of the axis that gives its position.
     sees_whole_images: bool = False  # An image's token also sees that image's later ones.
+    skips_first: bool = False  # Only the first token sees the first position.
+
+    @property
+    def kernel_window(self) -> int:
+        return -1 if self.skips_first else self.window
 
     @property
     def value_size(self) -> int:
@@ -248,6 +253,14 @@ class Ops(ABC):
     @abstractmethod
     def gated_norm(self, x: Activations, gates: Activations, norm: GatedNorm) -> None:
         """In place, with the last columns of `gates`."""
+
+    @abstractmethod
+    def previous_rows(self, x: Activations, ring: Vector, batch: Batch) -> Activations:
+        """Each token gets the row of the position before it: from `x` if the step has that, or else from `ring`."""
+
+    @abstractmethod
+    def keep_rows(self, x: Activations, ring: Vector, batch: Batch) -> None:
+        """Put each sequence's last rows in ring[slot, position modulo its length]. What is not finite becomes 0."""
 
     @abstractmethod
     def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:

@@ -50,8 +50,12 @@ struct SlotTable {
   TOKENYARD_FUNCTION const Slot& settings(int slot) const { return *reinterpret_cast<const Slot*>(row(slot)); }
   TOKENYARD_FUNCTION const int* blocks(int slot) const { return row(slot) + blocks_column; }
   TOKENYARD_FUNCTION int* tokens(int slot) const { return row(slot) + tokens_column; }
-  TOKENYARD_FUNCTION const int* mask(int slot) const { return row(slot) + sizeof(Slot) / sizeof(int); }
-  TOKENYARD_FUNCTION bool allows(int slot, int token) const { return mask(slot)[token / 32] >> (token % 32) & 1; }
+  // For the step's nth sampled row, which is this slot's. Null if any token may be chosen.
+  TOKENYARD_FUNCTION const int* mask(int slot, int nth) const {
+    constexpr int kFirst = sizeof(Slot) / sizeof(int), kBySlot = 1;
+    const int masked = settings(slot).masked;
+    return !masked ? nullptr : masked == kBySlot ? row(slot) + kFirst : row(nth) + (kFirst + blocks_column) / 2;
+  }
   TOKENYARD_FUNCTION SampleResult& result(int* results, int row) const {
     return *reinterpret_cast<SampleResult*>(results + static_cast<long long>(row) * result_width);
   }

@@ -34,7 +34,7 @@ class SlotSettings(NamedTuple):
     top_k: int  # 0 keeps all.
     logprobs: int  # -1 when none are wanted.
     biases: int  # How many of the bias columns are in use.
-    masked: int
+    masked: int  # 0, BY_SLOT or BY_ROW.
     temperature: float  # 0 is greedy.
     top_p: float
     min_p: float
@@ -49,6 +49,9 @@ MASKED = 1 + SlotSettings._fields.index("masked")  # The seed takes two words.
 BIAS_IDS = _SETTINGS.size // 4
 BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIASES
 MASK = BIAS_VALUES + MAX_LOGIT_BIASES  # A bit for each token, set where it may be chosen.
+# A second mask follows, which belongs to no slot: the table's nth row has that of a step's nth sampled row.
+# A slot goes by those for one step only.
+BY_SLOT, BY_ROW = 1, 2
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> NDArray[np.int32]:
@@ -73,8 +76,12 @@ class SlotLayout:
     state_blocks: int = 0
 
     @cached_property
-    def blocks(self) -> int:
+    def row_mask(self) -> int:
         return MASK + ceil_div(self.vocab_size, 32)
+
+    @cached_property
+    def blocks(self) -> int:
+        return self.row_mask + ceil_div(self.vocab_size, 32)
 
     @cached_property
     def states(self) -> int:

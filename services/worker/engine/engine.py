@@ -1,6 +1,7 @@
 """The step loop's body: schedule, launch, read."""
 
 import functools
+import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -10,8 +11,8 @@ from typing import NamedTuple, Protocol
 from ...common.errors import RequestError, internal
 from .images import Encoder
 from .scheduler import Scheduled, Scheduler
-from .sequence import Rows, Sequence
-from .step import Logprobs, Masks, Runner, StepResult
+from .sequence import MaskSource, Rows, Sequence
+from .step import FAILED_TOKEN, Logprobs, Mask, Masks, Runner, StepResult
 
 # For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
 MASK_SECONDS = 0.02
@@ -123,6 +124,7 @@ class Engine:
             self._read_oldest()
         masks: Masks = {}
         spent, most = defaultdict[object, float](float), max(MASK_SECONDS, self._last_seconds)
+        drafts = _drafts_by_row(scheduled)
         for sequence in scheduled.guided:
             if sequence.finished or not (guide := sequence.guide):
                 continue
@@ -134,6 +136,8 @@ class Engine:
             try:
                 if (mask := guide.next_mask()) is None:
                     unmasked.dead_ends[sequence] = None
+                elif sequence in drafts and not guide.settled:
+                    masks |= _masks_for_draft(guide, mask, *drafts[sequence], start + most - spent[sequence.rules])
                 else:
                     masks[sequence.slot], sequence.has_last_mask = mask, guide.settled
             except RequestError as error:
@@ -185,3 +189,17 @@ class Engine:
             top = min(sequence.sampling.logprobs, sequence.vocab_size)
             logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]
         return Output(sequence, tokens, logprobs, reason, scores, _OVERFLOW if reason == "error" else None)
+
+
+def _drafts_by_row(scheduled: Scheduled) -> dict[Sequence, tuple[list[int], int]]:
+    """Each draft, with the first of its sequence's sampled rows."""
+    firsts = itertools.accumulate((rows.scores + rows.samples for rows in scheduled.rows), initial=0)
+    return {rows.sequence: (rows.draft, row) for rows, row in zip(scheduled.rows, firsts, strict=False) if rows.draft}
+
+
+def _masks_for_draft(guide: MaskSource, mask: Mask, draft: list[int], first_row: int, deadline: float) -> Masks:
+    """Where the masks end, the draft is made wrong, so that nothing is taken from the rows after it."""
+    masks = [mask, *guide.masks_along(mask, draft, deadline)]
+    if len(masks) <= len(draft):
+        draft[len(masks) - 1] = FAILED_TOKEN
+    return {~(first_row + ahead): masks[min(ahead, len(masks) - 1)] for ahead in range(len(draft) + 1)}

@@ -36,6 +36,7 @@ class Scheduled:
     rows: list[Rows] = field(default_factory=list)
     guided: list[Sequence] = field(default_factory=list)  # Those that sample, and need a new mask.
     retractable: set[Sequence] = field(default_factory=set)  # Those of `guided` that are fed one token of their answer.
+    refed: int = 0  # How many of its tokens are accepted draft tokens that are fed again.
     is_overfull: bool = False  # It goes past its budget to finish an image, which it may do only once.
     # The rest of that image, if it is fed only for its keys and values.
     lookahead: tuple[Sequence, range] | None = None
@@ -351,6 +352,7 @@ class Scheduler:
             scheduled.rows.append(Rows(sequence, scores, samples, draft))
         if sequence.table.state:
             step.new_blocks += self.cache.advance_state(sequence, end, bool(draft))
+            scheduled.refed += sequence.refed
         sequence.decode_rows, sequence.refed = None, 0
         if samples:
             self._await_sample(sequence, count, draft, scheduled)
@@ -375,7 +377,7 @@ class Scheduler:
         if sequence.guide and not sequence.has_last_mask:
             scheduled.step.masked = True
             scheduled.guided.append(sequence)
-            if count == 1 and sequence.computed >= sequence.prompt_length and not sequence.table.state:
+            if count == 1 and sequence.computed >= sequence.prompt_length and not (draft or sequence.table.state):
                 scheduled.retractable.add(sequence)
         elif not (draft or self.piped):
             sequence.decode_rows = Rows(sequence, 0, 1, [])

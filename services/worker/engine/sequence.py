@@ -25,6 +25,15 @@ class MaskSource(Protocol):
         """None if the answer must end here."""
         ...
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether `masks_along` costs no more than so many masks do."""
+        ...
+
+    def masks_along(self, mask: Mask, draft: list[int], deadline: float) -> "list[Mask]":
+        """Given the next mask: that after each draft token, as long as the answer could go on that way."""
+        ...
+
 
 class Rows(NamedTuple):
     """One sequence's share of a step's results."""
@@ -87,9 +96,9 @@ class Sequence:
 
     @property
     def takes_drafts(self) -> bool:
-        """It must be decoding. And a slot has one mask, which must not change from token to token."""
+        """It must be decoding."""
         is_decoding = self.computed + self.refed + 1 >= len(self.tokens) > self.prompt_length
-        return is_decoding and not self.failed_on_draft and (self.has_last_mask or not self.guide)
+        return is_decoding and not self.failed_on_draft and (not self.guide or self.guide.looks_ahead)
 
     def take_scores(self, end: int) -> int:
         """How many more of the prompt's tokens get their logprobs from a step that feeds it up to `end`."""

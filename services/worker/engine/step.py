@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 # The engine hands these on, and never looks inside.
 Floats: TypeAlias = "NDArray[np.float32]"
 Mask: TypeAlias = "NDArray[np.int32]"  # A bit for each token, set where it may be chosen.
-Masks: TypeAlias = dict[int, Mask]  # By slot. Each holds until its slot gets another.
+# By slot, and each holds until its slot gets another. Or, for a sequence with a draft, by ~row for each sampled row.
+Masks: TypeAlias = dict[int, Mask]
 
 FAILED_TOKEN = -1  # Sampled from logits that were not finite.
 
@@ -61,6 +62,7 @@ class Step:
 
     features: list[Features] = field(default_factory=list)
     masked: bool = False  # Its sampling waits for masks.
+    is_draft: bool = False  # It runs only the model's MTP layer.
 
     def add(self, slot: int, start: int, count: int, samples: int) -> None:
         self.slots.append(slot)

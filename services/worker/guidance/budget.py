@@ -1,5 +1,6 @@
 """`thinking_token_budget`: once the reasoning has that many tokens, its end is forced."""
 
+import copy
 from collections.abc import Sequence
 
 from ...common.requests.reasoning_span import ReasoningSpan
@@ -18,6 +19,11 @@ class Budget:
         """The token that must come next."""
         is_spent = self._is_forcing or (self._span.is_open and self._span.tokens >= self._tokens)
         return self._end_ids[self._written] if is_spent and self._written < len(self._end_ids) else None
+
+    def fork(self) -> "Budget":
+        forked = copy.copy(self)
+        forked._span = copy.deepcopy(self._span)
+        return forked
 
     def advance(self, tokens: Sequence[int]) -> bool:
         """Return whether the budget may still force a token."""

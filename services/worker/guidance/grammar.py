@@ -1,9 +1,10 @@
 """Compiles grammars outside the step loop, and tracks each answer's position in its grammar."""
 
 import contextlib
+import copy
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,7 @@ class RestartingMatcher:
     def __init__(self, unused: Matcher) -> None:
         self._unused, self._matcher = unused, unused.copy()
         self._tokens: list[int] = []
-        self._has_made_masks = False
+        self._has_made_masks, self.rolls_back = False, True
 
     @property
     def accepts(self) -> bool:
@@ -63,6 +64,18 @@ class RestartingMatcher:
         self._tokens += tokens
         is_whole = self._matcher.consume(tokens)
         return self._restart() if self._has_made_masks and self._matcher.has_failed else is_whole
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """Afterwards, it is as if no token had been consumed meanwhile."""
+        length = len(self._tokens)
+        try:
+            yield
+        finally:
+            count, self._tokens[length:] = len(self._tokens) - length, []
+            if count and not self._matcher.roll_back(count):
+                self.rolls_back = False
+                self._restart()
 
     def _restart(self) -> bool:
         self._matcher, self._has_made_masks = self._unused.copy(), False
@@ -88,6 +101,17 @@ class Follower:
 
     def mask(self) -> NDArray[np.int32]:
         return self._matcher.mask() if self._prepared is None else self._prepared
+
+    @property
+    def rolls_back(self) -> bool:
+        """If not, `fork` follows the whole answer again."""
+        return self._matcher.rolls_back
+
+    @contextlib.contextmanager
+    def fork(self) -> "Iterator[Follower]":
+        """One that may go ahead, while this one is left alone."""
+        with self._matcher.trying():
+            yield copy.copy(self)
 
     def prepare(self) -> None:
         """Make the next mask now, on the caller's thread. The first mask is often the slowest."""

@@ -5,6 +5,9 @@ allow a token. A stop token is allowed only where the grammar accepts. When the 
 its grammar accepts it, and else the request fails.
 """
 
+import contextlib
+import copy
+import time
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -90,6 +93,28 @@ class Guide:
             beside = f"together with {' and '.join(others)}, " * bool(others)
             raise RequestError(field, f"{beside}it leaves no token to choose after {self._length} of the answer")
         return mask
+
+    @property
+    def looks_ahead(self) -> bool:
+        return not self._follower or self._follower.rolls_back
+
+    def masks_along(self, mask: Mask, draft: list[int], deadline: float) -> "list[Mask]":
+        """Given the next mask: that after each draft token, for as long as the answer could go on that way.
+
+        It stops early at `deadline`, which is by time.monotonic. The guide stays where it is.
+        """
+        ahead, masks = copy.copy(self), [mask]
+        ahead._budget = self._budget and self._budget.fork()
+        fork = self._follower.fork() if self._follower else contextlib.nullcontext()
+        with fork as ahead._follower, contextlib.suppress(RequestError):
+            for token in draft:
+                is_allowed = token < self._vocab_size and (masks[-1] & ~self._stops)[token // 32] >> token % 32 & 1
+                if not is_allowed or time.monotonic() > deadline or ahead.advance([token]):
+                    break
+                if (following := ahead.next_mask()) is None:
+                    break
+                masks.append(following)
+        return masks[1:]
 
     def _grammar_mask(self, follower: Follower) -> Mask:
         if (forbidden := follower.forbidden) is not None:

@@ -83,6 +83,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, and then the argument
     "matcher_compute_mask_into": (c_int32, c_void_p, c_void_p, c_size_t),
     "matcher_consume_tokens": (c_int32, c_void_p, c_void_p, c_size_t),
     "matcher_validate_tokens": (c_int32, c_void_p, c_void_p, c_size_t),
+    "matcher_rollback": (c_int32, c_void_p, c_size_t),
     "matcher_is_accepting": (c_bool, c_void_p),
     "matcher_is_stopped": (c_bool, c_void_p),
 }
@@ -164,6 +165,10 @@ class Matcher:
         """Return whether the text is now whole, and can take nothing more."""
         failed = self._library.llg_matcher_consume_tokens(self._handle, (c_uint32 * len(tokens))(*tokens), len(tokens))
         return not failed and bool(self._library.llg_matcher_is_stopped(self._handle))
+
+    def roll_back(self, count: int) -> bool:
+        """Forget its last tokens. False means that it cannot, as in a grammar with `stop` or `max_tokens`."""
+        return not self._library.llg_matcher_rollback(self._handle, count)
 
     def would_take(self, tokens: Sequence[int]) -> bool:
         taken = self._library.llg_matcher_validate_tokens(self._handle, (c_uint32 * len(tokens))(*tokens), len(tokens))

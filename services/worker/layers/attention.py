@@ -14,7 +14,7 @@ from .vector import LearnedVector
 
 
 class Attention(Sublayer):
-    sees_whole_images = False  # As in `AttentionParams`.
+    sees_whole_images = skips_first = False  # As in `AttentionParams`.
 
     def __init__(
         self,
@@ -69,11 +69,17 @@ class Attention(Sublayer):
             cache_scales=self.kv_cache.scales(context),
             rotary_axes=context.constants[self.rotary.axes] if self.rotary.axes else None,
             sees_whole_images=self.sees_whole_images,
+            skips_first=self.skips_first,
         )
 
     def project(self, x: Activations, context: Context) -> Activations:
         """Each token's queries, keys and values, side by side."""
         return self.qkv.forward(x, context)
+
+    def store(self, x: Activations, context: Context) -> None:
+        """Only put its keys and values in the cache."""
+        params, cache = context.constants[self], context.caches[self.kv_cache]
+        context.ops.rotate_and_store(self.project(x, context), params, cache, context.batch)
 
     def attend(self, x: Activations, context: Context) -> Activations:
         params, cache = context.constants[self], context.caches[self.kv_cache]

@@ -1,7 +1,7 @@
 """A decoder is an embedding, a list of blocks, a norm and a head. A pipeline stage is a run of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..backends.interface import Forward
@@ -9,6 +9,7 @@ from ..backends.ops import Activations, Batch, LayerCache
 from .base import Context, Layer, Sublayer
 from .block import Block
 from .embedding import Embedding, LogitsHead
+from .mtp import MtpLayer
 from .norms import Norm
 
 
@@ -29,6 +30,7 @@ class Decoder:
     max_length: int
     side_input: SideInput | None = None
     joined_layers: int = 1  # This many of the last must be on one pipeline stage, since they share a KV cache.
+    mtp: MtpLayer | None = None
 
     def stage(self, layers: range | None = None) -> "Stage":
         """By default, all of it."""
@@ -43,6 +45,7 @@ class Decoder:
             self.side_input if layers.start == 0 else None,
             self.side_input.width if self.side_input and layers.start < side_blocks else 0,
             layers.stop < side_blocks,
+            (self.embedding, self.mtp) if self.mtp and layers.stop == len(self.blocks) else None,
         )
 
 
@@ -56,22 +59,32 @@ class Stage(Layer):
         side_input: SideInput | None,
         side_width: int,
         sends_side_input: bool = False,
+        mtp: tuple[Embedding, MtpLayer] | None = None,
     ) -> None:
         self.embedding, self.side_input, self.blocks, self.end = embedding, side_input, blocks, end
+        self.mtp = mtp
         self.hidden_size, self.side_width, self._sends_side_input = hidden_size, side_width, sends_side_input
 
     def without_blocks(self) -> "Stage":
-        return Stage(self.embedding, [], self.end, self.hidden_size, self.side_input, self.side_width)
+        return Stage(self.embedding, [], self.end, self.hidden_size, self.side_input, self.side_width, mtp=self.mtp)
 
-    def bind(self, context: Context) -> Forward:
-        """The function that a runner calls for each step, with a cache for each layer that declares one."""
+    def bind(self, context: Context) -> tuple[Forward, Forward | None]:
+        """What runners call for each step and each draft step, with a cache for each layer that declares one."""
         prepared = context.prepared_for(self)
         caching = [layer for layer in self.walk() if layer.cache(context.shard)]
 
-        def forward(batch: Batch, caches: Sequence[LayerCache]) -> Activations:
-            return self.forward(replace(prepared, batch=batch, caches=dict(zip(caching, caches, strict=True))))
+        def bound(function: Callable[[Context], Activations]) -> Forward:
+            def forward(batch: Batch, caches: Sequence[LayerCache]) -> Activations:
+                return function(replace(prepared, batch=batch, caches=dict(zip(caching, caches, strict=True))))
 
-        return forward
+            return forward
+
+        return bound(self.forward), bound(self.draft) if self.mtp else None
+
+    def draft(self, context: Context) -> Activations:
+        assert self.mtp
+        embedding, layer = self.mtp
+        return self._logits(layer.draft(embedding.forward(context), context), context)
 
     def forward(self, context: Context) -> Activations:
         """Feed the batch's tokens. On the rank that samples, return the logits of the rows that do."""
@@ -87,17 +100,24 @@ class Stage(Layer):
         for block in self.blocks:
             x = block.forward(residual, x, context)
         if self.end:
-            norm, head = self.end
-            x = norm.add_and_forward(residual, x, context)
-            return context.ops.on_sampled_rows(
-                lambda x, batch: head.forward(x, replace(context, batch=batch)), x, context.batch
-            )
+            x = self.end[0].add_and_forward(residual, x, context)
+            if self.mtp:
+                embedding, layer = self.mtp
+                layer.store(embedding.forward(context), x, context)
+            return self._logits(x, context)
         assert context.communicator
         send = context.communicator.send_to_next_stage
         context.ops.between_ranks(send, residual, *[] if x is None else [x])
         if self._sends_side_input:
             context.ops.between_ranks(send, context.side_input)
         return None
+
+    def _logits(self, x: Activations, context: Context) -> Activations:
+        assert self.end
+        head = self.end[1]
+        return context.ops.on_sampled_rows(
+            lambda x, batch: head.forward(x, replace(context, batch=batch)), x, context.batch
+        )
 
     def _receive(self, width: int, context: Context) -> Activations:
         assert context.communicator

@@ -35,6 +35,8 @@ class LatentSizes:
 
 
 class LatentAttention(Sublayer):
+    skips_first = False  # As in `AttentionParams`.
+
     def __init__(
         self, module: str, sizes: LatentSizes, rotary: RotaryEmbedding, scale: float, is_interleaved: bool, bias: bool
     ) -> None:
@@ -85,9 +87,11 @@ class LatentAttention(Sublayer):
             cache_scales=self.kv_cache.scales(context),
             latent_size=self._sizes.latent,
             is_interleaved=self._is_interleaved,
+            skips_first=self.skips_first,
         )
 
-    def forward(self, x: Activations, context: Context) -> Activations:
+    def store(self, x: Activations, context: Context) -> Activations:
+        """Put its latents in the cache. Return the folded queries."""
         ops, place = context.ops, (context.constants[self], context.caches[self.kv_cache], context.batch)
         latents = self.latents.forward(x, context)
         if self.query_down and self.query_norm:
@@ -95,5 +99,10 @@ class LatentAttention(Sublayer):
         unfolded = self.queries.forward(x, context)
         queries = ops.per_head_linear(unfolded, context.weights[self._to_latent], self.heads.size)
         ops.store_latents(queries, unfolded, latents, *place)
+        return queries
+
+    def forward(self, x: Activations, context: Context) -> Activations:
+        ops, place = context.ops, (context.constants[self], context.caches[self.kv_cache], context.batch)
+        queries = self.store(x, context)
         values = ops.per_head_linear(ops.attend(queries, *place), context.weights[self._to_value], self._sizes.value)
         return self.out.forward(values, context)

@@ -1,5 +1,7 @@
 """A built-in model's load plan and weights. All of it comes from what the layers declare, so it knows no family."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...common.errors import Diagnosis, quoted
 from ...common.settings.parallel import ParallelSettings
+from ...common.settings.speculation import MTP, ROWS_WITH_DRAFTS
 from ...common.settings.worker import WorkerSettings
 from ..backends.dtypes import BFLOAT16, DTYPES, DType
 from ..backends.interface import Backend, Forward
@@ -83,14 +86,25 @@ class BuiltinModel:
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
     ) -> "BuiltinPlan":
         try:
+            return self._plan_tower(stored, dtype, can_tie)
+        except Diagnosis as fault:  # Many checkpoints were saved without their MTP layer, which changes no answer.
+            if not self.architecture.decoder.mtp:
+                raise
+            plan = replace(self, architecture=_without_mtp(self.architecture))._plan_tower(stored, dtype, can_tie)
+            plan.notice = f"{plan.notice} The MTP layer is left out, since {fault.message.error}.".strip()
+            return plan
+
+    def _plan_tower(
+        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie
+    ) -> "BuiltinPlan":
+        try:
             return self._plan(stored, dtype, can_tie)
         except Diagnosis as fault:
             if not (text := self.architecture.without_tower):
                 raise
             notice = tower_notice(fault)
-        plan = replace(self, architecture=text)._plan(
-            stored, dtype, can_tie
-        )  # If the fault is the decoder's, this raises.
+        # If the fault is the decoder's, this raises.
+        plan = replace(self, architecture=text)._plan(stored, dtype, can_tie)
         plan.notice = f"{notice} {plan.notice}".strip()
         return plan
 
@@ -131,7 +145,9 @@ def describe_builtin(config: Config, settings: WorkerSettings = WorkerSettings()
     architecture = FAMILIES[name](config)
     if quantization := config.section("quantization_config"):
         quantized.check_method(quantization)
-    for layer, block in enumerate(architecture.decoder.blocks):
+    architecture = _fit_mtp(architecture, settings)
+    mtp = architecture.decoder.mtp
+    for layer, block in enumerate([*architecture.decoder.blocks, *([mtp.block] if mtp else [])]):
         for cache in (each for each in block.walk() if isinstance(each, KVCache)):
             cache.is_fp8 = settings.caches_in_fp8(layer, cache.window)
     if settings.language_model_only:
@@ -149,6 +165,7 @@ class BuiltinPlan:
     ) -> None:
         self._architecture, self._whole, self._quantization_group = architecture, whole, quantization_group
         self.dtype, self.types, self.notice = dtype, whole.describe_types(dtype), notice
+        self.has_mtp = architecture.decoder.mtp is not None
         self._first_alike = _first_alike(architecture, whole)
         self._whole_image_tokens = architecture.whole_image_tokens
         self._block_bytes: dict[tuple[Block, Shard], int] = {}
@@ -180,7 +197,7 @@ class BuiltinPlan:
     def identity(self, assignment: RankAssignment, length: int) -> object:
         shard = self._place(assignment)[1]
         split = {"split at": shard.tp_size > 1 and shard.quantization_group, "expert parallel": shard.expert_parallel}
-        return all_fingerprint_terms(_whole(self._architecture), length) | split
+        return all_fingerprint_terms(_whole(_without_mtp(self._architecture)), length) | split
 
     def _place(self, assignment: RankAssignment) -> tuple[range, Shard, _Held]:
         decoder, tp_size = self._architecture.decoder, assignment.tp_size
@@ -205,14 +222,25 @@ class BuiltinWeights:
     ) -> None:
         self._held, self._shard, self._matched = held, shard, matched
         self._backend, self._communicator, self._weights = backend, communicator, allocate_weights(matched, backend)
+        self._bind = functools.lru_cache(1)(self._bind_anew)
 
     def randomize(self) -> None:
         randomize_weights(self._matched, self._weights, self._backend)
 
     def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
-        return read_weights(self._matched, self._weights, self._backend, read, progress)
+        digests, mtp = read_weights(self._matched, self._weights, self._backend, read, progress), self._held.stage.mtp
+        drafting = (
+            {source.tensor for each in all_parameters(mtp[1], self._shard) for source in each.sources} if mtp else ()
+        )
+        return {name: digest for name, digest in digests.items() if name.split()[0] not in drafting}
 
     def forward(self, length: int) -> Forward:
+        return self._bind(length)[0]
+
+    def draft_forward(self, length: int) -> Forward | None:
+        return self._bind(length)[1]
+
+    def _bind_anew(self, length: int) -> tuple[Forward, Forward | None]:
         backend = self._backend
         return self._held.stage.bind(
             Context(backend, self._weights, self._shard, self._communicator, length, backend.dtype)
@@ -221,6 +249,21 @@ class BuiltinWeights:
     def image_encoder(self) -> ImageEncoder | None:
         tower = self._held.tower
         return ImageEncoder(tower, self._weights, self._backend.new_eager_runner()) if tower else None
+
+
+def _without_mtp(architecture: Architecture) -> Architecture:
+    text = architecture.without_tower and _without_mtp(architecture.without_tower)
+    return replace(architecture, decoder=replace(architecture.decoder, mtp=None), without_tower=text)
+
+
+def _fit_mtp(architecture: Architecture, settings: WorkerSettings) -> Architecture:
+    """Faults of the flags are reported with the other flags'."""
+    with contextlib.suppress(Diagnosis):
+        if (mtp := architecture.decoder.mtp) and (options := settings.speculation) and options.method == MTP:
+            # Rows are kept from before the accepted tokens that are fed again, up to the end of the next draft.
+            mtp.slots, mtp.kept_positions = max(settings.max_num_seqs, ROWS_WITH_DRAFTS), 2 * options.draft_tokens + 2
+            return architecture
+    return _without_mtp(architecture)
 
 
 def _whole(architecture: Architecture) -> _Held:

@@ -56,6 +56,10 @@ class Weights(Protocol):
         """For contexts up to that length."""
         ...
 
+    def draft_forward(self, length: int) -> Forward | None:
+        """The same for draft steps, on the ranks that hold an MTP layer."""
+        ...
+
     def image_encoder(self) -> ImageEncoder | None:
         """Call it once the weights are written. Only rank 0 of an image model has one."""
         ...
@@ -75,6 +79,11 @@ class LoadPlan(Protocol):
     @property
     def notice(self) -> str:
         """What the user should hear of how the checkpoint is read, if anything."""
+        ...
+
+    @property
+    def has_mtp(self) -> bool:
+        """Whether the flags ask for an MTP layer, and it has one."""
         ...
 
     def footprint(self, assignment: RankAssignment) -> Footprint: ...

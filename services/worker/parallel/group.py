@@ -1,6 +1,6 @@
 """What loading a model needs from the other ranks. `Group` is for a worker with one rank, and `RankGroup` for more."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...common.lifecycle.heartbeat import heart
@@ -31,6 +31,7 @@ class Group:
     partition: Sequence[int] = ()  # Each stage's number of layers, if the user gave them.
     expert_parallel = False
     transport = ""  # How the ranks exchange data, for the ready message.
+    share_tokens: Callable[[Any], None] | None = None  # Within a stage of several ranks, once they are connected.
 
     def __init__(self, local_rank: LocalRank | None = None) -> None:
         self.local_rank = local_rank or LocalRank()

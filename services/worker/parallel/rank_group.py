@@ -85,7 +85,7 @@ class RankGroup(Group):
         backend.role = Role(
             self.rank == layout.sampler, communicator.share_tokens if shares else None, on_stream, on_stream
         )
-        self._communicator = communicator
+        self._communicator, self.share_tokens = communicator, communicator.share_tokens if layout.tp_size > 1 else None
         threading.Thread(target=self._poll, name="errors", daemon=True).start()
         self.enter(PROBING)
         try:

@@ -66,7 +66,7 @@ class Wire:
 
 def encode(step: Step) -> bytes:
     message = RankStep(slots=step.slots, starts=step.starts, counts=step.counts, samples=step.samples)
-    message.masked = step.masked
+    message.masked, message.is_draft = step.masked, step.is_draft
     for row, features in step.features:
         message.features.add(row=row, count=len(features), width=features.shape[1])
     for admission in step.admissions:
@@ -89,7 +89,7 @@ def decode(body: bytes) -> Step:
     # Tensor ranks sum their embeddings, and rank 0 has the features.
     features = [Features(each.row, np.zeros((each.count, each.width), np.float32)) for each in sent.features]
     slots, starts, counts, samples = map(list, (sent.slots, sent.starts, sent.counts, sent.samples))
-    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, sent.masked)
+    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, sent.masked, sent.is_draft)
 
 
 def _send_masks(wire: Wire, masks: Masks) -> None:

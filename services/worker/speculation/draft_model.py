@@ -18,7 +18,7 @@ _NEAR = 8  # If it is only so many tokens behind, they are fed with the first dr
 
 
 @dataclass(slots=True)
-class _DraftState:
+class DraftState:
     """What the draft model has of a running sequence."""
 
     blocks: list[int]  # The sequence's own list, which preemption replaces.
@@ -34,7 +34,7 @@ class DraftModel(Drafter):
     def __init__(self, runner: Runner, most_tokens: int, step_tokens: int, max_length: int, vocab_size: int) -> None:
         self._runner, self._most_tokens, self._step_tokens = runner, most_tokens, step_tokens
         self._max_length, self._vocab_size = max_length, vocab_size
-        self._states: dict[int, _DraftState] = {}  # By slot.
+        self._states: dict[int, DraftState] = {}  # By slot.
         self._contents: dict[int, bytes] = {}  # The hash of each block that holds its tokens of a prefix here too.
         self._hits = Mean(0.8, 8, 200)
 
@@ -60,7 +60,7 @@ class DraftModel(Drafter):
             if behind <= _NEAR:
                 ready.append(sequence)
         if step.slots:
-            self._runner.launch(step)()
+            self._launch(step)()
         return ready
 
     def draft(self, drafts: list[tuple[Sequence, list[int]]]) -> None:
@@ -70,7 +70,7 @@ class DraftModel(Drafter):
 
         def launch() -> None:
             nonlocal step, owners
-            launched.append((self._runner.launch(step), owners))
+            launched.append((self._launch(step), owners))
             step, owners = Step(), []
 
         for sequence, draft in drafts:
@@ -95,13 +95,16 @@ class DraftModel(Drafter):
         for sequence, draft in drafts:
             self._states[sequence.slot].drafted = draft[:-1]
 
-    def _state_of(self, sequence: Sequence) -> _DraftState:
+    def _launch(self, step: Step) -> Callable[[], StepResult]:
+        return self._runner.launch(step)
+
+    def _state_of(self, sequence: Sequence) -> DraftState:
         state, tokens, (blocks,) = self._states.get(sequence.slot), sequence.tokens, sequence.table.blocks
         if state is None or state.blocks is not blocks:
             held, most = 0, min(sequence.table.published, (len(tokens) - 1) // BLOCK_SIZE)
             while held < most and self._contents.get(blocks[held]) == sequence.block_hashes[held]:
                 held += 1
-            state = self._states[sequence.slot] = _DraftState(blocks, held * BLOCK_SIZE, named=held)
+            state = self._states[sequence.slot] = DraftState(blocks, held * BLOCK_SIZE, named=held)
         for token in state.drafted:
             if state.computed + 1 >= len(tokens) or tokens[state.computed] != token:
                 break

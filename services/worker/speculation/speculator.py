@@ -105,7 +105,11 @@ class Speculator:
         size = len(step.slots)
         if invested and self._plain_seconds:
             self._balance -= invested / statistics.median(self._plain_seconds)
-        if step.admissions or step.counts != step.samples or any(rows.scores for rows in scheduled.rows):
+        if (
+            step.admissions
+            or sum(step.counts) != sum(step.samples) + scheduled.refed
+            or any(rows.scores for rows in scheduled.rows)
+        ):
             return  # It also fed a prompt, so its time says nothing.
         if outcomes and self._knows_plain(size):
             proposed, right = (sum(column) / size for column in zip(*outcomes, strict=True))

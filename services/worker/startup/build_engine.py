@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from ...common.errors import Diagnosis
 from ...common.lifecycle.reporter import Reporter
+from ...common.settings.speculation import NGRAM
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import open_source
 from ...common.units import format_bytes
@@ -25,12 +26,14 @@ from ..models.image_encoder import ImageEncoder
 from ..models.interface import RankAssignment, Weights
 from ..parallel.group import Group
 from ..speculation.lookup import Lookup
+from ..speculation.mtp import MtpDrafter
 from ..speculation.speculator import Drafter, Speculator
 from . import fingerprint
 from .description import Description, describe
 from .draft_checks import describe_draft, with_draft
 from .draft_loader import DraftLoader
 from .memory_plan import CacheSize, MemoryPlan, check_settings, plan_memory, sampled_rows
+from .mtp_loader import draft_limits, in_one_pass, runner_bytes, with_mtp
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,9 @@ def build_engine(described: Description, reporter: Reporter, group: Group) -> Lo
     digests = builder.read_weights(weights)
     encoder = weights.image_encoder()
     info = builder.worker_info(digests, encoder, cache.length)
-    engine = Engine(builder.new_scheduler(cache), group.lead(runner), encoder, Speculator(drafter) if drafter else None)
+    leader = group.lead(runner)
+    drafter = drafter or builder.new_mtp_drafter(leader, cache)
+    engine = Engine(builder.new_scheduler(cache), leader, encoder, Speculator(drafter) if drafter else None)
     return LoadedModel(engine, runner, info, builder.summary(info.model.backend, cache))
 
 
@@ -92,7 +97,10 @@ class _Builder:
         self._group.enter("testing and tuning the kernels")
         length = settings.max_model_len or self._described.model.max_length
         with self._communicator.muted() if self._communicator else contextlib.nullcontext():
-            peak_bytes = backend.warm_up(weights.forward(length), self._limits(length), self._footprint.caches)
+            forward, limits = in_one_pass(weights.forward(length), weights.draft_forward(length)), self._limits(length)
+            peak_bytes = backend.warm_up(forward, limits, self._footprint.caches)
+        if weights.draft_forward(length):
+            peak_bytes += runner_bytes(draft_limits(limits, settings.max_num_seqs))
         backend.role = backend.role._replace(capturable=all(self._group.gather(backend.captures)))
         return weights, peak_bytes
 
@@ -112,14 +120,23 @@ class _Builder:
     def new_runner(self, weights: Weights, cache: CacheSize) -> Runner:
         self._group.enter("preparing the step")
         forward, caches = weights.forward(cache.length), self._backend.new_cache(self._footprint.caches, cache.blocks)
-        return self._backend.new_runner(forward, caches, self._limits(cache.length))
+        runner = self._backend.new_runner(forward, caches, limits := self._limits(cache.length))
+        if not self._described.load_plan.has_mtp:
+            return runner
+        limits = draft_limits(limits, cache.sequences)
+        return with_mtp(runner, weights.draft_forward(cache.length), caches, limits, self._backend, self._group)
 
     def new_drafter(self, cache: CacheSize) -> Drafter | None:
         if not (options := self._settings.speculation):
             return None
         if self._draft:
             return self._draft.new_drafter(options.draft_tokens, cache.blocks, self._memory.step_tokens, cache.length)
-        return None if options.model else Lookup(options.lookup_lengths, options.draft_tokens)  # Only rank 0 drafts.
+        return Lookup(options.lookup_lengths, options.draft_tokens) if options.method == NGRAM else None
+
+    def new_mtp_drafter(self, leader: Runner, cache: CacheSize) -> Drafter | None:
+        if not (self._described.load_plan.has_mtp and (options := self._settings.speculation)):
+            return None
+        return MtpDrafter(leader, options.draft_tokens, cache.sequences, cache.length, self._described.model.vocab_size)
 
     def read_weights(self, weights: Weights) -> dict[str, str]:
         """Return a digest of each tensor that any rank read."""
@@ -193,8 +210,9 @@ class _Builder:
             f"a context of {cache.length:,} tokens",
             f"a KV cache for {cache.tokens:,}",
         ]
-        if options and (self._draft or not options.model):
-            facts.append(f"up to {options.draft_tokens} draft tokens a step from {self._draft or 'n-gram lookup'}")
+        source = self._draft or ("its MTP layer" if plan.has_mtp else "")
+        if options and (source or options.method == NGRAM):
+            facts.append(f"up to {options.draft_tokens} draft tokens a step from {source or 'n-gram lookup'}")
         return "; ".join(filter(None, facts))
 
     def _plan_memory(self) -> MemoryPlan:

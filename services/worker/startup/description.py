@@ -8,6 +8,7 @@ from typing import Any
 
 from ...common.errors import Diagnosis, Problems
 from ...common.settings.loader import LoaderOptions
+from ...common.settings.speculation import MTP
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
 from ...common.sources.foreign import ADAPTER_CONFIG, MERGE_THE_ADAPTER
@@ -70,6 +71,8 @@ class Description:
     def checkpoint_notices(self) -> Iterator[str]:
         if self.load_plan.notice:
             yield self.load_plan.notice
+        if (options := self.settings.speculation) and options.method == MTP and not self.load_plan.has_mtp:
+            yield "There is no MTP layer here that Tokenyard can run, so the server runs without speculation."
         if self.stored and self.source.is_known_to_have(ADAPTER_CONFIG):
             yield f"The adapter beside the model's weights is not applied. If they lack it, {MERGE_THE_ADAPTER}."
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...common import host
 from ...common.errors import Diagnosis, Problems
+from ...common.settings.speculation import ROWS_WITH_DRAFTS
 from ...common.settings.speculation import refusal as speculation_refusal
 from ...common.settings.worker import WorkerSettings
 from ...common.units import ceil_div, format_bytes
@@ -19,7 +20,6 @@ from ..parallel.layout import Layout, split_layers
 _USUAL_CPU_CACHE = 4 << 30
 USUAL_GPU_SHARE = 0.9
 _LARGE_GPU = 70 << 30
-_ROWS_WITH_DRAFTS = 256  # In a step that samples more, there is no spare arithmetic for a draft token to use.
 _SHORT_CONTEXT = 256  # --max-num-seqs is lowered until that many states fit, each with so many tokens.
 _LIMITS = {"max_num_seqs": 1 << 14, "max_num_batched_tokens": 1 << 18}
 
@@ -69,7 +69,7 @@ def check_settings(settings: WorkerSettings, model_limit: int | None) -> None:
 def sampled_rows(settings: WorkerSettings) -> int:
     """The most rows of logits in a step: one for each sequence, and room for drafts even if the sequences are few."""
     sequences, drafted = settings.max_num_seqs, options.draft_tokens if (options := settings.speculation) else 0
-    return max(sequences, min(sequences * (1 + drafted), _ROWS_WITH_DRAFTS))
+    return max(sequences, min(sequences * (1 + drafted), ROWS_WITH_DRAFTS))
 
 
 @dataclass(frozen=True)

@@ -50,16 +50,19 @@ class ToyRunner:
                 self.cache |= dict.fromkeys(self._places(slot, position), state)
                 sampled += [(slot, position + 1, state)] * (position >= start + count - samples)
         self.events.append("forward")
-        for slot, words in masks().items() if masks else ():
-            self.allowed[slot] = np.unpackbits(words.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+        by_row = {}
+        for key, words in masks().items() if masks else ():
+            allowed = np.unpackbits(words.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+            (self.allowed if key >= 0 else by_row)[key] = allowed
         self.events.append("sample")
         tokens, logprobs = [], []
-        for slot, position, state in sampled:
+        for row, (slot, position, state) in enumerate(sampled):
             admission = self.admissions[slot]
             if scored := position < admission.prompt_length:
                 tokens.append(self.tokens[slot][position])
             else:
-                tokens.append(self.spoil(choose(state, self.allowed[slot], dict(admission.sampling.logit_bias))))
+                allowed = by_row.get(~row, self.allowed[slot])
+                tokens.append(self.spoil(choose(state, allowed, dict(admission.sampling.logit_bias))))
             logprobs.append(Logprobs(state % 1000, [], [], int(scored)))
         for (slot, position, _), token in zip(sampled, tokens, strict=True) if not self.piped else ():
             self.tokens[slot][position : position + 1] = [token]

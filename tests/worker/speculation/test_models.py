@@ -10,7 +10,7 @@ import torch
 from tests.support import rich_scenarios
 from tests.support.bare_router import BareRouter, work
 from tests.support.checkpoints import RAGGED, edit_json, write_checkpoint
-from tests.support.engines import load, run
+from tests.support.engines import BACKENDS, load, run
 from tests.support.ranks import run_group
 from tests.support.speculation import NGRAM, both_ways, every_way, every_way_drafting, looping, with_free_drafts
 
@@ -53,6 +53,26 @@ def test_grammars_scored_prompts_and_images_give_the_plain_replies(tiny, method)
     plain = rich_scenarios.one_by_one(load(tiny), width)
     assert rich_scenarios.one_by_one(model, width) == rich_scenarios.twice_together(model, width)[0] == plain
     assert model.engine.speculator.drafts
+
+
+GRAMMARS = {
+    "repeating": {"grammar": 'start: ("ab" /[cd]/)+'},
+    "ending": {"grammar": 'start: "abab" /[cd]/ "ababab"'},
+    "after a marker": {"grammar": 'start: ("cd" /[ab]/)+', "starts_after": b"ab"},
+    "with bad words": {"grammar": "start: /[abc]+/", "bad_words": [{"token_ids": [97, 97]}, {"token_ids": [98, 99]}]},
+    "that cannot roll back": {"grammar": 'start: text "abababab"\ntext[max_tokens=9]: /[ab]+/'},
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", GRAMMARS)
+def test_drafts_are_accepted_under_a_grammar_and_change_no_token(tiny, name, backend):
+    model = with_free_drafts(load(tiny, dtype="float32", **NGRAM, **backend))
+    router, speculator = rich_scenarios.connect(model, 1), model.engine.speculator
+    biases = dict.fromkeys(b"ab", 20)
+    requests = [work([seed], 30, constraints=GRAMMARS[name], logit_bias=biases, min_tokens=7) for seed in range(4)]
+    drafted, model.engine.speculator = router.ask(*requests), None
+    assert drafted == router.ask(*requests) and 0 < speculator.accepted_tokens < speculator.draft_tokens
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_at_any_temperature(tiny):

@@ -66,9 +66,7 @@ def test_flags_that_cannot_work_are_refused_once(check, tiny, arguments, said):
 @pytest.mark.parametrize(
     ("arguments", "method"),
     [
-        ('-sc {"method":"mtp","num_speculative_tokens":1}', "mtp"),
         ('-sc {"method":"eagle","model":"./absent","num_speculative_tokens":"3","max_model_len":"65536"}', "eagle"),
-        ("-sc.method qwen3_next_mtp -sc.moe_backend triton -sc.draft_tensor_parallel_size 4", "qwen3_next_mtp"),
         ("--spec-method suffix -sc.num_speculative_tokens 128 -sc.suffix_decoding_max_tree_depth 24", "suffix"),
         ("--spec-method ngram_gpu --spec-tokens 3", "ngram_gpu"),
         ("--spec-model ./EAGLE3-LLaMA3.1-Instruct-8B --spec-tokens 3", "eagle3"),
@@ -79,6 +77,21 @@ def test_a_method_that_we_lack_gets_a_notice_and_no_speculation(check, tiny, arg
     report = check(tiny, arguments)
     (notice,) = report["notices"]
     assert report["ok"] and f"no speculation method '{method}'" in notice and "runs without speculation" in notice
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tokens"),
+    [
+        ('-sc {"method":"mtp","num_speculative_tokens":1}', 1),
+        ('-sc {"method":"deepseek_mtp","model":"./absent","num_speculative_tokens":"128"}', 8),
+        ("-sc.method qwen3_next_mtp -sc.moe_backend triton -sc.draft_tensor_parallel_size 4", 3),
+    ],
+)
+def test_mtp_for_a_model_that_has_none_gets_a_notice_and_no_speculation(check, tiny, arguments, tokens):
+    options, report = speculation(*arguments.split()), check(tiny, arguments)
+    assert (options.method, options.model, options.draft_tokens) == ("mtp", None, tokens)
+    (notice,) = report["notices"]
+    assert report["ok"] and "no MTP layer" in notice and "runs without speculation" in notice
 
 
 def test_a_server_says_once_that_it_lacks_the_method_and_answers(processes, tiny):

@@ -144,6 +144,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_convolve": [c_void_p, rows, rows, POINTER(Convolution), POINTER(States), batch],
         "record_recur": [c_void_p, rows, rows, rows, POINTER(Recurrence), POINTER(States), batch],
         "record_gated_norm": [c_void_p, rows, rows, POINTER(GatedNorm)],
+        "record_previous_rows": [c_void_p, rows, rows, c_void_p, c_int32, batch],
+        "record_keep_rows": [c_void_p, rows, c_void_p, c_int32, batch],
         "record_pick_sampled": [c_void_p, rows, rows, batch],
         "record_linear": [c_void_p, rows, rows, matrix, c_void_p, routes, gating, c_int32],
         "record_per_head_linear": [c_void_p, rows, rows, matrix],

@@ -190,6 +190,14 @@ class CpuOps(Ops):
     def gated_norm(self, x: Buffer, gates: Buffer, norm: GatedNorm) -> None:
         x.recorder.record("gated_norm", x.rows, gates.rows, _describe(native.GatedNorm, norm, weights=len(norm.weight)))
 
+    def previous_rows(self, x: Buffer, ring: Floats, batch: Recording) -> Buffer:
+        out = batch.new_buffer(x.rows.width)
+        batch.record("previous_rows", out.rows, x.rows, ring, ring.shape[1], batch.batch)
+        return out
+
+    def keep_rows(self, x: Buffer, ring: Floats, batch: Recording) -> None:
+        batch.record("keep_rows", x.rows, ring, ring.shape[1], batch.batch)
+
     def logits(self, x: Buffer, matrix: native.Matrix | Composite, batch: Recording) -> Buffer:
         picked = batch.new_buffer(x.rows.width, sampled_only=True)
         batch.record("pick_sampled", picked.rows, x.rows, batch.batch)
@@ -211,7 +219,7 @@ def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording
         kv_heads=layer.kv_heads,
         head_size=layer.head_size,
         rotary_size=layer.rotary_size,
-        window=layer.window,
+        window=layer.kernel_window,
         norm_eps=layer.norm_eps,
         scale=layer.scale or float(1 / np.sqrt(np.float32(layer.head_size))),
         blocks_offset=batch.layout.blocks_of(cache.group) - batch.layout.blocks,

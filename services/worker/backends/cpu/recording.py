@@ -18,7 +18,7 @@ from ...engine.step import Masks, Runner, Step, StepResult
 from ..composite import Router
 from ..image_rows import IMAGE_ROW_WORDS, ImageRows
 from ..interface import Role, StepLimits
-from ..slot_table import MASK, MASKED
+from ..slot_table import BY_ROW, BY_SLOT, MASK, MASKED
 from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results
 from . import native
 from .memory import Arena
@@ -158,9 +158,16 @@ class Recording(Runner):
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         self.feed(step)
-        for slot, mask in masks().items() if masks else ():
-            self.table[slot, MASKED], self.table[slot, MASK : MASK + len(mask)] = 1, mask
+        by_row = []
+        for key, mask in masks().items() if masks else ():
+            if key >= 0:
+                self.table[key, MASKED], self.table[key, MASK : MASK + len(mask)] = BY_SLOT, mask
+            else:
+                by_row.append(slot := self._inputs.slots[self._inputs.sampled_rows[~key]])
+                self.table[slot, MASKED], self.table[~key, self.layout.row_mask :][: len(mask)] = BY_ROW, mask
         self._sampling.run()
+        for slot in by_row:
+            self.table[slot, MASKED] = 0
         results = self._results[: self.batch.sampled]
         if self._role.share_tokens and len(results):
             self._role.share_tokens(tokens := results[:, TOKEN].copy())

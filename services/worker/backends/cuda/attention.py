@@ -100,7 +100,7 @@ class AttentionOps:
                 rotates=rotates,
                 row_width=qkv.shape[1],
                 largest_group=group,
-                window=attention.window,
+                window=attention.kernel_window,
                 scale=attention.scale or head.key**-0.5,
                 **_operands(qkv, attention, cache, batch),
             )
@@ -120,7 +120,7 @@ class AttentionOps:
                 sinks=attention.sinks,
                 heads=heads,
                 kv_heads=attention.kv_heads,
-                window=attention.window,
+                window=attention.kernel_window,
             )
         if lists.narrow is not None:
             launch(narrow, lists.narrow)

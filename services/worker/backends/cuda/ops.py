@@ -23,7 +23,7 @@ OPS = (
     *("attend", "route", "combine", "sum_parts", "scale", "logits", "sample"),
     *("rms_norm", "narrow", "add", "soft_cap", "gate", "per_head_linear", "store_latents"),
     *("feature_columns", "add_columns"),
-    *("square_relu", "multiply_by_sigmoid", "convolve", "recur", "gated_norm"),
+    *("square_relu", "multiply_by_sigmoid", "convolve", "recur", "gated_norm", "previous_rows", "keep_rows"),
 )
 _SUM_THREADS = 128
 _NORM_THREADS = 256
@@ -83,6 +83,15 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
 
     def multiply_by_sigmoid(self, x: Tensor, gates: Tensor) -> None:
         self._change("multiply_by_sigmoid", x, gates=gates, gates_width=gates.shape[1])
+
+    def previous_rows(self, x: Tensor, ring: Tensor, batch: CudaBatch) -> Tensor:
+        out, rows = torch.empty_like(x), {"slots": batch.slots, "positions": batch.positions}
+        self._for_each_number("previous_rows", x, out=out, x=x, ring=ring, length=ring.shape[1], **rows)
+        return out
+
+    def keep_rows(self, x: Tensor, ring: Tensor, batch: CudaBatch) -> None:
+        rows = {"slots": batch.slots, "positions": batch.positions, "rows": len(x)}
+        self._for_each_number("keep_rows", x, x=x, ring=ring, length=ring.shape[1], **rows)
 
     def linear(self, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(Product(matrix, bias), x)
@@ -162,7 +171,7 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
         elements, floats = (None, rows) if rows.dtype is torch.float32 else (rows, None)
         self._for_each_number(kernel, rows, elements=elements, floats=floats, **arguments)
 
-    def _for_each_number(self, kernel: str, rows: Tensor, **arguments: object) -> None:
+    def _for_each_number(self, kernel: str, rows: Tensor, /, **arguments: object) -> None:
         grid = len(rows), ceil_div(rows.shape[1], _NORM_THREADS)
         self._library.get(self._rowwise, kernel)(grid, _NORM_THREADS, width=rows.shape[1], **arguments)
 

@@ -173,7 +173,7 @@ def _changed(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
         return [arguments[0], arguments[2].pages]
     if name == "store_latents":
         return [arguments[0], arguments[4].pages]
-    if name == "sum_parts":
+    if name in ("sum_parts", "keep_rows"):
         return [arguments[1]]
     if name in ("convolve", "recur"):
         return [arguments[-2].pages]

@@ -73,7 +73,8 @@ def attend(qkv: Tensor, attention: AttentionParams, cache: TorchCache, batch: To
         chunks = (each[first:end].split(step) for each in (queries, batch.positions, lasts))
         for own, positions, last in zip(*chunks, strict=True):
             distance = positions[:, None] - seen
-            output = _weigh(own.transpose(0, 1), cached, (seen <= last[:, None]) & (distance < reach), attention)
+            is_near = distance < (positions[:, None].clamp(min=1) if attention.skips_first else reach)
+            output = _weigh(own.transpose(0, 1), cached, (seen <= last[:, None]) & is_near, attention)
             outputs.append(output[..., : attention.value_size].transpose(0, 1).flatten(1))
     return torch.cat(outputs)
 

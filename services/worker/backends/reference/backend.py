@@ -11,6 +11,7 @@ from ..cache_layout import unpadded_block_bytes
 from ..composite import PackedRows, SubmatrixForm
 from ..dtypes import DType, RawArray
 from ..interface import Backend, Forward, StepLimits
+from ..slot_table import BY_ROW, MASK, MASKED
 from ..step_arrays import TOKEN
 from .cache import TorchCache, new_torch_cache
 from .device import Device
@@ -68,7 +69,10 @@ class ReferenceBackend(TorchOps, Backend):
         """Return a row of results for each row of logits, and append the tokens to the slot table."""
         host, results = batch.host, np.zeros((len(logits), batch.layout.result_width), np.int32)
         slots = batch.slots[batch.sampled_rows]
-        rows = zip(logits.cpu().numpy(), batch.table[slots].cpu().numpy(), results, strict=True)
+        own, first, end = batch.table[slots], batch.layout.row_mask, batch.layout.blocks
+        by_row = own[:, MASKED, None] == BY_ROW
+        own[:, MASK:first] = torch.where(by_row, batch.table[: len(own), first:end], own[:, MASK:first])
+        rows = zip(logits.cpu().numpy(), own.cpu().numpy(), results, strict=True)
         for (own_logits, slot, result), position in zip(rows, host.positions[host.sampled_rows].tolist(), strict=True):
             sample_row(own_logits, slot, batch.layout, position + 1, result)
         on_device = self.device.upload(results.ravel()).view(results.shape)

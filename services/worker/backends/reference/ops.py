@@ -178,6 +178,17 @@ class TorchOps(Ops):
     def gated_norm(self, x: Tensor, gates: Tensor, norm: GatedNorm) -> None:
         x.copy_(recurrent.gated_norm(x, gates, norm))
 
+    def previous_rows(self, x: Tensor, ring: Tensor, batch: TorchBatch) -> Tensor:
+        rows, firsts = x.roll(1, 0), self.device.upload(batch.host.sequence_starts[:-1])
+        rows[firsts] = ring[batch.slots[firsts], (batch.positions[firsts] - 1) % ring.shape[1]].to(x.dtype)
+        return rows
+
+    def keep_rows(self, x: Tensor, ring: Tensor, batch: TorchBatch) -> None:
+        bounds, length = batch.host.sequence_starts, ring.shape[1]
+        is_last = np.arange(bounds[-1]) + length >= np.repeat(bounds[1:], np.diff(bounds))
+        rows = self.device.upload(np.flatnonzero(is_last).astype(np.int32))
+        ring[batch.slots[rows], batch.positions[rows] % length] = x[rows].float().nan_to_num(0, 0, 0)
+
     def logits(self, x: Tensor, matrix: Tensor | Composite, batch: TorchBatch) -> Tensor:
         if isinstance(matrix, Composite):
             return multiply(x[batch.sampled_rows], matrix, None)

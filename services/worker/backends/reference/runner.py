@@ -11,7 +11,7 @@ from torch import Tensor
 from ...engine.step import Features, Masks, Runner, Step, StepResult
 from ..image_rows import IMAGE_ROW_WORDS, ImageRows
 from ..interface import Role, StepLimits
-from ..slot_table import MASK, MASKED, SlotLayout, Words
+from ..slot_table import BY_ROW, BY_SLOT, MASK, MASKED, SlotLayout, Words
 from ..step_arrays import TOKEN, StepArrays, flatten_step, read_results, stack_masks
 from .device import Device
 
@@ -97,11 +97,12 @@ class TorchRunner(Runner):
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         logits, batch = self.feed(step)
-        if masks:
-            self._write_masks(masks())
+        by_row = self._write_masks(masks(), batch) if masks else None
         role, rows = self._role, len(batch.sampled_rows)
         results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, self._layout.result_width))
         wait = self._device.download(results)
+        if by_row is not None:
+            self._table[:, MASKED].index_fill_(0, by_row, 0)
         if role.share_tokens and rows:
             role.share_tokens(tokens := results[:, TOKEN].contiguous() if role.samples else results.new_empty(rows))
             if not role.samples:
@@ -117,13 +118,18 @@ class TorchRunner(Runner):
         batch = TorchBatch(self._table, self._layout, *rows, host, image_rows=self._image_rows, features=step.features)
         return self._forward(batch), batch
 
-    def _write_masks(self, masks: Masks) -> None:
-        """As whole rows: `DeviceWords` would send a place with each word."""
-        if masks:
-            rows = self._device.upload(stack_masks(masks).ravel()).view(len(masks), -1)
-            slots, words = rows[:, 0].long(), rows[:, 1:]
-            self._table[:, MASKED].index_fill_(0, slots, 1)
-            self._table[:, MASK : MASK + words.shape[1]].index_copy_(0, slots, words)
+    def _write_masks(self, masks: Masks, batch: TorchBatch) -> Tensor | None:
+        """As whole rows, since `DeviceWords` would send a place with each word. Return the slots that go by row."""
+        by_slot = {key: mask for key, mask in masks.items() if key >= 0}
+        by_row = {~key: mask for key, mask in masks.items() if key < 0}
+        for kind, column, own in (BY_SLOT, MASK, by_slot), (BY_ROW, self._layout.row_mask, by_row):
+            if own:
+                stacked = self._device.upload(stack_masks(own).ravel()).view(len(own), -1)
+                rows, words = stacked[:, 0].long(), stacked[:, 1:]
+                slots = rows if kind == BY_SLOT else batch.slots[batch.sampled_rows[rows]].long()
+                self._table[:, MASKED].index_fill_(0, slots, kind)
+                self._table[:, column : column + words.shape[1]].index_copy_(0, rows, words)
+        return slots if by_row else None
 
     def _write_image_rows(self, step: Step) -> NDArray[np.int32] | None:
         if (rows := self._images.of_step(step)) is not None:

@@ -15,6 +15,7 @@ from ...layers.block import Block
 from ...layers.experts import EXPERT_LINEARS, MOST_GROUPS, MixtureOfExperts, Routing
 from ...layers.latent_attention import LatentAttention, LatentSizes
 from ...layers.mlp import SwiGLU
+from ...layers.mtp import MtpLayer
 from ...layers.rotary import yarn_growth
 from ..architecture import Architecture, text_alone
 from ..decoder_config import DecoderConfig, mtp_tensors, read_decoder, read_routing
@@ -85,11 +86,20 @@ def with_experts(config: Config, base: DecoderConfig, attention: Callable[[str],
         return MixtureOfExperts(module, EXPERT_LINEARS, base.hidden_size, width, routing, shared=shared)
 
     def block(layer: int, module: str) -> Block:
-        mlp = (experts if kinds[layer] == "sparse" else base.mlp)(f"{module}.mlp")
+        mlp = (experts if layer == base.layers or kinds[layer] == "sparse" else base.mlp)(f"{module}.mlp")
         return base.block(module, attention(f"{module}.self_attn"), mlp)
 
     key = "num_mtp_layers" if "num_mtp_layers" in config.values else "num_nextn_predict_layers"
-    return Architecture(base.decoder(block), unused=mtp_tensors(config, key, base.layers, default=1))
+    decoder, unused = base.decoder(block), mtp_tensors(config, key, base.layers, default=1)
+    if unused:
+        module = f"model.layers.{base.layers}"
+        norms, last = (
+            (base.norm(f"{module}.enorm"), base.norm(f"{module}.hnorm")),
+            base.norm(f"{module}.shared_head.norm"),
+        )
+        mtp = MtpLayer(norms, f"{module}.eh_proj", base.hidden_size, block(base.layers, module), last)
+        decoder = replace(decoder, mtp=mtp)
+    return Architecture(decoder, unused=unused)
 
 
 def read_grouped_routing(config: Config) -> Routing:

@@ -13,6 +13,7 @@ from ...layers.block import Block
 from ...layers.experts import EXPERT_LINEARS, MixtureOfExperts
 from ...layers.linear import Linear
 from ...layers.mlp import SigmoidGated, SwiGLU
+from ...layers.mtp import MtpLayer
 from ...layers.recurrent import CausalConvolution, RecurrentMixer, StateHeads
 from ...layers.sharding import Dim, Replicated, concatenated, interleaved
 from ..architecture import NESTED_DECODER, Architecture, text_alone
@@ -95,13 +96,18 @@ def build_text(config: Config, defaults: Mapping[str, Any], projections: _Projec
         return RecurrentMixer(module, heads, *linears, convolution, base.norm_eps)
 
     def block(layer: int, module: str) -> Block:
-        if kinds[layer] == FULL:
+        if layer == base.layers or kinds[layer] == FULL:
             mixer: Sublayer = _attention(base, f"{module}.self_attn", config.get("attention_bias", bool, False))
         else:
             mixer = delta_net(f"{module}.linear_attn")
         return base.block(module, mixer, mlp(layer, f"{module}.mlp"))
 
-    return Architecture(base.decoder(block), prefixes=NESTED_DECODER, unused={r"mtp\..*": "for multi-token prediction"})
+    decoder = base.decoder(block)
+    if config.get("mtp_num_hidden_layers", int, 1) and not config.get("mtp_use_dedicated_embeddings", bool, False):
+        norms = base.norm("mtp.pre_fc_norm_embedding"), base.norm("mtp.pre_fc_norm_hidden")
+        mtp = MtpLayer(norms, "mtp.fc", base.hidden_size, block(base.layers, "mtp.layers.0"), base.norm("mtp.norm"))
+        decoder = replace(decoder, mtp=mtp)
+    return Architecture(decoder, prefixes=NESTED_DECODER, unused={r"mtp\..*": "for multi-token prediction"})
 
 
 def _with_tower(config: Config, text: Architecture) -> Architecture:

@@ -27,6 +27,8 @@ _COPIES = 4  # torch keeps the widest rows this many times over, between one op 
 
 
 class TransformersPlan:
+    has_mtp = False
+
     def __init__(
         self,
         design: Design,

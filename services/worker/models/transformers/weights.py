@@ -100,6 +100,9 @@ class TransformersWeights:
     def forward(self, length: int) -> TransformersForward:
         return TransformersForward(self._model, self._findings.layers, self._ops, length, self._findings.vocab_size)
 
+    def draft_forward(self, length: int) -> None:
+        return None
+
     def image_encoder(self) -> None:
         return None
 

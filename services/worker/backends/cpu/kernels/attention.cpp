@@ -92,7 +92,8 @@ class Attender {
   // A partial result is a row of weighted values, then the largest score, then the sum of the weights.
   int partial_stride() const { return value_size_ + kLanes; }
   int first_visible(int position) const {
-    return attention_.window ? std::max(0, position - attention_.window + 1) : 0;
+    const int window = attention_.window;  // -1 hides only the first position, and not from itself.
+    return window > 0 ? std::max(0, position - window + 1) : std::min(position, -window);
   }
   int position_of(const Group& group, int row) const { return batch_.positions[group.first_token + row / group.heads]; }
   // It never falls from one row to the next.

@@ -195,6 +195,9 @@ void scale(ThreadPool& pool, const Rows& x, float factor);
 void activate(ThreadPool& pool, const Rows& x, const Rows& times, Activation kind);
 void square_relu(ThreadPool& pool, const Rows& x);
 void multiply_by_sigmoid(ThreadPool& pool, const Rows& x, const Rows& gates);
+// The ring has `length` rows for each slot.
+void previous_rows(const Rows& out, const Rows& x, const float* ring, int length, const Batch& batch);
+void keep_rows(const Rows& x, float* ring, int length, const Batch& batch);
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch);
 // Each expert's bias starts `bias_stride` after the one before.
 void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const float* bias,

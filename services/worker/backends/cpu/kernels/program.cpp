@@ -102,6 +102,15 @@ void record_gated_norm(Program* program, const Rows* x, const Rows* gates, const
   program->push_back([x = *x, gates = *gates, norm = *norm](ThreadPool& pool) { gated_norm(pool, x, gates, norm); });
 }
 
+void record_previous_rows(Program* program, const Rows* out, const Rows* x, const float* ring, int length,
+                          const Batch* batch) {
+  program->push_back([=, out = *out, x = *x](ThreadPool&) { previous_rows(out, x, ring, length, *batch); });
+}
+
+void record_keep_rows(Program* program, const Rows* x, float* ring, int length, const Batch* batch) {
+  program->push_back([=, x = *x](ThreadPool&) { keep_rows(x, ring, length, *batch); });
+}
+
 void record_pick_sampled(Program* program, const Rows* out, const Rows* x, const Batch* batch) {
   program->push_back([=, out = *out, x = *x](ThreadPool&) { pick_sampled(out, x, *batch); });
 }

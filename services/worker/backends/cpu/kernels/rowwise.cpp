@@ -164,6 +164,22 @@ void multiply_by_sigmoid(ThreadPool& pool, const Rows& x, const Rows& gates) {
   });
 }
 
+void previous_rows(const Rows& out, const Rows& x, const float* ring, int length, const Batch& batch) {
+  for (int row = 0; row < batch.tokens; row++) {
+    const int64_t kept = int64_t{batch.slots[row]} * length + (batch.positions[row] + length - 1) % length;
+    const bool follows = row && batch.slots[row - 1] == batch.slots[row];
+    std::copy_n(follows ? x.row(row - 1) : ring + kept * x.width, x.width, out.row(row));
+  }
+}
+
+void keep_rows(const Rows& x, float* ring, int length, const Batch& batch) {
+  for (int row = 0; row < batch.tokens; row++) {
+    if (row + length < batch.tokens && batch.slots[row + length] == batch.slots[row]) continue;
+    float* kept = ring + (int64_t{batch.slots[row]} * length + batch.positions[row] % length) * x.width;
+    std::transform(x.row(row), x.row(row) + x.width, kept, [](float own) { return std::isfinite(own) ? own : 0.f; });
+  }
+}
+
 void pick_sampled(const Rows& out, const Rows& x, const Batch& batch) {
   for (int row = 0; row < batch.sampled; row++) std::copy_n(x.row(batch.sampled_rows[row]), x.width, out.row(row));
 }

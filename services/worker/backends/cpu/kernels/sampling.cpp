@@ -31,8 +31,8 @@ float finite_max(const float* x, int count) {
 
 class RowSampler {
  public:
-  RowSampler(const SlotTable& table, int slot, int position, const float* logits)
-      : table_(table), slot_(slot), position_(position), settings_(table.settings(slot)) {
+  RowSampler(const SlotTable& table, int slot, int row, int position, const float* logits)
+      : table_(table), mask_(table.mask(slot, row)), slot_(slot), position_(position), settings_(table.settings(slot)) {
     thread_local std::vector<float> buffer;
     scores_ = at_least(buffer, 2 * padded_);
     weights_ = scores_ + padded_;
@@ -76,13 +76,13 @@ class RowSampler {
         }
       }
     }
-    if (settings_.masked) mask();
+    if (mask_) mask();
   }
 
   // A grammar mostly allows nearly all tokens, or nearly none.
   void mask() {
     for (int first = 0; first < size_; first += 32) {
-      const uint32_t allowed = table_.mask(slot_)[first / 32];
+      const uint32_t allowed = mask_[first / 32];
       const int count = std::min(32, size_ - first);
       if (allowed == 0) {
         std::fill_n(scores_ + first, count, -kInfinity);
@@ -140,6 +140,7 @@ class RowSampler {
   }
 
   const SlotTable& table_;
+  const int* const mask_;
   const int slot_, position_;
   const Slot& settings_;
   const int size_ = settings_.vocab_size, padded_ = round_up(size_, 4 * kLanes);
@@ -178,7 +179,7 @@ void sample(ThreadPool& pool, int* results, const Rows& logits, const Batch& bat
       const auto is_higher = [chosen = own[result.token]](float logit) { return logit > chosen; };
       result.rank = 1 + static_cast<int>(std::count_if(own, own + settings.vocab_size, is_higher));
     } else {
-      result.token = RowSampler(batch.table, slot, position, own).choose();
+      result.token = RowSampler(batch.table, slot, row, position, own).choose();
     }
     const int wanted = in_prompt ? settings.prompt_logprobs : settings.logprobs;
     if (wanted >= 0) write_logprobs(result, own, logits.width, top, settings.vocab_size, wanted);

@@ -188,10 +188,11 @@ struct Queries {
   // Only a tile on the diagonal, or on the window's edge, has anything to hide.
   DEVICE void mask(float (&scores)[kKeys / 8][4], int start, int window) const {
     if (start + kKeys - 1 <= first && start >= first_visible(last, window)) return;
-    const unsigned reach = window ? window : 1u << 31;  // A later key's distance wraps around, to more than this.
     UNROLL for (int i = 0; i < kKeys / 2; i++) {
       const int position = positions[i / 2 % 2], key = start + i / 4 * 8 + lane() % 4 * 2 + i % 2;
       const int ahead = WHOLE_IMAGES ? max(first - position, 0) : 0;
+      // A later key's distance wraps around, to more than this.
+      const unsigned reach = position + 1 - first_visible(position, window);
       if (static_cast<unsigned>(position + ahead - key) >= reach + ahead) scores[i / 4][i % 4] = minus_infinity();
     }
   }

@@ -108,6 +108,23 @@ extern "C" __global__ void multiply_by_sigmoid(Element* elements, float* floats,
   });
 }
 
+// The next two are as in ops.py, with ring[slots, length, width].
+extern "C" __global__ void previous_rows(Element* out, const Element* x, const float* ring, const int* slots,
+                                         const int* positions, int width, int length) {
+  const int row = static_cast<int>(blockIdx.x), slot = slots[row];
+  if (own_column() >= width) return;
+  const Index kept = (Index(max(slot, 0)) * length + (positions[row] + length - 1) % length) * width + own_column();
+  out[own_place(width)] = row && slots[row - 1] == slot ? x[own_place(width) - width] : narrow(ring[kept]);
+}
+
+extern "C" __global__ void keep_rows(const Element* x, float* ring, const int* slots, const int* positions, int rows,
+                                     int width, int length) {
+  const int row = static_cast<int>(blockIdx.x), slot = slots[row];
+  if (own_column() >= width || slot < 0 || (row + length < rows && slots[row + length] == slot)) return;
+  const float own = widen(x[own_place(width)]);
+  ring[(Index(slot) * length + positions[row] % length) * width + own_column()] = own - own == 0.f ? own : 0.f;
+}
+
 extern "C" __global__ void narrow_rows(Element* elements, int width, const float* x) {
   if (own_column() < width) elements[own_place(width)] = narrow(x[own_place(width)]);
 }

@@ -54,9 +54,10 @@ DEVICE void adjust(float* scores, const float* logits, const SlotTable& table, i
   const Slot& settings = table.settings(slot);
   int* const marks = reinterpret_cast<int*>(scores);
   float* const biased = reinterpret_cast<float*>(shared_memory() + kReduceBytes);
+  const int* const mask = table.mask(slot, static_cast<int>(blockIdx.x));
   const auto score = [&](int token, float logit) {
     if (const int mark = marks[token]) logit = penalize(logit, mark / 2, settings);
-    return settings.masked && !table.allows(slot, token) ? minus_infinity() : logit;
+    return mask && !(mask[token / 32] >> token % 32 & 1) ? minus_infinity() : logit;
   };
 
   for (int token = thread(); token < settings.vocab_size; token += threads()) marks[token] = 0;

@@ -17,7 +17,10 @@ constexpr int kPartWidth = kValues + 4;  // A row's sums, then their peak and th
 constexpr float kNoPeak = -1e30f;        // Finite, so that the difference of two is 0.
 static_assert(kValues * kBands == VALUE_SIZE && kValues % 16 == 0 && SEGMENT % kKeys == 0 && SPAN % SEGMENT == 0);
 
-DEVICE int first_visible(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
+// A window of -1 hides only the first position, and not from itself.
+DEVICE int first_visible(int position, int window) {
+  return window > 0 ? max(0, position + 1 - window) : min(position, -window);
+}
 
 // The factors that bring a total and a new part to a common peak, which becomes the total's.
 struct Fold {
