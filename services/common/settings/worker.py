@@ -153,12 +153,13 @@ class WorkerSettings(HubSettings):
     speculative_config: SpeculationOptions | None = setting(  # noqa: RUF009
         None,
         "Speculative decoding, which verifies several draft tokens in one step and changes no answer. A JSON object: "
-        '{"method": "ngram"} drafts by prompt lookup, and {"model": NAME} drafts with a smaller model. '
-        "`num_speculative_tokens` is the maximum per step: by default 8 for ngram, and 4 for a draft model.",
+        '{"method": "ngram"} drafts by prompt lookup, {"method": "mtp"} with the checkpoint\'s own MTP layer, and '
+        '{"model": NAME} with a smaller model. '
+        "`num_speculative_tokens` is the maximum per step: by default 8 for ngram, 3 for mtp, and 4 for a draft model.",
         parse_speculation_options,
         short="-sc",
     )
-    spec_method: str | None = setting(None, "The `method` of --speculative-config: `ngram` or `draft_model`.")
+    spec_method: str | None = setting(None, "The `method` of --speculative-config: `ngram`, `mtp` or `draft_model`.")
     spec_model: str | None = setting(
         None, "The `model` of --speculative-config: the draft model's hub name, folder or S3 prefix."
     )

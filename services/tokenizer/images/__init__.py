@@ -21,13 +21,13 @@ _FAMILIES = {
     "Idefics3ForConditionalGeneration": "idefics3",
     "LlavaForConditionalGeneration": "pixtral",
     "MiniCPMV": "minicpmv",
-    "Mistral3ForConditionalGeneration": "mistral3",
 }
 # These are also of use without images, so they serve text if their tokenizer or their image processor does not suit.
 _OPTIONAL_FAMILIES = {
     "Gemma3ForConditionalGeneration": "gemma3",
     "Gemma4ForConditionalGeneration": "gemma4",
     "Gemma4UnifiedForConditionalGeneration": "gemma4",
+    "Mistral3ForConditionalGeneration": "mistral3",
     "Qwen2_5_VLForConditionalGeneration": "qwen_vl",
     "Qwen3VLForConditionalGeneration": "qwen_vl",
     "Qwen3VLMoeForConditionalGeneration": "qwen_vl",

@@ -31,6 +31,7 @@ class Decoder:
     side_input: SideInput | None = None
     joined_layers: int = 1  # This many of the last must be on one pipeline stage, since they share a KV cache.
     mtp: MtpLayer | None = None
+    overflows_float16: bool = False  # Its activations do, which only the CPU holds in float32.
 
     def stage(self, layers: range | None = None) -> "Stage":
         """By default, all of it."""

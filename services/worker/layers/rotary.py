@@ -153,6 +153,9 @@ def _llama3(base: _Unscaled, options: Config) -> Rotary:
 def _yarn(base: _Unscaled, options: Config) -> Rotary:
     factor, pairs = options.positive("factor", base.positions / base.trained), len(base.frequencies)
 
+    if base.theta == 1:
+        raise options.wrong("rope_theta", "it is 1, which leaves YaRN no frequencies to tell apart")
+
     def pair_that_turns(turns: float) -> float:
         return pairs * math.log(base.trained / (2 * math.pi * turns), base.theta)
 

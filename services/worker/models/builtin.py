@@ -11,7 +11,7 @@ from ...common.errors import Diagnosis, quoted
 from ...common.settings.parallel import ParallelSettings
 from ...common.settings.speculation import MTP, ROWS_WITH_DRAFTS
 from ...common.settings.worker import WorkerSettings
-from ..backends.dtypes import BFLOAT16, DTYPES, DType
+from ..backends.dtypes import BFLOAT16, DTYPES, FLOAT16, DType
 from ..backends.interface import Backend, Forward
 from ..checkpoint import quantized
 from ..checkpoint.config import Config
@@ -114,7 +114,12 @@ class BuiltinModel:
         parameters = tuple(all_parameters(whole := _whole(architecture), Shard()))
         if stored is None:
             declared = DTYPES.get(config.get("dtype", str, "") or config.get("torch_dtype", str, ""), BFLOAT16)
-            return BuiltinPlan(architecture, assume_tensors(parameters, quantization), dtype or declared, group)
+            return BuiltinPlan(
+                architecture,
+                assume_tensors(parameters, quantization),
+                dtype or _usual_type(architecture, declared),
+                group,
+            )
         wanted = (source.tensor for parameter in parameters for source in parameter.sources)
         renames = {module: rename for layer in whole.walk() for module, rename in layer.renames().items()}
         tensors = rename_tensors(stored, [*wanted, *self.tower_tensors], architecture.prefixes, renames)
@@ -127,7 +132,12 @@ class BuiltinModel:
                 architecture = replace(architecture, decoder=replace(decoder, is_tied=False))
                 parameters = tuple(all_parameters(_whole(architecture), Shard()))
         matched = match_tensors(parameters, tensors, [BUFFERS, TRAINING_HEADS, *architecture.unused], quantization)
-        return BuiltinPlan(architecture, matched, dtype or matched.stored_dtype, group, " ".join(filter(None, notices)))
+        if dtype is FLOAT16 and decoder.overflows_float16:
+            notices.append(
+                "On a GPU this model overflows float16, which fails its requests. Use --dtype bfloat16 there."
+            )
+        dtype = dtype or _usual_type(architecture, matched.stored_dtype)
+        return BuiltinPlan(architecture, matched, dtype, group, " ".join(filter(None, notices)))
 
     def __repr__(self) -> str:
         return f"{self.name}({self.max_length}, {all_fingerprint_terms(_whole(self.architecture), self.max_length)})"
@@ -249,6 +259,10 @@ class BuiltinWeights:
     def image_encoder(self) -> ImageEncoder | None:
         tower = self._held.tower
         return ImageEncoder(tower, self._weights, self._backend.new_eager_runner()) if tower else None
+
+
+def _usual_type(architecture: Architecture, stored: DType) -> DType:
+    return BFLOAT16 if stored is FLOAT16 and architecture.decoder.overflows_float16 else stored
 
 
 def _without_mtp(architecture: Architecture) -> Architecture:

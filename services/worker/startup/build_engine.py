@@ -208,7 +208,7 @@ class _Builder:
             f"{format_bytes(plan.footprint(RankAssignment()).weight_bytes)} of {plan.types} weights on {backends}",
             _describe_ranks(self._group, self._assignment),
             f"a context of {cache.length:,} tokens",
-            f"a KV cache for {cache.tokens:,}",
+            f"{'an FP8' if self._settings.kv_cache_dtype == 'fp8' else 'a'} KV cache for {cache.tokens:,}",
         ]
         source = self._draft or ("its MTP layer" if plan.has_mtp else "")
         if options and (source or options.method == NGRAM):

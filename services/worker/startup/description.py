@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...common.errors import Diagnosis, Problems
+from ...common.errors import Diagnosis, Problems, quoted
 from ...common.settings.loader import LoaderOptions
 from ...common.settings.speculation import MTP
 from ...common.settings.worker import WorkerSettings
@@ -71,6 +71,9 @@ class Description:
     def checkpoint_notices(self) -> Iterator[str]:
         if self.load_plan.notice:
             yield self.load_plan.notice
+        layers = {"sliding_window", *map(str, range(self.model.layers))}
+        if unknown := [name for name in self.settings.kv_cache_dtype_skip_layers if name not in layers]:
+            yield f"--kv-cache-dtype-skip-layers names {quoted(unknown[0])}, which is no layer of this model."
         if (options := self.settings.speculation) and options.method == MTP and not self.load_plan.has_mtp:
             yield "There is no MTP layer here that Tokenyard can run, so the server runs without speculation."
         if self.stored and self.source.is_known_to_have(ADAPTER_CONFIG):

@@ -334,6 +334,63 @@ void check_sampling(int vocabulary) {
   require(result.token == 0 && result.rank == 4 && batch.table.tokens(0)[1] == 0, "a prompt's own token");
 }
 
+// A sequence's first `tokens`, with its state in three blocks that are just large enough.
+struct OwnedStates : States {
+  std::vector<float> values;
+  OwnedBatch batch;
+
+  OwnedStates(int floats, int tokens) : values(3 * round_up(ceil_div(floats, 3), kStateUnit)), batch(0, tokens, 0) {
+    const int stride = values.size() / 3;
+    static_cast<States&>(*this) = {values.data(), stride, 3, stride / kStateUnit, OwnedBatch::kBlocks};
+    for (int block = 0; block < 3; block++) batch.words[column + 6 + block] = 2 - block;
+  }
+};
+
+void check_convolution(int channels, int taps, bool is_gated) {
+  const int tokens = 6;
+  OwnedStates states(kHistory * round_up(channels, kStateUnit), tokens);
+  const OwnedRows x(tokens, channels * (is_gated ? 3 : 1)), out(tokens, channels);
+  const std::vector<float> weight = randoms(channels * taps), bias = randoms(channels);
+  convolve(pool, out, x, {weight.data(), bias.data(), channels, taps, is_gated}, states, states.batch);
+  for (int row = 0; row < tokens; row++) {
+    for (int i = 0; i < channels; i++) {
+      double sum = bias[i];
+      for (int age = 0; age < taps && age <= row; age++) {
+        const float* own = x.row(row - age) + i;
+        sum += weight[i * taps + taps - 1 - age] * own[0] * (is_gated ? own[channels] : 1);
+      }
+      require(near(out.row(row)[i], is_gated ? sum * x.row(row)[2 * channels + i] : sum / (1 + std::exp(-sum))),
+              "convolution");
+    }
+  }
+}
+
+void check_recurrence(int keys, int values, bool is_delta) {
+  const int tokens = 5, heads = 2;
+  OwnedStates states(heads * round_up(keys, kStateUnit) * round_up(values, kStateUnit), tokens);
+  const OwnedRows qkv(tokens, 2 * keys + heads * values), gates(tokens, 2 * heads), out(tokens, heads * values);
+  const std::vector<float> rate = randoms(heads), bias = randoms(heads), skip = randoms(heads);
+  const Recurrence own{1, heads, keys, values, rate.data(), bias.data(), is_delta ? nullptr : skip.data()};
+  recur(pool, out, qkv, gates, own, states, states.batch);
+  for (int column = 0; column < heads * values; column++) {
+    std::vector<double> state(keys);
+    for (int row = 0, head = column / values; row < tokens; row++) {
+      const float *query = qkv.row(row), *key = query + keys, value = key[keys + column];
+      const auto unit = [&](const float* x) {
+        return is_delta ? 1 / std::sqrt(std::inner_product(x, x + keys, x, 1e-6)) : 1;
+      };
+      const double step = std::log1p(std::exp(gates.row(row)[head] + bias[head]));
+      for (double& each : state) each *= std::exp(-std::exp(rate[head]) * step);
+      const double recalled = std::inner_product(key, key + keys, state.begin(), 0.0) * unit(key);
+      const double update =
+          is_delta ? (value - recalled) / (1 + std::exp(-gates.row(row)[heads + head])) : step * value;
+      for (int i = 0; i < keys; i++) state[i] += key[i] * unit(key) * update;
+      const double sum = std::inner_product(query, query + keys, state.begin(), 0.0) * unit(query);
+      require(near(out.row(row)[column], is_delta ? sum / std::sqrt(keys) : sum + skip[head] * value), "recurrence");
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -351,6 +408,10 @@ int main() {
   for (int rows : {1, 200}) check_per_head_linear(rows, 1), check_per_head_linear(rows, 170);
   for (Type type : {kFloat32, kFloat16, kFloat8}) check_latent_attention(type, 43, 270);
   check_wide_norm_and_gate();
+  for (bool other : {false, true}) {
+    check_convolution(5, 2, other), check_convolution(291, 4, other);
+    check_recurrence(7, 37, other), check_recurrence(64, 32, other);
+  }
   for (int width : {1, 15, 64, 577}) check_norm(30, width);
   for (Type type : {kFloat32, kFloat16}) {
     check_attention(type, 64, 0, 530);

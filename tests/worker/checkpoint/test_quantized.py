@@ -25,6 +25,7 @@ MODELS = {
     "fused": ("Phi3", WHOLE | {"pad_token_id": None, "num_key_value_heads": 1}),
     "odd groups": ("Llama", {"hidden_size": 96, "intermediate_size": 176, "head_dim": 8, "mlp_bias": True}),
     **families.QUANTIZABLE,
+    **families.WHOLE_HYBRIDS,
 }
 MIXED = {r"0\..*k_proj": None, r"1\..*up_proj": {"bits": 8}, "o_proj": {"group_size": 128}, "lm_head": {}}
 MIXED_EXPERTS = {r"experts\.1\.": None, r"1\..*experts\.2\.w3": {"bits": 8}, r"\.gate$": {"bits": 8}}
@@ -58,6 +59,9 @@ CASES = {
     "modelopt fp8": ("whole", "modelopt", {"algorithm": "FP8"}),
     "gpt-oss in mxfp4": ("gpt-oss", "gpt-oss", {}),
     "gemma4 in nvfp4": ("gemma4", "modelopt", {}),
+    "qwen3.5 in gptq": ("qwen3.5", "gptq", {"overrides": {"shared_expert_gate|in_proj_[ab]": None}}),
+    "qwen3-next in fp8": ("qwen3-next", "fp8", {"strategy": "block"}),
+    "nemotron in nvfp4": ("nemotron", "modelopt", {}),
     "deepseek in fp8": ("deepseek", "fp8", {"strategy": "block"}),
     "deepseek in nvfp4": ("deepseek", "modelopt", {}),
     "deepseek in gptq, act-order": ("deepseek", "gptq", {"sym": False, "desc_act": True}),

@@ -84,6 +84,11 @@ def test_logprobs_match_transformers(checkpoint, case, backend, dtype, tolerance
     assert worst_error(oracle, PROMPT, generate(model, PROMPT, 6)) < tolerance
 
 
+def test_gemma3_leaves_float16_unless_it_is_asked_for(tmp_path):
+    folder = write_checkpoint(tmp_path, "Gemma3", torch.float16, **families.GEMMA3)
+    assert [load(folder, dtype=dtype).info.model.dtype for dtype in ("auto", "float16")] == ["bfloat16", "float16"]
+
+
 def test_longrope_uses_its_short_factors_for_a_short_context(checkpoint):
     folder, oracle = checkpoint("longrope")
     model = load(folder, dtype="float32", max_model_len=256)

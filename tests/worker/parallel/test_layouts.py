@@ -28,6 +28,7 @@ MODELS = {
     "phi3": ("Phi3", {"pad_token_id": None}),
     **families.CASES,
     **{f"whole {name}": case for name, case in families.QUANTIZABLE.items()},
+    "whole qwen3-next": families.WHOLE_HYBRIDS["qwen3-next"],
 }
 SETTINGS = {"device": "cpu", "dtype": "float32", "max_model_len": 304, "enable_prefix_caching": False}
 TIGHT = SETTINGS | {"num_gpu_blocks_override": 22}  # So that the batch preempts.
@@ -99,10 +100,15 @@ TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
         ("gpt-oss", None, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("glm", None, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("whole deepseek", "fp8", TWO_BY_TWO),
+        ("qwen3.5, with experts", None, {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("whole qwen3-next", "fp8", {"tensor_parallel_size": 2}),
+        ("nemotron, latent", None, TWO_BY_TWO),
+        ("nemotron", None, {"pipeline_parallel_size": 3, "pp_layer_partition": "1,1,3"}),  # One stage has no cache.
+        ("lfm2", None, {"tensor_parallel_size": 2}),
         ("ministral3", None, {"tensor_parallel_size": 2}),
     ],
 )
-def test_sinks_latents_shared_caches_and_4_bit_floats_are_split_too(checkpoint, tmp_path, case, format, layout):
+def test_sinks_latents_shared_caches_states_and_4_bit_floats_are_split_too(checkpoint, tmp_path, case, format, layout):
     folder, twin = quantize(checkpoint(case), tmp_path, format) if format else [checkpoint(case)] * 2
     answers, *_ = run_group(alone_and_together, folder, layout, **SETTINGS)
     check_against_transformers(twin, answers)

@@ -48,7 +48,7 @@ def build(config: Config) -> Architecture:
         mlp = SwiGLU(f"{module}.mlp", base.hidden_size, base.mlp_size, gating=GELU_TANH)
         return Block(*between_norms(base, module, own.attention(name, bias, bias, **options), mlp))
 
-    architecture = Architecture(gemma_decoder(text, base, block))
+    architecture = Architecture(replace(gemma_decoder(text, base, block), overflows_float16=True))
     if "text_config" not in config.values:
         return architecture
 

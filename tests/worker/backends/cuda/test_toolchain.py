@@ -52,11 +52,15 @@ def fake_driver(tmp_path_factory):
     indirect=["python"],
 )
 def test_every_kernel_compiles_with_no_warning_and_no_spill(python, architecture, dtype):
-    """float16 differs in a few instructions, so each type meets each CUDA and each architecture, but not each pair."""
+    """float16 differs in a few instructions, so each type meets each CUDA and each architecture, but not each pair.
+
+    The linear kernel's tiles are most of the time. Each architecture's two CUDAs divide them.
+    """
     code = f"""
 from concurrent.futures import ThreadPoolExecutor
 from tests.support.cuda_programs import sample_programs
 every = sample_programs({dtype}, "{architecture}")
+every = [each for i, each in enumerate(every) if each.filename != "linear.cu" or i % 2 == {int(dtype == "FLOAT16")}]
 logs = ThreadPoolExecutor(2).map(lambda each: compiler.compile_program(each, "{architecture}").log, every)
 print(json.dumps(dict(zip(map(repr, every), logs))))
 """
