@@ -1,5 +1,6 @@
 """Layers that keep a state for each sequence, and no keys or values: delta nets, Mamba-2 and short convolutions."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,10 +17,15 @@ class State(Layer):
     """A layer's part of each sequence's state."""
 
     def __init__(self, floats: Callable[[Shard], int]) -> None:
+        """Ranks get their layers as a pickle, so `floats` cannot be a lambda."""
         self._floats = floats
 
     def cache(self, shard: Shard) -> CacheSpec:
         return CacheSpec(0, 0, state_floats=self._floats(shard))
+
+
+def _history_floats(channels: Sequence[Dim], shard: Shard) -> int:
+    return history_floats(sum(len(dim.kept(shard)) for dim in channels))
 
 
 class CausalConvolution(Sublayer):
@@ -27,7 +33,7 @@ class CausalConvolution(Sublayer):
         """`channels` are the parts of the stored weights, in the order of its input's columns."""
         self.weight = LearnedVector([(f"{module}.weight", dim) for dim in channels], Replicated(1), Replicated(taps))
         self.bias = LearnedVector([(f"{module}.bias", dim) for dim in channels]) if bias else None
-        self.history = State(lambda shard: history_floats(sum(len(dim.kept(shard)) for dim in channels)))
+        self.history = State(functools.partial(_history_floats, channels))
         self._is_gated = is_gated
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
@@ -83,6 +89,9 @@ class StateHeads:
         """The same four numbers, for one rank."""
         return len(self.key_heads.own(shard)), len(self.head_dim.kept(shard)), self.key_size, self.value_size
 
+    def state_floats(self, shard: Shard) -> int:
+        return matrix_floats(*self.own(shard)[1:])
+
 
 class RecurrentMixer(Sublayer):
     """A gated delta net, or Mamba-2, whose C, B and x are the queries, keys and values. See `Recurrence`."""
@@ -105,7 +114,7 @@ class RecurrentMixer(Sublayer):
         self.project, self.gates, self.convolution = project, gates, convolution
         self.log_rate, self.step_bias = for_heads("A_log"), for_heads("dt_bias")
         self.skip = for_heads("D") if is_mamba else None
-        self.matrices = State(lambda shard: matrix_floats(*heads.own(shard)[1:]))
+        self.matrices = State(heads.state_floats)
         normed = heads.value_dim if is_mamba else Replicated(heads.value_size)
         self.norm_weight = LearnedVector([(f"{module}.norm.weight", normed)])
         self.out = Linear([(f"{module}.out_proj", project.inputs[0])], heads.value_dim, bias=project.bias)
