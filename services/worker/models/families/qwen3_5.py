@@ -42,6 +42,8 @@ _NEXT = _SPARSE | {
     "num_experts": 512,
     "num_experts_per_tok": 10,
 }
+# Many fine-tuned and quantized checkpoints were saved with these.
+_MISNESTED = (("model." + "language_model." * 3, "model."), ("model.language_model.visual.", "model.visual."))
 _Parts = list[tuple[str, Dim]]
 # Where a checkpoint has the queries, keys, values and output gates, and where the recurrence's two gates.
 _Projections = Callable[[str, StateHeads], tuple[_Parts, _Parts]]
@@ -113,7 +115,8 @@ def build_text(config: Config, defaults: Mapping[str, Any], projections: _Projec
 def _with_tower(config: Config, text: Architecture) -> Architecture:
     if "text_config" not in config.values:
         return text
-    return with_qwen3_tower(text_alone(text, config, "visual"), config, sections=[11, 11, 10])
+    text = text_alone(text, config, r"(language_model\.)?visual")
+    return with_qwen3_tower(replace(text, prefixes=(*_MISNESTED, *text.prefixes)), config, sections=[11, 11, 10])
 
 
 def _attention(base: DecoderConfig, module: str, bias: bool) -> GatedAttention:
