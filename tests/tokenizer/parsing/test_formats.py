@@ -146,6 +146,23 @@ def test_other_ways_of_writing_a_call_are_read(form, text, content, arguments):
 
 
 @pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("city>\nv\n<parameter=days>\n3\n</parameter>", {"city": "v", "days": 3}),
+        ("days>\n3\n<parameter=city>\nv", {"days": 3, "city": "v"}),
+        ("city>\n<parameter=days>\n3", {"city": "", "days": 3}),
+        ("city>\nv <parameter=days>\n</parameter>", {"city": "v <parameter=days>"}),
+        ("city>\nv\n<parameter=other>\n</function>.", {"city": "v\n<parameter=other>\n</function>."}),
+        ("days>\n3\n<parameter=city>\n<parameter=days>\n</parameter>", {"days": 3, "city": "<parameter=days>"}),
+    ],
+)
+def test_a_value_that_is_not_closed_swallows_no_later_parameter_or_call(written, arguments):
+    call = f"<tool_call>\n<function=f>\n<parameter={written}\n</function>\n</tool_call>"
+    joined = however_cut(parsing("qwen3_coder"), f"{call}\n{call}")
+    assert (joined.content, joined.values, joined.ends_with_calls) == ("", [("f", arguments)] * 2, True)
+
+
+@pytest.mark.parametrize(
     ("form", "text"),
     [
         ("qwen3_coder", "Write <function=name> and </function>."),

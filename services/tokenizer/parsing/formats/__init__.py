@@ -29,7 +29,9 @@ def _invokes(block: str, prefix: str = "", dsml: bool = False) -> Tagged:
 def _functions(block: str, padding: str) -> Tagged:
     """<function=f><parameter=k>v</parameter></function>"""
     call, argument = (Element(f"<{tag}=", ">", f"</{tag}>") for tag in ("function", "parameter"))
-    return Tagged(_tags(block), call, argument, padding=padding, block_per_call=True, is_pythons=True)
+    return Tagged(
+        _tags(block), call, argument, padding=padding, block_per_call=True, is_pythons=True, may_omit_close=True
+    )
 
 
 def _keys_and_values(gap: str, is_hunyuan: bool = False, suffix: str = "") -> Tagged:

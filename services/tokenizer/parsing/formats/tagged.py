@@ -47,16 +47,19 @@ class Tagged(CallFormat):
         tokens: tuple[str, ...] = (),
         is_pythons: bool = False,
         marks_strings: bool = False,
+        may_omit_close: bool = False,
     ) -> None:
         """`block` is the tags around the calls. `gap` stands between elements, and `padding` on both sides of a value.
 
         `tokens` are the special tokens in the elements' tags. `is_pythons`: the template writes True, False and None.
         `marks_strings`: an argument's tag says string="true" or string="false".
+        `may_omit_close`: the models sometimes leave out an argument's closing tag.
         """
         self.opener, self._closer = block or (call.open, "")
         self._call, self._argument = call if block else call._replace(open=""), argument
         self._gap, self._padding, self._shares_block = gap, padding, bool(block) and not block_per_call
         self._is_pythons, self._marks_strings = is_pythons, marks_strings
+        self._ending_lines = ("\n" + argument.start, "\n" + call.close) if may_omit_close else ()
         self.markers = (*tags_in(self.opener, self._closer), *tokens)
         self.inner_opener = call.start if block_per_call else ""
         # Under a grammar a value ends at this. Where the closing tag is plain text, the next tag must be seen to start,
@@ -118,9 +121,9 @@ class Tagged(CallFormat):
         reader.commit()
         calls.open(name)
         calls.add("{")
-        comma = ""
+        comma, awaited = "", set(parameters.schemas)
         while not (yield from reader.take_word(self._call.close)):
-            yield from self._read_argument(reader, calls, parameters, comma)
+            yield from self._read_argument(reader, calls, parameters, awaited, comma)
             comma = ", "
         reader.commit()
         calls.add("}")
@@ -130,10 +133,15 @@ class Tagged(CallFormat):
         if not (yield from reader.take_word(self._argument.start)):
             yield from reader.expect(self._call.close)
 
-    def _read_argument(self, reader: Reader, calls: Calls, parameters: Parameters, comma: str) -> Reading[None]:
+    def _read_argument(
+        self, reader: Reader, calls: Calls, parameters: Parameters, awaited: set[str], comma: str
+    ) -> Reading[None]:
+        """`awaited` are the tool's parameters that the call has not given yet. This one is taken out."""
         yield from reader.expect(self._argument.start)
         key, mark = _key_and_mark((yield from _read_name_through(reader, self._argument)))
-        yield from reader.take(self._padding)
+        awaited.discard(key)
+        if parameters.is_forced or not (yield from reader.look_ahead(self._starts_next_part(reader, awaited))):
+            yield from reader.take(self._padding)
         head, kinds = f"{comma}{dump(key)}: ", parameters.kinds(key)
         if mark == "false":
             kinds = set()
@@ -147,30 +155,46 @@ class Tagged(CallFormat):
         elif kinds <= {"string"} and mark != "false":
             reader.commit()
             calls.add(head + '"')
-            yield from self._read_raw(reader, keys, lambda text: calls.add(string_part(text)))
+            yield from self._read_raw(reader, keys, awaited, lambda text: calls.add(string_part(text)))
             head, value = "", '"'
         else:
-            text = yield from reader.text_of(self._read_raw(reader, keys))
+            text = yield from reader.text_of(self._read_raw(reader, keys, awaited))
             is_none = self._is_pythons and text == "None" and "null" in kinds
             value = "null" if is_none else as_json(text, kinds)
-        yield from reader.expect(self._argument.close)
+        if parameters.is_forced or not (yield from reader.look_ahead(self._starts_next_part(reader, awaited))):
+            yield from reader.expect(self._argument.close)
         reader.commit()
         calls.add(head + value)
 
-    def _read_raw(self, reader: Reader, keys: Container[str] | None, sink: Sink | None = None) -> Reading[None]:
+    def _read_raw(
+        self, reader: Reader, keys: Container[str] | None, awaited: Container[str], sink: Sink | None = None
+    ) -> Reading[None]:
         """Up to the tag that ends a value. `keys` are the tool's parameters, or None if a grammar holds the call."""
         if keys is None:
             yield from self._read_forced(reader, sink)
             return
         start, close = self._argument.start, self._argument.close
         has_own_tag = may_have_ended = False
-        while marker := (yield from reader.find((self._padding + close, close, start), sink)):
+        while marker := (yield from reader.find((self._padding + close, close, start, *self._ending_lines), sink)):
+            if marker in self._ending_lines:
+                if not may_have_ended and (yield from reader.look_ahead(self._starts_next_part(reader, awaited))):
+                    return
+                yield from reader.take("\n")
+                continue
             if marker != start and (yield from reader.look_ahead(self._ends_value(reader, keys, has_own_tag))):
                 return
             yield from reader.take(marker)
             if marker == start and may_have_ended and (yield from reader.look_ahead(_read_key(reader))) in keys:
                 raise Malformed  # Something stood between two parameters. The first must not swallow the second.
             has_own_tag, may_have_ended = marker == start, marker != start and not has_own_tag
+
+    def _starts_next_part(self, reader: Reader, awaited: Container[str]) -> Reading[bool]:
+        """Whether a new line opens an awaited parameter or ends the call, and so ends a value that was not closed."""
+        if not (self._ending_lines and (yield from reader.take("\n"))):
+            return False
+        if (yield from reader.take(self._argument.start)):
+            return (yield from _read_key(reader)) in awaited and (yield from reader.take(self._argument.after_name))
+        return (yield from reader.take(self._call.close)) and (yield from reader.take_word(self._closer))
 
     def _read_forced(self, reader: Reader, sink: Sink | None) -> Reading[None]:
         end = self._padding + self._argument.close
