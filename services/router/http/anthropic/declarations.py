@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ....common.requests import limits
-from ..reading.declaration import Declaration, Ignored, MaxEntries, Unsupported, doc
+from ..reading.declaration import Declaration, Ignored, MaxEntries, Misplaced, Unsupported, doc
 from ..reading.json_types import Array, Boolean, Integer, Json
 from ..translation.sampling import Label, SamplingFields, TemplateVariables
 
@@ -139,6 +139,7 @@ AnyBlock = Content | Thinking | RedactedThinking | ToolUse | ToolResult | ToolAd
 
 
 class Message(Declaration):
+    misplaced: ClassVar[Misplaced] = {"tool_calls": "tool_use blocks"}
     ignored: ClassVar[Ignored] = ("cache_control",)
 
     role: Literal["user", "assistant", "system"]
@@ -169,6 +170,11 @@ class OutputConfig(Declaration):
 
 
 class CountTokensRequest(SamplingFields):
+    misplaced: ClassVar[Misplaced] = {
+        "input": "messages",
+        "instructions": "system",
+        "response_format": "output_config.format",
+    }
     unsupported: ClassVar[Unsupported] = {"mcp_servers": ([],), **dict.fromkeys(("container", "thread"), ())}
     ignored: ClassVar[Ignored] = (
         *("cache_control", "context_management", "diagnostics", "inference_geo", "service_tier", "speed"),

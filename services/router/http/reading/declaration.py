@@ -13,6 +13,7 @@ from .json_types import Json
 from .problems import MISSING, PROBLEM, Problem, first_problem
 
 Unsupported = Mapping[str, tuple[Any, ...]]
+Misplaced = Mapping[str, str]
 Ignored = Collection[str]
 MaxEntries = Mapping[str, int]
 
@@ -28,6 +29,8 @@ class Declaration(BaseModel):
     # The dialect's fields that would change the answer and that Tokenyard lacks. Each is refused, unless it has one of
     # the listed values, which ask for nothing.
     unsupported: ClassVar[Unsupported] = {}
+    # Other dialects' fields that hold a part of the prompt, each with the place that this dialect has for it.
+    misplaced: ClassVar[Misplaced] = {}
     # The dialect's fields that change no answer, whatever their values.
     ignored: ClassVar[Ignored] = ()
     # The fields for which null differs from absent. `model_fields_set` tells the two apart.
@@ -65,6 +68,9 @@ class Declaration(BaseModel):
 
     @classmethod
     def _check_supported(cls, fields: Json) -> None:
+        for name, place in cls.misplaced.items():
+            if fields.get(name):
+                raise Problem(name, f"it belongs to another API; here, use {place}").as_error()
         for name, harmless in cls.unsupported.items():
             if name in fields and fields[name] not in harmless:
                 or_give = f" or give {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""

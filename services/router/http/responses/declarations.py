@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..reading.declaration import Declaration, Ignored, Unsupported, doc
+from ..reading.declaration import Declaration, Ignored, Misplaced, Unsupported, doc
 from ..reading.json_types import Array, Boolean, Integer, Json
 from ..translation.sampling import Label, SamplingFields, TemplateVariables
 
@@ -108,6 +108,8 @@ class BaseItem(Declaration):
 
 
 class Message(BaseItem):
+    misplaced: ClassVar[Misplaced] = {"tool_calls": "function_call items"}
+
     type: Literal["message"] = "message"
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
@@ -226,6 +228,7 @@ class ReasoningConfig(Declaration):
 
 
 class ResponsesRequest(SamplingFields):
+    misplaced: ClassVar[Misplaced] = {"messages": "input", "system": "instructions", "response_format": "text.format"}
     unsupported: ClassVar[Unsupported] = {
         **dict.fromkeys(("conversation", "prompt", "moderation", "previous_input_messages", "chat_template"), ()),
         **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),

@@ -281,6 +281,10 @@ def test_the_store_is_bounded_and_keeps_api_keys_apart(tiny, tiny_tokenizer):
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format.schema", "enforced"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"background": True, "store": False}, "background", "store"),
+        ({"system": "a"}, "system", "use instructions"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "messages", "use input"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "use text.format"),
+        ({"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "input[0].tool_calls", "function_call"),
         ({"conversation": "a"}, "conversation", "does not support"),
     ],
 )
