@@ -72,7 +72,7 @@ class Runner:
             self._writer.write(position, earlier)
             self._progress.count_reused()
             return None
-        return asyncio.create_task(self._send(position, line, url, self._body(line, name), key))
+        return asyncio.create_task(self._send(position, line, url, self._body(line, url, name), key))
 
     def _unique_name(self, request: Request) -> bytes:
         """Lines that share a custom_id are told apart by their order, so that each gets an answer of its own."""
@@ -84,9 +84,11 @@ class Runner:
             self._progress.warn(f"Line {request.line} repeats the custom_id of an earlier line. {advice}")
         return b"%d:%s" % (use, custom_id)
 
-    def _body(self, request: Request, name: bytes) -> bytes:
+    def _body(self, request: Request, url: str, name: bytes) -> bytes:
         """The router derives seeds from the order of arrival, which differs from run to run, so they are set here."""
         body: dict[str, object] = {name: value for name, value in request.body.items() if name not in _DELIVERY_FIELDS}
+        if url == "/v1/responses":  # Nothing could fetch a stored one, and the router would grow with the file.
+            body["store"] = False
         if self._seed is not None and ("seed" not in body or bytes(request.body["seed"]) in _NO_SEED):
             body["seed"] = xxhash.xxh3_64_intdigest(b"%d:%s" % (self._seed, name)) >> 1
         return msgspec.json.encode(body)

@@ -96,6 +96,7 @@ def test_results_are_the_servers_in_order_and_bad_lines_fail_alone(batch, tiny, 
         assert f"Line {number} failed" in run.output
     text = chat["response"]["body"]["choices"][0]["message"]["content"]
     assert responses["response"]["body"]["output"][0]["content"][0]["text"] == text
+    assert responses["response"]["body"]["store"] is False, "the router's memory must not grow with the file"
     assert messages["response"]["body"]["content"][0]["text"] == text
     assert no_messages["error"]["message"].startswith("line 11: messages")
     assert (cut["response"], hot["response"]["status_code"]) == (None, 400)
