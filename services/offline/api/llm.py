@@ -65,7 +65,7 @@ class LLM:
         _refuse(lora_request=lora_request)
         given = list_prompts(prompts)
         generations = self._generations(sampling_params, len(given), tokenization_kwargs)
-        ranks = for_each("priority", priority or 0, len(given))
+        ranks = for_each("priority", list(priority) if isinstance(priority, Iterable) else priority or 0, len(given))
         for generation, prompt, rank in zip(generations, given, ranks, strict=True):
             generation.source["prompt"] = prompt.get("prompt")
             generation.token_ids = prompt.get("prompt_token_ids")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -86,6 +87,9 @@ def to_fields(params: SamplingParams) -> dict[str, Any]:
     for name in ("logprobs", "prompt_logprobs"):
         if isinstance(given[name], bool):
             given[name] = int(given[name])
+    for name in ("max_tokens", "min_tokens", "truncate_prompt_tokens"):  # They are used before the router sees them.
+        if not isinstance(given[name], numbers.Real | None):
+            raise TypeError(f"{name}: give a whole number, not {type(given[name]).__name__}")
     for name, value in given.items():
         if isinstance(value, float) and not math.isfinite(value):  # JSON would carry it as null, which is the default.
             raise ValueError(f"{name}: it must be finite, not {value}")

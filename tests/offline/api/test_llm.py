@@ -131,6 +131,7 @@ def test_an_answer_ends_with_the_context_or_as_asked(llm):
         (lambda llm: llm.generate(["Oak", "x" * 100]), r"prompts\[1]: .*maximum context length is 64"),
         (lambda llm: llm.generate("Oak", SamplingParams(top_p=5)), r"prompts\[0]: top_p: it must be above 0"),
         (lambda llm: llm.generate("Oak", SamplingParams(temperature=float("nan"))), "temperature: it must be finite"),
+        (lambda llm: llm.generate("Oak", SamplingParams(max_tokens="2")), "max_tokens: give a whole number, not str"),
         (lambda llm: llm.generate("Oak", SamplingParams(best_of=2)), "best_of"),
         (lambda llm: llm.generate("Oak", SamplingParams(logits_processors=[print])), "cannot be sent"),
         (lambda llm: llm.generate("Oak", {"temperature": 0}), "give tokenyard's SamplingParams, not dict"),
@@ -208,7 +209,7 @@ def test_an_interrupt_cancels_one_call_and_the_processes_end_with_the_object(lon
 
     lengths = [SamplingParams(max_tokens=most, ignore_eos=True) for most in (1, None)]
     with pytest.raises(KeyboardInterrupt):
-        llm.generate([[1], [2]], lengths, use_tqdm=Interrupting, priority=[0, 1])
+        llm.generate([[1], [2]], lengths, use_tqdm=Interrupting, priority=numpy.arange(2))
     assert llm.generate([3], priority=[2])[0].finished, "the endless answer must have left the only place"
     del llm
     gc.collect()
