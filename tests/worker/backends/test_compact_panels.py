@@ -41,7 +41,7 @@ def multiply(backend, matrix, x):
         native.Rows(array.ctypes.data, ctypes.addressof(count), columns, array.shape[1], 1)
         for array, columns in ((out, width), (x, matrix.inputs))
     ]
-    program.record("linear", *operands, matrix, None, None)
+    program.record("linear", *operands, matrix, None, None, native.Gating(), 0)
     program.run()
     return out[:, :width]
 

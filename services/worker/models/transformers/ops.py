@@ -104,7 +104,7 @@ class _OnCpuKernels:
             table=words.data_ptr(),
             table_width=1,
         )
-        self._run(("embed", _rows(out), table, batch, 0))
+        self._run(("embed", _rows(out), table, batch, 0, 1.0, -1))
         return out.contiguous()
 
     def attend(self, qkv: Tensor, attention: AttentionParams, cache: LayerCache, batch: Recording) -> Tensor:
