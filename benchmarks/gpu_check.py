@@ -48,7 +48,7 @@ PARTS = {
         ("linears bfloat16", "attention", "model 8B", "linears int4"),
     ),
     "models": Part(("real_shapes", "models", "start"), ("model 8B-int4", "model 8B not-reproducible")),
-    "formats": Part((), ("experts", "linears fp8", "model experts", "model 8B-fp8", "model 1B")),
+    "formats": Part((), ("experts", "linears fp8", "model experts", "model 8B-fp8", "model hybrid", "model 1B")),
     "features": Part(
         ("serving", "rich_requests", "speculation", "images", "fallback"),
         ("model 8B served", "model 8B transformers"),

@@ -70,6 +70,16 @@ KIMI = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
+NEMOTRON_NANO = {
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "num_key_value_heads": 2,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 INT4 = {
     "config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32}}},
     "quant_method": "compressed-tensors",
@@ -111,6 +121,24 @@ PUBLISHED = {
         "_proj",
         by_blocks,
     ),
+    "Qwen3.5-35B-A3B-FP8": Published(
+        "Qwen3_5MoeForConditionalGeneration",
+        {"vision_config": {"out_hidden_size": 2048}},
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        r"language_model.*_proj(_qkv|_z)?$",
+        by_blocks,
+    ),
+    "Qwen3-Next-80B-A3B": Published("Qwen3NextForCausalLM", {}),
+    "Nemotron-3-Nano-NVFP4": Published(
+        "NemotronHForCausalLM",
+        NEMOTRON_NANO,
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        r"\.mixer\..*(in|out|up|down)_proj$",
+        nvfp4,
+    ),
+    "LFM2-1.2B": Published(
+        "Lfm2ForCausalLM", {"hidden_size": 2048, "num_hidden_layers": 16, "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+    ),
     "Kimi-K2.5": Published(
         "Kimi_K25ForConditionalGeneration",
         {"text_config": KIMI, "tie_word_embeddings": False},
@@ -140,13 +168,15 @@ def write_published(folder, name, config=None):
 
 
 def _published_name(own, name):
+    if own.model.startswith("Nemotron"):
+        return name.replace("model.", "backbone.")
     if own.decoder != NESTED:
         return name
     return name.removeprefix("model.").replace("language_model.", NESTED).replace("lm_head", "language_model.lm_head")
 
 
 def _as_stored(own, name, shape):
-    if not (stack := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+    if not (stack := re.fullmatch(r"(.*\.experts)\.(gate_up|up|down)_proj", name)):
         module = name.removesuffix(".weight")
         is_quantized = len(shape) == 2 and re.search(own.quantized, module)
         return _linear(own, module, *shape) if is_quantized else {name: ("BF16", shape)}

@@ -8,7 +8,7 @@ from typing import Any
 from ...common.errors import Diagnosis, quoted
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.parallel import ParallelSettings
-from ...common.settings.speculation import refusal, unused_options
+from ...common.settings.speculation import MTP, refusal, unused_options
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ..models.interface import RankAssignment
@@ -76,7 +76,7 @@ def limits_of(served: Description, parallel: ParallelSettings) -> Iterator[str]:
     yield from unused_options(
         settings.speculative_config, settings.spec_method, settings.spec_model, settings.spec_tokens
     )
-    if not settings.speculation:
+    if not (options := settings.speculation) or (options.method == MTP and not served.load_plan.has_mtp):
         return
     if parallel.pipeline_parallel_size > 1:
         yield "With -pp, tokens are drafted only while one sequence runs, since several keep the stages busy anyway."

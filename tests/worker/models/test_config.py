@@ -5,11 +5,14 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from tokenyard.common.errors import Diagnosis
 from tokenyard.worker.checkpoint.config import Config
 from tokenyard.worker.checkpoint.generation_config import read_default_sampling, read_eos_ids
+from tokenyard.worker.layers.base import all_parameters
+from tokenyard.worker.layers.sharding import Shard
 from tokenyard.worker.models.builtin import describe_builtin
 from tokenyard.worker.models.interface import RankAssignment
 
@@ -127,3 +130,23 @@ def test_sampling_defaults_are_checked():
     assert [(field.name, value) for field, value in defaults.ListFields()] == [("temperature", 0.5), ("top_k", 20)]
     with pytest.raises(Diagnosis, match="top_p"):
         read_default_sampling(Config({"top_p": 7}))
+
+
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        *((family, {"num_hidden_layers": 4}) for family in ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")),
+        ("NemotronH", {}),
+        ("Lfm2", {"full_attn_idxs": [1], "block_ff_dim": 1000}),
+        ("Lfm2Moe", {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}),
+    ],
+)
+def test_a_hybrids_defaults_give_it_as_many_weights_as_in_transformers(family, values):
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    with torch.device("meta"):
+        theirs = model_class(model_class.config_class(**values))
+    decoder = describe(family, **values).architecture.decoder
+    biases = sum(each.numel() for name, each in theirs.named_buffers() if name.endswith("_bias"))
+    ours = sum(each.elements * (len(each.experts) or 1) for each in all_parameters(decoder.stage(), Shard()))
+    assert ours == theirs.num_parameters() + biases
+    assert decoder.max_length == theirs.config.max_position_embeddings

@@ -20,6 +20,9 @@ TEXT = {
     "tie_word_embeddings": False,
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+DELTA_NET = dict.fromkeys(
+    ("linear_num_key_heads", "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"), 2
+)
 MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 VISION = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION |= {"image_size": 32, "patch_size": 4, "hidden_act": "gelu"}
@@ -37,6 +40,19 @@ CONFIGS = {
     "Qwen3MoeForCausalLM": TEXT
     | EXPERTS
     | {"decoder_sparse_step": 2, "moe_intermediate_size": 8, "norm_topk_prob": True},
+    "Qwen3_5ForCausalLM": TEXT
+    | DELTA_NET
+    | {"head_dim": 16, "partial_rotary_factor": 0.5, "num_hidden_layers": 4, "full_attention_interval": 2},
+    "NemotronHForCausalLM": {
+        "n_groups": 2,
+        "mamba_num_heads": 8,
+        "ssm_state_size": 8,
+        "mamba_head_dim": 8,
+        "conv_kernel": 2,
+        "use_conv_bias": False,
+        "layer_norm_epsilon": 1e-5,
+        "moe_latent_size": 8,
+    },
     "Idefics3ForConditionalGeneration": {"vision_config": SIGLIP, "scale_factor": 2, "tie_word_embeddings": False},
     "MiniCPMV": TEXT | {"vision_config": SIGLIP, "query_num": 4, "drop_vision_last_layer": False},
     "LlavaForConditionalGeneration": {
@@ -51,6 +67,7 @@ FIXED = {"version": 2.6, "vision_feature_select_strategy": "full", "text_config"
 
 def terms(name, values, length=1024, placement=RankAssignment()):  # noqa: B008
     values = FIXED | values | {"vision_config": values.get("vision_config", {}) | {"model_type": "pixtral"}}
+    values = {key: own for key, own in values.items() if key != "text_config" or not name.endswith("ForCausalLM")}
     return describe_builtin(Config(values | {"architectures": [name]})).plan(None, None).identity(placement, length)
 
 
