@@ -25,6 +25,7 @@ class PromptOptions(TypedDict, total=False):
     continue_final_message: bool | None
     chat_template_kwargs: Json | None
     reasoning_effort: str | None
+    fit_effort: bool | None
 
 
 class Options(PromptOptions, total=False):
@@ -56,6 +57,7 @@ class Options(PromptOptions, total=False):
     grammar: str | None
     thinking_token_budget: int | None
     truncate_prompt_tokens: int | None
+    fit_limits: bool | None
     priority: int | None
     cache_salt: str | None
 

@@ -9,6 +9,7 @@ import tiktoken
 
 from tests.support.engines import SILENT
 from tests.support.mistral_layout import TOKENIZERS
+from tests.support.remote_code import remote_code_in
 from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.common.settings.tokenizer import TokenizerSettings
 from tokenyard.common.sources import FolderSource
@@ -101,8 +102,13 @@ def test_calls_go_back_with_kimis_own_ids_whatever_the_client_sent(kimi):
     assert choice.default_tool_parser == "kimi_k2"
 
 
-def test_tools_are_declared_by_the_models_code_only_if_it_is_trusted(kimi, folder, monkeypatch, tmp_path):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+@pytest.fixture
+def modules_cache(tmp_path):
+    with remote_code_in(tmp_path):
+        yield
+
+
+def test_tools_are_declared_by_the_models_code_only_if_it_is_trusted(kimi, folder, modules_cache):
     trusted, ask = load_tokenizer(str(folder), SILENT, TokenizerSettings(trust_remote_code=True)), [{"role": "user"}]
     assert render(kimi, ask).startswith('[{"function": {"name": "get", "parameters": {"properties": {"a": {}, "b"')
     assert render(trusted, ask).startswith("namespace ['function', 'type']")

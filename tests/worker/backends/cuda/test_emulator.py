@@ -99,7 +99,7 @@ from tests.emulator.gpu import EmulatedGpu
 from tests.support.kernels import Bench
 from tokenyard.worker.backends.dtypes import BFLOAT16
 bench = Bench(EmulatedGpu(), BFLOAT16)
-bench.ours.add_norm(bench.floats(1, 64), None, bench.floats(60), 1e-5)
+bench.ours.add_norm(bench.floats(1, 64), bench.random(1, 56), bench.floats(64), 1e-5)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode and "heap-buffer-overflow" in done.stderr and "add_norm" in done.stderr
