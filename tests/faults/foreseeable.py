@@ -119,7 +119,7 @@ FAULTS = {
     "too little memory": Fault("the weights do not fit in memory", flags="--gpu-memory-utilization 0.0000001"),
     "a wrong --quantization": Fault("cannot use --quantization awq", flags="--quantization awq"),
     "a misspelt flag": Fault(r"did you mean --tensor-parallel-size\?", flags="--tensor-paralel-size 2"),
-    "a flag that we lack": Fault("--kv-cache-dtype 'fp8_e5m2' is not supported", flags="--kv-cache-dtype fp8_e5m2"),
+    "a flag that we lack": Fault("--logits-processors is not supported", flags="--logits-processors a.b"),
     "a broken --config": Fault("(?s)not valid YAML.*line 2", write("a.yaml", "seed: 1\n\tport: 2"), "--config a.yaml"),
     "no torch for ranks": Fault("(?s)package torch is missing.*pip install torch", without("torch"), "-tp 2", HIDING),
     "no YAML reader": Fault("pip install ruamel.yaml", without("ruamel"), "--config a.yaml", HIDING),
