@@ -47,7 +47,7 @@ def check_answers(folder, model, tolerance=0.2):
         ("attention.cu", "using Slab", "unknown Slab", "attend", "error"),
         ("attention.cu", "scale * kLog2E", "scale", "attend", "off by"),
         ("softmax.cuh", "start + i <= last", "start + i < last", "attend", "how a step is cut"),
-        ("attention.cu", "norm, unit.position(row)", "norm, 0", "attend", "how a step is cut"),
+        ("attention.cu", "unit.position(row), nullptr", "0, nullptr", "attend", "how a step is cut"),
         ("rotary.cuh", "x[0] * cosine - x[1] * sine", "x[0] * cosine + x[1] * sine", "rotate_and_store", "off by"),
         ("rowwise.cu", "      store4(residual + start + i, sum);", "", "add_norm", "off by"),
         ("rowwise.cu", "Index(token) * width", "Index(token / 2) * width", "embed", "off by"),
