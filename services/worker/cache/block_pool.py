@@ -35,8 +35,9 @@ class BlockPool:
         if self._empty:
             block = self._empty.pop()
         else:
-            block, *others = self.withdraw(self._key_of[next(iter(self._idle))])
-            self.release(others)
+            block, _ = self._idle.popitem(last=False)
+            if others := self._uncache(block)[1:]:
+                self.release(others)
         self._users[block] = 1
         return block
 
@@ -80,10 +81,9 @@ class BlockPool:
         """Take a block or a bundle out of the cache, for writing. There is none unless it is idle."""
         if (block := self._by_key.get(key, -1)) not in self._idle:
             return []
-        self.share([block])
-        del self._by_key[key], self._key_of[block]
-        self._note(key, cached=False)
-        return self._bundles.pop(block, [block])
+        del self._idle[block]
+        self._users[block] = 1
+        return self._uncache(block)
 
     def release(self, blocks: list[int]) -> None:
         """Give up a sequence's blocks. Its end is evicted before its start, which more prompts share."""
@@ -103,6 +103,14 @@ class BlockPool:
         """The keys that have entered the cache (True) or left it (False) since the last call."""
         changes, self._changes = self._changes, {}
         return changes
+
+    def _uncache(self, block: int) -> list[int]:
+        """Forget the key of a block that has just left the idle ones. Return it with the rest of its bundle."""
+        del self._by_key[key := self._key_of.pop(block)]
+        self._note(key, cached=False)
+        blocks = self._bundles.pop(block, [block])
+        self._idle_in_bundles -= len(blocks) - 1
+        return blocks
 
     def _others(self, block: int) -> int:
         return len(self._bundles[block]) - 1 if block in self._bundles else 0
