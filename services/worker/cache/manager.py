@@ -14,7 +14,7 @@ from ...protocol.image_pb2 import ImagePlace
 from .block_pool import BlockPool, Key
 from .groups import CacheGroups
 from .spec import BLOCK_SIZE
-from .states import COMMIT_AT, SNAPSHOT_AT, Entries, HeldState, StateKeeper
+from .states import COMMIT_AT, Entries, HeldState, StateKeeper
 
 
 @dataclass(slots=True)
@@ -63,7 +63,6 @@ class CacheManager:
         self._prefix_caching = prefix_caching
         self._windowed = [(group, window) for group, window in enumerate(self.groups.windows) if window]
         self._states = StateKeeper(self.pool, self.groups.state_blocks, len(self.groups))
-        self._admitted: list[int] = []  # The slots that got a state in this step.
 
     def cached_length(self, sequence: Owner) -> int:
         """The position that a waiting sequence would start from now."""
@@ -86,8 +85,7 @@ class CacheManager:
         sequence.table, sequence.computed, entries = table, table.published * BLOCK_SIZE, []
         if table.state:
             spare = self.pool.available - self._fresh(sequence, table)
-            entries = self._for_state(slot, self._states.admit(table.state, sequence.computed, spare))
-            self._admitted.append(slot)
+            entries = self._for_state(slot, self._states.admit(slot, table.state, sequence.computed, spare))
         for blocks, end in zip(table.blocks, self._reserved_ends(sequence, table), strict=True):
             blocks += [self.pool.allocate() for _ in range(end - len(blocks))]
         return [
@@ -153,9 +151,7 @@ class CacheManager:
         """Call it once a step has all its sequences."""
         if not self.groups.state_blocks:
             return []
-        entries = {slot: [(SNAPSHOT_AT, [0])] for slot in self._admitted} | self._states.end_step()
-        self._admitted = []
-        return [each for slot, own in entries.items() for each in self._for_state(slot, own)]
+        return [each for slot, own in self._states.end_step().items() for each in self._for_state(slot, own)]
 
     def distrust_state(self, sequence: Owner) -> None:
         """Its last step went wrong, so a snapshot from that step may have too."""

@@ -30,7 +30,7 @@ class HeldState:
     stops: list[int]  # The positions in its prompt that are still to get snapshots, in order.
     blocks: list[int] = field(default_factory=list)
     checkpoint: Key | None = None  # The latest snapshot in its answer, which the next one replaces.
-    snapshot_blocks: list[int] | None = None  # Those that its slot names. None until its first step.
+    snapshot_blocks: list[int] | None = None  # Those that its slot names.
 
 
 class StateKeeper:
@@ -38,6 +38,7 @@ class StateKeeper:
         """A state takes that many blocks."""
         self._pool, self._blocks, self.group = pool, blocks, group
         self._spacing = max(_SPACING * blocks * BLOCK_SIZE, _LEAST_SPACING)
+        self._admitted: list[int] = []  # This step's new slots, which must forget their last owners' snapshots.
         self._read: list[int] = []  # The snapshots that this step resumes from. It must not write to them.
         self._due: dict[Key, tuple[int, HeldState, int, bool]] = {}  # Slot, state, position, and if it is a checkpoint.
 
@@ -58,7 +59,7 @@ class StateKeeper:
         later = hashes[count + _LEAST_GAIN // BLOCK_SIZE - 1 :] if self._due else ()
         return any((self.group, digest) in self._due for digest in later)
 
-    def admit(self, state: HeldState, start: int, spare: int) -> Entries:
+    def admit(self, slot: int, state: HeldState, start: int, spare: int) -> Entries:
         """It may take `spare` of the available blocks. With too few for a copy, it takes the snapshot itself."""
         pool, source = self._pool, self._pool.match([state.source] if state.source else [])
         if state.source and pool.count_idle(source) + self._blocks > spare:
@@ -68,6 +69,7 @@ class StateKeeper:
             self._read += source
             state.blocks = [pool.allocate() for _ in range(self._blocks)]
             resumed = pool.bundle_of(source[0]) if source else state.blocks
+        self._admitted.append(slot)
         return [(RESUMED_AT, [start, 0]), (BLOCK_LISTS, resumed + state.blocks)]
 
     def want_snapshot(self, slot: int, state: HeldState, position: int, digest: bytes, is_checkpoint: bool) -> None:
@@ -80,7 +82,8 @@ class StateKeeper:
 
     def end_step(self) -> dict[int, Entries]:
         """Give the step's snapshots what room its sequences have left. Return the entries for each slot."""
-        pool, entries, taken = self._pool, {}, {}
+        pool, taken = self._pool, {}
+        entries = {slot: [(SNAPSHOT_AT, [0])] for slot in self._admitted}
         for key, (slot, state, position, is_checkpoint) in self._due.items():
             blocks = pool.withdraw(state.checkpoint) if is_checkpoint and state.checkpoint else []
             if not blocks and pool.available < self._blocks:
@@ -93,5 +96,5 @@ class StateKeeper:
         pool.release(self._read)
         for key, blocks in taken.items():
             pool.publish_bundle(blocks, key)
-        self._read, self._due = [], {}
+        self._admitted, self._read, self._due = [], [], {}
         return entries
