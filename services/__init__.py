@@ -9,8 +9,10 @@ from .version import __version__ as __version__
 TYPE_CHECKING = False  # Importing `typing` would slow every command.
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, ClientError
+    from .offline.api.adapters import LoRARequest
     from .offline.api.llm import LLM
     from .offline.api.outputs import CompletionOutput, RequestOutput
+    from .offline.api.pooling import PoolingParams
     from .offline.api.prompts import TextPrompt, TokensPrompt
     from .offline.api.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -20,6 +22,8 @@ __all__ = [
     "Client",
     "ClientError",
     "CompletionOutput",
+    "LoRARequest",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -31,6 +35,8 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("AsyncClient", "Client", "ClientError"), ".client"),
     "LLM": ".offline.api.llm",
+    "LoRARequest": ".offline.api.adapters",
+    "PoolingParams": ".offline.api.pooling",
     **dict.fromkeys(("CompletionOutput", "RequestOutput"), ".offline.api.outputs"),
     **dict.fromkeys(("TextPrompt", "TokensPrompt"), ".offline.api.prompts"),
     **dict.fromkeys(("SamplingParams", "StructuredOutputsParams"), ".offline.api.sampling_params"),

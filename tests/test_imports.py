@@ -19,7 +19,7 @@ ORDER = {
     "router": ["http grpc", "requests", "scheduling", "peers", "records", "telemetry"],
     "tokenizer": ["prompts detokenizing", "images parsing loading", "grammars", "messages"],
     "worker": [
-        *("launch", "serving", "startup", "speculation guidance models", "layers", "checkpoint parallel"),
+        *("launch", "serving", "startup", "speculation guidance models", "adapters", "layers", "checkpoint parallel"),
         *("backends", "engine", "cache"),
     ],
     "common": ["sources net", "lifecycle settings", "requests"],

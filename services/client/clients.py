@@ -13,7 +13,19 @@ import grpc
 from ..protocol import inference_pb2 as api
 from ..protocol.inference_pb2_grpc import InferenceStub
 from .errors import blaming, closed, translated
-from .requests import Conversation, Json, Options, Prompt, PromptOptions, make_request
+from .requests import (
+    Conversation,
+    Inputs,
+    Json,
+    Options,
+    PoolingOptions,
+    Prompt,
+    PromptOptions,
+    ScoreOptions,
+    Texts,
+    make_pooling_request,
+    make_request,
+)
 from .streams import AsyncStream, Stream, outcome
 
 _FOR_EVER = 1e9  # To gRPC, a deadline that overflows has passed.
@@ -72,6 +84,19 @@ class _Caller:
     def _generate(self, prompt: Prompt, n: int, timeout: float | None, options: Json) -> Any:
         return self._call("Generate", make_request(api.GenerateRequest, self.model, prompt, options, n), timeout)
 
+    def _embed(self, inputs: Inputs, dimensions: int | None, timeout: float | None, options: Json) -> Any:
+        request = make_pooling_request(api.EmbedRequest, self.model, options, inputs=inputs, dimensions=dimensions)
+        return self._call("Embed", request, timeout)
+
+    def _score(self, queries: Texts, documents: Texts, timeout: float | None, options: Json) -> Any:
+        request = make_pooling_request(api.ScoreRequest, self.model, options, queries=queries, documents=documents)
+        return self._call("Score", request, timeout)
+
+    def _classify(self, inputs: Inputs, timeout: float | None, options: Json) -> Any:
+        return self._call(
+            "Classify", make_pooling_request(api.ClassifyRequest, self.model, options, inputs=inputs), timeout
+        )
+
     def _tokenize(self, prompt: str | Conversation, options: Json) -> Any:
         return self._call("Tokenize", make_request(api.TokenizeRequest, self.model, prompt, options))
 
@@ -127,6 +152,28 @@ class Client(_Caller):
         """Like `sample`, but yields each delta as it arrives."""
         return Stream(self._generate(prompt, n, timeout, options), n)
 
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PoolingOptions],
+    ) -> list[list[float]]:
+        """A vector for one text, or for each of a list of texts, lists of token ids or conversations."""
+        return [list(each.values) for each in self._embed(inputs, dimensions, timeout, options).embeddings]
+
+    def score(
+        self, queries: Texts, documents: Texts, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[float]:
+        """Each document's relevance to the one query, or to its own."""
+        return list(self._score(queries, documents, timeout, options).scores)
+
+    def classify(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[PoolingOptions]
+    ) -> list[api.Classification]:
+        return list(self._classify(inputs, timeout, options).classifications)
+
     def tokenize(self, prompt: str | Conversation, **options: Unpack[PromptOptions]) -> list[int]:
         return list(self._tokenize(prompt, options).token_ids)
 
@@ -172,6 +219,28 @@ class AsyncClient(_Caller):
         self, prompt: Prompt, n: int = 1, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncStream:
         return AsyncStream(self._generate(prompt, n, timeout, options), n)
+
+    async def embed(
+        self,
+        inputs: Inputs,
+        *,
+        dimensions: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PoolingOptions],
+    ) -> list[list[float]]:
+        return [
+            list(each.values) for each in (await outcome(self._embed(inputs, dimensions, timeout, options))).embeddings
+        ]
+
+    async def score(
+        self, queries: Texts, documents: Texts, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> list[float]:
+        return list((await outcome(self._score(queries, documents, timeout, options))).scores)
+
+    async def classify(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[PoolingOptions]
+    ) -> list[api.Classification]:
+        return list((await outcome(self._classify(inputs, timeout, options))).classifications)
 
     async def tokenize(self, prompt: str | Conversation, **options: Unpack[PromptOptions]) -> list[int]:
         return list((await outcome(self._tokenize(prompt, options))).token_ids)

@@ -6,13 +6,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, TypeVar
 
 from ..protocol.common_pb2 import ChatOptions, ContentPart, Message, Sampling, StructuredOutput, Tool, ToolCall
-from ..protocol.inference_pb2 import GenerateRequest, GenerateResponse, TokenizeRequest
+from ..protocol.inference_pb2 import (
+    ClassifyRequest,
+    EmbedRequest,
+    GenerateRequest,
+    GenerateResponse,
+    ScoreRequest,
+    TokenizeRequest,
+)
 from .errors import blaming
 
 Json = Mapping[str, Any]
 Conversation = Sequence[Json | GenerateResponse]
 Prompt = str | Sequence[int] | Conversation
+Inputs = str | Sequence[Prompt]
+Texts = str | Sequence[str]
 R = TypeVar("R", GenerateRequest, TokenizeRequest)
+P = TypeVar("P", EmbedRequest, ScoreRequest, ClassifyRequest)
 
 
 class PromptOptions(TypedDict, total=False):
@@ -60,6 +70,38 @@ class Options(PromptOptions, total=False):
     fit_limits: bool | None
     priority: int | None
     cache_salt: str | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"] | None
+    use_activation: bool | None
+    priority: int | None
+    cache_salt: str | None
+
+
+class ScoreOptions(PoolingOptions, total=False):
+    instruction: str | None
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
+
+
+def make_pooling_request(kind: type[P], model: str, options: Json, **fields: Any) -> P:
+    """`inputs` is a text, or a list of prompts. `queries` and `documents` are each a text or a list of texts."""
+    request = kind(model=model)
+    if unknown := options.keys() - (ScoreOptions if kind is ScoreRequest else PoolingOptions).__optional_keys__:
+        raise TypeError(f"there is no option {min(unknown)!r}")
+    for name, value in {**fields, **options}.items():
+        with blaming(name):
+            if name in ("inputs", "queries", "documents"):
+                value = [value] if isinstance(value, str) else list(value)
+            if name == "inputs":
+                value = [{"text": each} if isinstance(each, str) else _prompt_field(each) for each in value]
+            if value is not None:
+                own = _option_field(name, value) if name in PoolingOptions.__optional_keys__ else None
+                request.MergeFrom(kind(**({"options": own} if own else {name: value})))
+    return request
 
 
 def make_request(kind: type[R], model: str, prompt: Prompt, options: Json, n: int | None = None) -> R:

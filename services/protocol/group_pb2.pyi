@@ -109,20 +109,39 @@ class GroupState(_message.Message):
     def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ..., attempt: _Optional[int] = ..., switches: _Optional[_Mapping[str, str]] = ..., probe: _Optional[_Union[Probe, str]] = ..., notices: _Optional[_Iterable[str]] = ..., culprit: _Optional[int] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked", "is_draft")
+    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked", "is_draft", "has_adapters", "adapter_writes")
     class Admission(_message.Message):
-        __slots__ = ("slot", "prompt_length", "vocab_size", "sampling", "images")
+        __slots__ = ("slot", "prompt_length", "vocab_size", "sampling", "images", "second_segment", "adapter_slot")
         SLOT_FIELD_NUMBER: _ClassVar[int]
         PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
         VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_FIELD_NUMBER: _ClassVar[int]
         IMAGES_FIELD_NUMBER: _ClassVar[int]
+        SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+        ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
         slot: int
         prompt_length: int
         vocab_size: int
         sampling: _common_pb2.Sampling
         images: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImageSpan]
-        def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.ImageSpan, _Mapping]]] = ...) -> None: ...
+        second_segment: int
+        adapter_slot: int
+        def __init__(self, slot: _Optional[int] = ..., prompt_length: _Optional[int] = ..., vocab_size: _Optional[int] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[_image_pb2.ImageSpan, _Mapping]]] = ..., second_segment: _Optional[int] = ..., adapter_slot: _Optional[int] = ...) -> None: ...
+    class AdapterWrite(_message.Message):
+        __slots__ = ("slot", "kind", "module", "first_row", "width", "values")
+        SLOT_FIELD_NUMBER: _ClassVar[int]
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        MODULE_FIELD_NUMBER: _ClassVar[int]
+        FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        slot: int
+        kind: int
+        module: str
+        first_row: int
+        width: int
+        values: bytes
+        def __init__(self, slot: _Optional[int] = ..., kind: _Optional[int] = ..., module: _Optional[str] = ..., first_row: _Optional[int] = ..., width: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
     class Run(_message.Message):
         __slots__ = ("slot", "start", "values", "group")
         SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +172,8 @@ class RankStep(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
     IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
+    HAS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_WRITES_FIELD_NUMBER: _ClassVar[int]
     admissions: _containers.RepeatedCompositeFieldContainer[RankStep.Admission]
     new_tokens: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
     new_blocks: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
@@ -163,4 +184,6 @@ class RankStep(_message.Message):
     features: _containers.RepeatedCompositeFieldContainer[RankStep.Features]
     masked: bool
     is_draft: bool
-    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ..., is_draft: bool = ...) -> None: ...
+    has_adapters: bool
+    adapter_writes: _containers.RepeatedCompositeFieldContainer[RankStep.AdapterWrite]
+    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ..., is_draft: bool = ..., has_adapters: bool = ..., adapter_writes: _Optional[_Iterable[_Union[RankStep.AdapterWrite, _Mapping]]] = ...) -> None: ...

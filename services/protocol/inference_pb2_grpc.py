@@ -27,6 +27,21 @@ class InferenceStub(object):
                 request_serializer=tokenyard_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 )
+        self.Embed = channel.unary_unary(
+                '/tokenyard.v1.Inference/Embed',
+                request_serializer=tokenyard_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                )
+        self.Score = channel.unary_unary(
+                '/tokenyard.v1.Inference/Score',
+                request_serializer=tokenyard_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                )
+        self.Classify = channel.unary_unary(
+                '/tokenyard.v1.Inference/Classify',
+                request_serializer=tokenyard_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                )
         self.Tokenize = channel.unary_unary(
                 '/tokenyard.v1.Inference/Tokenize',
                 request_serializer=tokenyard_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -67,6 +82,26 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """The next three are for pooling models. Each takes up to 2,048 inputs, and answers in their order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """A reranker's score for each pair, or with an embedding model the cosine of the two texts' vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Gives the token ids that Generate would use for the same input. Tokenize and Detokenize handle
         at most 131,072 tokens, or `max_model_len` if that is more.
@@ -101,6 +136,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tokenyard_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tokenyard_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tokenyard_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenyard_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tokenyard_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -154,6 +204,57 @@ class Inference(object):
         return grpc.experimental.unary_stream(request, target, '/tokenyard.v1.Inference/Generate',
             tokenyard_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tokenyard_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Inference/Embed',
+            tokenyard_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tokenyard_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Inference/Score',
+            tokenyard_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tokenyard_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Inference/Classify',
+            tokenyard_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            tokenyard_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

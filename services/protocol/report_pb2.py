@@ -14,15 +14,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"\xe9\x01\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12%\n\x04more\x18\x05 \x03(\x0b\x32\x17.tokenyard.v1.Diagnosis\x12\x0f\n\x07\x64\x65tails\x18\x06 \x03(\t\x12\x0b\n\x03log\x18\x07 \x01(\t\x12*\n\x04kind\x18\x08 \x01(\x0e\x32\x1c.tokenyard.v1.Diagnosis.Kind\"/\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_NO_MODEL\x10\x01\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\"Q\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tids_below\x18\x03 \x01(\x05\x12\x15\n\rrefuses_chats\x18\x04 \x01(\x08\"+\n\x08LogEntry\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06\x66ields\x18\x02 \x01(\t\"u\n\tHeartbeat\x12\r\n\x05phase\x18\x01 \x01(\t\x12(\n\x08\x61\x63tivity\x18\x02 \x01(\x0e\x32\x16.tokenyard.v1.Activity\x12\x10\n\x08progress\x18\x03 \x01(\x04\x12\r\n\x05steps\x18\x04 \x01(\x04\x12\x0e\n\x06thread\x18\x05 \x01(\x04\"\xf8\x02\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12%\n\x03log\x18\x06 \x01(\x0b\x32\x16.tokenyard.v1.LogEntryH\x00\x12\x13\n\thung_peer\x18\x07 \x01(\tH\x00\x12,\n\theartbeat\x18\t \x01(\x0b\x32\x17.tokenyard.v1.HeartbeatH\x00\x12\x14\n\ntranscript\x18\n \x01(\tH\x00\x12\x16\n\x0cjoined_group\x18\x0b \x01(\x08H\x00\x12\r\n\x05level\x18\x08 \x01(\tB\x07\n\x05\x65vent\"D\n\x0bInstruction\x12\x13\n\x0bload_permit\x18\x01 \x01(\x08\x12\x14\n\x07payload\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\n\n\x08_payload*c\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x11\n\rACTIVITY_IDLE\x10\x01\x12\x14\n\x10\x41\x43TIVITY_WORKING\x10\x02\x12\x14\n\x10\x41\x43TIVITY_WAITING\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/report.proto\x12\x0ctokenyard.v1\"\xe9\x01\n\tDiagnosis\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\r\n\x05where\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x65\x63\x61use\x18\x03 \x01(\t\x12\x0b\n\x03\x66ix\x18\x04 \x01(\t\x12%\n\x04more\x18\x05 \x03(\x0b\x32\x17.tokenyard.v1.Diagnosis\x12\x0f\n\x07\x64\x65tails\x18\x06 \x03(\t\x12\x0b\n\x03log\x18\x07 \x01(\t\x12*\n\x04kind\x18\x08 \x01(\x0e\x32\x1c.tokenyard.v1.Diagnosis.Kind\"/\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_NO_MODEL\x10\x01\"A\n\x08Progress\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\"1\n\tListening\x12\x11\n\tgrpc_port\x18\x01 \x01(\x05\x12\x11\n\thttp_port\x18\x02 \x01(\x05\"`\n\x05Ready\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tids_below\x18\x03 \x01(\x05\x12\x15\n\rrefuses_chats\x18\x04 \x01(\x08\x12\r\n\x05tasks\x18\x05 \x03(\t\"+\n\x08LogEntry\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06\x66ields\x18\x02 \x01(\t\"u\n\tHeartbeat\x12\r\n\x05phase\x18\x01 \x01(\t\x12(\n\x08\x61\x63tivity\x18\x02 \x01(\x0e\x32\x16.tokenyard.v1.Activity\x12\x10\n\x08progress\x18\x03 \x01(\x04\x12\r\n\x05steps\x18\x04 \x01(\x04\x12\x0e\n\x06thread\x18\x05 \x01(\x04\"\xf8\x02\n\x06Report\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.tokenyard.v1.ProgressH\x00\x12\x10\n\x06notice\x18\x02 \x01(\tH\x00\x12,\n\tlistening\x18\x03 \x01(\x0b\x32\x17.tokenyard.v1.ListeningH\x00\x12$\n\x05ready\x18\x04 \x01(\x0b\x32\x13.tokenyard.v1.ReadyH\x00\x12,\n\tdiagnosis\x18\x05 \x01(\x0b\x32\x17.tokenyard.v1.DiagnosisH\x00\x12%\n\x03log\x18\x06 \x01(\x0b\x32\x16.tokenyard.v1.LogEntryH\x00\x12\x13\n\thung_peer\x18\x07 \x01(\tH\x00\x12,\n\theartbeat\x18\t \x01(\x0b\x32\x17.tokenyard.v1.HeartbeatH\x00\x12\x14\n\ntranscript\x18\n \x01(\tH\x00\x12\x16\n\x0cjoined_group\x18\x0b \x01(\x08H\x00\x12\r\n\x05level\x18\x08 \x01(\tB\x07\n\x05\x65vent\"D\n\x0bInstruction\x12\x13\n\x0bload_permit\x18\x01 \x01(\x08\x12\x14\n\x07payload\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x42\n\n\x08_payload*c\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x11\n\rACTIVITY_IDLE\x10\x01\x12\x14\n\x10\x41\x43TIVITY_WORKING\x10\x02\x12\x14\n\x10\x41\x43TIVITY_WAITING\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenyard.v1.report_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ACTIVITY']._serialized_start=1093
-  _globals['_ACTIVITY']._serialized_end=1192
+  _globals['_ACTIVITY']._serialized_start=1108
+  _globals['_ACTIVITY']._serialized_end=1207
   _globals['_DIAGNOSIS']._serialized_start=44
   _globals['_DIAGNOSIS']._serialized_end=277
   _globals['_DIAGNOSIS_KIND']._serialized_start=230
@@ -32,13 +32,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LISTENING']._serialized_start=346
   _globals['_LISTENING']._serialized_end=395
   _globals['_READY']._serialized_start=397
-  _globals['_READY']._serialized_end=478
-  _globals['_LOGENTRY']._serialized_start=480
-  _globals['_LOGENTRY']._serialized_end=523
-  _globals['_HEARTBEAT']._serialized_start=525
-  _globals['_HEARTBEAT']._serialized_end=642
-  _globals['_REPORT']._serialized_start=645
-  _globals['_REPORT']._serialized_end=1021
-  _globals['_INSTRUCTION']._serialized_start=1023
-  _globals['_INSTRUCTION']._serialized_end=1091
+  _globals['_READY']._serialized_end=493
+  _globals['_LOGENTRY']._serialized_start=495
+  _globals['_LOGENTRY']._serialized_end=538
+  _globals['_HEARTBEAT']._serialized_start=540
+  _globals['_HEARTBEAT']._serialized_end=657
+  _globals['_REPORT']._serialized_start=660
+  _globals['_REPORT']._serialized_end=1036
+  _globals['_INSTRUCTION']._serialized_start=1038
+  _globals['_INSTRUCTION']._serialized_end=1106
 # @@protoc_insertion_point(module_scope)

@@ -62,16 +62,18 @@ class Listening(_message.Message):
     def __init__(self, grpc_port: _Optional[int] = ..., http_port: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("summary", "model", "ids_below", "refuses_chats")
+    __slots__ = ("summary", "model", "ids_below", "refuses_chats", "tasks")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDS_BELOW_FIELD_NUMBER: _ClassVar[int]
     REFUSES_CHATS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     summary: str
     model: str
     ids_below: int
     refuses_chats: bool
-    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ..., refuses_chats: bool = ...) -> None: ...
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, summary: _Optional[str] = ..., model: _Optional[str] = ..., ids_below: _Optional[int] = ..., refuses_chats: bool = ..., tasks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LogEntry(_message.Message):
     __slots__ = ("message", "fields")

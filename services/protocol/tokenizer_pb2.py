@@ -16,9 +16,10 @@ from . import common_pb2 as tokenyard_dot_v1_dot_common__pb2
 from . import grammar_pb2 as tokenyard_dot_v1_dot_grammar__pb2
 from . import image_pb2 as tokenyard_dot_v1_dot_image__pb2
 from . import inference_pb2 as tokenyard_dot_v1_dot_inference__pb2
+from . import pooling_pb2 as tokenyard_dot_v1_dot_pooling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/tokenizer.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1atokenyard/v1/grammar.proto\x1a\x18tokenyard/v1/image.proto\x1a\x1ctokenyard/v1/inference.proto\"\xc2\x02\n\rEncodeRequest\x12,\n\x05input\x18\x01 \x01(\x0b\x32\x1d.tokenyard.v1.TokenizeRequest\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x12\n\nis_context\x18\x03 \x01(\x08\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x13\n\x0btruncate_to\x18\x05 \x01(\x05\x12\x39\n\x11structured_output\x18\x06 \x01(\x0b\x32\x1e.tokenyard.v1.StructuredOutput\x12\x11\n\tbad_words\x18\x07 \x03(\t\x12\x10\n\x08only_ids\x18\x08 \x01(\x08\x12\"\n\x15thinking_token_budget\x18\t \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bprompt_tail\x18\n \x03(\x05\x42\x18\n\x16_thinking_token_budget\"\x13\n\x11TokenBytesRequest\"\xf8\x01\n\x0e\x45ncodeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\x12.\n\x0b\x63onstraints\x18\x03 \x01(\x0b\x32\x19.tokenyard.v1.Constraints\x12&\n\x07parsing\x18\x04 \x01(\x0b\x32\x15.tokenyard.v1.Parsing\x12#\n\x06images\x18\x05 \x03(\x0b\x32\x13.tokenyard.v1.Image\x12.\n\x0cimage_places\x18\x06 \x03(\x0b\x32\x18.tokenyard.v1.ImagePlace\"\x99\x01\n\x07Parsing\x12!\n\x05tools\x18\x01 \x03(\x0b\x32\x12.tokenyard.v1.Tool\x12\x13\n\x0b\x63\x61ll_format\x18\x02 \x01(\t\x12\x10\n\x08one_call\x18\x03 \x01(\x08\x12\x18\n\x10reasoning_parser\x18\x04 \x01(\t\x12\x13\n\x0bis_thinking\x18\x05 \x01(\x08\x12\x15\n\rearlier_calls\x18\x06 \x01(\x05\"\xab\x02\n\rTokenizerInfo\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\x12\x41\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32,.tokenyard.v1.TokenizerInfo.FingerprintEntry\x12\r\n\x05names\x18\x04 \x03(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x12\n\nmax_images\x18\x06 \x01(\x05\x12\x15\n\rrefuses_chats\x18\x07 \x01(\x08\x12\x14\n\x0cshares_stops\x18\x08 \x01(\x08\x12\x18\n\x10parses_reasoning\x18\t \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbd\x02\n\nOpenAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bprompt_tail\x18\x02 \x03(\x05\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x05 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0creplayed_ids\x18\x07 \x03(\x05\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12&\n\x07parsing\x18\t \x01(\x0b\x32\x15.tokenyard.v1.Parsing\x12\x14\n\x0c\x63\x61ll_id_seed\x18\n \x01(\x06\x12\x12\n\nmin_tokens\x18\x0b \x01(\x05\x12\x13\n\x0bstarts_text\x18\x0c \x01(\x08\x12\x15\n\rrepeats_stops\x18\r \x01(\x08\"\xaf\x01\n\nTokenFrame\x12(\n\x06opened\x18\x01 \x03(\x0b\x32\x18.tokenyard.v1.OpenAnswer\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\r\n\x05\x65nded\x18\x05 \x03(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x03(\x04\x12\x14\n\x0cwanted_bytes\x18\x07 \x03(\x05\x12\x11\n\tcut_short\x18\x08 \x03(\x04\"\xc0\x04\n\tTextFrame\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.tokenyard.v1.TokenizerInfo\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x35\n\x07stopped\x18\x03 \x03(\x0b\x32$.tokenyard.v1.TextFrame.StoppedEntry\x12\x13\n\x0btoken_bytes\x18\x04 \x03(\x0c\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x33\n\x06parsed\x18\x06 \x03(\x0b\x32#.tokenyard.v1.TextFrame.ParsedEntry\x12>\n\x0cstop_strings\x18\x07 \x03(\x0b\x32(.tokenyard.v1.TextFrame.StopStringsEntry\x12\x46\n\x10reasoning_tokens\x18\x08 \x03(\x0b\x32,.tokenyard.v1.TextFrame.ReasoningTokensEntry\x1a.\n\x0cStoppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x43\n\x0bParsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.tokenyard.v1.Parsed:\x02\x38\x01\x1a\x32\n\x10StopStringsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14ReasoningTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"`\n\x06Parsed\x12\x11\n\treasoning\x18\x01 \x01(\t\x12*\n\ntool_calls\x18\x02 \x03(\x0b\x32\x16.tokenyard.v1.ToolCall\x12\x17\n\x0f\x65nds_with_calls\x18\x03 \x01(\x08\x32\xa9\x02\n\tTokenizer\x12\x43\n\x06\x45ncode\x12\x1b.tokenyard.v1.EncodeRequest\x1a\x1c.tokenyard.v1.EncodeResponse\x12K\n\x06\x44\x65\x63ode\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12I\n\x0cGetSpellings\x12\x1f.tokenyard.v1.TokenBytesRequest\x1a\x18.tokenyard.v1.TokenBytes\x12?\n\x06Stream\x12\x18.tokenyard.v1.TokenFrame\x1a\x17.tokenyard.v1.TextFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenyard/v1/tokenizer.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1atokenyard/v1/grammar.proto\x1a\x18tokenyard/v1/image.proto\x1a\x1ctokenyard/v1/inference.proto\x1a\x1atokenyard/v1/pooling.proto\"\xc2\x02\n\rEncodeRequest\x12,\n\x05input\x18\x01 \x01(\x0b\x32\x1d.tokenyard.v1.TokenizeRequest\x12\x12\n\nmax_tokens\x18\x02 \x01(\x05\x12\x12\n\nis_context\x18\x03 \x01(\x08\x12\x13\n\x0btraceparent\x18\x04 \x01(\t\x12\x13\n\x0btruncate_to\x18\x05 \x01(\x05\x12\x39\n\x11structured_output\x18\x06 \x01(\x0b\x32\x1e.tokenyard.v1.StructuredOutput\x12\x11\n\tbad_words\x18\x07 \x03(\t\x12\x10\n\x08only_ids\x18\x08 \x01(\x08\x12\"\n\x15thinking_token_budget\x18\t \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bprompt_tail\x18\n \x03(\x05\x42\x18\n\x16_thinking_token_budget\"\xb7\x02\n\x13\x45ncodeInputsRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.tokenyard.v1.Input\x12\x0f\n\x07queries\x18\x02 \x03(\t\x12)\n\x06\x66ormat\x18\x03 \x01(\x0b\x32\x19.tokenyard.v1.InputFormat\x12\x12\n\nmax_tokens\x18\x04 \x01(\x05\x12\x11\n\ttruncates\x18\x05 \x01(\x08\x12\x11\n\tcuts_left\x18\x06 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x13\n\x0binstruction\x18\x08 \x01(\t\x12\x1c\n\x14max_tokens_per_query\x18\t \x01(\x05\x12\x1a\n\x12max_tokens_per_doc\x18\n \x01(\x05\x42\x15\n\x13_add_special_tokens\"j\n\x14\x45ncodeInputsResponse\x12*\n\x06inputs\x18\x01 \x03(\x0b\x32\x1a.tokenyard.v1.EncodedInput\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\"9\n\x0c\x45ncodedInput\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x16\n\x0esecond_segment\x18\x02 \x01(\x05\"\x13\n\x11TokenBytesRequest\"\xf8\x01\n\x0e\x45ncodeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\x12.\n\x0b\x63onstraints\x18\x03 \x01(\x0b\x32\x19.tokenyard.v1.Constraints\x12&\n\x07parsing\x18\x04 \x01(\x0b\x32\x15.tokenyard.v1.Parsing\x12#\n\x06images\x18\x05 \x03(\x0b\x32\x13.tokenyard.v1.Image\x12.\n\x0cimage_places\x18\x06 \x03(\x0b\x32\x18.tokenyard.v1.ImagePlace\"\x99\x01\n\x07Parsing\x12!\n\x05tools\x18\x01 \x03(\x0b\x32\x12.tokenyard.v1.Tool\x12\x13\n\x0b\x63\x61ll_format\x18\x02 \x01(\t\x12\x10\n\x08one_call\x18\x03 \x01(\x08\x12\x18\n\x10reasoning_parser\x18\x04 \x01(\t\x12\x13\n\x0bis_thinking\x18\x05 \x01(\x08\x12\x15\n\rearlier_calls\x18\x06 \x01(\x05\"\xab\x02\n\rTokenizerInfo\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12\x15\n\reos_token_ids\x18\x02 \x03(\x05\x12\x41\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32,.tokenyard.v1.TokenizerInfo.FingerprintEntry\x12\r\n\x05names\x18\x04 \x03(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x12\n\nmax_images\x18\x06 \x01(\x05\x12\x15\n\rrefuses_chats\x18\x07 \x01(\x08\x12\x14\n\x0cshares_stops\x18\x08 \x01(\x08\x12\x18\n\x10parses_reasoning\x18\t \x01(\x08\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbd\x02\n\nOpenAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bprompt_tail\x18\x02 \x03(\x05\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x1b\n\x13skip_special_tokens\x18\x04 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x05 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x14\n\x0creplayed_ids\x18\x07 \x03(\x05\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12&\n\x07parsing\x18\t \x01(\x0b\x32\x15.tokenyard.v1.Parsing\x12\x14\n\x0c\x63\x61ll_id_seed\x18\n \x01(\x06\x12\x12\n\nmin_tokens\x18\x0b \x01(\x05\x12\x13\n\x0bstarts_text\x18\x0c \x01(\x08\x12\x15\n\rrepeats_stops\x18\r \x01(\x08\"\xaf\x01\n\nTokenFrame\x12(\n\x06opened\x18\x01 \x03(\x0b\x32\x18.tokenyard.v1.OpenAnswer\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12\x0e\n\x06\x63ounts\x18\x03 \x03(\x05\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\r\n\x05\x65nded\x18\x05 \x03(\x04\x12\x0f\n\x07\x64ropped\x18\x06 \x03(\x04\x12\x14\n\x0cwanted_bytes\x18\x07 \x03(\x05\x12\x11\n\tcut_short\x18\x08 \x03(\x04\"\xc0\x04\n\tTextFrame\x12)\n\x04info\x18\x01 \x01(\x0b\x32\x1b.tokenyard.v1.TokenizerInfo\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x35\n\x07stopped\x18\x03 \x03(\x0b\x32$.tokenyard.v1.TextFrame.StoppedEntry\x12\x13\n\x0btoken_bytes\x18\x04 \x03(\x0c\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x33\n\x06parsed\x18\x06 \x03(\x0b\x32#.tokenyard.v1.TextFrame.ParsedEntry\x12>\n\x0cstop_strings\x18\x07 \x03(\x0b\x32(.tokenyard.v1.TextFrame.StopStringsEntry\x12\x46\n\x10reasoning_tokens\x18\x08 \x03(\x0b\x32,.tokenyard.v1.TextFrame.ReasoningTokensEntry\x1a.\n\x0cStoppedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x43\n\x0bParsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.tokenyard.v1.Parsed:\x02\x38\x01\x1a\x32\n\x10StopStringsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14ReasoningTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"`\n\x06Parsed\x12\x11\n\treasoning\x18\x01 \x01(\t\x12*\n\ntool_calls\x18\x02 \x03(\x0b\x32\x16.tokenyard.v1.ToolCall\x12\x17\n\x0f\x65nds_with_calls\x18\x03 \x01(\x08\x32\x80\x03\n\tTokenizer\x12\x43\n\x06\x45ncode\x12\x1b.tokenyard.v1.EncodeRequest\x1a\x1c.tokenyard.v1.EncodeResponse\x12U\n\x0c\x45ncodeInputs\x12!.tokenyard.v1.EncodeInputsRequest\x1a\".tokenyard.v1.EncodeInputsResponse\x12K\n\x06\x44\x65\x63ode\x12\x1f.tokenyard.v1.DetokenizeRequest\x1a .tokenyard.v1.DetokenizeResponse\x12I\n\x0cGetSpellings\x12\x1f.tokenyard.v1.TokenBytesRequest\x1a\x18.tokenyard.v1.TokenBytes\x12?\n\x06Stream\x12\x18.tokenyard.v1.TokenFrame\x1a\x17.tokenyard.v1.TextFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,34 +36,40 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TEXTFRAME_STOPSTRINGSENTRY']._serialized_options = b'8\001'
   _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._options = None
   _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_ENCODEREQUEST']._serialized_start=158
-  _globals['_ENCODEREQUEST']._serialized_end=480
-  _globals['_TOKENBYTESREQUEST']._serialized_start=482
-  _globals['_TOKENBYTESREQUEST']._serialized_end=501
-  _globals['_ENCODERESPONSE']._serialized_start=504
-  _globals['_ENCODERESPONSE']._serialized_end=752
-  _globals['_PARSING']._serialized_start=755
-  _globals['_PARSING']._serialized_end=908
-  _globals['_TOKENIZERINFO']._serialized_start=911
-  _globals['_TOKENIZERINFO']._serialized_end=1210
-  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_start=1160
-  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_end=1210
-  _globals['_OPENANSWER']._serialized_start=1213
-  _globals['_OPENANSWER']._serialized_end=1530
-  _globals['_TOKENFRAME']._serialized_start=1533
-  _globals['_TOKENFRAME']._serialized_end=1708
-  _globals['_TEXTFRAME']._serialized_start=1711
-  _globals['_TEXTFRAME']._serialized_end=2287
-  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_start=2064
-  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_end=2110
-  _globals['_TEXTFRAME_PARSEDENTRY']._serialized_start=2112
-  _globals['_TEXTFRAME_PARSEDENTRY']._serialized_end=2179
-  _globals['_TEXTFRAME_STOPSTRINGSENTRY']._serialized_start=2181
-  _globals['_TEXTFRAME_STOPSTRINGSENTRY']._serialized_end=2231
-  _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._serialized_start=2233
-  _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._serialized_end=2287
-  _globals['_PARSED']._serialized_start=2289
-  _globals['_PARSED']._serialized_end=2385
-  _globals['_TOKENIZER']._serialized_start=2388
-  _globals['_TOKENIZER']._serialized_end=2685
+  _globals['_ENCODEREQUEST']._serialized_start=186
+  _globals['_ENCODEREQUEST']._serialized_end=508
+  _globals['_ENCODEINPUTSREQUEST']._serialized_start=511
+  _globals['_ENCODEINPUTSREQUEST']._serialized_end=822
+  _globals['_ENCODEINPUTSRESPONSE']._serialized_start=824
+  _globals['_ENCODEINPUTSRESPONSE']._serialized_end=930
+  _globals['_ENCODEDINPUT']._serialized_start=932
+  _globals['_ENCODEDINPUT']._serialized_end=989
+  _globals['_TOKENBYTESREQUEST']._serialized_start=991
+  _globals['_TOKENBYTESREQUEST']._serialized_end=1010
+  _globals['_ENCODERESPONSE']._serialized_start=1013
+  _globals['_ENCODERESPONSE']._serialized_end=1261
+  _globals['_PARSING']._serialized_start=1264
+  _globals['_PARSING']._serialized_end=1417
+  _globals['_TOKENIZERINFO']._serialized_start=1420
+  _globals['_TOKENIZERINFO']._serialized_end=1719
+  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_start=1669
+  _globals['_TOKENIZERINFO_FINGERPRINTENTRY']._serialized_end=1719
+  _globals['_OPENANSWER']._serialized_start=1722
+  _globals['_OPENANSWER']._serialized_end=2039
+  _globals['_TOKENFRAME']._serialized_start=2042
+  _globals['_TOKENFRAME']._serialized_end=2217
+  _globals['_TEXTFRAME']._serialized_start=2220
+  _globals['_TEXTFRAME']._serialized_end=2796
+  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_start=2573
+  _globals['_TEXTFRAME_STOPPEDENTRY']._serialized_end=2619
+  _globals['_TEXTFRAME_PARSEDENTRY']._serialized_start=2621
+  _globals['_TEXTFRAME_PARSEDENTRY']._serialized_end=2688
+  _globals['_TEXTFRAME_STOPSTRINGSENTRY']._serialized_start=2690
+  _globals['_TEXTFRAME_STOPSTRINGSENTRY']._serialized_end=2740
+  _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._serialized_start=2742
+  _globals['_TEXTFRAME_REASONINGTOKENSENTRY']._serialized_end=2796
+  _globals['_PARSED']._serialized_start=2798
+  _globals['_PARSED']._serialized_end=2894
+  _globals['_TOKENIZER']._serialized_start=2897
+  _globals['_TOKENIZER']._serialized_end=3281
 # @@protoc_insertion_point(module_scope)

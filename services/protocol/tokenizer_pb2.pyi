@@ -2,6 +2,7 @@ from . import common_pb2 as _common_pb2
 from . import grammar_pb2 as _grammar_pb2
 from . import image_pb2 as _image_pb2
 from . import inference_pb2 as _inference_pb2
+from . import pooling_pb2 as _pooling_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -32,6 +33,46 @@ class EncodeRequest(_message.Message):
     thinking_token_budget: int
     prompt_tail: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, input: _Optional[_Union[_inference_pb2.TokenizeRequest, _Mapping]] = ..., max_tokens: _Optional[int] = ..., is_context: bool = ..., traceparent: _Optional[str] = ..., truncate_to: _Optional[int] = ..., structured_output: _Optional[_Union[_common_pb2.StructuredOutput, _Mapping]] = ..., bad_words: _Optional[_Iterable[str]] = ..., only_ids: bool = ..., thinking_token_budget: _Optional[int] = ..., prompt_tail: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class EncodeInputsRequest(_message.Message):
+    __slots__ = ("inputs", "queries", "format", "max_tokens", "truncates", "cuts_left", "add_special_tokens", "instruction", "max_tokens_per_query", "max_tokens_per_doc")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATES_FIELD_NUMBER: _ClassVar[int]
+    CUTS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTION_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_PER_QUERY_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_PER_DOC_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Input]
+    queries: _containers.RepeatedScalarFieldContainer[str]
+    format: _pooling_pb2.InputFormat
+    max_tokens: int
+    truncates: bool
+    cuts_left: bool
+    add_special_tokens: bool
+    instruction: str
+    max_tokens_per_query: int
+    max_tokens_per_doc: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_inference_pb2.Input, _Mapping]]] = ..., queries: _Optional[_Iterable[str]] = ..., format: _Optional[_Union[_pooling_pb2.InputFormat, _Mapping]] = ..., max_tokens: _Optional[int] = ..., truncates: bool = ..., cuts_left: bool = ..., add_special_tokens: bool = ..., instruction: _Optional[str] = ..., max_tokens_per_query: _Optional[int] = ..., max_tokens_per_doc: _Optional[int] = ...) -> None: ...
+
+class EncodeInputsResponse(_message.Message):
+    __slots__ = ("inputs", "refusal")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[EncodedInput]
+    refusal: _common_pb2.Refusal
+    def __init__(self, inputs: _Optional[_Iterable[_Union[EncodedInput, _Mapping]]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ...) -> None: ...
+
+class EncodedInput(_message.Message):
+    __slots__ = ("token_ids", "second_segment")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    second_segment: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., second_segment: _Optional[int] = ...) -> None: ...
 
 class TokenBytesRequest(_message.Message):
     __slots__ = ()

@@ -21,6 +21,11 @@ class TokenizerStub(object):
                 request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString,
                 )
+        self.EncodeInputs = channel.unary_unary(
+                '/tokenyard.v1.Tokenizer/EncodeInputs',
+                request_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsRequest.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsResponse.FromString,
+                )
         self.Decode = channel.unary_unary(
                 '/tokenyard.v1.Tokenizer/Decode',
                 request_serializer=tokenyard_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
@@ -43,6 +48,13 @@ class TokenizerServicer(object):
 
     def Encode(self, request, context):
         """Applies the chat template, if there are messages, and tokenizes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeInputs(self, request, context):
+        """Tokenizes some of a request's inputs for a pooling model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +89,11 @@ def add_TokenizerServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeRequest.FromString,
                     response_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeResponse.SerializeToString,
+            ),
+            'EncodeInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.EncodeInputs,
+                    request_deserializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsRequest.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsResponse.SerializeToString,
             ),
             'Decode': grpc.unary_unary_rpc_method_handler(
                     servicer.Decode,
@@ -117,6 +134,23 @@ class Tokenizer(object):
         return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Tokenizer/Encode',
             tokenyard_dot_v1_dot_tokenizer__pb2.EncodeRequest.SerializeToString,
             tokenyard_dot_v1_dot_tokenizer__pb2.EncodeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def EncodeInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Tokenizer/EncodeInputs',
+            tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsRequest.SerializeToString,
+            tokenyard_dot_v1_dot_tokenizer__pb2.EncodeInputsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -16,9 +16,10 @@ from . import common_pb2 as tokenyard_dot_v1_dot_common__pb2
 from . import grammar_pb2 as tokenyard_dot_v1_dot_grammar__pb2
 from . import image_pb2 as tokenyard_dot_v1_dot_image__pb2
 from . import inference_pb2 as tokenyard_dot_v1_dot_inference__pb2
+from . import pooling_pb2 as tokenyard_dot_v1_dot_pooling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/worker.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1atokenyard/v1/grammar.proto\x1a\x18tokenyard/v1/image.proto\x1a\x1ctokenyard/v1/inference.proto\"\x12\n\x10PutImageResponse\"\xb6\x02\n\nWorkerInfo\x12\x31\n\x05model\x18\x01 \x01(\x0b\x32\".tokenyard.v1.GetModelInfoResponse\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\x15\n\reos_token_ids\x18\x03 \x03(\x05\x12\x30\n\x10\x64\x65\x66\x61ult_sampling\x18\x04 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x19\n\x0cmax_logprobs\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0emax_new_tokens\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x1a\n\x12shares_constraints\x18\t \x01(\x08\x12\x17\n\x0fneeds_snapshots\x18\x10 \x01(\x08\x42\x0f\n\r_max_logprobs\"\xfb\x02\n\x0bWorkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x12\n\nprompt_ids\x18\x03 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x12\n\nvocab_size\x18\x06 \x01(\x05\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x19\n\x11quarantine_tokens\x18\t \x01(\x05\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12.\n\x0b\x63onstraints\x18\x0b \x01(\x0b\x32\x19.tokenyard.v1.Constraints\x12.\n\x0cimage_places\x18\x0c \x03(\x0b\x32\x18.tokenyard.v1.ImagePlace\x12\x16\n\x0e\x63onstraints_id\x18\r \x01(\x04\x12\x18\n\x10quarantine_group\x18\x0e \x01(\x04\"\xac\x02\n\x0cRequestBatch\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.tokenyard.v1.WorkRequest\x12\x11\n\tcancelled\x18\x02 \x03(\x04\x12-\n\x0btoken_bytes\x18\x03 \x01(\x0b\x32\x18.tokenyard.v1.TokenBytes\x12\x1c\n\x14released_constraints\x18\x04 \x03(\x04\x12@\n\x0b\x63onstraints\x18\x05 \x03(\x0b\x32+.tokenyard.v1.RequestBatch.ConstraintsEntry\x1aM\n\x10\x43onstraintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.tokenyard.v1.Constraints:\x02\x38\x01\"i\n\x06\x43redit\x12\x11\n\tsequences\x18\x01 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x05\x12\x10\n\x08received\x18\x03 \x01(\x04\x12\x19\n\x0cyields_below\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x0f\n\r_yields_below\"\x94\x04\n\tStepFrame\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.tokenyard.v1.WorkerInfo\x12$\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x14.tokenyard.v1.Credit\x12&\n\x04load\x18\t \x01(\x0b\x32\x18.tokenyard.v1.WorkerLoad\x12\x0b\n\x03ids\x18\x03 \x03(\x04\x12\x10\n\x08\x61ttempts\x18\x04 \x03(\r\x12\x11\n\tpositions\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x11\n\ttoken_ids\x18\x07 \x03(\x05\x12\x35\n\x07\x64\x65tails\x18\x08 \x03(\x0b\x32$.tokenyard.v1.StepFrame.DetailsEntry\x12\x0e\n\x06\x63\x61\x63hed\x18\n \x03(\x06\x12\x0f\n\x07\x65victed\x18\x0b \x03(\x06\x12\x0f\n\x07leaving\x18\x0c \x01(\x08\x12\x15\n\rwanted_images\x18\r \x03(\x0c\x12>\n\x0cprompt_steps\x18\x0e \x03(\x0b\x32(.tokenyard.v1.StepFrame.PromptStepsEntry\x1aH\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.tokenyard.v1.StepDetail:\x02\x38\x01\x1a\x32\n\x10PromptStepsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xdc\x01\n\nStepDetail\x12-\n\x08logprobs\x18\x01 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12&\n\x07refusal\x18\x04 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\x12\x13\n\x0bquarantined\x18\x05 \x01(\x08\x12\x34\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs2\x8c\x01\n\x06Worker\x12\x41\n\x06Stream\x12\x1a.tokenyard.v1.RequestBatch\x1a\x17.tokenyard.v1.StepFrame(\x01\x30\x01\x12?\n\x08PutImage\x12\x13.tokenyard.v1.Image\x1a\x1e.tokenyard.v1.PutImageResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenyard/v1/worker.proto\x12\x0ctokenyard.v1\x1a\x19tokenyard/v1/common.proto\x1a\x1atokenyard/v1/grammar.proto\x1a\x18tokenyard/v1/image.proto\x1a\x1ctokenyard/v1/inference.proto\x1a\x1atokenyard/v1/pooling.proto\"\x12\n\x10PutImageResponse\"P\n\x0c\x41\x64\x61pterEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x12\n\nchanged_at\x18\x04 \x01(\x03\"g\n\x12PutAdapterResponse\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1a.tokenyard.v1.AdapterEntry\x12&\n\x07refusal\x18\x02 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\"I\n\x0c\x41\x64\x61pterTable\x12+\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.tokenyard.v1.AdapterEntry\x12\x0c\n\x04held\x18\x02 \x03(\t\"#\n\x10ResidentAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"\xff\x02\n\nWorkerInfo\x12\x31\n\x05model\x18\x01 \x01(\x0b\x32\".tokenyard.v1.GetModelInfoResponse\x12\x12\n\nblock_size\x18\x02 \x01(\x05\x12\x15\n\reos_token_ids\x18\x03 \x03(\x05\x12\x30\n\x10\x64\x65\x66\x61ult_sampling\x18\x04 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x19\n\x0cmax_logprobs\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0emax_new_tokens\x18\x07 \x01(\x05\x12\x0f\n\x07weights\x18\x08 \x01(\t\x12\x1a\n\x12shares_constraints\x18\t \x01(\x08\x12\x17\n\x0fneeds_snapshots\x18\x10 \x01(\x08\x12/\n\x0cinput_format\x18\x11 \x01(\x0b\x32\x19.tokenyard.v1.InputFormat\x12\x16\n\x0eloads_adapters\x18\x12 \x01(\x08\x42\x0f\n\r_max_logprobs\"\xb8\x03\n\x0bWorkRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x12\n\nprompt_ids\x18\x03 \x03(\x05\x12\x15\n\rgenerated_ids\x18\x04 \x03(\x05\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.tokenyard.v1.Sampling\x12\x12\n\nvocab_size\x18\x06 \x01(\x05\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x12\n\ncache_salt\x18\x08 \x01(\x0c\x12\x19\n\x11quarantine_tokens\x18\t \x01(\x05\x12\x13\n\x0btraceparent\x18\n \x01(\t\x12.\n\x0b\x63onstraints\x18\x0b \x01(\x0b\x32\x19.tokenyard.v1.Constraints\x12.\n\x0cimage_places\x18\x0c \x03(\x0b\x32\x18.tokenyard.v1.ImagePlace\x12\x16\n\x0e\x63onstraints_id\x18\r \x01(\x04\x12\x18\n\x10quarantine_group\x18\x0e \x01(\x04\x12*\n\x07pooling\x18\x0f \x01(\x0b\x32\x19.tokenyard.v1.PoolingWork\x12\x0f\n\x07\x61\x64\x61pter\x18\x10 \x01(\t\"\xac\x02\n\x0cRequestBatch\x12+\n\x08requests\x18\x01 \x03(\x0b\x32\x19.tokenyard.v1.WorkRequest\x12\x11\n\tcancelled\x18\x02 \x03(\x04\x12-\n\x0btoken_bytes\x18\x03 \x01(\x0b\x32\x18.tokenyard.v1.TokenBytes\x12\x1c\n\x14released_constraints\x18\x04 \x03(\x04\x12@\n\x0b\x63onstraints\x18\x05 \x03(\x0b\x32+.tokenyard.v1.RequestBatch.ConstraintsEntry\x1aM\n\x10\x43onstraintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.tokenyard.v1.Constraints:\x02\x38\x01\"i\n\x06\x43redit\x12\x11\n\tsequences\x18\x01 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x05\x12\x10\n\x08received\x18\x03 \x01(\x04\x12\x19\n\x0cyields_below\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x0f\n\r_yields_below\"\xfd\x04\n\tStepFrame\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.tokenyard.v1.WorkerInfo\x12$\n\x06\x63redit\x18\x02 \x01(\x0b\x32\x14.tokenyard.v1.Credit\x12&\n\x04load\x18\t \x01(\x0b\x32\x18.tokenyard.v1.WorkerLoad\x12\x0b\n\x03ids\x18\x03 \x03(\x04\x12\x10\n\x08\x61ttempts\x18\x04 \x03(\r\x12\x11\n\tpositions\x18\x05 \x03(\x05\x12\x0e\n\x06\x63ounts\x18\x06 \x03(\x05\x12\x11\n\ttoken_ids\x18\x07 \x03(\x05\x12\x35\n\x07\x64\x65tails\x18\x08 \x03(\x0b\x32$.tokenyard.v1.StepFrame.DetailsEntry\x12\x0e\n\x06\x63\x61\x63hed\x18\n \x03(\x06\x12\x0f\n\x07\x65victed\x18\x0b \x03(\x06\x12\x0f\n\x07leaving\x18\x0c \x01(\x08\x12\x15\n\rwanted_images\x18\r \x03(\x0c\x12>\n\x0cprompt_steps\x18\x0e \x03(\x0b\x32(.tokenyard.v1.StepFrame.PromptStepsEntry\x12,\n\x08\x61\x64\x61pters\x18\x0f \x01(\x0b\x32\x1a.tokenyard.v1.AdapterTable\x12\x39\n\x11resident_adapters\x18\x10 \x01(\x0b\x32\x1e.tokenyard.v1.ResidentAdapters\x1aH\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.tokenyard.v1.StepDetail:\x02\x38\x01\x1a\x32\n\x10PromptStepsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"\xec\x01\n\nStepDetail\x12-\n\x08logprobs\x18\x01 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12&\n\x07refusal\x18\x04 \x01(\x0b\x32\x15.tokenyard.v1.Refusal\x12\x13\n\x0bquarantined\x18\x05 \x01(\x08\x12\x34\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1b.tokenyard.v1.TokenLogprobs\x12\x0e\n\x06pooled\x18\x07 \x01(\x0c\x32\xd8\x01\n\x06Worker\x12\x41\n\x06Stream\x12\x1a.tokenyard.v1.RequestBatch\x1a\x17.tokenyard.v1.StepFrame(\x01\x30\x01\x12?\n\x08PutImage\x12\x13.tokenyard.v1.Image\x1a\x1e.tokenyard.v1.PutImageResponse\x12J\n\nPutAdapter\x12\x1a.tokenyard.v1.AdapterEntry\x1a .tokenyard.v1.PutAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,26 +32,34 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STEPFRAME_DETAILSENTRY']._serialized_options = b'8\001'
   _globals['_STEPFRAME_PROMPTSTEPSENTRY']._options = None
   _globals['_STEPFRAME_PROMPTSTEPSENTRY']._serialized_options = b'8\001'
-  _globals['_PUTIMAGERESPONSE']._serialized_start=154
-  _globals['_PUTIMAGERESPONSE']._serialized_end=172
-  _globals['_WORKERINFO']._serialized_start=175
-  _globals['_WORKERINFO']._serialized_end=485
-  _globals['_WORKREQUEST']._serialized_start=488
-  _globals['_WORKREQUEST']._serialized_end=867
-  _globals['_REQUESTBATCH']._serialized_start=870
-  _globals['_REQUESTBATCH']._serialized_end=1170
-  _globals['_REQUESTBATCH_CONSTRAINTSENTRY']._serialized_start=1093
-  _globals['_REQUESTBATCH_CONSTRAINTSENTRY']._serialized_end=1170
-  _globals['_CREDIT']._serialized_start=1172
-  _globals['_CREDIT']._serialized_end=1277
-  _globals['_STEPFRAME']._serialized_start=1280
-  _globals['_STEPFRAME']._serialized_end=1812
-  _globals['_STEPFRAME_DETAILSENTRY']._serialized_start=1688
-  _globals['_STEPFRAME_DETAILSENTRY']._serialized_end=1760
-  _globals['_STEPFRAME_PROMPTSTEPSENTRY']._serialized_start=1762
-  _globals['_STEPFRAME_PROMPTSTEPSENTRY']._serialized_end=1812
-  _globals['_STEPDETAIL']._serialized_start=1815
-  _globals['_STEPDETAIL']._serialized_end=2035
-  _globals['_WORKER']._serialized_start=2038
-  _globals['_WORKER']._serialized_end=2178
+  _globals['_PUTIMAGERESPONSE']._serialized_start=182
+  _globals['_PUTIMAGERESPONSE']._serialized_end=200
+  _globals['_ADAPTERENTRY']._serialized_start=202
+  _globals['_ADAPTERENTRY']._serialized_end=282
+  _globals['_PUTADAPTERRESPONSE']._serialized_start=284
+  _globals['_PUTADAPTERRESPONSE']._serialized_end=387
+  _globals['_ADAPTERTABLE']._serialized_start=389
+  _globals['_ADAPTERTABLE']._serialized_end=462
+  _globals['_RESIDENTADAPTERS']._serialized_start=464
+  _globals['_RESIDENTADAPTERS']._serialized_end=499
+  _globals['_WORKERINFO']._serialized_start=502
+  _globals['_WORKERINFO']._serialized_end=885
+  _globals['_WORKREQUEST']._serialized_start=888
+  _globals['_WORKREQUEST']._serialized_end=1328
+  _globals['_REQUESTBATCH']._serialized_start=1331
+  _globals['_REQUESTBATCH']._serialized_end=1631
+  _globals['_REQUESTBATCH_CONSTRAINTSENTRY']._serialized_start=1554
+  _globals['_REQUESTBATCH_CONSTRAINTSENTRY']._serialized_end=1631
+  _globals['_CREDIT']._serialized_start=1633
+  _globals['_CREDIT']._serialized_end=1738
+  _globals['_STEPFRAME']._serialized_start=1741
+  _globals['_STEPFRAME']._serialized_end=2378
+  _globals['_STEPFRAME_DETAILSENTRY']._serialized_start=2254
+  _globals['_STEPFRAME_DETAILSENTRY']._serialized_end=2326
+  _globals['_STEPFRAME_PROMPTSTEPSENTRY']._serialized_start=2328
+  _globals['_STEPFRAME_PROMPTSTEPSENTRY']._serialized_end=2378
+  _globals['_STEPDETAIL']._serialized_start=2381
+  _globals['_STEPDETAIL']._serialized_end=2617
+  _globals['_WORKER']._serialized_start=2620
+  _globals['_WORKER']._serialized_end=2836
 # @@protoc_insertion_point(module_scope)

@@ -2,6 +2,7 @@ from . import common_pb2 as _common_pb2
 from . import grammar_pb2 as _grammar_pb2
 from . import image_pb2 as _image_pb2
 from . import inference_pb2 as _inference_pb2
+from . import pooling_pb2 as _pooling_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -13,8 +14,42 @@ class PutImageResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class AdapterEntry(_message.Message):
+    __slots__ = ("name", "source", "digest", "changed_at")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    digest: str
+    changed_at: int
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., changed_at: _Optional[int] = ...) -> None: ...
+
+class PutAdapterResponse(_message.Message):
+    __slots__ = ("entry", "refusal")
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    entry: AdapterEntry
+    refusal: _common_pb2.Refusal
+    def __init__(self, entry: _Optional[_Union[AdapterEntry, _Mapping]] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ...) -> None: ...
+
+class AdapterTable(_message.Message):
+    __slots__ = ("entries", "held")
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    held: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., held: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ResidentAdapters(_message.Message):
+    __slots__ = ("digests",)
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class WorkerInfo(_message.Message):
-    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints", "needs_snapshots")
+    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints", "needs_snapshots", "input_format", "loads_adapters")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +60,8 @@ class WorkerInfo(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SHARES_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     NEEDS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    LOADS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     model: _inference_pb2.GetModelInfoResponse
     block_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -35,10 +72,12 @@ class WorkerInfo(_message.Message):
     weights: str
     shares_constraints: bool
     needs_snapshots: bool
-    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ..., needs_snapshots: bool = ...) -> None: ...
+    input_format: _pooling_pb2.InputFormat
+    loads_adapters: bool
+    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ..., needs_snapshots: bool = ..., input_format: _Optional[_Union[_pooling_pb2.InputFormat, _Mapping]] = ..., loads_adapters: bool = ...) -> None: ...
 
 class WorkRequest(_message.Message):
-    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group")
+    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group", "pooling", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +92,8 @@ class WorkRequest(_message.Message):
     IMAGE_PLACES_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_ID_FIELD_NUMBER: _ClassVar[int]
     QUARANTINE_GROUP_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -67,7 +108,9 @@ class WorkRequest(_message.Message):
     image_places: _containers.RepeatedCompositeFieldContainer[_image_pb2.ImagePlace]
     constraints_id: int
     quarantine_group: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., quarantine_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., quarantine_group: _Optional[int] = ...) -> None: ...
+    pooling: _pooling_pb2.PoolingWork
+    adapter: str
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., quarantine_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., quarantine_group: _Optional[int] = ..., pooling: _Optional[_Union[_pooling_pb2.PoolingWork, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
     __slots__ = ("requests", "cancelled", "token_bytes", "released_constraints", "constraints")
@@ -103,7 +146,7 @@ class Credit(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., received: _Optional[int] = ..., yields_below: _Optional[int] = ...) -> None: ...
 
 class StepFrame(_message.Message):
-    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "details", "cached", "evicted", "leaving", "wanted_images", "prompt_steps")
+    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "details", "cached", "evicted", "leaving", "wanted_images", "prompt_steps", "adapters", "resident_adapters")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +175,8 @@ class StepFrame(_message.Message):
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     WANTED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     credit: Credit
     load: _inference_pb2.WorkerLoad
@@ -146,20 +191,24 @@ class StepFrame(_message.Message):
     leaving: bool
     wanted_images: _containers.RepeatedScalarFieldContainer[bytes]
     prompt_steps: _containers.ScalarMap[int, int]
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    adapters: AdapterTable
+    resident_adapters: ResidentAdapters
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ..., adapters: _Optional[_Union[AdapterTable, _Mapping]] = ..., resident_adapters: _Optional[_Union[ResidentAdapters, _Mapping]] = ...) -> None: ...
 
 class StepDetail(_message.Message):
-    __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "quarantined", "prompt_logprobs")
+    __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "quarantined", "prompt_logprobs", "pooled")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     QUARANTINED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
     cached_tokens: int
     finish_reason: str
     refusal: _common_pb2.Refusal
     quarantined: bool
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
-    def __init__(self, logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish_reason: _Optional[str] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., quarantined: bool = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., finish_reason: _Optional[str] = ..., refusal: _Optional[_Union[_common_pb2.Refusal, _Mapping]] = ..., quarantined: bool = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., pooled: _Optional[bytes] = ...) -> None: ...

@@ -25,6 +25,11 @@ class WorkerStub(object):
                 request_serializer=tokenyard_dot_v1_dot_image__pb2.Image.SerializeToString,
                 response_deserializer=tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
                 )
+        self.PutAdapter = channel.unary_unary(
+                '/tokenyard.v1.Worker/PutAdapter',
+                request_serializer=tokenyard_dot_v1_dot_worker__pb2.AdapterEntry.SerializeToString,
+                response_deserializer=tokenyard_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
+                )
 
 
 class WorkerServicer(object):
@@ -46,6 +51,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutAdapter(self, request, context):
+        """Loads or unloads an adapter, unless the worker has a later entry of that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.PutImage,
                     request_deserializer=tokenyard_dot_v1_dot_image__pb2.Image.FromString,
                     response_serializer=tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.SerializeToString,
+            ),
+            'PutAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=tokenyard_dot_v1_dot_worker__pb2.AdapterEntry.FromString,
+                    response_serializer=tokenyard_dot_v1_dot_worker__pb2.PutAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,5 +117,22 @@ class Worker(object):
         return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Worker/PutImage',
             tokenyard_dot_v1_dot_image__pb2.Image.SerializeToString,
             tokenyard_dot_v1_dot_worker__pb2.PutImageResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PutAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/tokenyard.v1.Worker/PutAdapter',
+            tokenyard_dot_v1_dot_worker__pb2.AdapterEntry.SerializeToString,
+            tokenyard_dot_v1_dot_worker__pb2.PutAdapterResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

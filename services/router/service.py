@@ -104,4 +104,5 @@ def _announce_ready(inference: Inference, fleet: Fleet, settings: RouterSettings
     ids_below = info.vocab_size if settings.skip_tokenizer_init else 0
     pool = fleet.find(info.names[0]).tokenizers
     refuses_chats = bool(pool and pool.info and pool.info.refuses_chats)
-    reporter.ready(f"{info.architecture} on {info.backend}", info.names[0], ids_below, refuses_chats)
+    summary = f"{info.architecture} on {info.backend}"
+    reporter.ready(summary, model=info.names[0], ids_below=ids_below, refuses_chats=refuses_chats, tasks=info.tasks)

@@ -34,6 +34,7 @@ from .loading.vocabulary import Vocabulary
 from .parser_choice import choose_parsers
 from .prompts.encoder import PromptEncoder
 from .prompts.mistral_encoder import MistralPromptEncoder
+from .prompts.pooled_inputs import InputEncoder
 
 _SHORT_PROMPTS_AT_ONCE = 4
 _IMAGE_PROMPTS_AT_ONCE = 2
@@ -63,6 +64,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
             self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
             self._encoder = PromptEncoder(tokenizer, self._vocabulary.longest_token, settings)
             parts = fingerprint(tokenizer)
+        self._inputs = InputEncoder(tokenizer, self._encoder)
         _check_template_variables(self._encoder)
         choice = choose_parsers(settings, self._encoder, self._vocabulary)
         self.notices = choice.notices
@@ -111,6 +113,18 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
         except CancelledError:  # The caller has left.
             return tokenizer_pb2.EncodeResponse()
         return response
+
+    def EncodeInputs(
+        self, request: tokenizer_pb2.EncodeInputsRequest, _: grpc.ServicerContext
+    ) -> tokenizer_pb2.EncodeInputsResponse:
+        def encode() -> tokenizer_pb2.EncodeInputsResponse:
+            with self._job():
+                return self._inputs.encode(request)
+
+        self._loaded.wait()
+        return (
+            (self._short_pool if request.ByteSize() <= SHORT_PROMPT_BYTES else self._long_pool).submit(encode).result()
+        )
 
     def GetSpellings(self, _: tokenizer_pb2.TokenBytesRequest, __: grpc.ServicerContext) -> grammar_pb2.TokenBytes:
         self._loaded.wait()

@@ -21,6 +21,8 @@ def sample_programs(dtype, architecture):
         *(shape.program(dtype) for shape in shapes),
         *(tile.program(dtype) for each in formats for tile in each.tiles),
         *(programs.program(name, dtype) for name in ("rowwise.cu", "sampling.cu", "experts.cu")),
+        *(programs.program(name, dtype) for name in ("encoders.cu", "adapters.cu")),
+        *(programs.encoder_attention_program(dtype, size) for size in (32, 64, 128)),
         *(programs.expand_program(dtype, code) for code in Code),
         *(programs.store_program(dtype, is_fp8) for is_fp8 in (False, True)),
         programs.store_program(dtype, False, has_mrope=True),

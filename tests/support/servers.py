@@ -218,7 +218,7 @@ class Processes:
         process = self.start("serve", model, "--port=0", "--grpc-port=0", *flags, **options)
         return Front(
             process,
-            *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*tokenyard (?:chat|complete|bench)").groups(),
+            *process.expect(r"(?s)HTTP  \S+:(\d+)/v1\n  gRPC  \S+:(\d+).*    -d .*\n\n").groups(),
         )
 
     def service(self, name, model, *flags, **options):

@@ -26,12 +26,14 @@ WORKS = """
     quantization reasoning-parser revision scheduling-policy seed served-model-name shutdown-timeout skip-tokenizer-init
     spec-method spec-model spec-tokens speculative-config ssl-certfile ssl-keyfile tensor-parallel-size tokenizer
     tokenizer-mode tokenizer-revision tool-call-parser trust-remote-code
+    runner convert task pooler-config enable-lora lora-modules max-loras max-lora-rank enable-lora-embedding-modules
 """
 RENAMED = {
     "--disable-log-requests": "--no-enable-log-requests",
     "--no-disable-log-requests": "--enable-log-requests",
     "--max-num-queued-reqs": "--max-queued-requests",
     "--device-memory-utilization": "--gpu-memory-utilization",
+    "--override-pooler-config": "--pooler-config",
     "--speculative-model": "--spec-model",
     "--num-speculative-tokens": "--spec-tokens",
     "--ngram-prompt-lookup-min": "--speculative-config.prompt_lookup_min",
@@ -155,10 +157,13 @@ CHANGES_NOTHING = (
         "a request that brings its own template, processor options or embeddings gets a 400",
     ),
     Group(
-        "max-loras= max-lora-rank= lora-dtype= max-cpu-loras= fully-sharded-loras lora-target-modules=* "
-        "lora-extra-vocab-size= specialize-active-lora enable-tower-connector-lora enable-mixed-moe-lora-format "
-        "enable-moe-shared-loras max-lora-cls-labels= enable-lora-embedding-modules enable-lora enable-prompt-adapter",
-        "no adapter is served",
+        "lora-dtype= max-cpu-loras= fully-sharded-loras specialize-active-lora",
+        "every adapter is held in host memory in the model's type, and is split over the ranks as the model is",
+    ),
+    Group(
+        "lora-target-modules=* lora-extra-vocab-size= enable-tower-connector-lora enable-mixed-moe-lora-format "
+        "enable-moe-shared-loras max-lora-cls-labels= enable-prompt-adapter",
+        "an adapter is applied whole, or is refused with the name of the part that cannot be",
     ),
     Group(
         "mm-processor-cache-gb= mm-processor-cache-type= disable-mm-preprocessor-cache mm-hasher-algorithm= "
@@ -215,9 +220,9 @@ FOR_THE_ROUTER = Group("scheduling-policy= enable-request-id-headers", "the rout
 
 REFUSED = (
     Group(
-        "lora-modules=* default-mm-loras= prompt-adapters=*",
-        "adapters are not served",
-        "merge the adapter into the checkpoint, and serve that",
+        "default-mm-loras= prompt-adapters=*",
+        "the only adapters are LoRAs, which a request chooses by its `model`",
+        "use --lora-modules",
     ),
     Group(
         "quantization-config= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
@@ -225,12 +230,7 @@ REFUSED = (
         "nothing is quantized here but the KV cache, and the weights of a quantized checkpoint",
         "leave it out; tokenyard check shows what then fits",
     ),
-    Group(
-        "runner=auto|generate convert=auto|none task=auto|generate pooler-config= override-pooler-config= "
-        "mm-encoder-only",
-        "only text generation is served",
-        "use another server for embeddings, scores and classes",
-    ),
+    Group("mm-encoder-only", "a vision tower runs only as a part of its model"),
     Group(
         "rope-scaling= rope-theta= disable-sliding-window hf-config-path=",
         "the config comes with the model",

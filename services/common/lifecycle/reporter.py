@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from ...protocol import report_pb2
 from ..errors import encodable
@@ -56,7 +57,7 @@ class Reporter:
     def listening(self, grpc_port: int, http_port: int = 0) -> None:
         self.send(report_pb2.Report(listening=report_pb2.Listening(grpc_port=grpc_port, http_port=http_port)))
 
-    def ready(self, summary: str, model: str = "", ids_below: int = 0, refuses_chats: bool = False) -> None:
+    def ready(self, summary: str, **from_a_router: Any) -> None:
+        """The others are fields of `Ready`."""
         heart.enter(SERVING)
-        ready = report_pb2.Ready(summary=summary, model=model, ids_below=ids_below, refuses_chats=refuses_chats)
-        self.send(report_pb2.Report(ready=ready))
+        self.send(report_pb2.Report(ready=report_pb2.Ready(summary=summary, **from_a_router)))

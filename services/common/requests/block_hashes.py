@@ -39,9 +39,15 @@ def _runs_between(images: Sequence[ImagePlace], start: int, end: int) -> Iterato
                 yield array("i", (run, starts[run], place.counts[run])).tobytes() + place.hash
 
 
-def hash_salt(salt: str) -> bytes:
-    """Salts use a different hash function from blocks, so that no salt can be made to equal a prefix."""
-    return hashlib.blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest() if salt else b""
+def hash_salt(salt: str, adapter: str = "") -> bytes:
+    """Salts use a different hash function from blocks, so that no salt can be made to equal a prefix.
+
+    `adapter` is a digest of an adapter's content, so new weights under an old name never meet the old one's blocks.
+    """
+    own = hashlib.blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest() if salt else b""
+    if not adapter:
+        return own
+    return hashlib.blake2b(adapter.encode() + own, digest_size=_DIGEST_BYTES, person=b"adapter").digest()
 
 
 def snapshot_name(digest: bytes) -> bytes:

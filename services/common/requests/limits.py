@@ -37,6 +37,7 @@ MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 MAX_N = 128
 MAX_CHOICES = 1024  # Prompts times n.
+MAX_INPUTS = 2048  # Of one request to a pooling model.
 MAX_PROMPT_LOGPROBS = 1024 * 1024  # Over all of a request's choices, alternatives included.
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 512 * 1024  # A structured output's, and those of all tools together.
@@ -120,6 +121,12 @@ def check_length(prompt_field: str, prompt_tokens: int, max_tokens: int | None, 
             f"{context}, and the request needs {prompt_tokens + max_tokens} ({prompt_tokens} in the prompt and "
             f"{max_tokens} in the answer); ask for at most {max_model_len - prompt_tokens}",
         )
+
+
+def input_too_long(tokens: str, max_model_len: int) -> str:
+    """For a pooling model."""
+    context = f"this model's maximum context length is {max_model_len} tokens, and this input has {tokens}"
+    return f"{context}; shorten it, or set truncate_prompt_tokens to -1"
 
 
 def _check_bounds(field: str, value: float, low: float, high: float, low_is_allowed: bool) -> None:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from ..requests.limits import DEFAULT_MAX_LOGPROBS, MAX_LOGPROBS
 from ..units import parse_count
+from .adapters import NamedAdapter, parse_adapter
 from .fields import setting
 from .loader import LoaderOptions, parse_loader_options
 from .parsers import parse_max_logprobs, parse_object, parse_seconds, parse_share
+from .pooling import PoolerOptions, parse_pooler_options
 from .shared import DEFAULT_SERVED_NAMES, HubSettings, ServiceSettings
 from .speculation import SpeculationOptions, parse_speculation_options, resolve_speculation
 
@@ -164,6 +166,59 @@ class WorkerSettings(HubSettings):
         None, "The `model` of --speculative-config: the draft model's hub name, folder or S3 prefix."
     )
     spec_tokens: int | None = setting(None, "The `num_speculative_tokens` of --speculative-config.", parse_count)
+    runner: str = setting(
+        "auto",
+        "`generate` serves text generation, and `pooling` serves embeddings, scores or classes. `auto` tells them "
+        "apart by the checkpoint's files.",
+        choices=("auto", "generate", "pooling"),
+    )
+    convert: str = setting(
+        "auto",
+        "`embed` serves any built-in model as an embedding model, and `classify` as a classifier, which needs a head.",
+        choices=("auto", "embed", "classify"),
+        aliases={"none": "auto"},
+    )
+    task: str = setting(
+        "auto",
+        "The older form of --runner and --convert.",
+        choices=("auto", "generate", "embed", "classify"),
+        aliases={"embedding": "embed", "score": "classify"},
+    )
+    pooler_config: PoolerOptions | None = setting(  # noqa: RUF009
+        None,
+        "A JSON object that replaces what a pooling model's files say: `pooling_type` (CLS, MEAN, LAST or MAX), "
+        "`use_activation`, `dimensions`, `task`, `logit_mean` and `logit_sigma`.",
+        parse_pooler_options,
+    )
+    enable_lora: bool = setting(False, "Serve LoRA adapters. --lora-modules and --allowed-lora-sources imply it.")
+    lora_modules: tuple[NamedAdapter, ...] = setting(
+        (), "Adapters to serve, each as NAME=PATH. PATH is a folder, a hub name or an S3 prefix.", parse_adapter
+    )
+    allowed_lora_sources: tuple[str, ...] = setting(
+        (),
+        "Let /v1/load_lora_adapter and /v1/unload_lora_adapter be used, with adapters from within these places: "
+        "folders, s3://BUCKET/PREFIX, or hf://OWNER for the hub.",
+    )
+    max_loras: int | None = setting(
+        None,
+        "How many adapters the device holds, and so how many one step may have. The others wait in host memory. "
+        "Default: all of them, up to 8.",
+        parse_count,
+    )
+    max_lora_rank: int | None = setting(
+        None,
+        "The highest rank that an adapter may have. Default: the highest in --lora-modules, and at least 16 with "
+        "--allowed-lora-sources.",
+        parse_count,
+    )
+    enable_lora_embedding_modules: bool = setting(
+        False, "Keep room for adapters that are loaded at run time to change the embedding and the output head."
+    )
+    lora_modules_to_save: tuple[str, ...] = setting(
+        (),
+        "Keep room for adapters that are loaded at run time to replace these modules whole, named as in PEFT's "
+        "`modules_to_save`, such as lm_head.",
+    )
 
     def caches_in_fp8(self, layer: int, window: int) -> bool:
         names = {str(layer), "sliding_window" if window else ""}

@@ -83,18 +83,22 @@ class ModelSource(ABC):
             raise self._unreadable(filename, f"it is not UTF-8 text: {brief(error)}") from None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        content = self.read_any_json(filename)
+        if content is not None and not isinstance(content, dict):
+            raise self._unreadable(filename, "it does not hold a JSON object")
+        return content
+
+    def read_any_json(self, filename: str) -> object:
         if (text := self.read_text(filename)) is None:
             return None
         try:
-            content = json.loads(text)
+            if (content := json.loads(text)) is not None:
+                return content
+            because = "it does not hold a JSON object"
         except json.JSONDecodeError as error:
             because = f"it is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
         except (ValueError, RecursionError) as error:
             because = str(error)
-        else:
-            if isinstance(content, dict):
-                return content
-            because = "it does not hold a JSON object"
         raise self._unreadable(filename, because)
 
     def _unreadable(self, filename: str, because: str) -> Diagnosis:

@@ -1,4 +1,4 @@
-"""Recognizes adapters and GGUF files, which people give as MODEL and which cannot be served."""
+"""Recognizes adapters and GGUF files, which people give as MODEL and which are no models here."""
 
 from collections.abc import Sequence
 
@@ -33,8 +33,8 @@ def refuse_foreign(model: str, filenames: Sequence[str]) -> None:
             f"{model} is a PEFT adapter, such as a LoRA, and not a whole model",
             where="finding the model",
             kind=DiagnosisKind.NO_MODEL,
-            because=f"it has {' and '.join(found)}, and adapters are not served",
-            fix=MERGE_THE_ADAPTER,
+            because=f"it has {' and '.join(found)}",
+            fix=f"give its base model as MODEL, and add --lora-modules NAME={model}",
         )
     if found := sorted(filter(is_gguf_name, filenames)):
         raise gguf_refusal(model, f"its weights are in {quoted(found[0])}")

@@ -43,11 +43,11 @@ class S3Source(ModelSource):
 
     def open(self, filename: str) -> StoredFile | None:
         key = self._prefix + posixpath.normpath(filename)
-        folder, slash, name = key.rpartition("/")
+        folder, slash, _ = key.rpartition("/")
         if key not in self._opened:
             self._opened[key] = self._listing(folder + slash).get(key)
         version = self._opened[key]
-        return S3File(name, version.size, self._bucket, key, version.etag) if version else None
+        return S3File(filename, version.size, self._bucket, key, version.etag) if version else None
 
     def list_files(self) -> list[str]:
         return [key.removeprefix(self._prefix) for key in self._listing(self._prefix)]

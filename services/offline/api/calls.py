@@ -22,6 +22,7 @@ def run_all(
     items: Sequence[T],
     name: str = "",
     on_result: Callable[[], object] = lambda: None,
+    at_once: int = 0,
 ) -> list[R]:
     """Call `call` for each item. The first failure, or Ctrl-C, cancels the rest. An error names its item as name[N]."""
     results: dict[int, R] = {}
@@ -32,13 +33,13 @@ def run_all(
             try:
                 results[index] = await call(connection, item)
             except ValueError as error:
-                raise ValueError(f"{name}[{index}]: {error}") from None
+                raise ValueError(f"{name}[{index}]: {error}" if name else str(error)) from None
             on_result()
 
     async def run() -> None:
         try:
             async with Connection(server) as connection, asyncio.TaskGroup() as group:
-                for _ in range(min(len(items), server.usual_requests_in_flight)):
+                for _ in range(min(len(items), at_once or server.usual_requests_in_flight)):
                     group.create_task(work(connection))
         except ExceptionGroup as failures:
             first = failures.exceptions[0]

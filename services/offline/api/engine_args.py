@@ -1,5 +1,6 @@
 """Reads `LLM`'s keyword arguments, each of which is a flag of `tokenyard serve`."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 from ...cli.commands.serve import Services
 from ...cli.main import parse
 from ...common.errors import Diagnosis
+from .adapters import ANYWHERE
 
 
 def read_engine_args(model: str | os.PathLike[str], options: Mapping[str, Any]) -> tuple[Services, list[str]]:
@@ -15,6 +17,8 @@ def read_engine_args(model: str | os.PathLike[str], options: Mapping[str, Any]) 
     arguments = [f"--model={os.fspath(model)}", *(each for pair in options.items() for each in _arguments(*pair))]
     try:
         (name, router, worker, parallel, tokenizer), _, notices = parse("serve", arguments)
+        if worker.enable_lora and not worker.allowed_lora_sources:
+            worker = dataclasses.replace(worker, allowed_lora_sources=ANYWHERE)
         return Services(name, router, worker, parallel.resolved(), tokenizer), notices
     except Diagnosis as diagnosis:
         raise ValueError(f"LLM's arguments are the flags of `tokenyard serve`, with _ for -.\n{diagnosis}") from None

@@ -6,18 +6,29 @@ import os
 import random
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from tqdm import tqdm
 
 from ...common.errors import Diagnosis
 from ..server.connection import Connection
 from ..server.private_server import PrivateServer
+from .adapters import Adapters, LoRARequests
 from .calls import Json, run_all
 from .console import StderrConsole
 from .engine_args import read_engine_args
 from .generation import Generation, Generator
 from .outputs import RequestOutput
+from .pooling import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingParams,
+    PoolingRequestOutput,
+    Run,
+    ScoringOutput,
+    in_runs,
+    send,
+)
 from .prompts import Conversation, Prompt, for_each, list_conversations, list_prompts
 from .sampling_params import SamplingParams, to_fields
 
@@ -28,6 +39,17 @@ _IN_GENERATION_CONFIG = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+_RUNS_AT_ONCE = 16
+
+T = TypeVar("T")
+
+
+class PoolingCall(TypedDict, total=False):
+    pooling_params: PoolingParams | Sequence[PoolingParams] | None
+    truncate_prompt_tokens: int | None
+    tokenization_kwargs: Mapping[str, Any] | None
+    lora_request: LoRARequests
+    use_tqdm: UseTqdm
 
 
 class LLM:
@@ -50,6 +72,7 @@ class LLM:
         self._seeds = None if services.router.seed is None else random.Random(str(services.router.seed))
         self._request_ids = itertools.count()
         self._tokenizer: Any = None
+        self._adapters = Adapters(self._server)
 
     def generate(
         self,
@@ -57,14 +80,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
-        lora_request: Any = None,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or token ids. The results are in the order of the prompts."""
-        _refuse(lora_request=lora_request)
         given = list_prompts(prompts)
-        generations = self._generations(sampling_params, len(given), tokenization_kwargs)
+        generations = self._generations(sampling_params, len(given), tokenization_kwargs, lora_request)
         ranks = for_each("priority", list(priority) if isinstance(priority, Iterable) else priority or 0, len(given))
         for generation, prompt, rank in zip(generations, given, ranks, strict=True):
             generation.source["prompt"] = prompt.get("prompt")
@@ -77,7 +99,7 @@ class LLM:
         messages: Conversation | Iterable[Conversation],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
-        lora_request: Any = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool | None = None,
@@ -90,13 +112,12 @@ class LLM:
         """Answer one conversation, or each of a list of them. Messages are as in OpenAI's chat completions."""
         tokenizer = self._server.services.tokenizer
         _refuse(
-            lora_request=lora_request,
             chat_template=chat_template not in (None, tokenizer.chat_template),
             chat_template_content_format=chat_template_content_format != "auto",
             mm_processor_kwargs=mm_processor_kwargs,
         )
         conversations = list_conversations(messages)
-        generations = self._generations(sampling_params, len(conversations), tokenization_kwargs)
+        generations = self._generations(sampling_params, len(conversations), tokenization_kwargs, lora_request)
         for generation, conversation in zip(generations, conversations, strict=True):
             generation.source |= {
                 "messages": conversation,
@@ -108,6 +129,29 @@ class LLM:
             if tools and not tokenizer.enable_auto_tool_choice:  # The template still gets them, and nothing is parsed.
                 generation.fields["tool_choice"] = "none"
         return self._run("conversations", generations, use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Iterable[Prompt], **options: Unpack[PoolingCall]
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each prompt, in `outputs.embedding`."""
+        data = self._pool("/v1/embeddings", options, input=_inputs(prompts))
+        return [self._pooled(EmbeddingOutput(each["embedding"])) for each in data]
+
+    def classify(
+        self, prompts: Prompt | Iterable[Prompt], **options: Unpack[PoolingCall]
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Each prompt's classes, in `outputs.probs`."""
+        data = self._pool("/classify", options, input=_inputs(prompts))
+        return [self._pooled(ClassificationOutput(each["probs"], each["label"])) for each in data]
+
+    def score(
+        self, data_1: str | Iterable[str], data_2: str | Iterable[str], /, **options: Unpack[PoolingCall]
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """In `outputs.score`: how well each document in `data_2` fits the one query in `data_1`, or its own."""
+        queries, documents = ([each] if isinstance(each, str) else list(each) for each in (data_1, data_2))
+        queries = [*for_each("data_1", queries * len(documents) if len(queries) == 1 else queries, len(documents))]
+        data = self._pool("/v1/score", options, data_1=queries, data_2=documents)
+        return [self._pooled(ScoringOutput(each["score"])) for each in data]
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Parameters that leave to the model's generation_config.json whatever it can set."""
@@ -140,12 +184,14 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generations(self, params: Params, count: int, tokenization: Mapping[str, Any] | None) -> list[Generation]:
+    def _generations(
+        self, params: Params, count: int, tokenization: Mapping[str, Any] | None, adapters: LoRARequests
+    ) -> list[Generation]:
         """One for each prompt, with everything but the prompt."""
         source, truncation = _read_tokenization(tokenization or {})
-        generations = []
-        for own in for_each("sampling_params", self.get_default_sampling_params() if params is None else params, count):
-            fields = to_fields(own) | truncation
+        generations, params = [], self.get_default_sampling_params() if params is None else params
+        for own, model in zip(for_each("sampling_params", params, count), self._models(adapters, count), strict=True):
+            fields = to_fields(own) | truncation | {"model": model}
             if self._seeds and own.seed in (None, -1):
                 fields["seed"] = self._seeds.getrandbits(63)
             generations.append(Generation(str(next(self._request_ids)), own, fields, {**source}))
@@ -153,14 +199,49 @@ class LLM:
 
     def _run(self, name: str, generations: list[Generation], use_tqdm: UseTqdm) -> list[RequestOutput]:
         """Every prompt is tokenized first, so that one that is too long is refused before the others have run."""
+        run_all(self._server, self._generator.prepare, generations, name)
+        with _progress_bar(use_tqdm, len(generations)) as bar:
+            return run_all(self._server, self._generator.answer, generations, name, lambda: bar.update(1))
+
+    def _models(self, adapters: LoRARequests, count: int) -> list[str | None]:
+        """Every call starts with this."""
         if not self._finalizer.alive:
             raise RuntimeError("this LLM has been closed")
-        run_all(self._server, self._generator.prepare, generations, name)
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with contextlib.closing(
-            make_bar(total=len(generations), desc="Processed prompts", disable=not use_tqdm)
-        ) as bar:
-            return run_all(self._server, self._generator.answer, generations, name, lambda: bar.update(1))
+        return self._adapters.models_for(adapters, count)
+
+    def _pool(self, route: str, options: PoolingCall, **lists: Sequence[Any]) -> list[Json]:
+        if unknown := options.keys() - PoolingCall.__optional_keys__:
+            raise TypeError(f"there is no option {min(unknown)!r}")
+        count, kept = len(next(iter(lists.values()))), options.get("truncate_prompt_tokens")
+        source, truncation = _read_tokenization(
+            {"truncate_prompt_tokens": kept, **(options.get("tokenization_kwargs") or {})}
+        )
+        params = for_each("pooling_params", options.get("pooling_params") or PoolingParams(), count)
+        models = self._models(options.get("lora_request"), count)
+        fields = [vars(own) | source | truncation | {"model": model} for own, model in zip(params, models, strict=True)]
+
+        async def answer(connection: Connection, run: Run) -> list[Json]:
+            bar.update(len(data := await send(route, connection, run)))
+            return data
+
+        with _progress_bar(options.get("use_tqdm", True), count) as bar:
+            return [
+                each
+                for data in run_all(self._server, answer, in_runs(fields, **lists), at_once=_RUNS_AT_ONCE)
+                for each in data
+            ]
+
+    def _pooled(self, outputs: T) -> PoolingRequestOutput[T]:
+        return PoolingRequestOutput(str(next(self._request_ids)), outputs)
+
+
+def _progress_bar(use_tqdm: UseTqdm, total: int) -> "contextlib.closing[Any]":
+    make_bar = use_tqdm if callable(use_tqdm) else tqdm
+    return contextlib.closing(make_bar(total=total, desc="Processed prompts", disable=not use_tqdm))
+
+
+def _inputs(prompts: Prompt | Iterable[Prompt]) -> list[Any]:
+    return [each.get("prompt_token_ids", each.get("prompt")) for each in list_prompts(prompts)]
 
 
 def _read_tokenization(given: Mapping[str, Any]) -> tuple[Json, Json]:
@@ -173,9 +254,6 @@ def _read_tokenization(given: Mapping[str, Any]) -> tuple[Json, Json]:
 
 def _refuse(**is_asked: object) -> None:
     """vLLM takes these arguments in each call. Here they would change the answer, and cannot be applied."""
-    fixes = {
-        "lora_request": "merge the adapter into the checkpoint",
-        "chat_template_content_format": "the form of a message's content follows from the template",
-    }
+    fixes = {"chat_template_content_format": "the form of a message's content follows from the template"}
     for name in filter(is_asked.get, is_asked):
         raise ValueError(f"{name}: it is not supported in a call; {fixes.get(name, f'give it as LLM({name}=...)')}")

@@ -1,5 +1,6 @@
 """The public gRPC service."""
 
+import asyncio
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from ..records.answer import Answer
 from ..records.delta import Delta, join_calls
 from ..records.logprobs import with_token_text
 from ..requests.inference import Inference
+from ..requests.pooled_inputs import PoolingRequest
+from ..requests.pooled_results import PooledResults, floats_of
 from ..telemetry.request_telemetry import id_in_headers
 from .parsing import parse
 
@@ -31,6 +34,7 @@ _CODES = {
 }
 # A slow client's deltas get joined. They are split again, to stay far below the 4 MiB that clients accept by default.
 _TOKENS_PER_MESSAGE, _LOGPROBS_PER_MESSAGE = 512, 512 * 21
+_ROWS_PER_TURN = 16
 
 
 class InferenceService:
@@ -53,6 +57,26 @@ class InferenceService:
                         response.usage.CopyFrom(record.usage)
                     await context.write(response)
 
+    async def Embed(self, request: api.EmbedRequest, context: Context) -> api.EmbedResponse:
+        results = await self._pool(request, context)
+        response = api.EmbedResponse(usage=results.usage)
+        for index, row in enumerate(results.rows):
+            response.embeddings.add(values=floats_of(row))
+            if index % _ROWS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return response
+
+    async def Score(self, request: api.ScoreRequest, context: Context) -> api.ScoreResponse:
+        results = await self._pool(request, context)
+        return api.ScoreResponse(scores=await results.scores(len(request.queries)), usage=results.usage)
+
+    async def Classify(self, request: api.ClassifyRequest, context: Context) -> api.ClassifyResponse:
+        results = await self._pool(request, context)
+        classes = [
+            api.Classification(label=label, probs=probs) for label, probs in map(results.classified, results.rows)
+        ]
+        return api.ClassifyResponse(classifications=classes, usage=results.usage)
+
     async def Tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
         return api.TokenizeResponse(token_ids=await self._inference.tokenize(request))
 
@@ -65,6 +89,10 @@ class InferenceService:
     async def GetStatus(self, request: api.GetStatusRequest, _: Context) -> api.GetStatusResponse:
         return self._inference.status()
 
+    async def _pool(self, request: PoolingRequest, context: Context) -> PooledResults:
+        headers = _headers(context)
+        return await self._inference.pool(request, "pool-" + (id_in_headers(headers) or uuid.uuid4().hex), headers)
+
     def _handler(self, method: Any) -> Any:
         serve, kind = getattr(self, method.name), getattr(api, method.input_type.name)
 
@@ -72,7 +100,7 @@ class InferenceService:
             logs_itself = False
             try:
                 request = parse(kind, wire)
-                logs_itself = method.server_streaming
+                logs_itself = method.server_streaming or isinstance(request, PoolingRequest)
                 return await serve(request, context)
             except RequestError as error:
                 if not logs_itself:

@@ -12,6 +12,7 @@ from ...common.net.api_keys import ApiKeys
 from ...common.settings.router import RouterSettings
 from ..requests.inference import Inference
 from .access import allow_origins, require_key
+from .adapters import Adapters
 from .anthropic.routes import Anthropic
 from .dialect import Dialect
 from .errors import json_errors
@@ -19,17 +20,22 @@ from .monitoring import Monitoring
 from .openai.routes import OpenAI
 from .openapi import openapi_route
 from .page.route import page_route
+from .pooling.routes import Pooling
 from .reading.ignored import IgnoredFields
 from .reading.reader import BodyReader
 from .request_ids import return_ids
 from .responses.routes import Responses
 from .routing import RouteTable
+from .sagemaker import SageMaker
 
 # The first also formats the errors of the routes that belong to no dialect, and of unknown paths.
 DIALECTS: list[type[Dialect]] = [
     OpenAI,
     Responses,
     Anthropic,
+    Pooling,
+    SageMaker,
+    Adapters,
 ]
 
 SECONDS_FOR_LAST_WRITES = 0.5

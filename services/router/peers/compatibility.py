@@ -34,6 +34,9 @@ def _shared_settings(info: worker_pb2.WorkerInfo) -> dict[str, object]:
     return {
         "names": list(info.model.names),
         "vocab_size": info.model.vocab_size,
+        "tasks": list(info.model.tasks) or ["generate"],
+        "outputs": list(info.model.labels) or info.model.dimensions,
+        "the input format": MessageToDict(info.input_format, preserving_proto_field_name=True),
         "blocks of": info.block_size,
         "end tokens": sorted(info.eos_token_ids),
         "sampling defaults": MessageToDict(info.default_sampling, preserving_proto_field_name=True),

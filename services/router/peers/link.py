@@ -179,5 +179,8 @@ class Link(ABC):
             return "it has an --api-key, and this router's first one is not among them"
         return f"its stream failed with {error.code().name} ({error.details()})"
 
+    def warn(self, message: str) -> None:
+        self._say(message, "warning")
+
     def _say(self, message: str, level: str = "info") -> None:
         self._context.reporter.notice(message, level)

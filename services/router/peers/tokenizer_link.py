@@ -72,7 +72,7 @@ class TokenizerLink(Link):
         return len(self.answers) + len(self._calls)
 
     async def call(self, method: str, request: Any) -> Any:
-        async with self._turn_to_encode(request) if method == "Encode" else contextlib.nullcontext():
+        async with self._turn_to_encode(request) if method.startswith("Encode") else contextlib.nullcontext():
             await self._no_quarantine.wait()
             if not self.open:
                 raise TokenizerLost(None)
@@ -117,7 +117,11 @@ class TokenizerLink(Link):
             earlier.extend(later)
         return earlier or later
 
-    def _turn_to_encode(self, request: tokenizer_pb2.EncodeRequest) -> contextlib.AbstractAsyncContextManager[None]:
+    def _turn_to_encode(
+        self, request: tokenizer_pb2.EncodeRequest | tokenizer_pb2.EncodeInputsRequest
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        if isinstance(request, tokenizer_pb2.EncodeInputsRequest):
+            return self._long_turn if request.ByteSize() > SHORT_PROMPT_BYTES else contextlib.nullcontext()
         if any(part.HasField("image") for message in request.input.messages for part in message.parts):
             return self._image_turn
         if request.ByteSize() > SHORT_PROMPT_BYTES:

@@ -9,18 +9,21 @@ from typing import Any, Protocol
 
 import grpc
 
-from ...common.errors import RequestError, internal
+from ...common.errors import RequestError, internal, unavailable
+from ...common.requests.adapters import is_later
 from ...common.requests.constraints import needs_token_bytes
 from ...common.units import ceil_div
 from ...protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
 from ..records.answer import Answer
 from ..records.delta import Delta
 from ..records.prompt import SharedConstraints
+from ..records.requirement import ANY_WORKER, requirement
 from ..records.suspicion import QUARANTINE_TOKENS
 from ..telemetry.model_stats import ModelStats
 from .link import CONNECTION_CODES, Link, LinkContext
 
 _SEND_ORDER = itertools.count(1)
+_SECONDS_TO_LOAD_AN_ADAPTER = 1800
 
 
 class WorkerListener(Protocol):
@@ -31,6 +34,8 @@ class WorkerListener(Protocol):
     def dispatch(self) -> None: ...
 
     def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None: ...
+
+    def on_adapters_changed(self) -> None: ...
 
     def still_needs(self, leaving: "WorkerLink") -> bool: ...
 
@@ -78,6 +83,29 @@ class WorkerLink(Link):
     def requests(self) -> int:
         return self.load.running + self.waiting
 
+    @property
+    def requirements_met(self) -> set[str]:
+        return {
+            requirement(own, adapter) for own in (ANY_WORKER, self.fingerprint) for adapter in ("", *self.held_adapters)
+        }
+
+    async def put_adapter(self, entry: worker_pb2.AdapterEntry) -> worker_pb2.AdapterEntry:
+        """Return what the name then stands for on this worker."""
+        known, stub = self.adapters, worker_pb2_grpc.WorkerStub(self._channel)
+        try:
+            reply = await stub.PutAdapter(entry, metadata=self._context.metadata, timeout=_SECONDS_TO_LOAD_AN_ADAPTER)
+        except grpc.aio.AioRpcError as error:
+            raise unavailable(f"the worker did not answer ({error.code().name})") from None
+        if reply.HasField("refusal"):
+            raise RequestError.from_proto(reply.refusal)
+        done: worker_pb2.AdapterEntry = reply.entry
+        # The stream says so too, but perhaps only after the client's next request.
+        if known is self.adapters and self.listener and is_later(done, known.get(done.name, worker_pb2.AdapterEntry())):
+            known[done.name] = done
+            self.held_adapters |= {done.digest} - {""}
+            self.listener.on_adapters_changed()
+        return done
+
     def would_preempt_for(self, answer: Answer) -> bool:
         """Whether the answer may be sent without credit, because it is more urgent than one that the worker holds."""
         return self._yields_below is not None and answer.priority < self._yields_below and not self._unacknowledged
@@ -98,7 +126,9 @@ class WorkerLink(Link):
             sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
         if shared := answer.prompt.constraints:
             self._constrain(request, shared, answer.prompt.vocabulary)
-        answer.attempt, answer.fingerprint = answer.attempt + 1, self.fingerprint
+        answer.attempt, answer.fingerprint = answer.attempt + 1, requirement(self.fingerprint, request.adapter)
+        if request.adapter:
+            self.resident_adapters.add(request.adapter)
         self._cancelled.discard(answer.id)  # A pending cancel would end this attempt. The new one replaces the old.
         self._wake.set()
 
@@ -143,6 +173,9 @@ class WorkerLink(Link):
         self.listener: WorkerListener | None = None
         self.load = inference_pb2.WorkerLoad()
         self.cached: set[int] = set()  # The keys of the blocks in its prefix cache.
+        self.adapters: dict[str, worker_pb2.AdapterEntry] = {}  # By name.
+        self.held_adapters: set[str] = set()  # The digests of those that it can run, and of those on its device.
+        self.resident_adapters: set[str] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
         self._token_bytes = None
         self._constraint_ids: set[int] = set()  # The ids of the constraints that the worker holds.
@@ -207,6 +240,12 @@ class WorkerLink(Link):
         if frame.wanted_images:
             self._wanted_images |= dict.fromkeys(frame.wanted_images)
             self._images_are_wanted.set()
+        if frame.HasField("adapters"):
+            self.adapters |= {entry.name: entry for entry in frame.adapters.entries}
+            self.held_adapters = {*frame.adapters.held}
+            listener.on_adapters_changed()
+        if frame.HasField("resident_adapters"):
+            self.resident_adapters = {*frame.resident_adapters.digests}
         if frame.leaving:
             self._leave()
         if frame.HasField("credit"):
@@ -255,7 +294,7 @@ class WorkerLink(Link):
             listener.fail(answer, RequestError.from_proto(detail.refusal))
             return False
         if not answer.generated:
-            answer.cached_tokens = detail.cached_tokens
+            answer.cached_tokens, answer.pooled = detail.cached_tokens, detail.pooled
             answer.prompt_logprobs = detail.prompt_logprobs or answer.prompt_logprobs
             answer.telemetry.first_token(*answer.prompt_usage)
         delta.logprobs, delta.finish_reason = list(detail.logprobs), detail.finish_reason

@@ -12,10 +12,10 @@ from ...protocol import inference_pb2, tokenizer_pb2, worker_pb2
 from ..telemetry.request_telemetry import RequestTelemetry
 from .delta import Delta
 from .prompt import Prompt
+from .requirement import ANY_WORKER, requirement
 from .suspicion import Suspicion
 
 MAX_UNREAD_TOKENS = 1024  # An answer whose client falls further behind is paused.
-ANY_WORKER = ""  # In place of a fingerprint, for an answer that no worker has contributed to yet.
 
 
 class Answer:
@@ -33,12 +33,14 @@ class Answer:
         self.stop_reason: str | int | None = None  # The stop string or the stop token that ended it.
         self.cached_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: Sequence[inference_pb2.TokenLogprobs] = ()  # Ids only. Set before the first delta.
+        self.pooled = b""  # A pooling model's result, as float32.
         self.block_hashes: list[bytes] = []
         self.siblings: list[Answer] = []  # The prompt's other answers, while they wait for its prompt logprobs.
         self.is_shown = False  # The client may have seen some of it.
 
         self.attempt = 0  # How many times it has been sent to a worker.
-        self.fingerprint = ""  # That of the last worker that it was sent to.
+        self.fingerprint = ""  # That of the last worker that it was sent to, with its adapter's digest.
+        self._at_first = requirement(ANY_WORKER, prompt.work.adapter)
         self.suspicion = Suspicion()
         self.tokenizer_crashes = 0  # How many tokenizers in a row have died while decoding it.
         self.last_token_at = 0.0
@@ -51,7 +53,7 @@ class Answer:
     @property
     def required_fingerprint(self) -> str:
         """Once a worker has contributed, only one with the same weights and kernels would continue identically."""
-        return self.fingerprint if self.generated or self.prompt_logprobs else ANY_WORKER
+        return self.fingerprint if self.generated or self.prompt_logprobs else self._at_first
 
     @property
     def prompt_usage(self) -> tuple[int, int]:

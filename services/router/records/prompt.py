@@ -29,6 +29,13 @@ class Prompt:
     reported_stop_ids: frozenset[int] = frozenset()  # The stop tokens that show up as an answer's stop_reason.
     constraints: SharedConstraints | None = None
     stops: tokenizer_pb2.OpenAnswer | None = None  # The stop strings and ids, which a request's prompts share.
+    adapter_name: str = ""
+    is_pooled: bool = False  # Its answer is a row of numbers, and has no tokens.
+
+    @property
+    def served_name(self) -> str:
+        """What responses give as their `model`."""
+        return self.adapter_name or self.model
 
     @property
     def token_bytes(self) -> Sequence[bytes] | None:

@@ -81,7 +81,8 @@ class Preparation:
             sampling=sampling,
             vocab_size=model.vocab_size,
             priority=self._settings.priority,
-            cache_salt=hash_salt(self._settings.cache_salt),
+            cache_salt=hash_salt(self._settings.cache_salt, model.adapter),
+            adapter=model.adapter,
             traceparent=self._traceparent,
             image_places=encoded.image_places,
         )
@@ -101,6 +102,7 @@ class Preparation:
             reported_stop_ids=frozenset(sampling.stop_token_ids).difference(model.usual_end_ids),
             constraints=constraints,
             stops=stops,
+            adapter_name=model.adapter_name,
         )
 
     def _check_tokens(self, request: GenerateRequest, ids: Sequence[int]) -> None:

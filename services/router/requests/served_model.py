@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...common.errors import RequestError, unavailable
+from ...common.errors import RequestError, quoted, unavailable
 from ...common.requests import limits
 from ...protocol import inference_pb2, tokenizer_pb2, worker_pb2
+from ..records.requirement import requirement
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.tokenizer_pool import TokenizerPool
+
+# For each task: what it is, and the routes for it.
+_TASKS = {
+    "generate": ("generate text", "/v1/chat/completions", "/v1/completions"),
+    "embed": ("make embeddings", "/v1/embeddings"),
+    "score": ("score pairs of texts", "/v1/rerank", "/v1/score"),
+    "classify": ("classify texts", "/classify"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,9 +27,12 @@ class ServedModel:
     eos_ids: list[int]
     max_images: int
     usual_end_ids: Sequence[int]  # An answer that ends in one of them has no stop_reason.
+    adapter_name: str = ""
+    adapter: str = ""  # The digest of the weights that the name stood for when the request came.
 
     @classmethod
-    def of(cls, dispatcher: Dispatcher) -> "ServedModel":
+    def of(cls, dispatcher: Dispatcher, name: str = "") -> "ServedModel":
+        """`name` may be that of one of its adapters."""
         worker, pool = dispatcher.info, dispatcher.tokenizers
         if pool and pool.given_up:
             raise unavailable("no tokenizer is ready")
@@ -28,7 +40,9 @@ class ServedModel:
         vocab_size = min(worker.model.vocab_size, tokenizer.vocab_size)
         eos_ids = [token for token in (*worker.eos_token_ids, *tokenizer.eos_token_ids) if token < vocab_size]
         max_images = min(tokenizer.max_images, limits.MAX_IMAGES)
-        return cls(dispatcher, worker, vocab_size, eos_ids, max_images, tokenizer.eos_token_ids or eos_ids)
+        digest = "" if name in worker.model.names else dispatcher.adapters.digest_of(name)
+        usual_end_ids = tokenizer.eos_token_ids or eos_ids
+        return cls(dispatcher, worker, vocab_size, eos_ids, max_images, usual_end_ids, name if digest else "", digest)
 
     @property
     def max_model_len(self) -> int:
@@ -61,7 +75,20 @@ class ServedModel:
         info = inference_pb2.GetModelInfoResponse()
         info.CopyFrom(self.worker.model)
         info.vocab_size, info.max_model_len = self.vocab_size, self.max_model_len
+        info.tasks[:] = self.dispatcher.tasks
+        if self.adapter:
+            info.names[:], info.parent = [self.adapter_name], self.dispatcher.name
+            info.fingerprint = requirement(info.fingerprint, self.adapter)
         return info
+
+    def require_task(self, task: str) -> None:
+        if task not in (own := self.dispatcher.tasks):
+            routes = ", ".join(route for each in own for route in _TASKS[each][1:])
+            calls = " and ".join(each.capitalize() for each in own)
+            reason = (
+                f"{quoted(self.dispatcher.name)} cannot {_TASKS[task][0]}; it serves {routes}, and {calls} over gRPC"
+            )
+            raise RequestError("model", reason)
 
     def require_tokenizers(self, field: str, what: str = "it") -> TokenizerPool:
         """If the server has none, refuse the request and blame `field`."""

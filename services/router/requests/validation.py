@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...common.errors import RequestError, quoted
 from ...common.requests import limits
 from ...protocol.common_pb2 import ChatOptions, Sampling
-from ...protocol.inference_pb2 import GenerateRequest, TokenizeRequest
+from ...protocol.inference_pb2 import GenerateRequest, PoolingOptions, TokenizeRequest
 from .served_model import ServedModel
 from .size import size_of
 
@@ -21,15 +21,19 @@ def check_request(requests: Sequence[GenerateRequest], model: ServedModel) -> in
     limits.check_count("stop_token_ids", asked.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
     limits.check_sampling(asked, model.vocab_size, model.max_logprobs)
     _check_constraints(asked)
-    if len(request.cache_salt) > limits.MAX_SALT_LENGTH:
-        raise RequestError("cache_salt", f"it has more than {limits.MAX_SALT_LENGTH} characters")
-    if request.HasField("truncate_prompt_tokens") and (kept := request.truncate_prompt_tokens) < 1 and kept != -1:
-        raise RequestError("truncate_prompt_tokens", f"it must be at least 1, or -1, not {kept}")
+    check_salt_and_truncation(request)
     limits.check_range("n", n := request.n if request.HasField("n") else 1)
     if n * len(requests) > limits.MAX_CHOICES:
         reason = f"{len(requests)} prompts with {n} choices each are over the limit of {limits.MAX_CHOICES} choices"
         raise RequestError("n", reason)
     return n
+
+
+def check_salt_and_truncation(request: GenerateRequest | PoolingOptions) -> None:
+    if len(request.cache_salt) > limits.MAX_SALT_LENGTH:
+        raise RequestError("cache_salt", f"it has more than {limits.MAX_SALT_LENGTH} characters")
+    if request.HasField("truncate_prompt_tokens") and (kept := request.truncate_prompt_tokens) < 1 and kept != -1:
+        raise RequestError("truncate_prompt_tokens", f"it must be at least 1, or -1, not {kept}")
 
 
 def check_input(request: GenerateRequest | TokenizeRequest, fields: tuple[str, ...]) -> None:

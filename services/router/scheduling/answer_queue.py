@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Container
 from operator import attrgetter
 
-from ..records.answer import ANY_WORKER, Answer
+from ..records.answer import Answer
 
 _ORDER = attrgetter("queue_order")
 
@@ -44,6 +44,9 @@ class AnswerQueue:
 
     def evictable_for(self, priority: int) -> Answer | None:
         """The last answer that is less urgent than `priority`, and whose request has never reached a worker."""
-        from_the_back = reversed(self.subqueues.get(ANY_WORKER, []))
-        less_urgent = itertools.takewhile(lambda answer: answer.priority > priority, from_the_back)
-        return next((answer for answer in less_urgent if not answer.telemetry.is_placed), None)
+
+        def last_in(subqueue: list[Answer]) -> Answer | None:
+            less_urgent = itertools.takewhile(lambda answer: answer.priority > priority, reversed(subqueue))
+            return next((answer for answer in less_urgent if not answer.telemetry.is_placed), None)
+
+        return max(filter(None, map(last_in, self.subqueues.values())), key=_ORDER, default=None)

@@ -7,10 +7,12 @@ from ...common.errors import Failure, RequestError, internal, unavailable
 from ...common.settings.router import RouterSettings
 from ...protocol import worker_pb2
 from ..peers.worker_link import WorkerLink
-from ..records.answer import ANY_WORKER, Answer
+from ..records.answer import Answer
 from ..records.delta import Delta
 from ..records.logprobs import add_token_text
+from ..records.requirement import ANY_WORKER, requirement, split_requirement
 from ..telemetry.model_stats import ModelStats
+from .adapters import AdapterDirectory
 from .answer_queue import AnswerQueue
 from .outages import Outages
 from .placement import POLICIES
@@ -32,7 +34,7 @@ class Dispatcher:
         self.sources: set[str] = set()  # The MODEL arguments that its workers were started with.
         self.workers: list[WorkerLink] = []  # Those that are connected, even if they are draining.
         self.tokenizers = None if settings.skip_tokenizer_init else TokenizerPool(settings.failover_timeout)
-        self.queue = AnswerQueue()
+        self.queue, self.adapters = AnswerQueue(), AdapterDirectory()
         self.paused: set[Answer] = set()  # Taken off their workers until their clients catch up.
         self.preparing = 0  # Answers that are admitted, but whose prompts are not tokenized yet.
         self.stats = ModelStats()
@@ -43,6 +45,15 @@ class Dispatcher:
     @property
     def name(self) -> str:
         return self.info.model.names[0]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(self.info.model.tasks) or ["generate"]  # A worker of an earlier release names none.
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """Those that a worker has, or had until lately."""
+        return [name for name in self.adapters.names() if self.has_adapter(name)]
 
     @property
     def ready(self) -> bool:
@@ -60,6 +71,10 @@ class Dispatcher:
     def given_up(self) -> bool:
         """Whether it has had no worker for longer than --failover-timeout."""
         return self._outages.has_timed_out(ANY_WORKER)
+
+    def has_adapter(self, name: str) -> bool:
+        digest = self.adapters.digest_of(name)
+        return bool(digest) and not self._outages.has_timed_out(requirement(ANY_WORKER, digest))
 
     def check_room(self, priority: int) -> None:
         """Refuse a new request if the queue is full, and holds nothing less urgent that could make way for it.
@@ -97,7 +112,7 @@ class Dispatcher:
         """Pass a worker's new tokens to a tokenizer, which delivers them with their text."""
         if answer.siblings:
             self._start_siblings(answer)
-        if self.tokenizers:
+        if self.tokenizers and not answer.prompt.is_pooled:
             return self.tokenizers.push(answer, delta)
         add_token_text(delta.logprobs, None)
         if answer.deliver(delta):
@@ -126,10 +141,9 @@ class Dispatcher:
     def set_workers(self, workers: list[WorkerLink]) -> None:
         """Call it whenever a worker connects, starts to drain or goes."""
         self.workers = workers
-        present = {worker.fingerprint for worker in workers}
-        if any(worker.open for worker in workers):
-            present.add(ANY_WORKER)
-        self._outages.note_present(present)
+        self.adapters.follow(workers)
+        met = ((worker, each) for worker in workers for each in worker.requirements_met)
+        self._outages.note_present({each for worker, each in met if worker.open or split_requirement(each)[0]})
         for worker in workers:
             if worker.leaving:
                 self._drain(worker)
@@ -137,11 +151,13 @@ class Dispatcher:
             self._restart_unresumable()
         self.dispatch()
 
+    def on_adapters_changed(self) -> None:
+        self.set_workers(self.workers)
+
     def still_needs(self, leaving: WorkerLink) -> bool:
         """Whether a queued or paused answer could continue only on this draining worker."""
-        fingerprint = leaving.fingerprint
-        has_paused = any(answer.required_fingerprint == fingerprint for answer in self.paused)
-        return (fingerprint in self.queue.subqueues or has_paused) and leaving in self._workers_for(fingerprint)
+        required = {*self.queue.subqueues, *(answer.required_fingerprint for answer in self.paused)}
+        return any(leaving in self._workers_for(each) for each in required)
 
     def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
         guilty = self._crashes.judge(answers) if crashed else []
@@ -156,18 +172,20 @@ class Dispatcher:
         """Fail the answers that have waited --failover-timeout for a worker or a tokenizer. Call it regularly."""
         waited = f"within {self._settings.failover_timeout:g} s"
         for fingerprint in [each for each in self.queue.subqueues if self._outages.has_timed_out(each)]:
-            did = (
-                "was ready" if fingerprint == ANY_WORKER else "with the same weights and kernels took over this answer"
-            )
+            same, adapter = split_requirement(fingerprint)
+            did = "with the same weights and kernels took over this answer" if same else "was ready"
+            did = "had this request's adapter" if adapter and not same else did
             for answer in self.queue.subqueues[fingerprint].copy():
                 self.fail(answer, unavailable(f"no worker {did} {waited}"))
         for answer in self.tokenizers.overdue() if self.tokenizers else ():
             self.fail(answer, unavailable(f"no tokenizer took over this answer {waited}"))
 
-    def _workers_for(self, fingerprint: str) -> list[WorkerLink]:
+    def _workers_for(self, required: str) -> list[WorkerLink]:
         """A draining worker is offered only the answers that no other worker can take."""
-        serving = [worker for worker in self.workers if worker.open and fingerprint in (ANY_WORKER, worker.fingerprint)]
-        return serving or [worker for worker in self.workers if worker.fingerprint == fingerprint]
+        fingerprint, adapter = split_requirement(required)
+        able = [worker for worker in self.workers if adapter in worker.held_adapters] if adapter else self.workers
+        serving = [worker for worker in able if worker.open and fingerprint in (ANY_WORKER, worker.fingerprint)]
+        return serving or [worker for worker in able if worker.fingerprint == fingerprint]
 
     def _drain(self, leaving: WorkerLink) -> None:
         """Move the answers that another worker can continue. The rest stay, and may yet finish where they are."""
@@ -179,7 +197,8 @@ class Dispatcher:
 
     def _restart_unresumable(self) -> None:
         """No worker has the fingerprint that these need. If the client has seen nothing, any worker can start again."""
-        for fingerprint in [each for each in self.queue.subqueues if not self._workers_for(each)]:
+        begun = (each for each in self.queue.subqueues if split_requirement(each)[0])
+        for fingerprint in [each for each in begun if not self._workers_for(each)]:
             for answer in [answer for answer in self.queue.subqueues[fingerprint] if not answer.is_shown]:
                 self.release(answer)
                 answer.telemetry.started_over()

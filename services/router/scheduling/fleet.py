@@ -19,6 +19,8 @@ from ..records.delta import Delta
 from .dispatcher import Dispatcher
 from .tokenizer_pool import TokenizerPool
 
+_MOST_NAMED = 32
+
 
 class Fleet:
     def __init__(self, settings: RouterSettings, peers: PeerSettings, reporter: Reporter) -> None:
@@ -46,16 +48,18 @@ class Fleet:
             return models
         raise unavailable("no worker is ready")
 
-    def find(self, name: str) -> Dispatcher:
-        """The name may be empty if only one model is served."""
+    def find(self, name: str, task: str = "") -> Dispatcher:
+        """By its own name or an adapter's. That may be empty if only one model is served, or only one does the task."""
         served = self.served()
-        if not name and len(served) == 1:
-            return served[0]
-        if name and (named := [model for model in served if name in model.info.model.names]):
+        if not name and len(able := [model for model in served if task in model.tasks] or served) == 1:
+            return able[0]
+        named = [model for model in served if name in model.info.model.names]
+        if name and (named := named or [model for model in served if model.has_adapter(name)]):
             return next((model for model in named if model.workers), named[0])
-        if any(name in model.info.model.names for model in self.models.values()):
+        if any(name in model.info.model.names or model.adapters.digest_of(name) for model in self.models.values()):
             raise unavailable(f"no worker for {quoted(name)} is ready")
-        has = f"this server has {', '.join(each for model in served for each in model.info.model.names)}"
+        names = [each for model in served for each in (*model.info.model.names, *model.adapter_names)]
+        has = f"this server has {', '.join(names[:_MOST_NAMED])}{', and more' * (len(names) > _MOST_NAMED)}"
         if not name:
             raise RequestError("model", f"it is missing, and {has}")
         raise RequestError("model", f"{quoted(name)} is not served here; {has}", Failure.NOT_FOUND)

@@ -11,10 +11,12 @@ from ..records.answer import Answer
 _FULL_HIT_EXTRA_REQUESTS, _FULL_HIT_EXTRA_SHARE = 8, 1 / 2
 # A smaller hit is ignored. A chat template's opening would draw every request to one worker, and save little.
 _MIN_CACHED_SHARE = 1 / 8
+_RESIDENT_ADAPTER_EXTRA_REQUESTS = 4  # Likewise for a worker that has the answer's adapter on its device.
 
 
 class Candidate(Protocol):
     cached: set[int]  # The keys of the blocks in its prefix cache.
+    resident_adapters: set[str]
     block_size: int
     last_chosen: int  # The worker that was chosen most recently has the highest.
 
@@ -34,13 +36,15 @@ def by_cache(answer: Answer, workers: Sequence[C]) -> C:
     """The least loaded worker, after a discount for the share of the tokens that it has cached. Ties take turns."""
     if len(workers) == 1:
         return workers[0]
-    tokens = [*answer.prompt.work.prompt_ids, *answer.generated]
+    tokens, adapter = [*answer.prompt.work.prompt_ids, *answer.generated], answer.prompt.work.adapter
     lightest_load = min(worker.requests for worker in workers)
     full_discount = _FULL_HIT_EXTRA_REQUESTS + _FULL_HIT_EXTRA_SHARE * lightest_load
 
     def cost(worker: C) -> tuple[float, int]:
         share = _cached_tokens(answer, tokens, worker) / len(tokens)
         discount = full_discount * share if share >= _MIN_CACHED_SHARE else 0
+        if adapter and adapter in worker.resident_adapters:
+            discount += _RESIDENT_ADAPTER_EXTRA_REQUESTS
         return worker.requests - discount, worker.last_chosen
 
     return min(workers, key=cost)

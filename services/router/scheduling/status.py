@@ -10,6 +10,8 @@ def describe_fleet(fleet: Fleet, ready: bool) -> api.GetStatusResponse:
     for model in models:
         status.models.add(
             names=model.info.model.names,
+            tasks=model.tasks,
+            adapters=model.adapter_names,
             ready=model.ready,
             queued=model.waiting,
             paused=len(model.paused),

@@ -49,10 +49,11 @@ class Telemetry:
 
 
 class RequestTelemetry:
-    def __init__(self, telemetry: Telemetry, request_id: str, is_chat: bool, headers: Mapping[str, str]) -> None:
+    def __init__(self, telemetry: Telemetry, request_id: str, operation: str, headers: Mapping[str, str]) -> None:
+        """`operation` is OpenTelemetry's name for it, such as "chat"."""
         self.id = request_id
         self.arrived_at = time.monotonic()
-        self._telemetry, self._operation = telemetry, "chat" if is_chat else "text_completion"
+        self._telemetry, self._operation = telemetry, operation
         self._span = telemetry.tracer.request(self._operation, headers)
         self.traceparent = self._span.traceparent
         self._model, self._stats = "", _NO_MODEL

@@ -36,7 +36,10 @@ def ready_message(
 
 def _examples(url: str, router: report_pb2.Ready, needs_key: bool) -> list[str]:
     body: dict[str, object]
-    if router.ids_below:
+    if {"embed", "classify"} & {*router.tasks}:
+        (route, body), command = _pooling_example(router), ""
+        url = url.removesuffix("/v1")
+    elif router.ids_below:
         route, body = "/completions", {"prompt": [1, 2, 3], "return_token_ids": True}
         command = f"bench --vocab-size {router.ids_below} --random-input-len 16 --random-output-len 16"
     elif router.refuses_chats:
@@ -49,8 +52,17 @@ def _examples(url: str, router: report_pb2.Ready, needs_key: bool) -> list[str]:
         f"  curl {shlex.quote(url + route)} -H 'Content-Type: application/json' \\",
         *['    -H "Authorization: Bearer $VLLM_API_KEY" \\'] * needs_key,
         f"    -d {shlex.quote(json.dumps({'model': router.model} | body))}",
-        f"  {_own_command()} {command} --url {shlex.quote(url)}",
+        *[f"  {_own_command()} {command} --url {shlex.quote(url)}"] * bool(command),
     ]
+
+
+def _pooling_example(router: report_pb2.Ready) -> tuple[str, dict[str, object]]:
+    given = [1, 2, 3] if router.ids_below else "A fine day for a walk."
+    if "embed" in router.tasks:
+        return "/v1/embeddings", {"input": given}
+    if "score" in router.tasks and not router.ids_below:
+        return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
+    return "/classify", {"input": given}
 
 
 def _own_command() -> str:

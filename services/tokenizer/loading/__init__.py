@@ -16,6 +16,7 @@ from .hugging_face import load_hugging_face, use_tekken_pattern
 from .kimi import TIKTOKEN, is_kimis
 
 _VOCABULARIES = (TOKENIZER_JSON, SENTENCEPIECE, "vocab.json")
+_OF_OLDER_ENCODERS = ("vocab.txt", "sentencepiece.bpe.model")
 _OTHER_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "merges.txt")
 
 
@@ -65,7 +66,9 @@ def _load(source: ModelSource, settings: TokenizerSettings) -> Any:
     files = {name: file for name, file in zip(names, source.open_all(names), strict=True) if file}
     if TOKENIZER_JSON not in files and is_kimis(source) and (ranks := source.open(TIKTOKEN)):
         files[TIKTOKEN] = ranks
-    vocabularies = files.keys() & {*_VOCABULARIES, TIKTOKEN}
+    if not files.keys() & {*_VOCABULARIES, TIKTOKEN}:
+        files |= {file.name: file for file in source.open_all(_OF_OLDER_ENCODERS) if file}
+    vocabularies = files.keys() & {*_VOCABULARIES, *_OF_OLDER_ENCODERS, TIKTOKEN}
     # transformers needs to be told what kind of tokenizer a SentencePiece file is for.
     is_complete = vocabularies - {SENTENCEPIECE} or (vocabularies and TOKENIZER_CONFIG in files)
     if mode == "auto" and not is_complete:

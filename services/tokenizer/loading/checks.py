@@ -68,6 +68,8 @@ def _check_templates(tokenizer: Any, settings: TokenizerSettings) -> Diagnosis |
         if settings.tool_call_parser or settings.reasoning_parser or settings.default_chat_template_kwargs:
             error = "the flags for chats need a chat template"
             raise Diagnosis(error, where=_WHERE, because=because, fix=fix)
+        if tokenizer.cls_token and tokenizer.mask_token:  # An encoder's, of which nobody expects a chat.
+            return None
         return Diagnosis("chats will be refused for want of a chat template", where=_WHERE, because=because, fix=fix)
     found = [
         _try(tokenizer, each, settings) for each in (templates.values() if isinstance(templates, dict) else [templates])

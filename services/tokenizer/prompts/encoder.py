@@ -68,6 +68,10 @@ class PromptEncoder:
             raise too_long(field, f"{limit} is {most} tokens, and this text has {len(encoding)}", len(encoding), most)
         return self._ids(encoding)
 
+    def render(self, request: inference_pb2.TokenizeRequest) -> str:
+        """The text of a chat that may have no image."""
+        return self._prepare(request, NO_IMAGES.open(request.messages))
+
     def encode_bad_words(self, words: Sequence[str]) -> list[tuple[int, ...]]:
         """Each word's tokens, with and without a space before it."""
         runs = []

@@ -7,6 +7,7 @@ small for a word each, and float4.py has their scales' layout.
 """
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -117,6 +118,11 @@ class Composite:
     @property
     def gates_later(self) -> bool:
         return self.gated and not self.submatrices[0][0].gated
+
+    def ungated(self, own: Callable[[Any], Any]) -> "Composite":
+        """`own` does the same to the back end's submatrices."""
+        plain = tuple((form._replace(gated=False), own(submatrix)) for form, submatrix in self.submatrices)
+        return Composite(plain, self.rows)
 
     @property
     def width(self) -> int:

@@ -33,6 +33,16 @@ class RawArray:
     bits: NDArray[Any]  # Contiguous.
     dtype: DType
 
+    @classmethod
+    def of(cls, values: NDArray[Any], dtype: DType) -> "RawArray":
+        """Rounded to the nearest. What is too large becomes infinite."""
+        with np.errstate(over="ignore"):
+            own = np.ascontiguousarray(values, np.float16 if dtype is FLOAT16 else np.float32)
+        if dtype is BFLOAT16:
+            words = own.view(np.uint32)
+            own = ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)
+        return cls(own.view(dtype.bits), dtype)
+
     def to_float32(self) -> NDArray[np.float32]:
         if self.dtype is BFLOAT16:
             return (self.bits.astype(np.int32) << 16).view(np.float32)

@@ -28,6 +28,7 @@ class StepLimits:
     sequences: int  # Also the most rows that one step samples.
     tokens: int
     layout: SlotLayout
+    has_adapters: bool = False  # Some steps may. The forward pass is then prepared both with them and without.
 
 
 class Memory(NamedTuple):
@@ -110,6 +111,14 @@ class Backend(Ops):
     @abstractmethod
     def write_vector(self, vector: Vector, values: NDArray[np.float32]) -> None:
         """At its start. A slice of a vector is a vector."""
+
+    @abstractmethod
+    def new_elements(self, shape: tuple[int, ...], is_summed_down: bool = False) -> Any:
+        """An array of zeros in the matrices' type, which can be sliced. The back end may lay it out by columns."""
+
+    @abstractmethod
+    def write_slice(self, target: Any, values: RawArray) -> None:
+        """Fill a slice of such an array or of a vector with values of its own type, after the steps launched so far."""
 
     @abstractmethod
     def block_bytes(self, specs: Sequence[CacheSpec]) -> int:

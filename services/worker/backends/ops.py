@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .adapters import AdaptedRows, AdapterStack
 from .composite import Composite, Router, WideNorm
+from .encoders import EncoderAttention, PoolingType
 from .gating import SILU, Gating
 from .recurrence import Convolution, GatedNorm, Recurrence
 
@@ -32,6 +34,8 @@ class Activation(enum.IntEnum):
     SILU = 0
     GELU = 1
     GELU_TANH = 2
+    TANH = 3
+    RELU = 4
 
 
 @dataclass(frozen=True)
@@ -265,6 +269,52 @@ class Ops(ABC):
     @abstractmethod
     def logits(self, x: Activations, matrix: Matrix, batch: Batch) -> Activations:
         """A linear, to float32, of only the rows that sample. The matrix may be a composite."""
+
+    @abstractmethod
+    def add_positions(self, residual: Activations, positions: Vector, segments: Vector | None, batch: Batch) -> None:
+        """Add each token's row of both tables, in place. If `segments` has only one row, every token gets that."""
+
+    @abstractmethod
+    def add_layer_norm(
+        self,
+        residual: Activations,
+        x: Activations | None,
+        weight: Vector,
+        bias: Vector | None,
+        eps: float,
+        replaces: bool,
+    ) -> Activations:
+        """Add `x` to `residual`, in place. Return the sum's layer norm, which `replaces` the sum there if asked."""
+
+    @abstractmethod
+    def rotate(self, qkv: Activations, attention: EncoderAttention, rotary_table: Vector, batch: Batch) -> None:
+        """Rotate whole heads of queries and keys, in place."""
+
+    @abstractmethod
+    def attend_within(self, qkv: Activations, attention: EncoderAttention, batch: Batch) -> Activations:
+        """Each of the step's sequences must be whole. There is no cache."""
+
+    @abstractmethod
+    def pool(self, x: Activations, kind: PoolingType, batch: Batch) -> Activations:
+        """A float32 row for each sequence that ends in this step. Only LAST works if it did not also start there."""
+
+    @abstractmethod
+    def ungated(self, matrix: Matrix | Composite) -> Matrix | Composite:
+        """The same weights, as a matrix whose product has all the gates and then all that they gate."""
+
+    @abstractmethod
+    def gate_halves(self, halves: Activations, gating: Gating) -> Activations:
+        """Join such a product, to the very bits that the gated linear gives."""
+
+    @abstractmethod
+    def adapt(
+        self, y: Activations, x: Activations | None, stack: AdapterStack, rows: AdaptedRows, batch: Batch
+    ) -> None:
+        """Apply each row's adapter to what a linear made of `x`, or with no `x` to a norm's result. In place."""
+
+    @abstractmethod
+    def adapt_embedding(self, y: Activations, stack: AdapterStack, batch: Batch, tokens: range, scale: float) -> None:
+        """The same after `embed`, on a rank that has these tokens."""
 
 
 def add_in_order(parts: Any, out: Any) -> None:

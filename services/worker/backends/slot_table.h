@@ -17,7 +17,7 @@ struct Slot {
   unsigned long long seed;
   int prompt_length, vocab_size, top_k, logprobs, biases, masked;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
-  int prompt_logprobs, unused;
+  int prompt_logprobs, second_segment, adapter_slot, unused;
   int bias_ids[kMaxBiases];
   float bias_values[kMaxBiases];
 };
@@ -90,6 +90,14 @@ struct StateRun {
         snapshot_at > 0 && snapshot_at >= start && snapshot_at < start + tokens ? snapshot_at - start : -1;
     before_commit = commit_at > start && commit_at < start + tokens ? commit_at - start : tokens;
   }
+};
+
+// These three are as in encoders.py and adapters.py.
+enum PoolingType { kFirstToken, kLastToken, kMean, kMaximum };
+constexpr int kFarthestBucket = 128;
+
+struct AdapterContents {
+  float rank, is_affine, is_whole, unused;
 };
 
 // SplitMix64's output for the index-th state after `seed`.

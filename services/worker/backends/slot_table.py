@@ -42,10 +42,15 @@ class SlotSettings(NamedTuple):
     frequency_penalty: float
     repetition_penalty: float
     prompt_logprobs: int
+    second_segment: int = 0
+    adapter_slot: int = -1
 
 
-_SETTINGS = struct.Struct("<Q6i6fi4x")
+_SETTINGS = struct.Struct("<Q6i6f3i4x")
 MASKED = 1 + SlotSettings._fields.index("masked")  # The seed takes two words.
+PROMPT_LENGTH, SECOND_SEGMENT, ADAPTER_SLOT = (
+    1 + SlotSettings._fields.index(name) for name in ("prompt_length", "second_segment", "adapter_slot")
+)
 BIAS_IDS = _SETTINGS.size // 4
 BIAS_VALUES = BIAS_IDS + MAX_LOGIT_BIASES
 MASK = BIAS_VALUES + MAX_LOGIT_BIASES  # A bit for each token, set where it may be chosen.
@@ -74,6 +79,7 @@ class SlotLayout:
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     cache_groups: int = 1
     state_blocks: int = 0
+    pooled_width: int = 0  # A pooling model samples nothing. Each result is so many floats instead.
 
     @cached_property
     def row_mask(self) -> int:
@@ -102,7 +108,7 @@ class SlotLayout:
 
     @property
     def result_width(self) -> int:
-        return TOP_IDS + 2 * self.max_logprobs
+        return self.pooled_width or TOP_IDS + 2 * self.max_logprobs
 
     @cached_property
     def for_kernels(self) -> tuple[int, ...]:
@@ -145,6 +151,8 @@ class SlotLayout:
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=one_if_unset("repetition_penalty"),
             prompt_logprobs=min(sampling.prompt_logprobs, admission.vocab_size),
+            second_segment=admission.second_segment,
+            adapter_slot=admission.adapter_slot,
         )
         yield 0, np.frombuffer(_SETTINGS.pack(*settings), np.int32)
         if settings.biases:

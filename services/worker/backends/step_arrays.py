@@ -41,6 +41,10 @@ def stack_masks(masks: Masks) -> NDArray[np.int32]:
     return rows
 
 
+def no_results(width: int) -> StepResult:
+    return read_results(np.zeros((0, width), np.int32))
+
+
 def read_results(results: NDArray[np.int32]) -> StepResult:
     def logprobs(row: int, top: int) -> Logprobs:
         words = results[row]

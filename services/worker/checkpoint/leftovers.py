@@ -32,7 +32,7 @@ def training_heads_notice(unread: Iterable[str]) -> str:
 def refuse_wrapped(names: Collection[str]) -> None:
     """Call this when the tensors do not fit the model. transformers would put random weights in their place."""
     if name := next(filter(_ADAPTER.search, names), None):
-        because = f"it has {quoted(name)}, and adapters are not served"
+        because = f"it has {quoted(name)}, and an adapter is read only from PEFT's own files"
         raise checkpoint_fault("the checkpoint holds a PEFT adapter that was not merged", because, MERGE_THE_ADAPTER)
     for pattern, wrapper in _WRAPPERS.items():
         if found := next(filter(None, map(re.compile(pattern).search, names)), None):

@@ -19,7 +19,7 @@ from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
 from .matching import MatchedTensors
 from .parameters import HeadRows, Kind, Parameter, Source
 from .quantized.scheme import Arrays, Scheme, dequantize
-from .reading import Chunks, TensorRows
+from .reading import Chunks, TensorRows, joined
 from .submatrices import submatrices_of
 
 _MOST_PACKING_THREADS = 4
@@ -96,7 +96,7 @@ def read_weights(
             source = transfer.source
             if scheme := matched.schemes.get(source.tensor):
                 arrays = Arrays(source.module, matched.tensors)
-                arrays |= {suffix: np.concatenate([chunk.copy() for chunk in next_part()]) for suffix in own}
+                arrays |= {suffix: joined(next_part()) for suffix in own}
                 packing.append((transfer, pool.submit(_pack, scheme, arrays, source)))
                 write_packed(threads)
             else:
@@ -105,11 +105,25 @@ def read_weights(
     return {f"{source.tensor} {source.kept}": digest for source, digest in digests.items()}
 
 
+def read_values(
+    matched: MatchedTensors, tensor: str, shape: tuple[int, ...], read: Callable[[list[TensorRows]], Iterator[Chunks]]
+) -> NDArray[np.float32]:
+    """One whole tensor, on the host and unquantized."""
+    source = Source(tensor, shape, tuple(map(range, shape)))
+    parts = _parts(matched, source)
+    stored = {suffix: joined(chunks) for suffix, chunks in zip(parts, read(list(parts.values())), strict=True)}
+    if (scheme := matched.schemes.get(tensor)) is None:
+        return RawArray(stored[""], DTYPE_OF_CODE[matched.tensors[tensor].code]).to_float32()
+    arrays = Arrays(source.module, matched.tensors)
+    arrays |= stored
+    return dequantize(_pack(scheme, arrays, source)[0], scheme.packing(shape[1], range(shape[1])), shape[1])
+
+
 def _copy(transfer: _Transfer, chunks: Chunks, dtype: DType) -> str:
     (source, row, write, at_once), digest = transfer, xxhash.xxh3_64()
     columns = [slice(kept.start, kept.stop) for kept in source.kept[1:]]
     if at_once or source.transposed:
-        whole = np.concatenate([chunk.copy() for chunk in chunks])
+        whole = joined(chunks)
         chunks = iter([whole.T if source.transposed else whole])
     for chunk in chunks:
         rows = RawArray(np.ascontiguousarray(chunk[:, *columns].reshape(len(chunk), -1) if columns else chunk), dtype)

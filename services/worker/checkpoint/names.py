@@ -24,7 +24,7 @@ def rename_tensors(
     """A tensor that fits nowhere keeps its name, and the plan refuses it."""
     tensors, roots = {}, {"lm_head", *map(_root, wanted)}
     for name, tensor in stored.items():
-        fitting = next((each for each in _candidates(name, prefixes) if _root(each) in roots), name)
+        fitting = next((each for each in candidate_names(name, prefixes) if _root(each) in roots), name)
         for new_name, own in _by_module(fitting, tensor, renames):
             if new_name in tensors:
                 because = f"one is named {quoted(name)}"
@@ -75,7 +75,7 @@ def _root(name: str) -> str:
     return match[0] if (match := _ROOT.match(name)) else ""
 
 
-def _candidates(name: str, prefixes: Sequence[tuple[str, str]]) -> Iterator[str]:
+def candidate_names(name: str, prefixes: Sequence[tuple[str, str]]) -> Iterator[str]:
     """An image model nests its decoder, and either of the two may have its base prefix once too often or too seldom."""
     for outer in (name, _BASE + name, name.removeprefix(_BASE)):
         inner = next((new + outer[len(old) :] for old, new in prefixes if outer.startswith(old)), outer)

@@ -41,6 +41,11 @@ def read_in_order(parts: Sequence[TensorRows], pace: Pace, options: LoaderOption
             pass
 
 
+def joined(chunks: Chunks) -> NDArray[Any]:
+    """All of a part's rows, in memory of their own."""
+    return np.concatenate([chunk.copy() for chunk in chunks])
+
+
 def _row_bytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code]
 

@@ -17,7 +17,7 @@ from .step import FAILED_TOKEN, Logprobs, Mask, Masks, Runner, StepResult
 # For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
 MASK_SECONDS = 0.02
 
-_OVERFLOW = internal("the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
+OVERFLOW = internal("the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
 
 @dataclass(slots=True)
@@ -28,6 +28,7 @@ class Output:
     finish_reason: str  # "stop", "length", "error", or empty.
     scores: list[Logprobs] | None = None  # Of the prompt's next tokens, from its second on.
     error: RequestError | None = None
+    pooled: bytes = b""
 
 
 @dataclass(slots=True)
@@ -79,7 +80,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
+        scheduler = self.scheduler
+        return bool(self._in_flight or scheduler.running or scheduler.waiting or scheduler.adapters.waiting)
 
     @property
     def has_steps_in_flight(self) -> bool:
@@ -166,19 +168,25 @@ class Engine:
                     outcomes.append((len(draft), sum(map(int.__eq__, draft, outputs[-1].tokens))))
             row += scores + samples
         self._steps, self._outputs = self._steps + 1, outputs
-        if self.speculator:
+        if self.speculator and scheduled.step.slots:
             self.speculator.record(scheduled, outcomes)
 
     def _take(
         self, rows: Rows, result: StepResult, first: int, dead_ends: dict[Sequence, RequestError | None]
     ) -> Output:
         sequence, scores, logprobs = rows.sequence, None, None
+        if sequence.pooling:
+            self.scheduler.finish(sequence)
+            try:
+                return Output(sequence, [], None, "stop", pooled=sequence.pooling.finish(result.words[first]))
+            except RequestError as error:
+                return Output(sequence, [], None, "error", error=error)
         if rows.scores:
             top = min(sequence.sampling.prompt_logprobs, sequence.vocab_size)
             scores, first = [result.logprobs(first + index, top) for index in range(rows.scores)], first + rows.scores
             if not all(score.rank for score in scores):
                 self.scheduler.finish(sequence)
-                return Output(sequence, [], None, "error", error=_OVERFLOW)
+                return Output(sequence, [], None, "error", error=OVERFLOW)
             if not rows.samples:
                 return Output(sequence, [], None, "", scores)
         if sequence in dead_ends:
@@ -188,7 +196,7 @@ class Engine:
         if sequence.has_logprobs:
             top = min(sequence.sampling.logprobs, sequence.vocab_size)
             logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]
-        return Output(sequence, tokens, logprobs, reason, scores, _OVERFLOW if reason == "error" else None)
+        return Output(sequence, tokens, logprobs, reason, scores, OVERFLOW if reason == "error" else None)
 
 
 def _drafts_by_row(scheduled: Scheduled) -> dict[Sequence, tuple[list[int], int]]:

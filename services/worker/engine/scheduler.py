@@ -18,6 +18,7 @@ from operator import attrgetter
 from ...common.units import ceil_div
 from ..cache.manager import CacheManager
 from ..cache.spec import BLOCK_SIZE
+from .adapter_line import AdapterLine
 from .images import features_between, missing_images, run_across, spans_of
 from .sequence import Rows, Sequence
 from .step import FAILED_TOKEN, Admission, NewTokens, Step
@@ -52,8 +53,11 @@ class Scheduler:
         rows: int = 0,
         attention_crossover: int = 0,
         whole_image_tokens: int = 0,
+        whole_prompts: bool = False,
+        adapter_slots: int = 0,
     ) -> None:
-        self.cache = cache
+        """With `whole_prompts`, none is cut into chunks, and one that is over a step's budget gets a step to itself."""
+        self.cache, self.adapters, self._whole_prompts = cache, AdapterLine(adapter_slots), whole_prompts
         self.max_sequences = max_sequences
         # Where an image's tokens all see each other: the most that it may have. A step has room for so many more.
         self.whole_image_tokens = whole_image_tokens
@@ -76,7 +80,9 @@ class Scheduler:
         return 0 < len(self.running) < limit and not (self.isolated or (self.waiting and self._free_slots))
 
     def add(self, sequence: Sequence) -> None:
-        if self.waiting and sequence.priority < self.waiting[-1].priority:
+        if sequence.adapter and sequence.adapter_slot < 0:
+            self.adapters.add(sequence)
+        elif self.waiting and sequence.priority < self.waiting[-1].priority:
             bisect.insort(self.waiting, sequence, key=_PRIORITY)
         else:
             self.waiting.append(sequence)
@@ -95,16 +101,20 @@ class Scheduler:
         """End a sequence and free what it holds. Steps run in order, so one in flight harms no later owner."""
         sequence.finished = True
         self.isolated.pop(sequence, None)
-        if sequence.slot < 0:
-            self.waiting.remove(sequence)
-        else:
+        self.adapters.release(sequence)
+        if sequence.slot >= 0:
             self.running.remove(sequence)
             self._evict(sequence)
+        else:
+            (self.adapters.waiting if sequence in self.adapters.waiting else self.waiting).remove(sequence)
 
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
+        scheduled = Scheduled()
+        if self.adapters.waiting:
+            self._page_adapters(scheduled.step)
         self._make_way()
-        scheduled, preemptions = Scheduled(), self.preemptions
+        preemptions = self.preemptions
         budget = StepBudget(
             tokens=self._max_step_tokens,
             rows=self._rows - len(self.running),
@@ -120,7 +130,10 @@ class Scheduler:
             step.features += features_between(sequence, rest.start, rest.stop, sum(step.counts))
             step.add(sequence.slot, rest.start, len(rest), 0)
         scheduled.step.new_blocks += self.cache.end_step()
-        return scheduled if scheduled.step.slots else None
+        if self.adapters.slots:
+            adapted = {each.slot for each in self.running if each.adapter}
+            scheduled.step.has_adapters = not adapted.isdisjoint(scheduled.step.slots)
+        return scheduled if scheduled.step.slots or scheduled.step.adapter_writes else None
 
     @staticmethod
     def retract(sequence: Sequence) -> None:
@@ -177,6 +190,17 @@ class Scheduler:
         elif sequence.table.state:  # Its state is past the token that must be fed again.
             self.cache.distrust_state(sequence)
             self._preempt(sequence)
+
+    def _page_adapters(self, step: Step) -> None:
+        self.adapters.claim_slots(self._withdraw)
+        step.adapter_writes = self.adapters.slots.take_writes(is_idle=not self.running)
+        for sequence in self.adapters.take_ready():
+            self.add(sequence)
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        if sequence.slot >= 0:
+            self._preempt(sequence)
+        self.waiting.remove(sequence)
 
     def _schedule_running(self, scheduled: Scheduled, budget: StepBudget) -> None:
         step, alone = scheduled.step, self.isolated
@@ -263,8 +287,11 @@ class Scheduler:
             if sequence.tokens_in_flight:  # Preempted with a step in flight, so some of its tokens are not known yet.
                 return
             if sequence.images and missing_images(sequence, self.cache.cached_length(sequence)):
+                self.adapters.release(sequence)
                 self.waiting_for_images.append(self.waiting.popleft())
                 continue
+            if self._whole_prompts and step.slots and len(sequence.tokens) > budget.tokens:
+                return
             if scheduled.is_overfull and sequence.features:
                 return
             if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
@@ -275,7 +302,7 @@ class Scheduler:
 
     def _feed_first_chunk(self, sequence: Sequence, scheduled: Scheduled, budget: StepBudget) -> None:
         count = min(len(sequence.tokens) - sequence.computed, self.cache.longest_chunk(sequence, len(self.running)))
-        count = budget.take_chunk(sequence.computed, count)
+        count = count if self._whole_prompts else budget.take_chunk(sequence.computed, count)
         budget.rows -= 1
         count = budget.take_scores(sequence, count)
         count, ahead = self._finish_image(sequence, count, len(self.running), scheduled, budget)
@@ -319,7 +346,8 @@ class Scheduler:
         sequence.slot, sequence.sent = self._free_slots.pop(), len(sequence.tokens)
         bisect.insort(self.running, self.waiting.popleft(), key=_PRIORITY)
         images = spans_of(sequence, bool(self.whole_image_tokens))
-        step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling, images))
+        extras = images, sequence.pooling.second_segment if sequence.pooling else 0, sequence.adapter_slot
+        step.admissions.append(Admission(slot, sequence.prompt_length, sequence.vocab_size, sequence.sampling, *extras))
         step.new_tokens.append(NewTokens(slot, 0, sequence.tokens.copy()))
         step.new_blocks += new_blocks
         return True

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...protocol.common_pb2 import Sampling
 from ...protocol.image_pb2 import ImagePlace
+from ..cache.adapter_slots import Adapter
 from ..cache.manager import BlockTable
 from .step import Floats, Mask
 
@@ -35,6 +36,17 @@ class MaskSource(Protocol):
         ...
 
 
+class Pooling(Protocol):
+    """What one input of a pooling model asks for."""
+
+    @property
+    def second_segment(self) -> int: ...
+
+    def finish(self, words: Any) -> bytes:
+        """From its row of a step's results to what the router is sent. It may raise a RequestError."""
+        ...
+
+
 class Rows(NamedTuple):
     """One sequence's share of a step's results."""
 
@@ -60,12 +72,15 @@ class Sequence:
     images: list[ImagePlace] = field(default_factory=list)
     features: dict[bytes, Floats] = field(default_factory=dict)  # By hash, until the prompt is fed.
     unscored: int = 0  # How many of the prompt's last tokens want logprobs that no launched step gives.
+    pooling: Pooling | None = None  # If so, it ends with its prompt.
+    adapter: Adapter | None = None
 
     # The next step verifies as many of these draft tokens as it has room for, and rolls back the rejected ones.
     draft: list[int] = field(default_factory=list)
 
     # The state that the scheduler and the cache manager keep.
     slot: int = -1  # Its row in the slot table while it runs.
+    adapter_slot: int = -1  # Where its adapter is on the device, once it has claimed that place.
     table: BlockTable = field(default_factory=lambda: BlockTable([], []))
     block_hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # Positions whose keys and values are in the cache, or will be when launched steps end.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from ...protocol.common_pb2 import Sampling
 from ...protocol.image_pb2 import ImageSpan
+from ..cache.adapter_slots import AdapterWrite
 from ..cache.manager import NewBlocks
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class Admission(NamedTuple):
     vocab_size: int
     sampling: Sampling
     images: tuple[ImageSpan, ...] = ()  # Those that change their rows' positions, or what those see.
+    second_segment: int = 0  # Where a pair's second text starts, if the model is told.
+    adapter_slot: int = -1
 
 
 class NewTokens(NamedTuple):
@@ -63,6 +66,8 @@ class Step:
     features: list[Features] = field(default_factory=list)
     masked: bool = False  # Its sampling waits for masks.
     is_draft: bool = False  # It runs only the model's MTP layer.
+    has_adapters: bool = False  # Some of its sequences do. A step without runs none of their kernels.
+    adapter_writes: list[AdapterWrite] = field(default_factory=list)  # They come first, and may be all that it has.
 
     def add(self, slot: int, start: int, count: int, samples: int) -> None:
         self.slots.append(slot)
@@ -81,7 +86,7 @@ class Logprobs(NamedTuple):
 class StepResult(NamedTuple):
     tokens: list[int]  # One for each sampled row, in the step's order.
     logprobs: Callable[[int, int], Logprobs]  # Given a row, and how many of the likeliest tokens its slot asked for.
-    words: Any = None  # The array that both are read from.
+    words: Any = None  # The array that both are read from. A pooling model's rows hold only its float32 results.
 
 
 class Runner(Protocol):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..backends.adapters import AdaptedRows, AdapterStack
 from ..backends.dtypes import FLOAT32, DType
 from ..backends.ops import Activations, Batch, LayerCache, Ops
 from ..cache.spec import CacheSpec
@@ -90,6 +91,8 @@ class Context:
     batch: Batch = None
     caches: Mapping[Layer, LayerCache] = field(default_factory=dict)
     side_input: Activations = None  # See `SideInput`.
+    adapters: Mapping[str, AdapterStack] = field(default_factory=dict)  # By a layer's name, if the batch has any.
+    rows: AdaptedRows = AdaptedRows.EVERY  # Those that a linear is given.
 
     @property
     def tensor_parallel(self) -> "Communicator | None":

@@ -1,4 +1,4 @@
-"""A decoder is an embedding, a list of blocks, a norm and a head. A pipeline stage is a run of them."""
+"""A decoder is an embedding, a list of blocks, a norm and a head, and so is an encoder. A stage is a run of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,9 @@ from .block import Block
 from .embedding import Embedding, LogitsHead
 from .mtp import MtpLayer
 from .norms import Norm
+from .pooling import PooledHead
+
+Head = LogitsHead | PooledHead
 
 
 class SideInput(Sublayer):
@@ -25,7 +28,7 @@ class Decoder:
     embedding: Embedding
     blocks: Sequence[Block]
     norm: Norm
-    head: LogitsHead
+    head: Head
     is_tied: bool  # The head uses the embedding's table, in place of its own matrix.
     max_length: int
     side_input: SideInput | None = None
@@ -36,7 +39,7 @@ class Decoder:
     def stage(self, layers: range | None = None) -> "Stage":
         """By default, all of it."""
         layers = range(len(self.blocks)) if layers is None else layers
-        head = LogitsHead(self.embedding.table, self.head.scale, self.head.cap) if self.is_tied else self.head
+        head = self.head.tied_to(self.embedding) if self.is_tied and isinstance(self.head, LogitsHead) else self.head
         side_blocks = self.side_input.blocks if self.side_input else 0
         return Stage(
             self.embedding if layers.start == 0 else None,
@@ -55,7 +58,7 @@ class Stage(Layer):
         self,
         embedding: Embedding | None,
         blocks: list[Block],
-        end: tuple[Norm, LogitsHead] | None,
+        end: tuple[Norm, Head] | None,
         hidden_size: int,
         side_input: SideInput | None,
         side_width: int,
@@ -76,7 +79,8 @@ class Stage(Layer):
 
         def bound(function: Callable[[Context], Activations]) -> Forward:
             def forward(batch: Batch, caches: Sequence[LayerCache]) -> Activations:
-                return function(replace(prepared, batch=batch, caches=dict(zip(caching, caches, strict=True))))
+                own = replace(prepared, batch=batch, caches=dict(zip(caching, caches, strict=True)))
+                return function(own if batch.has_adapters else replace(own, adapters={}))
 
             return forward
 
@@ -88,7 +92,7 @@ class Stage(Layer):
         return self._logits(layer.draft(embedding.forward(context), context), context)
 
     def forward(self, context: Context) -> Activations:
-        """Feed the batch's tokens. On the rank that samples, return the logits of the rows that do."""
+        """Feed the batch's tokens. On the rank that samples, return the logits or the pooled rows."""
         residual, x = (
             self.embedding.forward(context) if self.embedding else self._receive(self.hidden_size, context),
             None,

@@ -1,7 +1,9 @@
 """The two ends of a decoder: from tokens to rows, and from rows to logits. Ranks split the vocabulary."""
 
+import copy
 from collections.abc import Mapping
 
+from ..backends.adapters import AdaptedRows
 from ..backends.dtypes import rounded
 from ..backends.ops import Activations
 from ..checkpoint.parameters import Kind
@@ -25,15 +27,17 @@ class Embedding(Layer):
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"embedding scale": self._scale != 1 and self._scale}
 
-    def prepare(self, context: Context) -> int:
-        """This rank's first token."""
-        return self.table.outputs[0][1].kept(context.shard).start
+    def prepare(self, context: Context) -> range:
+        """This rank's tokens."""
+        return self.table.outputs[0][1].kept(context.shard)
 
     def forward(self, context: Context) -> Activations:
         """The start of the residual stream."""
         scale = rounded(self._scale, context.dtype) if self.rounds_scale else self._scale
-        table, first_token = context.weights[self.table.name], context.constants[self]
-        rows = context.ops.embed(table, context.batch, first_token, scale, self.stand_in)
+        table, tokens = context.weights[self.table.name], context.constants[self]
+        rows = context.ops.embed(table, context.batch, tokens.start, scale, self.stand_in)
+        if stack := context.adapters.get(self.table.name):
+            context.ops.adapt_embedding(rows, stack, context.batch, tokens, scale)
         if ranks := context.tensor_parallel:
             ranks.all_reduce(rows, is_exact=True)
         return rows
@@ -43,6 +47,13 @@ class LogitsHead(Layer):
     def __init__(self, matrix: Linear, scale: float = 1.0, cap: float = 0.0) -> None:
         """With tied embeddings, `matrix` is the embedding's table. A `cap` bounds the logits softly."""
         self.matrix, self.scale, self.cap = matrix, scale, cap
+        self.module = matrix.outputs[0][0]
+
+    def tied_to(self, embedding: Embedding) -> "LogitsHead":
+        """It keeps its own module's name, since an adapter changes the two apart."""
+        tied = copy.copy(self)
+        tied.matrix = embedding.table
+        return tied
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"logits scale": self.scale != 1 and self.scale, "logits cap": self.cap}
@@ -51,6 +62,8 @@ class LogitsHead(Layer):
         """The logits of the rows that sample. Of several tensor-parallel ranks, only the first gets any."""
         ops = context.ops
         own = ops.logits(x, context.weights[self.matrix.name], context.batch)
+        if stack := context.adapters.get(self.module):
+            ops.adapt(own, x, stack, AdaptedRows.PICKED, context.batch)
         if self.scale != 1:
             ops.scale(own, self.scale)
         if self.cap:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..backends.composite import Composite
 from ..backends.gating import SILU, Gating
-from ..backends.ops import Activations
+from ..backends.ops import Activations, Matrix
 from ..checkpoint.parameters import Kind, Parameter
 from .base import Context, Sublayer
 from .sharding import Dim, Replicated, Shard, source_of
@@ -34,13 +34,13 @@ class Linear(Sublayer):
         self._gating, self._sums = gating, sums
         self.outputs, self.inputs, self.bias, self.kind = outputs, inputs, bias, kind
         self.name, self.bias_name = (f"{outputs[0][0]}.{part} {role}".rstrip() for part in ("weight", "bias"))
-        self._is_row_parallel = not all(isinstance(dim, Replicated) for dim in inputs)
+        self.is_row_parallel = not all(isinstance(dim, Replicated) for dim in inputs)
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
         held = [(module, rows) for module, rows in self.outputs if rows.kept(shard)]
         weights = (source_of(f"{module}.weight", shard, rows, *self.inputs) for module, rows in held)
         yield Parameter(self.name, self.kind, tuple(weights))
-        if self.bias and not (self._is_row_parallel and shard.tp_rank):  # A sum over ranks must have it only once.
+        if self.bias and not (self.is_row_parallel and shard.tp_rank):  # A sum over ranks must have it only once.
             biases = (source_of(f"{module}.bias", shard, rows) for module, rows in held)
             yield Parameter(self.bias_name, Kind.VECTOR, tuple(biases))
 
@@ -54,14 +54,20 @@ class Linear(Sublayer):
         return {"matrix": [outputs, [dim.size for dim in self.inputs]], "bias": self.bias, "gating": gating}
 
     def forward(self, x: Activations, context: Context) -> Activations:
-        ops, matrix, bias = context.ops, context.weights[self.name], context.weights.get(self.bias_name)
-        if isinstance(matrix, Composite):
-            y = ops.mixed_linear(x, matrix, bias, None, self._gating)
-        elif self.kind is Kind.GATED_MATRIX:
-            y = ops.gated_linear(x, matrix, bias, self._gating)
+        ops, matrix, is_gated = context.ops, context.weights[self.name], self.kind is Kind.GATED_MATRIX
+        if stack := context.adapters.get(self.name):  # It changes both halves before they are joined.
+            y = self._multiply(x, ops.ungated(matrix) if is_gated else matrix, False, context)
+            ops.adapt(y, x, stack, context.rows, context.batch)
+            y = ops.gate_halves(y, self._gating) if is_gated else y
         else:
-            y = ops.linear(x, matrix, bias)
-        return context.all_reduce(y) if self._is_row_parallel and self._sums else y
+            y = self._multiply(x, matrix, is_gated, context)
+        return context.all_reduce(y) if self.is_row_parallel and self._sums else y
+
+    def _multiply(self, x: Activations, matrix: Matrix, is_gated: bool, context: Context) -> Activations:
+        ops, bias = context.ops, context.weights.get(self.bias_name)
+        if isinstance(matrix, Composite):
+            return ops.mixed_linear(x, matrix, bias, None, self._gating)
+        return ops.gated_linear(x, matrix, bias, self._gating) if is_gated else ops.linear(x, matrix, bias)
 
 
 def unquantized_linear(module: str, outputs: int, *inputs: int, bias: bool) -> Linear:

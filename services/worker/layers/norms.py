@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ..backends.adapters import AdaptedRows
 from ..backends.ops import Activations
 from .base import Context, Sublayer
 from .sharding import Replicated
@@ -12,7 +13,7 @@ class Norm(Sublayer):
     def __init__(self, module: str, size: int, eps: float, factor: float = 1.0, offset: float = 0.0) -> None:
         """`factor` and `offset` apply to its stored weights."""
         self.weight = LearnedVector([(f"{module}.weight", Replicated(size))], factor=factor, offset=offset)
-        self.eps = eps
+        self.module, self.size, self.eps = module, size, eps
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         return {"norm epsilon": self.eps}
@@ -29,11 +30,16 @@ class RMSNorm(Norm):
         return context.ops.norm(x, self.weight.values(context), None, self.eps)
 
     def add_and_forward(self, residual: Activations, x: Activations | None, context: Context) -> Activations:
-        return context.ops.add_norm(residual, x, self.weight.values(context), self.eps)
+        return self._adapted(context.ops.add_norm(residual, x, self.weight.values(context), self.eps), context)
 
     def of_output(self, x: Activations, context: Context) -> Activations:
         """For what a linear gives, and not the residual stream."""
-        return context.ops.rms_norm(x, self.weight.values(context), self.eps)
+        return self._adapted(context.ops.rms_norm(x, self.weight.values(context), self.eps), context)
+
+    def _adapted(self, y: Activations, context: Context) -> Activations:
+        if stack := context.adapters.get(self.module):
+            context.ops.adapt(y, None, stack, AdaptedRows.EVERY, context.batch)
+        return y
 
 
 class NormedOutput(Sublayer):

@@ -16,16 +16,16 @@ class LearnedVector(Layer):
 
         It holds the stored values times `factor`, plus `offset`.
         """
-        self._factor, self._offset = factor, offset
+        self.factor, self.offset = factor, offset
         self._tensors, self._columns, self._name = tensors, columns, tensors[0][0]
 
     def parameters(self, shard: Shard) -> Iterator[Parameter]:
         sources = (source_of(tensor, shard, rows, *self._columns) for tensor, rows in self._tensors)
-        yield Parameter(self._name, Kind.VECTOR, tuple(sources), factor=self._factor, offset=self._offset)
+        yield Parameter(self._name, Kind.VECTOR, tuple(sources), factor=self.factor, offset=self.offset)
 
     def fingerprint_terms(self, max_model_len: int) -> Mapping[str, object]:
         sizes = [dim.size for dim in (*(rows for _, rows in self._tensors), *self._columns)]
-        return {"vector": sizes, "vector's factor": self._factor != 1 and self._factor, "vector's offset": self._offset}
+        return {"vector": sizes, "vector's factor": self.factor != 1 and self.factor, "vector's offset": self.offset}
 
     def values(self, context: Context) -> Vector:
         return context.weights[self._name]

@@ -11,7 +11,10 @@ from ...common.errors import Diagnosis, quoted
 from ...common.settings.parallel import ParallelSettings
 from ...common.settings.speculation import MTP, ROWS_WITH_DRAFTS
 from ...common.settings.worker import WorkerSettings
+from ..adapters.room import AdapterRoom
+from ..adapters.stacks import AdapterStacks, stack_bytes
 from ..backends.dtypes import BFLOAT16, DTYPES, FLOAT16, DType
+from ..backends.encoders import PoolingType
 from ..backends.interface import Backend, Forward
 from ..checkpoint import quantized
 from ..checkpoint.config import Config
@@ -27,7 +30,10 @@ from ..checkpoint.ties import CanTie, are_one_tensor
 from ..layers.base import Context, Layer, all_fingerprint_terms, all_parameters, total_cost
 from ..layers.block import Block
 from ..layers.decoder import Stage
+from ..layers.embedding import LogitsHead
+from ..layers.encoder import SequenceAttention
 from ..layers.kv_cache import KVCache
+from ..layers.pooling import PooledHead
 from ..layers.sharding import Shard
 from ..layers.vision import VisionTower
 from ..parallel.layout import check_layout
@@ -120,11 +126,11 @@ class BuiltinModel:
                 dtype or _usual_type(architecture, declared),
                 group,
             )
-        wanted = (source.tensor for parameter in parameters for source in parameter.sources)
+        wanted = {source.tensor for parameter in parameters for source in parameter.sources}
         renames = {module: rename for layer in whole.walk() for module, rename in layer.renames().items()}
         tensors = rename_tensors(stored, [*wanted, *self.tower_tensors], architecture.prefixes, renames)
-        notices, decoder = [training_heads_notice(tensors)], architecture.decoder
-        if decoder.is_tied:
+        notices, decoder = [training_heads_notice(name for name in tensors if name not in wanted)], architecture.decoder
+        if decoder.is_tied and isinstance(decoder.head, LogitsHead):
             names = decoder.embedding.table.name, decoder.head.matrix.name
             is_tied, tensors, notice = settle_tied_head(tensors, *names, can_tie)
             notices.append(notice)
@@ -173,7 +179,8 @@ class BuiltinPlan:
     def __init__(
         self, architecture: Architecture, whole: MatchedTensors, dtype: DType, quantization_group: int, notice: str = ""
     ) -> None:
-        self._architecture, self._whole, self._quantization_group = architecture, whole, quantization_group
+        self.architecture, self.whole, self._quantization_group = architecture, whole, quantization_group
+        self.adapter_room: AdapterRoom | None = None  # It is planned once the model's modules are known.
         self.dtype, self.types, self.notice = dtype, whole.describe_types(dtype), notice
         self.has_mtp = architecture.decoder.mtp is not None
         self._first_alike = _first_alike(architecture, whole)
@@ -185,40 +192,48 @@ class BuiltinPlan:
         stage, costs = held.stage, [total_cost(block, shard) for block in held.stage.blocks]
         ends = self._matched(_Held(stage.without_blocks(), held.tower), shard).bytes_in_memory(self.dtype)
         attention = [cost.multiplies_per_position for cost in costs]
+        room, decoder = self.adapter_room, self.architecture.decoder
+        adapter_bytes = stack_bytes(room, stage, shard, self.dtype) if room else 0
+        pooled = decoder.head if isinstance(decoder.head, PooledHead) else None
+        is_encoder = any(isinstance(layer, SequenceAttention) for layer in decoder.blocks[0].walk())
         return Footprint(
             layers=layers,
             caches=[spec for layer in stage.walk() if (spec := layer.cache(shard))],
             query_width=max(attention) // 2,
-            weight_bytes=ends + sum(self._bytes_of(self._first_alike[block], shard) for block in stage.blocks),
+            weight_bytes=ends
+            + adapter_bytes
+            + sum(self._bytes_of(self._first_alike[block], shard) for block in stage.blocks),
             end_bytes=ends,
             step_width=3 * stage.hidden_size + 3 * stage.side_width + max(cost.activations for cost in costs),
             image_bytes=held.tower.work_bytes if held.tower else 0,
             attention_crossover=sum(cost.multiplies for cost in costs) // sum(attention) if any(attention) else 0,
             table_width=total_cost(stage, shard).table_width,
             whole_image_tokens=self._whole_image_tokens,
+            pooled_width=pooled.width if pooled else 0,
+            whole_prompts=is_encoder or bool(pooled and pooled.kind is not PoolingType.LAST),
         )
 
     def allocate(
         self, assignment: RankAssignment, backend: Backend, communicator: "Communicator | None"
     ) -> "BuiltinWeights":
         _, shard, held = self._place(assignment)
-        return BuiltinWeights(held, shard, self._matched(held, shard), backend, communicator)
+        return BuiltinWeights(held, shard, self._matched(held, shard), backend, communicator, self.adapter_room)
 
     def identity(self, assignment: RankAssignment, length: int) -> object:
         shard = self._place(assignment)[1]
         split = {"split at": shard.tp_size > 1 and shard.quantization_group, "expert parallel": shard.expert_parallel}
-        return all_fingerprint_terms(_whole(_without_mtp(self._architecture)), length) | split
+        return all_fingerprint_terms(_whole(_without_mtp(self.architecture)), length) | split
 
     def _place(self, assignment: RankAssignment) -> tuple[range, Shard, _Held]:
-        decoder, tp_size = self._architecture.decoder, assignment.tp_size
+        decoder, tp_size = self.architecture.decoder, assignment.tp_size
         stage, tp_rank = divmod(assignment.rank, tp_size)
         bounds = [0, *itertools.accumulate(assignment.partition or [len(decoder.blocks)])]
         layers = range(bounds[stage], bounds[stage + 1])
         shard = Shard(tp_rank, tp_size, assignment.expert_parallel and tp_size > 1, self._quantization_group)
-        return layers, shard, _Held(decoder.stage(layers), self._architecture.tower if assignment.rank == 0 else None)
+        return layers, shard, _Held(decoder.stage(layers), self.architecture.tower if assignment.rank == 0 else None)
 
     def _matched(self, layer: Layer, shard: Shard) -> MatchedTensors:
-        return replace(self._whole, parameters=tuple(all_parameters(layer, shard)))
+        return replace(self.whole, parameters=tuple(all_parameters(layer, shard)))
 
     def _bytes_of(self, block: Block, shard: Shard) -> int:
         if (block, shard) not in self._block_bytes:
@@ -228,14 +243,23 @@ class BuiltinPlan:
 
 class BuiltinWeights:
     def __init__(
-        self, held: _Held, shard: Shard, matched: MatchedTensors, backend: Backend, communicator: "Communicator | None"
+        self,
+        held: _Held,
+        shard: Shard,
+        matched: MatchedTensors,
+        backend: Backend,
+        communicator: "Communicator | None",
+        room: AdapterRoom | None = None,
     ) -> None:
         self._held, self._shard, self._matched = held, shard, matched
         self._backend, self._communicator, self._weights = backend, communicator, allocate_weights(matched, backend)
+        self.adapters = AdapterStacks(room, held.stage, shard, backend) if room else None
         self._bind = functools.lru_cache(1)(self._bind_anew)
 
     def randomize(self) -> None:
         randomize_weights(self._matched, self._weights, self._backend)
+        if self.adapters and self._backend.on_gpu:
+            self.adapters.randomize()
 
     def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
         digests, mtp = read_weights(self._matched, self._weights, self._backend, read, progress), self._held.stage.mtp
@@ -251,9 +275,9 @@ class BuiltinWeights:
         return self._bind(length)[1]
 
     def _bind_anew(self, length: int) -> tuple[Forward, Forward | None]:
-        backend = self._backend
+        backend, stacks = self._backend, self.adapters.by_site if self.adapters else {}
         return self._held.stage.bind(
-            Context(backend, self._weights, self._shard, self._communicator, length, backend.dtype)
+            Context(backend, self._weights, self._shard, self._communicator, length, backend.dtype, adapters=stacks)
         )
 
     def image_encoder(self) -> ImageEncoder | None:

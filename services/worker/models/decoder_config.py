@@ -93,18 +93,22 @@ def read_decoder(config: Config, defaults: Mapping[str, Any], partly_rotary: boo
         raise unsupported(config, "hidden_act", f"it is {quoted(activation)}, and only silu is supported")
     if not config.get("is_causal", bool, True):
         raise unsupported(config, "is_causal", "it is false, and only causal attention is supported")
-    if (layers := config.size("num_hidden_layers")) > _MOST_LAYERS:
-        raise config.wrong("num_hidden_layers", f"it is {layers}, and the limit is {_MOST_LAYERS:,}")
     return DecoderConfig(
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden_size,
         mlp_size=config.size("intermediate_size"),
-        layers=layers,
+        layers=read_layer_count(config),
         heads=Heads(heads, kv_heads, head_size),
         norm_eps=supported_factor(config, "rms_norm_eps", _LLAMA["rms_norm_eps"]),
         rotary=RotaryEmbedding(read_rotary(config, head_size, config.size("max_position_embeddings"), partly_rotary)),
         is_tied=config.get("tie_word_embeddings", bool, False),
     )
+
+
+def read_layer_count(config: Config) -> int:
+    if (layers := config.size("num_hidden_layers")) > _MOST_LAYERS:
+        raise config.wrong("num_hidden_layers", f"it is {layers}, and the limit is {_MOST_LAYERS:,}")
+    return layers
 
 
 def read_routing(config: Config, experts: int, chosen: int, **options: Any) -> Routing:

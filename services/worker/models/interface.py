@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...common.settings.parallel import ParallelSettings
+from ..adapters.stacks import AdapterStacks
 from ..backends.dtypes import DType
 from ..backends.interface import Backend, Forward
 from ..cache.spec import CacheSpec
@@ -41,10 +42,15 @@ class Footprint(NamedTuple):
     attention_crossover: int = 0  # The position at which a token's attention costs as much as the rest of its layers.
     table_width: int = 0  # How many numbers its tables have for each position of the context.
     whole_image_tokens: int = 0  # If an image's tokens all see each other, and so need one step: the most that it has.
+    pooled_width: int = 0  # Of a pooling model's results.
+    whole_prompts: bool = False  # A prompt's first rows depend on its last, or are pooled with them.
 
 
 class Weights(Protocol):
     """One rank's, on its device."""
+
+    @property
+    def adapters(self) -> AdapterStacks | None: ...
 
     def randomize(self) -> None: ...
 

@@ -9,6 +9,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import NoReturn
 
 import numpy as np
@@ -17,6 +18,7 @@ from ...common.errors import brief
 from ...common.lifecycle.heartbeat import IDLE, WORKING, Heart
 from ...protocol.group_pb2 import RankStep
 from ..backends.step_arrays import read_results, stack_masks
+from ..cache.adapter_slots import AdapterWrite, Piece
 from ..cache.manager import NewBlocks
 from ..engine.step import Admission, Features, Masks, NewTokens, Runner, Step, StepResult
 from .layout import Layout
@@ -24,6 +26,7 @@ from .membership.member import PeerLost
 
 _LENGTH = struct.Struct("<I")
 _SECONDS_BEFORE_IDLE = 0.05
+_ADMISSION_FIELDS, _PIECE_FIELDS = attrgetter(*Admission._fields), attrgetter(*Piece._fields)
 
 
 class Wire:
@@ -66,7 +69,9 @@ class Wire:
 
 def encode(step: Step) -> bytes:
     message = RankStep(slots=step.slots, starts=step.starts, counts=step.counts, samples=step.samples)
-    message.masked, message.is_draft = step.masked, step.is_draft
+    message.masked, message.is_draft, message.has_adapters = step.masked, step.is_draft, step.has_adapters
+    for slot, piece in step.adapter_writes:
+        message.adapter_writes.add(slot=slot, **piece._asdict())
     for row, features in step.features:
         message.features.add(row=row, count=len(features), width=features.shape[1])
     for admission in step.admissions:
@@ -80,16 +85,15 @@ def encode(step: Step) -> bytes:
 
 def decode(body: bytes) -> Step:
     sent = RankStep.FromString(body)
-    admissions = [
-        Admission(each.slot, each.prompt_length, each.vocab_size, each.sampling, tuple(each.images))
-        for each in sent.admissions
-    ]
+    admissions = [Admission(*_ADMISSION_FIELDS(each))._replace(images=tuple(each.images)) for each in sent.admissions]
+    writes = [AdapterWrite(each.slot, Piece(*_PIECE_FIELDS(each))) for each in sent.adapter_writes]
     tokens = [NewTokens(each.slot, each.start, list(each.values)) for each in sent.new_tokens]
     blocks = [NewBlocks(each.slot, each.start, list(each.values), each.group) for each in sent.new_blocks]
     # Tensor ranks sum their embeddings, and rank 0 has the features.
     features = [Features(each.row, np.zeros((each.count, each.width), np.float32)) for each in sent.features]
     slots, starts, counts, samples = map(list, (sent.slots, sent.starts, sent.counts, sent.samples))
-    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, sent.masked, sent.is_draft)
+    switches = sent.masked, sent.is_draft, sent.has_adapters
+    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, *switches, writes)
 
 
 def _send_masks(wire: Wire, masks: Masks) -> None:

@@ -1,14 +1,19 @@
 """From a router's request to a sequence. The kernels index memory with its values, so nothing is taken on trust."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from ...common.errors import RequestError, internal
+from ...common.errors import RequestError, internal, unavailable
 from ...common.requests.limits import check_length, check_sampling, check_token_ids, max_logprobs_of
-from ...protocol import worker_pb2
+from ...protocol import common_pb2, worker_pb2
 from ...protocol.image_pb2 import ImagePlace
+from ..cache.adapter_slots import Adapter
 from ..engine.sequence import Sequence
 from ..guidance.rules import Rules
+from ..models.pooling.config import PoolingConfig
+from ..models.pooling.results import PooledInput
 from .streams import RouterStream
+
+_NO_SAMPLING = common_pb2.Sampling()
 
 
 def to_sequence(
@@ -50,6 +55,27 @@ def to_sequence(
         images=list(request.image_places),
         unscored=len(prompt) - 1 if scored else 0,
     )
+
+
+def to_pooled_sequence(request: worker_pb2.WorkRequest, info: worker_pb2.WorkerInfo, config: PoolingConfig) -> Sequence:
+    model, work, prompt = info.model, request.pooling, list(request.prompt_ids)
+    if not request.HasField("pooling"):
+        raise RequestError("model", "it is a pooling model, which generates no text")
+    check_token_ids("prompt_ids", prompt, model.vocab_size)
+    if not 0 <= work.second_segment < len(prompt) <= model.max_model_len:
+        raise RequestError("prompt_ids", f"an input must have from 1 to {model.max_model_len} tokens")
+    if not 0 <= work.dimensions <= model.dimensions:
+        raise RequestError("dimensions", f"it must be from 1 to {model.dimensions}")
+    sequence = Sequence(None, prompt, len(prompt), len(prompt), _NO_SAMPLING, model.vocab_size)
+    sequence.priority, sequence.cache_salt = request.priority, request.cache_salt
+    sequence.pooling = PooledInput(config, work)
+    return sequence
+
+
+def find_adapter(digest: str, held: Mapping[str, Adapter]) -> Adapter | None:
+    if digest and digest not in held:
+        raise unavailable("the adapter was unloaded while this request waited")
+    return held.get(digest)
 
 
 def _check_places(places: Iterable[ImagePlace], prompt_length: int, whole_image_tokens: int) -> None:

@@ -33,8 +33,11 @@ class _Load(NamedTuple):
 
 def grant_credit(engine: Engine, unscheduled: Collection[Sequence], streams: Collection[RouterStream]) -> None:
     """Tell each router its credit and the load, if either has changed. `unscheduled` wait outside the scheduler."""
-    waiting = [*engine.scheduler.waiting, *unscheduled]
-    credit, load = _credit(engine.scheduler, waiting, max(1, len(streams))), _load(engine, len(waiting))
+    scheduler, paging = engine.scheduler, engine.scheduler.adapters.waiting
+    # A batch's worth may wait for their adapters without using up the credit that other requests need.
+    waiting = [*scheduler.waiting, *unscheduled, *paging[scheduler.max_sequences :]]
+    credit = _credit(scheduler, waiting, max(1, len(streams)))
+    load = _load(engine, len(scheduler.waiting) + len(unscheduled) + len(paging))
     for stream in streams:
         if (news := (credit, load, stream.received)) != stream.told:
             stream.told, frame = news, stream.open_frame()

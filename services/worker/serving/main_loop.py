@@ -10,11 +10,13 @@ from ...common.lifecycle.heartbeat import thread_heartbeat
 from ...common.net.tracing import Tracer
 from ...common.requests.block_hashes import block_key
 from ...protocol import image_pb2, report_pb2, worker_pb2
+from ..adapters.registry import AdapterRegistry
 from ..engine.engine import Engine, Output
 from ..engine.sequence import Sequence
 from ..guidance.grammar import Grammars
 from ..guidance.rules import Rules
-from .admission import to_sequence
+from ..models.pooling.config import PoolingConfig
+from .admission import find_adapter, to_pooled_sequence, to_sequence
 from .credit import grant_credit
 from .inbox import Arrival, BatchBegins, Callback, Cancellation, Inbox, NewRequest, StreamClosed
 from .preparation import Preparer
@@ -27,7 +29,16 @@ _SECONDS_FOR_ARRIVALS = 0.02  # Between two steps. A burst of large requests mus
 class MainLoop:
     """Runs an engine for any number of routers. It belongs to the thread that made it, but for the heartbeats."""
 
-    def __init__(self, engine: Engine, info: worker_pb2.WorkerInfo, inbox: Inbox, tracer: Tracer) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        info: worker_pb2.WorkerInfo,
+        inbox: Inbox,
+        tracer: Tracer,
+        pooling: PoolingConfig | None = None,
+        adapters: AdapterRegistry | None = None,
+    ) -> None:
+        self._pooling, self._adapters = pooling, adapters
         self._engine, self._scheduler, self._info, self.inbox = engine, engine.scheduler, info, inbox
         self._tracer, self._thread = tracer, threading.get_ident()
         self._preparer = Preparer(lambda call: inbox.put(Callback(call)))
@@ -93,6 +104,7 @@ class MainLoop:
             self._streams.append(stream)
             stream.open_frame().info.CopyFrom(self._info)
             stream.open_frame().cached.extend(map(block_key, self._scheduler.cache.cached_hashes()))
+            self._tell_of_adapters()
 
     def _take_constraints(self, stream: RouterStream, batch: worker_pb2.RequestBatch) -> None:
         if batch.HasField("token_bytes"):
@@ -108,8 +120,7 @@ class MainLoop:
         self._cancel(stream, [request.id])  # An earlier attempt.
         position = len(request.generated_ids)
         try:
-            has_encoder, whole_image_tokens = bool(self._engine.encoder), self._scheduler.whole_image_tokens
-            sequence = to_sequence(request, self._info, has_encoder, stream, whole_image_tokens)
+            sequence = self._to_sequence(stream, request)
         except RequestError as error:
             refusal = worker_pb2.StepDetail(refusal=error.to_proto())
             return stream.send_detail(request.id, request.attempt, position, refusal)
@@ -120,6 +131,15 @@ class MainLoop:
             self._quarantine.add(sequence, request)
         else:
             self._prepare(sequence)
+
+    def _to_sequence(self, stream: RouterStream, request: worker_pb2.WorkRequest) -> Sequence:
+        if self._pooling:
+            sequence = to_pooled_sequence(request, self._info, self._pooling)
+        else:
+            has_encoder, whole_image_tokens = bool(self._engine.encoder), self._scheduler.whole_image_tokens
+            sequence = to_sequence(request, self._info, has_encoder, stream, whole_image_tokens)
+        sequence.adapter = find_adapter(request.adapter, self._adapters.snapshot.by_digest if self._adapters else {})
+        return sequence
 
     def _cancel(self, stream: RouterStream, ids: Iterable[int]) -> None:
         for sequence in filter(None, map(stream.sequences.get, ids)):
@@ -159,9 +179,21 @@ class MainLoop:
         for sequence, steps in self._scheduler.prompt_steps().items():
             sequence.key.stream.open_frame().prompt_steps[sequence.key.id] = steps
         self._send_cache_events()
+        self._tell_of_adapters()
         grant_credit(self._engine, [*self._quarantine.waiting, *self._preparer.waiting], self._streams)
         for stream in self._streams:
             stream.flush()
+
+    def _tell_of_adapters(self) -> None:
+        if not self._adapters:
+            return
+        table, resident = self._adapters.snapshot.table, self._scheduler.adapters.slots.resident()
+        for stream in self._streams:
+            if stream.told_adapters is not table:
+                stream.open_frame().adapters.CopyFrom(table)
+            if stream.told_resident != resident:
+                stream.open_frame().resident_adapters.CopyFrom(worker_pb2.ResidentAdapters(digests=resident))
+            stream.told_adapters, stream.told_resident = table, resident
 
     def _send_cache_events(self) -> None:
         if changes := self._scheduler.cache.take_changes():

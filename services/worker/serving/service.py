@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from ...common.errors import RequestError
 from ...common.lifecycle.liveness import start_liveness_check
 from ...common.lifecycle.reporter import Reporter
 from ...common.net.rpc import InternalServer
 from ...common.net.tracing import Tracer
+from ...common.requests.adapters import NOT_ALLOWED
 from ...common.requests.pairing import source_of
 from ...common.settings.worker import WorkerServiceSettings
 from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
+from ..adapters.registry import AdapterRegistry
 from ..startup.build_engine import LoadedModel
-from .inbox import Inbox, StreamClosed
+from .inbox import Callback, Inbox, StreamClosed
 from .main_loop import MainLoop
 from .streams import RouterStream
 
@@ -22,6 +25,7 @@ from .streams import RouterStream
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     def __init__(self, inbox: Inbox, server: InternalServer) -> None:
         self._inbox, self._server = inbox, server
+        self.adapters: AdapterRegistry | None = None  # It is set before any router is greeted.
 
     def Stream(
         self, batches: Iterator[worker_pb2.RequestBatch], context: grpc.ServicerContext
@@ -39,6 +43,19 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def PutImage(self, image: image_pb2.Image, context: grpc.ServicerContext) -> worker_pb2.PutImageResponse:
         self._inbox.put(image)
         return worker_pb2.PutImageResponse()
+
+    def PutAdapter(
+        self, entry: worker_pb2.AdapterEntry, context: grpc.ServicerContext
+    ) -> worker_pb2.PutAdapterResponse:
+        """It loads on this thread, beside the steps."""
+        try:
+            if not self.adapters:
+                raise RequestError("", NOT_ALLOWED)
+            entry = self.adapters.put(entry)
+        except RequestError as error:
+            return worker_pb2.PutAdapterResponse(refusal=error.to_proto())
+        self._inbox.put(Callback(lambda: None))  # An idle main loop must wake, to tell every router.
+        return worker_pb2.PutAdapterResponse(entry=entry)
 
     def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
         self._inbox.post(stream, worker_pb2.RequestBatch())
@@ -59,11 +76,12 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     """
     inbox, tracer = Inbox(), Tracer("worker", where.otlp_traces_endpoint)
     server = InternalServer("tokenyard.v1.Worker", where)
-    worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(inbox, server), server.grpc)
+    worker_pb2_grpc.add_WorkerServicer_to_server(service := WorkerService(inbox, server), server.grpc)
     reporter.listening(server.start())
     loaded = load()
     engine, loaded.info.source = loaded.engine, source_of(model)
-    loop = MainLoop(engine, loaded.info, inbox, tracer)
+    service.adapters = loaded.adapters
+    loop = MainLoop(engine, loaded.info, inbox, tracer, loaded.pooling, loaded.adapters)
     threads = [loop.heartbeat]
     if engine.encoder:
         threads.append(engine.encoder.heartbeat)

@@ -32,6 +32,8 @@ class RouterStream:
     rules: dict[int, Rules] = field(default_factory=dict)  # By the router's id for them.
     received: int = 0
     told: object = None  # The credit and the load that it last heard.
+    told_adapters: worker_pb2.AdapterTable | None = None
+    told_resident: list[str] | None = None
     frame: worker_pb2.StepFrame | None = None  # Being filled.
     entries: list[int] = field(default_factory=list)  # An id, an attempt, a position and a count for each.
     tokens: list[int] = field(default_factory=list)
@@ -101,7 +103,7 @@ def report(output: Output) -> None:
     if error:
         detail.refusal.CopyFrom(error.to_proto())
     else:
-        detail.finish_reason = finish_reason
+        detail.finish_reason, detail.pooled = finish_reason, output.pooled
     if finish_reason:
         forget(sequence, error=error.failure.name.lower() if error else "")
 

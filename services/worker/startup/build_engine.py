@@ -14,9 +14,12 @@ from ...common.settings.worker import WorkerSettings
 from ...common.sources import open_source
 from ...common.units import format_bytes
 from ...protocol import inference_pb2, worker_pb2
+from ..adapters.registry import AdapterRegistry
+from ..adapters.stacks import RunnerWithAdapters
 from ..backends import choose_backend
 from ..backends.interface import Memory, StepLimits
 from ..backends.slot_table import SlotLayout
+from ..backends.step_arrays import no_results
 from ..cache.manager import CacheManager
 from ..cache.spec import BLOCK_SIZE
 from ..engine.engine import Engine
@@ -24,11 +27,13 @@ from ..engine.scheduler import Scheduler
 from ..engine.step import Runner
 from ..models.image_encoder import ImageEncoder
 from ..models.interface import RankAssignment, Weights
+from ..models.pooling.config import PoolingConfig
 from ..parallel.group import Group
 from ..speculation.lookup import Lookup
 from ..speculation.mtp import MtpDrafter
 from ..speculation.speculator import Drafter, Speculator
 from . import fingerprint
+from .adapter_loader import new_registry, plan_adapters
 from .description import Description, describe
 from .draft_checks import describe_draft, with_draft
 from .draft_loader import DraftLoader
@@ -42,12 +47,15 @@ class LoadedModel:
     runner: Runner  # This rank's own.
     info: worker_pb2.WorkerInfo
     summary: str
+    pooling: PoolingConfig | None = None
+    adapters: AdapterRegistry | None = None  # Only on rank 0.
 
 
 def load_model(name: str, settings: WorkerSettings, reporter: Reporter, group: Group | None = None) -> LoadedModel:
     """An engine in this process, without the checks of the host that `preflight` makes."""
     described = describe(open_source(name, reporter, settings), settings)
     check_settings(settings, described.model.max_length)
+    plan_adapters(described, reporter)
     draft = None if group and group.rank else describe_draft(settings, reporter)
     return build_engine(with_draft(described, draft), reporter, group or Group())
 
@@ -58,13 +66,14 @@ def build_engine(described: Description, reporter: Reporter, group: Group) -> Lo
     cache = builder.size_cache(peak_bytes)
     runner = builder.new_runner(weights, cache)
     drafter = builder.new_drafter(cache)
+    adapters = builder.read_adapters()
     digests = builder.read_weights(weights)
     encoder = weights.image_encoder()
     info = builder.worker_info(digests, encoder, cache.length)
     leader = group.lead(runner)
     drafter = drafter or builder.new_mtp_drafter(leader, cache)
     engine = Engine(builder.new_scheduler(cache), leader, encoder, Speculator(drafter) if drafter else None)
-    return LoadedModel(engine, runner, info, builder.summary(info.model.backend, cache))
+    return LoadedModel(engine, runner, info, builder.summary(info.model.backend, cache), described.pooling, adapters)
 
 
 class _Builder:
@@ -78,6 +87,10 @@ class _Builder:
         self._backend = backend = make_backend(described.load_plan.dtype)
         kind = f"{backend.dtype.name} on {'a GPU' if backend.on_gpu else 'the CPU'}"
         _check_alike(group, kind, "choosing a back end", "give --device and --dtype on every machine")
+        if room := described.adapter_room:
+            _check_alike(
+                group, f"{room} in {len(room.changed)} modules", "planning memory", "give each the same adapters"
+            )
         self._communicator = group.connect(backend, self._settings.reproducible, reporter)
 
         group.enter("planning memory")
@@ -121,6 +134,8 @@ class _Builder:
         self._group.enter("preparing the step")
         forward, caches = weights.forward(cache.length), self._backend.new_cache(self._footprint.caches, cache.blocks)
         runner = self._backend.new_runner(forward, caches, limits := self._limits(cache.length))
+        if weights.adapters:
+            runner = RunnerWithAdapters(runner, weights.adapters, no_results(limits.layout.result_width))
         if not self._described.load_plan.has_mtp:
             return runner
         limits = draft_limits(limits, cache.sequences)
@@ -137,6 +152,15 @@ class _Builder:
         if not (self._described.load_plan.has_mtp and (options := self._settings.speculation)):
             return None
         return MtpDrafter(leader, options.draft_tokens, cache.sequences, cache.length, self._described.model.vocab_size)
+
+    def read_adapters(self) -> AdapterRegistry | None:
+        """Before the model's own weights, so that a fault in one is found soon. Some read a part of those."""
+        if self._group.rank or not self._described.adapter_room:
+            return None
+        if self._settings.load_format != "dummy":
+            self._reporter.wait_for_load_permit()
+            self._described.source.fetch()
+        return new_registry(self._described, self._reporter, lambda: self._group.enter("loading the adapters"))
 
     def read_weights(self, weights: Weights) -> dict[str, str]:
         """Return a digest of each tensor that any rank read."""
@@ -169,6 +193,7 @@ class _Builder:
             "tower's kernels": encoder and encoder.identity,
             "tensor ranks": assignment.tp_size,
             "sums in any order": assignment.tp_size > 2 and not settings.reproducible,
+            "pooling": described.pooling and described.pooling.fingerprint_terms,
         }
         about = inference_pb2.GetModelInfoResponse(
             names=settings.served_model_name or [described.source.name],
@@ -178,7 +203,11 @@ class _Builder:
             dtype=described.load_plan.dtype.name,
             backend=" and ".join(dict.fromkeys(labels)),
             fingerprint=fingerprint.digest(terms),
+            tasks=described.pooling.tasks if described.pooling else ["generate"],
         )
+        if pooling := described.pooling:
+            about.labels.extend(pooling.labels)
+            about.dimensions = 0 if pooling.labels else self._footprint.pooled_width
         return worker_pb2.WorkerInfo(
             model=about,
             block_size=BLOCK_SIZE,
@@ -189,17 +218,23 @@ class _Builder:
             needs_snapshots=bool(self._memory.cache_groups.state_blocks),
             max_logprobs=settings.max_logprobs,
             max_new_tokens=described.generation.max_new_tokens,
+            input_format=pooling.input_format if pooling else None,
+            loads_adapters=bool(settings.allowed_lora_sources),
         )
 
     def new_scheduler(self, cache: CacheSize) -> Scheduler:
+        whole_prompts, room = self._footprint.whole_prompts, self._described.adapter_room
+        caches_prefixes = self._settings.enable_prefix_caching and not whole_prompts
         return Scheduler(
-            CacheManager(cache.blocks, self._memory.cache_groups, self._settings.enable_prefix_caching),
+            CacheManager(cache.blocks, self._memory.cache_groups, caches_prefixes),
             max_sequences=cache.sequences,
             max_step_tokens=self._memory.step_tokens,
             stages=self._group.layout.stages,
             rows=sampled_rows(self._settings),
             attention_crossover=self._footprint.attention_crossover,
             whole_image_tokens=self._footprint.whole_image_tokens,
+            whole_prompts=whole_prompts,
+            adapter_slots=room.slots if room else 0,
         )
 
     def summary(self, backends: str, cache: CacheSize) -> str:
@@ -208,7 +243,9 @@ class _Builder:
             f"{format_bytes(plan.footprint(RankAssignment()).weight_bytes)} of {plan.types} weights on {backends}",
             _describe_ranks(self._group, self._assignment),
             f"a context of {cache.length:,} tokens",
-            f"{'an FP8' if self._settings.kv_cache_dtype == 'fp8' else 'a'} KV cache for {cache.tokens:,}",
+            f"{'an FP8' if self._settings.kv_cache_dtype == 'fp8' else 'a'} KV cache for {cache.tokens:,}"
+            * self._memory.has_cache,
+            str(self._described.adapter_room or ""),
         ]
         source = self._draft or ("its MTP layer" if plan.has_mtp else "")
         if options and (source or options.method == NGRAM):
@@ -236,10 +273,9 @@ class _Builder:
 
     def _limits(self, length: int) -> StepLimits:
         settings, groups = self._settings, self._memory.cache_groups
-        layout = SlotLayout(
-            self._described.model.vocab_size, length, settings.max_logprobs, len(groups), groups.state_blocks
-        )
-        return StepLimits(sampled_rows(settings), self._memory.step_rows, layout)
+        sizes = settings.max_logprobs, len(groups), groups.state_blocks, self._footprint.pooled_width
+        layout = SlotLayout(self._described.model.vocab_size, length, *sizes)
+        return StepLimits(sampled_rows(settings), self._memory.step_rows, layout, bool(self._described.adapter_room))
 
 
 def _confirm_ties(described: Description, group: Group, reporter: Reporter) -> Description:

@@ -11,10 +11,11 @@ from ...common.settings.loader import LoaderOptions
 from ...common.settings.speculation import MTP
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource
-from ...common.sources.foreign import ADAPTER_CONFIG, MERGE_THE_ADAPTER
+from ...common.sources.foreign import ADAPTER_CONFIG
 from ...common.sources.image_processor import pixel_bounds, read_image_processor
 from ...common.sources.overrides import likely_slips
-from ..backends.dtypes import DTYPES
+from ..adapters.room import AdapterRoom
+from ..backends.dtypes import DTYPES, FLOAT16, FLOAT32
 from ..checkpoint import quantized
 from ..checkpoint.config import Config
 from ..checkpoint.formats import FoundConfig, read_config, read_tensors
@@ -27,9 +28,12 @@ from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..checkpoint.unsupported import UnsupportedVariant
 from ..layers.vision import AnyShapeTower
 from ..models import transformers
-from ..models.builtin import describe_builtin
+from ..models.builtin import BuiltinPlan, describe_builtin
 from ..models.families import FAMILIES, IMAGE_FAMILIES, standard_class_name
 from ..models.interface import LoadPlan, Model
+from ..models.pooling.config import PoolingConfig, must_pool, read_pooling
+from ..models.pooling.model import describe_pooled
+from ..models.pooling.sentence_transformers import read_head_tensors
 
 
 @dataclass
@@ -42,13 +46,17 @@ class Description:
     notice: str  # What the user should hear once, if anything.
     draft: "Description | None" = None  # Its draft model, known only where rank 0 is.
     trusts_samples: bool = True  # Whether tied tensors that are stored apart count as equal if a few of their rows are.
+    pooling: PoolingConfig | None = None
+    on_gpu: bool = False
+    adapter_room: AdapterRoom | None = None
 
     @functools.cached_property
     def stored(self) -> dict[str, StoredTensor] | None:
         """This reads the headers. Random weights have none."""
         if self.settings.load_format == "dummy":
             return None
-        return read_tensors(self.source, self.settings.load_format, self.config)
+        of_head = read_head_tensors(self.source, self.pooling.files.head) if self.pooling else {}
+        return read_tensors(self.source, self.settings.load_format, self.config) | of_head
 
     @functools.cached_property
     def ties(self) -> TieCheck:
@@ -59,10 +67,16 @@ class Description:
     def load_plan(self) -> LoadPlan:
         stored, can_tie = self.stored, self.ties.seem_equal if self.trusts_samples else are_one_tensor
         try:
-            return self.model.plan(stored, DTYPES.get(self.settings.dtype), can_tie)
+            plan = self.model.plan(stored, DTYPES.get(self.settings.dtype), can_tie)
         except Diagnosis:
             refuse_wrapped(stored or ())
             raise
+        # Most encoders are published in float32, and the CUDA kernels take 16 bits. vLLM does the same.
+        if self.pooling and self.on_gpu and self.settings.dtype == "auto" and plan.dtype is FLOAT32:
+            plan = self.model.plan(stored, FLOAT16, can_tie)
+        if isinstance(plan, BuiltinPlan):
+            plan.adapter_room = self.adapter_room
+        return plan
 
     @property
     def reads_pickles(self) -> bool:
@@ -77,7 +91,7 @@ class Description:
         if (options := self.settings.speculation) and options.method == MTP and not self.load_plan.has_mtp:
             yield "There is no MTP layer here that Tokenyard can run, so the server runs without speculation."
         if self.stored and self.source.is_known_to_have(ADAPTER_CONFIG):
-            yield f"The adapter beside the model's weights is not applied. If they lack it, {MERGE_THE_ADAPTER}."
+            yield "The adapter beside the model's weights is not applied to them. --lora-modules can serve it."
 
     @property
     def read(self) -> Read:
@@ -91,14 +105,14 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     found_config = read_config(source, settings)
     config_name, config = found_config.filename, _with_standard_class_names(found_config.config)
     found.attempt(quantized.check_flag, settings.quantization, config.section("quantization_config"))
-    model, notice = _choose_implementation(source, found_config._replace(config=config), settings)
+    model, pooling, notice = _choose_runner(source, found_config._replace(config=config), settings)
     if settings.hf_overrides:
         slips = likely_slips(source.read_json(config_name) or {}, json.loads(settings.hf_overrides))
         notice = " ".join(filter(None, (notice, *slips)))
     generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or GenerationConfig()
     if not problems:
         found.raise_any()
-    return Description(source, model, generation, found_config, settings, notice)
+    return Description(source, model, generation, found_config, settings, notice, pooling=pooling)
 
 
 def _with_standard_class_names(config: Config) -> Config:
@@ -119,6 +133,22 @@ def _image_processor(source: ModelSource, settings: WorkerSettings) -> dict[str,
     except Diagnosis:  # The tokenizer reports it.
         stored = {}
     return {**stored, **pixel_bounds(stored), **overrides, **pixel_bounds(overrides)}
+
+
+def _choose_runner(
+    source: ModelSource, found: FoundConfig, settings: WorkerSettings
+) -> tuple[Model, PoolingConfig | None, str]:
+    """A decoder whose pooling we lack can still generate."""
+    lacking = "--pooler-config changes nothing, since this model generates." * bool(settings.pooler_config)
+    try:
+        if pooling := read_pooling(source, found.config, settings):
+            return describe_pooled(found.config, pooling, settings), pooling, ""
+    except Diagnosis as fault:
+        if must_pool(found.config, settings):
+            raise
+        lacking = f"Only text generation is served: {fault.message.error}, because {fault.message.because}."
+    model, notice = _choose_implementation(source, found, settings)
+    return model, None, f"{lacking} {notice}".strip()
 
 
 def _choose_implementation(source: ModelSource, found: FoundConfig, settings: WorkerSettings) -> tuple[Model, str]:

@@ -90,6 +90,8 @@ class MemoryEstimator:
             RankEstimate(each.layers, each.weight_bytes, cache.blocks * size, process + step, device)
             for each, size, step, device in zip(footprints, block_bytes, steps, devices, strict=True)
         ]
+        if not plan.has_cache:
+            ranks = [each._replace(cache_bytes=0) for each in ranks]
         state_bytes = plan.cache_groups.state_blocks * sum(block_bytes)
         return MemoryEstimate(ranks, cache.tokens, cache.length, cache.notice, cache.sequences, state_bytes)
 
@@ -112,7 +114,7 @@ class MemoryEstimator:
         return _PLAIN_PROCESS if is_plain and not reads_pickles else _TORCH_PROCESS
 
     def _step_bytes(self, model: Model, footprint: Footprint, tokens: int, layout: Layout, rank: int) -> int:
-        sequences, vocab = memory_plan.sampled_rows(self.settings), model.vocab_size
+        sequences, vocab = memory_plan.sampled_rows(self.settings), footprint.pooled_width or model.vocab_size
         length = min(self.settings.max_model_len or self.model.max_length, model.max_length)
         gathered = vocab if rank == layout.sampler else 0
         logits = gathered + (vocab // layout.tp_size if layout.tp_size > 1 and rank >= layout.sampler else 0)

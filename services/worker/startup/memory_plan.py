@@ -87,8 +87,14 @@ class MemoryPlan:
 
     @property
     def step_rows(self) -> int:
-        """A step may go past its budget, to finish an image."""
-        return self.step_tokens + self.footprints[0].whole_image_tokens
+        """A step may go past its budget, to finish an image or to take a whole prompt."""
+        longest = (self.settings.max_model_len or self.model_limit) * self.footprints[0].whole_prompts
+        return max(self.step_tokens, longest) + self.footprints[0].whole_image_tokens
+
+    @property
+    def has_cache(self) -> bool:
+        """An encoder has none. Its sequences still take blocks, which hold nothing, and never run out."""
+        return any(each.caches for each in self.footprints)
 
     def check_weights(self) -> None:
         self._left("the weights", [each.weight_bytes for each in self.footprints])
@@ -124,6 +130,8 @@ class MemoryPlan:
 
     def _count_blocks(self, device: DeviceMemory, block_bytes: int, free: int) -> int:
         settings = self.settings
+        if not self.has_cache:
+            return self.cache_groups.blocks_for(settings.max_model_len or self.model_limit) * settings.max_num_seqs
         one_sequence = self.cache_groups.blocks_for(settings.max_model_len or self.model_limit) * block_bytes
         whole = ceil_div(settings.max_model_len or self.model_limit, BLOCK_SIZE) * len(self.cache_groups)
         # More would only hold prefixes that nobody asks for again.
@@ -181,7 +189,7 @@ def plan_memory(
     footprints = [load_plan.footprint(each) for each in assignments]
     footprints[0] = footprints[0]._replace(weight_bytes=footprints[0].weight_bytes + draft_bytes)
     # A draft model uses the served model's block numbers, and may read any earlier position.
-    length = None if draft_bytes else settings.max_model_len or model.max_length
+    length = None if draft_bytes or footprints[0].whole_prompts else settings.max_model_len or model.max_length
     groups, footprints = _group_caches(footprints, layout, length, load_plan.dtype.size)
     usual = 512 if not on_gpu else 8192 if min(memory.total for memory in memories) >= _LARGE_GPU else 2048
     step_tokens = settings.max_num_batched_tokens or usual

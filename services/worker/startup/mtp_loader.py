@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ..backends.interface import Backend, Forward, StepLimits
 from ..backends.ops import Activations, Batch, LayerCache
-from ..backends.step_arrays import read_results
+from ..backends.step_arrays import no_results
 from ..engine.step import Runner
 from ..parallel.group import Group
 from ..speculation.mtp import RunnerWithMtp
@@ -46,4 +44,4 @@ def with_mtp(
     role, backend.role = backend.role, backend.role._replace(share_tokens=group.share_tokens)
     mtp = backend.new_runner(draft, caches, limits) if draft else None
     backend.role = role
-    return RunnerWithMtp(runner, mtp, read_results(np.zeros((0, limits.layout.result_width), np.int32)))
+    return RunnerWithMtp(runner, mtp, no_results(limits.layout.result_width))

@@ -13,6 +13,7 @@ from ..backends import check_cpu_backend
 from ..backends.dtypes import DTYPES
 from ..models.interface import LoadPlan
 from . import host_checks, memory_plan
+from .adapter_loader import plan_adapters
 from .description import Description, describe
 from .draft_checks import describe_draft, limits_of, with_draft
 from .hardware import Hardware, find_hardware
@@ -50,12 +51,14 @@ def preflight(
     reads_pickles = False
     if described:
         notices: list[str] = []
+        described.on_gpu = bool(hardware and hardware.on_gpu)
         with problems.noting():
             described = with_draft(described, draft)
             notices += limits_of(described, parallel)
         with problems.noting():
             found.load_plan, reads_pickles = described.load_plan, described.reads_pickles
             notices += described.checkpoint_notices()
+            notices += plan_adapters(described, reporter)
         described.notice = " ".join(filter(None, [described.notice, *notices]))
         found.described = described
         if not found.load_plan:  # The config alone still shows whether it would fit.

@@ -159,7 +159,7 @@ class _Grpc:
         self._url, self._client = url, client
 
     async def first_model(self) -> str:
-        if not (models := sorted((await self.status()).models, key=lambda model: not model.ready)):
+        if not (models := sorted((await self.status()).models, key=_least_fit_for_chat)):
             raise _failure(self._url, "the server has no worker yet", "wait until it is ready")
         return models[0].names[0]
 
@@ -182,3 +182,7 @@ class _Grpc:
             if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise _failure(self._url, str(error), _START_A_SERVER) from None
             raise _failure(self._url, str(error)) from None
+
+
+def _least_fit_for_chat(model: inference_pb2.ModelStatus) -> tuple[bool, bool]:
+    return bool(model.tasks) and "generate" not in model.tasks, not model.ready

@@ -67,7 +67,7 @@ class MessageWriter(SegmentWriter):
             "id": self._record.telemetry.id,
             "type": "message",
             "role": "assistant",
-            "model": self._record.answers[0].prompt.model,
+            "model": self._record.answers[0].prompt.served_name,
             "content": content,
             **self._stop,
             "usage": usage,

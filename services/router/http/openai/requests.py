@@ -73,15 +73,6 @@ def parse_chat(body: Any, ignored: IgnoredFields) -> ParsedRequest[declared.Chat
     return ParsedRequest(fields, [request], aliases)
 
 
-def parse_invocation(body: Any, ignored: IgnoredFields) -> ParsedRequest[Any]:
-    """SageMaker has one route for every kind of request."""
-    if not isinstance(body, dict) or body.get("messages") is not None:
-        return parse_chat(body, ignored)
-    if body.get("prompt") is None:
-        raise RequestError("body", "it must have messages, for a chat, or prompt, for a completion")
-    return parse_completion(body, ignored)
-
-
 def parse_tokenize(body: Any, ignored: IgnoredFields) -> tuple[inference_pb2.TokenizeRequest, bool]:
     """Also return whether the tokens' texts are wanted."""
     fields = read(declared.TokenizeRequest, body, ignored)
@@ -151,7 +142,7 @@ def _parse_conversation(
     request: inference_pb2.GenerateRequest | inference_pb2.TokenizeRequest,
 ) -> None:
     for index, message in enumerate(fields.messages or ()):
-        _parse_message(message, request.messages.add(), f"messages[{index}]")
+        parse_message(message, request.messages.add(), f"messages[{index}]")
     for function in (tool.function for tool in fields.tools or ()):
         schema = as_text(function.parameters)
         request.chat.tools.add(
@@ -165,7 +156,7 @@ def _parse_conversation(
     set_field(request.chat, "chat_template_kwargs", as_text(fields.chat_template_kwargs or None))
 
 
-def _parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
+def parse_message(fields: declared.Message, message: common_pb2.Message, path: str) -> None:
     if "content" not in fields.model_fields_set and fields.role not in ("assistant", "tool"):
         raise RequestError(f"{path}.content", "it is missing")
     given = fields.content if isinstance(fields.content, list) else filter(None, [fields.content])

@@ -40,7 +40,7 @@ class Responder(ABC, Generic[G]):
             "id": record.telemetry.id,
             "object": self._chunk_object if fields.stream else self._whole_object,
             "created": int(time.time()),
-            "model": record.answers[0].prompt.model,
+            "model": record.answers[0].prompt.served_name,
         }
         if self.include_usage:
             self._envelope["usage"] = None

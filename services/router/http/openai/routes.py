@@ -21,7 +21,7 @@ from ..writing.responses import json_response, send_events, send_lazy_json
 from . import declarations as declared
 from .errors import ErrorResponse, describe_error, with_client_names
 from .events import EventWriter
-from .requests import ParsedRequest, parse_chat, parse_completion, parse_detokenize, parse_invocation, parse_tokenize
+from .requests import ParsedRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize
 from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
@@ -42,21 +42,16 @@ class OpenAI(Dialect):
             Route("GET", "/v1/models/{name:.+}", self.model, "One served name."),
             Route("POST", "/tokenize", self.tokenize, "The token ids of a prompt or a chat.", declared.TokenizeRequest),
             Route("POST", "/detokenize", self.detokenize, "The text of token ids.", declared.DetokenizeRequest),
-            Route("POST", "/invocations", self.invocations, "For SageMaker: a chat or a completion, by its body."),
         ]
 
     def error_body(self, error: RequestError, status: int) -> Json:
         return describe_error(error, status)
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._chat(http, await self.read(http, parse_chat, MAX_REQUEST_BYTES))
+        return await self.answer_chat(http, await self.read(http, parse_chat, MAX_REQUEST_BYTES))
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        return await self._complete(http, await self.read(http, parse_completion, MAX_TEXT_BYTES))
-
-    async def invocations(self, http: web.Request) -> web.StreamResponse:
-        request = await self.read(http, parse_invocation, MAX_REQUEST_BYTES)
-        return await (self._chat if isinstance(request.fields, declared.ChatRequest) else self._complete)(http, request)
+        return await self.answer_completion(http, await self.read(http, parse_completion, MAX_TEXT_BYTES))
 
     async def models(self, _: web.Request) -> web.Response:
         cards = [self._card(name, model) for model in self.inference.models() for name in model.names]
@@ -85,13 +80,13 @@ class OpenAI(Dialect):
         with client_names({"token_ids": "tokens"}, with_client_names):
             return json_response({"prompt": await self.inference.detokenize(request)})
 
-    async def _chat(self, http: web.Request, request: ParsedRequest[declared.ChatRequest]) -> web.StreamResponse:
+    async def answer_chat(self, http: web.Request, request: ParsedRequest[declared.ChatRequest]) -> web.StreamResponse:
         fields = request.fields
         with client_names(request.aliases, with_client_names):
             async with self.generate(http, request.prompts, "chatcmpl-", seconds=fields.timeout) as record:
                 return await _respond(http, request, record, ChatResponder(fields, record))
 
-    async def _complete(
+    async def answer_completion(
         self, http: web.Request, request: ParsedRequest[declared.CompletionRequest]
     ) -> web.StreamResponse:
         fields, prompts = request.fields, request.prompts
@@ -120,6 +115,8 @@ class OpenAI(Dialect):
             "created": self._started,
             "owned_by": "tokenyard",
             "max_model_len": model.max_model_len,
+            "parent": model.parent or None,
+            "tasks": list(model.tasks),
         }
 
 

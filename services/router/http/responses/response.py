@@ -41,7 +41,7 @@ class ResponseWriter(SegmentWriter):
             "id": id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": record.answers[0].prompt.model if record else parsed.request.model,
+            "model": record.answers[0].prompt.served_name if record else parsed.request.model,
             "status": "in_progress",
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **parsed.repeated,

@@ -46,7 +46,16 @@ class Constraint(NamedTuple):
     value: Any
 
 
-class SamplingFields(Declaration):
+class QueueingFields(Declaration):
+    """Those of every request that goes to a worker."""
+
+    priority: Annotated[Integer | None, doc("Lower goes first.")] = None
+    timeout: Annotated[Number | None, doc("Seconds for the whole answer.")] = None
+    cache_salt: Annotated[str | None, doc("Only requests with the same one share the prefix cache.")] = None
+    request_id: Annotated[str | None, doc("The response's id ends in it.")] = None
+
+
+class SamplingFields(QueueingFields):
     """A field that is named like one of Sampling has its meaning, here and in a subclass."""
 
     model: Model = None
@@ -72,10 +81,6 @@ class SamplingFields(Declaration):
     ] = None
     structured_outputs: StructuredOutputs | None = None
     stream: Annotated[Boolean | None, doc("Answer with server-sent events.")] = None
-    priority: Annotated[Integer | None, doc("Lower goes first.")] = None
-    timeout: Annotated[Number | None, doc("Seconds for the whole answer.")] = None
-    cache_salt: Annotated[str | None, doc("Only requests with the same one share the prefix cache.")] = None
-    request_id: Annotated[str | None, doc("The response's id ends in it.")] = None
 
     def vllms_constraints(self) -> list[Constraint]:
         if not (outputs := self.structured_outputs):
@@ -112,10 +117,14 @@ def start_request(fields: SamplingFields, aliases: Aliases, constraints: list[Co
 
 
 def _check(fields: SamplingFields) -> None:
-    if fields.cache_salt == "":
-        raise RequestError("cache_salt", "it is empty, which would keep nothing apart")
     if fields.allowed_token_ids == []:
         raise RequestError("allowed_token_ids", "it is empty, which allows no answer")
+    check_queueing(fields)
+
+
+def check_queueing(fields: QueueingFields) -> None:
+    if fields.cache_salt == "":
+        raise RequestError("cache_salt", "it is empty, which would keep nothing apart")
     if fields.timeout is not None and not 0 < fields.timeout <= _LONGEST_TIMEOUT:
         reason = f"it must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {fields.timeout:g}"
         raise RequestError("timeout", reason)

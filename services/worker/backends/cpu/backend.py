@@ -1,5 +1,8 @@
+import ctypes
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -83,6 +86,14 @@ class CpuBackend(CpuOps, Backend):
     def write_vector(self, vector: Floats, values: Floats) -> None:
         vector[: len(values)] = values
 
+    def new_elements(self, shape: tuple[int, ...], is_summed_down: bool = False) -> NDArray[Any]:
+        size = math.prod(shape) * self.dtype.size
+        memory = (ctypes.c_char * size).from_address(self._arena.allocate(size))
+        return np.frombuffer(memoryview(memory), self.dtype.bits).reshape(shape)
+
+    def write_slice(self, target: NDArray[Any], values: RawArray) -> None:
+        target[...] = values.bits.view(target.dtype)
+
     def block_bytes(self, specs: Sequence[CacheSpec]) -> int:
         # A block is contiguous, so that the cache fills from one end. It takes an odd number of heads' room, so that
         # one head's blocks do not all fall in the same sets of the processor's cache.
@@ -102,9 +113,11 @@ class CpuBackend(CpuOps, Backend):
 
     def new_runner(self, forward: Forward, caches: Sequence[CpuCache], limits: StepLimits) -> Recording:
         recording = Recording(self.kernels, self._arena, limits, self.role)
-        logits = forward(recording, caches)
-        if self.role.samples:
-            recording.record_sampling(logits)
+        for has_adapters in range(1 + limits.has_adapters):
+            recording.has_adapters = bool(has_adapters)
+            logits = forward(recording, caches)
+            if self.role.samples:
+                recording.record_sampling(logits)
         return recording
 
     def new_eager_runner(self) -> CpuEagerRunner:

@@ -11,6 +11,7 @@ from ..composite import Code
 from ..dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 PANEL = 32
+APPLIED_GATES, SEPARATE_GATES = 1, 2
 TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5, Code.FLOAT4: 6}
 
 _AVX2 = {"avx2", "fma", "f16c"}
@@ -110,6 +111,17 @@ class GatedNorm(ctypes.Structure):
     _fields_ = (("weight", c_void_p), *_fields(c_int32, "weights size gates_first"), ("eps", c_float))
 
 
+class EncoderAttention(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "heads head_size reach"), *_fields(c_void_p, "biases buckets"))
+
+
+class AdapterStack(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "parts contents factors shifts down up whole"),
+        *_fields(c_int32, "type part_count modules rank inputs outputs"),
+    )
+
+
 Callback = ctypes.CFUNCTYPE(None)
 
 
@@ -159,6 +171,13 @@ def open_library(path: Path) -> ctypes.CDLL:
         "record_store_latents": [c_void_p, rows, rows, rows, attention, batch],
         "record_attend": [c_void_p, rows, rows, attention, batch],
         "record_attend_all": [c_void_p, rows, rows, rows, rows, c_int32],
+        "record_attend_within": [c_void_p, rows, rows, POINTER(EncoderAttention), batch],
+        "record_add_positions": [c_void_p, rows, c_void_p, c_void_p, c_int32, batch],
+        "record_add_layer_norm": [c_void_p, rows, rows, rows, c_void_p, c_void_p, c_float],
+        "record_rotate": [c_void_p, rows, POINTER(EncoderAttention), c_void_p, batch],
+        "record_pool": [c_void_p, rows, rows, c_int32, batch],
+        "record_adapt": [c_void_p, rows, rows, POINTER(AdapterStack), c_int32, batch],
+        "record_adapt_embedding": [c_void_p, rows, POINTER(AdapterStack), batch, c_int32, c_float],
         **{name: [POINTER(Peers)] for name in ("next_peer_buffer", "meet_peers", "peers_have_arrived")},
         "record_sum_over_peers": [c_void_p, rows, POINTER(Peers)],
         "record_sample": [c_void_p, c_void_p, rows, batch],

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...cache.spec import STATE_UNIT
+from ..adapters import AdaptedRows, AdapterStack
 from ..composite import Code, Composite, Router, WideNorm
 from ..dtypes import DType
+from ..encoders import EncoderAttention, PoolingType
 from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
 from ..recurrence import Convolution, GatedNorm, Recurrence
@@ -29,6 +31,8 @@ class CpuCache(NamedTuple):
 
 
 class CpuOps(Ops):
+    dtype: DType  # Of the matrices.
+
     def new_vector(self, values: Floats) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
@@ -95,7 +99,8 @@ class CpuOps(Ops):
         x.recorder.record("multiply_by_sigmoid", x.rows, gates.rows)
 
     def linear(self, x: Buffer, matrix: native.Matrix, bias: Floats | None, gating: Gating = SILU) -> Buffer:
-        out = x.recorder.new_buffer(matrix.outputs // 2 if matrix.gated else matrix.outputs, x.sampled_only)
+        width = matrix.outputs // 2 if matrix.gated == native.APPLIED_GATES else matrix.outputs
+        out = x.recorder.new_buffer(width, x.sampled_only)
         x.recorder.record("linear", out.rows, x.rows, matrix, bias, None, native.Gating(*gating), 0)
         return out
 
@@ -119,8 +124,7 @@ class CpuOps(Ops):
             target, own_bias = _columns(out, form.column, form.outputs), None if bias is None else bias[form.column :]
             batch.record("linear", target, own.rows, submatrix, own_bias, routes, native.Gating(*gating), matrix.rows)
         if matrix.gates_later:
-            products, out = out, batch.new_buffer(half := matrix.rows // 2, x.sampled_only, times)
-            batch.record("gate", out.rows, products.rows, _columns(products, half, half), native.Gating(*gating))
+            out = self.gate_halves(out, gating)
         out.by_pair = bool(routes)
         return out
 
@@ -206,6 +210,58 @@ class CpuOps(Ops):
             if isinstance(matrix, Composite)
             else self.linear(picked, matrix, None)
         )
+
+    def add_positions(self, residual: Buffer, positions: Floats, segments: Floats | None, batch: Recording) -> None:
+        count = 0 if segments is None else len(segments)
+        batch.record("add_positions", residual.rows, positions, segments, count, batch.batch)
+
+    def add_layer_norm(
+        self, residual: Buffer, x: Buffer | None, weight: Floats, bias: Floats | None, eps: float, replaces: bool
+    ) -> Buffer:
+        out = residual if replaces else residual.recorder.new_buffer(residual.rows.width, residual.sampled_only)
+        residual.recorder.record("add_layer_norm", out.rows, residual.rows, x and x.rows, weight, bias, eps)
+        return out
+
+    def rotate(self, qkv: Buffer, attention: EncoderAttention, rotary_table: Floats, batch: Recording) -> None:
+        batch.record("rotate", qkv.rows, _describe(native.EncoderAttention, attention), rotary_table, batch.batch)
+
+    def attend_within(self, qkv: Buffer, attention: EncoderAttention, batch: Recording) -> Buffer:
+        out = batch.new_buffer(attention.heads * attention.head_size)
+        batch.record("attend_within", out.rows, qkv.rows, _describe(native.EncoderAttention, attention), batch.batch)
+        return out
+
+    def pool(self, x: Buffer, kind: PoolingType, batch: Recording) -> Buffer:
+        out = batch.new_buffer(x.rows.width, sampled_only=True)
+        batch.record("pool", out.rows, x.rows, kind, batch.batch)
+        return out
+
+    def ungated(self, matrix: native.Matrix | Composite) -> native.Matrix | Composite:
+        if isinstance(matrix, Composite):
+            return matrix.ungated(self.ungated)
+        view = native.Matrix.from_buffer_copy(matrix)
+        view.gated, view.kept_alive = matrix.gated and native.SEPARATE_GATES, matrix
+        return view
+
+    def gate_halves(self, halves: Buffer, gating: Gating) -> Buffer:
+        out = halves.recorder.new_buffer(half := halves.rows.width // 2, halves.sampled_only, halves.rows.times)
+        halves.recorder.record("gate", out.rows, halves.rows, _columns(halves, half, half), native.Gating(*gating))
+        return out
+
+    def adapt(self, y: Buffer, x: Buffer | None, stack: AdapterStack, rows: AdaptedRows, batch: Recording) -> None:
+        batch.record("adapt", y.rows, x and x.rows, self._describe_stack(stack, stack.inputs), rows, batch.batch)
+
+    def adapt_embedding(self, y: Buffer, stack: AdapterStack, batch: Recording, tokens: range, scale: float) -> None:
+        described = self._describe_stack(stack, len(tokens))
+        batch.record("adapt_embedding", y.rows, described, batch.batch, tokens.start, scale)
+
+    def _describe_stack(self, stack: AdapterStack, inputs: int) -> native.AdapterStack:
+        arrays = {name: each.ctypes.data for name, each in vars(stack).items() if isinstance(each, np.ndarray)}
+        sizes = {"part_count": len(stack.starts) - 1, "modules": stack.contents.shape[1], "rank": stack.rank}
+        described = native.AdapterStack(
+            **arrays, **sizes, type=native.TYPE_CODES[self.dtype], inputs=inputs, outputs=stack.starts[-1]
+        )
+        described.kept_alive = stack
+        return described
 
 
 def describe_attention(layer: AttentionParams, cache: CpuCache, batch: Recording) -> native.Attention:

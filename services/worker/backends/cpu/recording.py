@@ -77,6 +77,14 @@ def row_stride(width: int) -> int:
     return round_up(width, native.PANEL) + native.PANEL + 16
 
 
+class _Pass:
+    """One recording of the model."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.forward, self.sampling = Program(kernels), Program(kernels)
+        self.before_forward: list[Callable[[], None]] = []  # Earlier programs, and the exchanges after them.
+
+
 class Recording(Runner):
     """The batch that ops are recorded against, and the runner that replays them."""
 
@@ -85,8 +93,8 @@ class Recording(Runner):
     def __init__(self, kernels: Kernels, arena: Arena, limits: StepLimits, role: Role) -> None:
         self.layout = layout = limits.layout
         self._kernels, self._limits, self._role = kernels, limits, role
-        self._forward, self._sampling = Program(kernels), Program(kernels)
-        self._before_forward: list[Callable[[], None]] = []  # Earlier programs, and the exchanges after them.
+        self._passes = _Pass(kernels), _Pass(kernels)
+        self.has_adapters = False  # It chooses the pass that is recorded or replayed.
         self.table = np.zeros((limits.sequences, layout.width), np.int32)
         self._inputs = StepArrays(*np.zeros((len(StepArrays._fields), limits.tokens + 1), np.int32))
         self._features = np.zeros(limits.tokens, np.uintp)
@@ -102,6 +110,10 @@ class Recording(Runner):
     @property
     def progress(self) -> int:
         return int(self._kernels.library.pool_progress(self._kernels.pool))
+
+    @property
+    def _pass(self) -> _Pass:
+        return self._passes[self.has_adapters]
 
     def new_buffer(self, width: int, sampled_only: bool = False, times: int = 1) -> Buffer:
         stride = row_stride(width)
@@ -126,15 +138,19 @@ class Recording(Runner):
         return self._routes[router]
 
     def record(self, op: str, *arguments: Any) -> None:
-        self._forward.record(op, *arguments)
+        self._pass.forward.record(op, *arguments)
 
     def record_call(self, call: Callable[..., None], operands: Sequence[Buffer]) -> None:
         places = [each.rows for each in operands]  # Not the buffers, whose memory later ops may have.
-        self._before_forward += self._forward.run, lambda: call(*map(_as_array, places))
-        self._forward = Program(self._kernels)
+        self._pass.before_forward += self._pass.forward.run, lambda: call(*map(_as_array, places))
+        self._pass.forward = Program(self._kernels)
 
     def record_sampling(self, logits: Buffer) -> None:
-        self._sampling.record("sample", self._results, logits.rows, self.batch)
+        if self.layout.pooled_width:
+            results = self._results.view(np.float32)
+            self.record_call(lambda pooled: np.copyto(results[: len(pooled)], pooled), [logits])
+        else:
+            self._pass.sampling.record("sample", self._results, logits.rows, self.batch)
 
     def feed(self, step: Step) -> None:
         """Run the forward pass alone."""
@@ -146,9 +162,10 @@ class Recording(Runner):
         batch.features = self._point_at_features(step) if step.features else None
         if (image_rows := self._images.of_step(step)) is not None:
             self._image_rows[: len(image_rows)] = image_rows
-        for call in self._before_forward:
+        self.has_adapters = step.has_adapters
+        for call in self._pass.before_forward:
             call()
-        self._forward.run()
+        self._pass.forward.run()
 
     def _point_at_features(self, step: Step) -> int:
         self._features.fill(0)
@@ -165,11 +182,11 @@ class Recording(Runner):
             else:
                 by_row.append(slot := self._inputs.slots[self._inputs.sampled_rows[~key]])
                 self.table[slot, MASKED], self.table[~key, self.layout.row_mask :][: len(mask)] = BY_ROW, mask
-        self._sampling.run()
+        self._pass.sampling.run()
         for slot in by_row:
             self.table[slot, MASKED] = 0
         results = self._results[: self.batch.sampled]
-        if self._role.share_tokens and len(results):
+        if self._role.share_tokens and len(results) and not self.layout.pooled_width:
             self._role.share_tokens(tokens := results[:, TOKEN].copy())
             inputs, rows = self._inputs, self._inputs.sampled_rows[: len(tokens)]
             self.table[inputs.slots[rows], self.layout.tokens + inputs.positions[rows] + 1] = tokens.clip(0)

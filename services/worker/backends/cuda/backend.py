@@ -110,6 +110,10 @@ class CudaBackend(ReferenceBackend):
         with _out_of_memory("making the KV cache", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             return super().new_cache(specs, blocks)
 
+    def new_elements(self, shape: tuple[int, ...], is_summed_down: bool = False) -> Tensor:
+        with _out_of_memory("making room for the adapters", "lower --max-loras or --max-lora-rank"):
+            return super().new_elements(shape, is_summed_down)
+
     def new_runner(self, forward: Forward, caches: Sequence[TorchCache], limits: StepLimits) -> CudaRunner:
         with _out_of_memory("capturing CUDA graphs", "lower --gpu-memory-utilization, or add --enforce-eager"):
             run, appetites = lambda batch: forward(batch, caches), self.kernels.appetites
@@ -128,7 +132,11 @@ class CudaBackend(ReferenceBackend):
         return self.kernels.store_and_attend(qkv, attention, cache, batch)
 
     def on_sampled_rows(self, head: Head, x: Tensor, batch: CudaBatch) -> Tensor | None:
-        return batch.defer_head(head, x) if batch.defer_head else head(x, batch)
+        def into_results(x: Tensor, batch: CudaBatch) -> Tensor:
+            return batch.logits.copy_(head(x, batch))
+
+        own = into_results if batch.layout.pooled_width else head
+        return batch.defer_head(own, x) if batch.defer_head else own(x, batch)
 
     def new_rows(self, batch: TorchBatch, width: int, sampled_only: bool = False) -> Tensor:
         return batch.logits if sampled_only and isinstance(batch, CudaBatch) else super().new_rows(batch, width)
@@ -140,7 +148,8 @@ class CudaBackend(ReferenceBackend):
         test.failures, self.fallbacks = self.fallbacks, dict.fromkeys(OPS, "")  # Meanwhile nothing is captured.
         for op in OPS:
             setattr(self, op, test.watch(op, self._reference(op)))
-        self._run(forward, varied_step(limits.layout), specs)
+        for has_adapters in range(1 + limits.has_adapters):
+            self._run(forward, varied_step(limits.layout, bool(has_adapters)), specs)
         self.fallbacks, self._used = test.failures, [op for op in OPS if op in test.used]
         self._settle()
         linears = self.kernels.linears

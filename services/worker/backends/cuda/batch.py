@@ -28,3 +28,8 @@ class CudaBatch(TorchBatch):
     logits: Tensor  # Room for them. All graphs write to the same.
     bounds: Tensor  # As recurrence.cu takes them. Only a model with a state has them written.
     defer_head: Callable[[Head, Tensor], None] | None = None  # In a graph, which leaves the head to another.
+
+    @property
+    def token_places(self) -> dict[str, object]:
+        """The arguments by which a kernel finds each row's sequence and token."""
+        return {"table": self, "slots": self.slots, "positions": self.positions}

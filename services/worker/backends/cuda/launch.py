@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ....common.host import usable_cores
+from ....common.units import ceil_div, round_up
 from ..reference.cache import FP8
 from ..reference.runner import TorchBatch
 from .gpu import Gpu
@@ -24,6 +25,17 @@ def read_signature(filename: str, name: str) -> list[tuple[str, str]]:
     found = re.search(rf"__global__ void\s+(?:__launch_bounds__\(.*\)\s+)?{name}\(([^)]*)\)", sources()[filename])
     assert found, f"{filename} has no kernel {name}"
     return [(each.split()[-2], each.split()[-1]) for each in found[1].split(",")]
+
+
+def block_threads(width: int, values_each: int) -> int:
+    """It sets the order of a row's sums, so nothing but the row's width may decide it."""
+    return min(1024, round_up(ceil_div(width, values_each), 32))
+
+
+def row_threads(width: int) -> int:
+    if width % 4:
+        raise KernelError(f"the hidden size is {width}, and the kernel needs a multiple of 4")
+    return block_threads(width, 8)
 
 
 class Kernel:

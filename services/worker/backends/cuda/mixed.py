@@ -31,10 +31,11 @@ class MixedOps:
         products = self.multiply(
             matrix, bias, Operands(x, x.new_empty((rows, matrix.width), dtype=kind)), routes, gating
         )
-        if not matrix.gates_later:
-            return products
-        gate = Product(products, gated=True, gating=gating)
-        return self._linears.finish(products, x.new_empty((rows, matrix.rows // 2)), gate)
+        return self.gate_halves(products, gating) if matrix.gates_later else products
+
+    def gate_halves(self, halves: Tensor, gating: Gating) -> Tensor:
+        out = halves.new_empty((len(halves), halves.shape[1] // 2))
+        return self._linears.finish(halves, out, Product(halves, gated=True, gating=gating))
 
     def per_head_linear(self, x: Tensor, matrices: Composite, width: int) -> Tensor:
         ((form, stack),) = matrices.submatrices

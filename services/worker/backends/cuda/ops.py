@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from ....common.requests.limits import MAX_LOGIT_BIASES
-from ....common.units import ceil_div, round_up
+from ....common.units import ceil_div
 from ..composite import Composite, WideNorm
 from ..dtypes import DType
 from ..gating import SILU, Gating
 from ..ops import add_in_order
+from .adapters import AdapterOps
 from .attention import AttentionOps
 from .batch import CudaBatch
+from .encoders import EncoderOps
 from .gpu import Gpu
-from .launch import Library
+from .launch import Library, block_threads, row_threads
 from .linears import Linears, Operands, Product
 from .mixed import MixedOps
 from .programs import REDUCE_BYTES, KernelError, program
@@ -24,18 +26,22 @@ OPS = (
     *("rms_norm", "narrow", "add", "soft_cap", "gate", "per_head_linear", "store_latents"),
     *("feature_columns", "add_columns"),
     *("square_relu", "multiply_by_sigmoid", "convolve", "recur", "gated_norm", "previous_rows", "keep_rows"),
+    *("activate", "add_positions", "add_layer_norm", "rotate", "attend_within", "pool"),
+    *("gate_halves", "adapt", "adapt_embedding"),
 )
 _SUM_THREADS = 128
 _NORM_THREADS = 256
 
 
-class KernelOps(MixedOps, AttentionOps, RecurrentOps):
+class KernelOps(MixedOps, AttentionOps, RecurrentOps, EncoderOps, AdapterOps):
     def __init__(self, gpu: Gpu, dtype: DType) -> None:
         library = Library(gpu)
         self.linears = Linears(gpu, library, dtype)
         MixedOps.__init__(self, library, self.linears, dtype)
         AttentionOps.__init__(self, gpu, library, dtype)
         RecurrentOps.__init__(self, library, dtype)
+        EncoderOps.__init__(self, library, dtype)
+        AdapterOps.__init__(self, library, dtype)
         self._element = getattr(torch, dtype.name)
         self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
 
@@ -140,9 +146,9 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
     def sample(self, logits: Tensor, batch: CudaBatch) -> Tensor:
         rows, width = logits.shape
         results = logits.new_zeros((rows, batch.layout.result_width), dtype=torch.int32)
-        common = {"results": results, "sampled_rows": batch.sampled_rows, **_tokens(batch)}
+        common = {"results": results, "sampled_rows": batch.sampled_rows, **batch.token_places}
         self._library.get(self._sampling, "sample", REDUCE_BYTES + 4 * MAX_LOGIT_BIASES)(
-            rows, _threads(width, 16), scratch=torch.empty_like(logits), logits=logits, width=width, **common
+            rows, block_threads(width, 16), scratch=torch.empty_like(logits), logits=logits, width=width, **common
         )
         self._library.get(self._sampling, "append_tokens")(ceil_div(rows, 32), 32, rows=rows, **common)
         return results
@@ -151,11 +157,11 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
         out = batch.table.new_empty((len(batch.slots), width), dtype=torch.float32)
         self._library.get(self._rowwise, "embed")(
             len(out),
-            _row_threads(width),
+            row_threads(width),
             out=out,
             width=width,
             features=batch.feature_rows,
-            **_tokens(batch),
+            **batch.token_places,
             **arguments,
         )
         return out
@@ -163,7 +169,7 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
     def _norm(self, out: Tensor, residual: Tensor | None, x: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = out.numel() // len(weight), len(weight)
         self._library.get(self._rowwise, "add_norm", REDUCE_BYTES)(
-            rows, _row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
+            rows, row_threads(width), out=out, residual=residual, x=x, weight=weight, width=width, eps=eps
         )
         return out
 
@@ -177,18 +183,3 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps):
 
     def _multiply(self, product: Product, x: Tensor) -> Tensor:
         return self.linears.multiply(product, Operands(x, self.linears.new_output(product, len(x))))
-
-
-def _tokens(batch: CudaBatch) -> dict[str, object]:
-    return {"table": batch, "slots": batch.slots, "positions": batch.positions}
-
-
-def _threads(width: int, values_each: int) -> int:
-    """It sets the order of a row's sums, so nothing but the row's width may decide it."""
-    return min(1024, round_up(ceil_div(width, values_each), 32))
-
-
-def _row_threads(width: int) -> int:
-    if width % 4:
-        raise KernelError(f"the hidden size is {width}, and the kernel needs a multiple of 4")
-    return _threads(width, 8)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ....common.units import ceil_div
+from ....common.units import ceil_div, round_up
 from ..composite import Code, Packing
 from ..dtypes import BFLOAT16, DType
 
@@ -169,6 +169,10 @@ def attention_shapes(head: HeadShape, shared_bytes: int) -> tuple[AttentionShape
     wide = [AttentionShape(head, warps) for warps in (8, 4, 2)]
     fitting = [shape for shape in wide if shape.shared_bytes <= shared_bytes]
     return AttentionShape(head, 1), fitting[0] if fitting else AttentionShape(head, 1)
+
+
+def encoder_attention_program(dtype: DType, head_size: int) -> Program:
+    return program("encoder_attention.cu", dtype, VALUE_SIZE=round_up(head_size, 16), SEGMENT=SEGMENT, SPAN=SPAN)
 
 
 def expand_program(dtype: DType, code: Code) -> Program:

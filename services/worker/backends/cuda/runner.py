@@ -1,6 +1,8 @@
 """Runs steps on the GPU, two at a time. Those of up to 512 tokens replay graphs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -36,12 +38,18 @@ class CudaRunner(TorchRunner):
         super().__init__(gpu, forward, sample, limits, role, arrays)
         # The next step is scheduled and launched while this one runs, unless its exchanges wait on the host.
         self.depth, self._appetites = 2 if role.on_stream else 1, appetites
-        shape = min(limits.sequences, limits.tokens), limits.layout.vocab_size * role.samples
+        shape = (
+            min(limits.sequences, limits.tokens),
+            limits.layout.pooled_width or limits.layout.vocab_size * role.samples,
+        )
         self._logits = torch.empty(shape, dtype=torch.float32, device=gpu.place)
         self._features: Tensor | None = None
         self._words["slots"].fill_(-1)  # The warm-up before a capture must touch no sequence.
         self._sizes = padded_sizes(limits.tokens) if graphs else []  # Only our own kernels can skip padding.
         self.graphs = StepGraphs(gpu, forward, self._graph_batch, limits) if graphs else None
+        self._adapter_graphs = None
+        if graphs and limits.has_adapters:
+            self._adapter_graphs = StepGraphs(gpu, forward, partial(self._graph_batch, has_adapters=True), limits)
 
     def feed(self, step: Step) -> tuple[Tensor, TorchBatch]:
         host = flatten_step(step)
@@ -50,7 +58,8 @@ class CudaRunner(TorchRunner):
             image_rows[: len(host.slots), AHEAD] > 0 if image_rows is not None and image_rows[:, AHEAD].any() else None
         )
         work, size = plan_attention(host, self._appetites, sees_ahead), pad(len(host.slots), self._sizes)
-        graphs, sampled = self.graphs if size <= MOST_IN_A_GRAPH else None, len(host.sampled_rows)
+        graphs = None if size > MOST_IN_A_GRAPH else self._adapter_graphs if step.has_adapters else self.graphs
+        sampled = len(host.sampled_rows)
         for name, words in zip(_LISTS, work[:-1], strict=True):
             self._words.write(name, words)
         self._write_features(step.features, size)
@@ -69,7 +78,7 @@ class CudaRunner(TorchRunner):
             wide = self._words["wide"]
         batch = self._batch(host, size, sampled, AttentionLists(narrow, wide, merges, work.parts), step.features)
         if not graphs:
-            return self._forward(batch), batch
+            return self._forward(replace(batch, has_adapters=step.has_adapters)), batch
         graphs.replay(size, sampled, needs_wide=wide is not None)
         return batch.logits, batch
 
@@ -87,11 +96,12 @@ class CudaRunner(TorchRunner):
             words[3 + rows] = np.arange(len(rows))
         self._words.write("feature_rows", words)
 
-    def _graph_batch(self, size: int, sampled: int, is_wide: bool) -> CudaBatch:
+    def _graph_batch(self, size: int, sampled: int, is_wide: bool, has_adapters: bool = False) -> CudaBatch:
         parts, words, nothing = most_parts(size, self._layout.max_model_len), self._words, np.zeros(0, np.int32)
         wide, merges = words["wide"] if is_wide else None, words["merges"] if is_wide and parts else None
         host = StepArrays(nothing, nothing, nothing, nothing)
-        return self._batch(host, size, sampled, AttentionLists(words["narrow"], wide, merges, parts))
+        batch = self._batch(host, size, sampled, AttentionLists(words["narrow"], wide, merges, parts))
+        return replace(batch, has_adapters=has_adapters)
 
     def _batch(
         self, host: StepArrays, size: int, sampled: int, lists: AttentionLists, features: Sequence[Features] = ()

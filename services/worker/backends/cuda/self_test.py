@@ -1,5 +1,6 @@
 """Holds each kernel against its reference op, on the inputs that the model itself gives it."""
 
+import enum
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ....common.errors import Diagnosis, brief
+from ..adapters import AdapterStack
 from ..composite import Composite
+from ..encoders import EncoderAttention
 from ..ops import AttentionParams
 from ..recurrence import Convolution, GatedNorm, Recurrence
 from ..reference.cache import FP8, TorchCache
@@ -28,6 +31,7 @@ _ALL = 1 << 20
 _IN_PLACE = (
     *("add_norm", "normalize", "scale", "add", "add_columns", "soft_cap", "gate"),
     *("square_relu", "multiply_by_sigmoid", "gated_norm"),
+    *("add_positions", "add_layer_norm", "rotate", "adapt", "adapt_embedding"),
 )
 _FP8_STEP = 0.13  # One ulp of a float32 may tip a rounding to the next code.
 # Attention by each shape of its kernel alone: with every context whole, and with every context split.
@@ -156,7 +160,9 @@ def _routes_among(arguments: tuple[Any, ...]) -> Routes | None:
 
 
 def _shape(argument: Any) -> object:
-    if isinstance(argument, AttentionParams | Convolution | Recurrence | GatedNorm):
+    if isinstance(argument, enum.Enum | bool):
+        return argument
+    if isinstance(argument, AttentionParams | Convolution | Recurrence | GatedNorm | EncoderAttention | AdapterStack):
         return tuple(_shape(each) if isinstance(each, Tensor) else each for each in vars(argument).values())
     if isinstance(argument, Composite):
         return argument.gated, argument.to_float, *(form for form, _ in argument.submatrices)

@@ -22,11 +22,14 @@ class WarmUpStep(NamedTuple):
     blocks: int
 
 
-def varied_step(layout: SlotLayout) -> WarmUpStep:
-    """A chunk of a prompt across two segments, a long context and a new sequence, sampled three ways, and a score."""
-    last = layout.max_model_len - 1
-    ends = [min(end, last) for end in (SEGMENT + 45, SPAN + SEGMENT + 19, 1, 1)]
-    counts = [min(count, end) for count, end in zip((70, 1, 1, 1), ends, strict=True)]
+def varied_step(layout: SlotLayout, has_adapters: bool = False) -> WarmUpStep:
+    """A chunk of a prompt across two segments, a long context and a new sequence, sampled three ways, and a score.
+
+    A pooling model gets whole prompts instead. With adapters, all but the second sequence have the first one.
+    """
+    last, pools = layout.max_model_len - 1, bool(layout.pooled_width)
+    ends = [min(end, last) for end in ((70, 5, 1, 1) if pools else (SEGMENT + 45, SPAN + SEGMENT + 19, 1, 1))]
+    counts = ends if pools else [min(count, end) for count, end in zip((70, 1, 1, 1), ends, strict=True)]
     alternatives = min(DEFAULT_MAX_LOGPROBS, layout.max_logprobs)
     samplings = [
         Sampling(temperature=0.8, seed=1, top_k=50, top_p=0.9, min_p=0.01),
@@ -39,18 +42,20 @@ def varied_step(layout: SlotLayout) -> WarmUpStep:
         sampling.logprobs = alternatives
         first, blocks = blocks, blocks + ceil_div(end, BLOCK_SIZE)
         _add(step, layout, slot, end, count, sampling, list(reversed(range(first, blocks))))
+        if has_adapters and slot != 1:
+            step.has_adapters, step.admissions[-1] = True, step.admissions[-1]._replace(adapter_slot=0)
     return WarmUpStep(step, StepLimits(len(ends), sum(counts), layout), blocks)
 
 
 def largest_step(limits: StepLimits, longest_context: bool) -> WarmUpStep:
     """As many tokens and sampled rows as the limits allow. All share one block: only their memory matters."""
     layout, sequences = limits.layout, min(limits.sequences, limits.tokens)
-    step, last = Step(), layout.max_model_len - 1
+    step, last = Step(has_adapters=limits.has_adapters), layout.max_model_len - 1
     spare = limits.tokens - sequences
     for slot in range(sequences):
         count = 1 + min(spare, last - 1)
         spare -= count - 1
-        end = last if longest_context and slot == 0 else count
+        end = last if longest_context and slot == 0 and not layout.pooled_width else count
         _add(step, layout, slot, end, count, Sampling(temperature=0), [0] * ceil_div(end, BLOCK_SIZE))
     return WarmUpStep(step, limits, 1)
 
@@ -58,8 +63,8 @@ def largest_step(limits: StepLimits, longest_context: bool) -> WarmUpStep:
 def _add(
     step: Step, layout: SlotLayout, slot: int, end: int, count: int, sampling: Sampling, blocks: list[int]
 ) -> None:
-    prompt_length = end + 1 if sampling.HasField("prompt_logprobs") else end // 2
-    step.admissions.append(Admission(slot, prompt_length, layout.vocab_size, sampling))
+    prompt_length = end if layout.pooled_width else end + 1 if sampling.HasField("prompt_logprobs") else end // 2
+    step.admissions.append(Admission(slot, prompt_length, layout.vocab_size, sampling, second_segment=end // 2))
     step.new_tokens.append(NewTokens(slot, 0, [(slot + 7919 * index) % layout.vocab_size for index in range(end)]))
     step.new_blocks.append(NewBlocks(slot, 0, blocks))
     if layout.state_blocks:  # Its own state is its source too, and it takes no snapshot.

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ....common.units import ceil_div
 from ...cache.spec import CacheSpec
 from ...engine.step import Runner
 from ..cache_layout import unpadded_block_bytes
@@ -52,6 +53,17 @@ class ReferenceBackend(TorchOps, Backend):
 
     def write_vector(self, vector: Tensor, values: NDArray[np.float32]) -> None:
         vector[: len(values)].copy_(torch.from_numpy(values))
+
+    def new_elements(self, shape: tuple[int, ...], is_summed_down: bool = False) -> Tensor:
+        """A tensor core wants the terms of a sum side by side."""
+        held = (*shape[:-2], shape[-1], shape[-2]) if is_summed_down else shape
+        zeros = torch.zeros(held, dtype=self.weight_type, device=self.device.place)
+        return zeros.mT if is_summed_down else zeros
+
+    def write_slice(self, target: Tensor, values: RawArray) -> None:
+        words = np.zeros(ceil_div(values.bits.nbytes, 4), np.int32)
+        words.view(values.bits.dtype)[: values.bits.size] = values.bits.ravel()
+        target.copy_(self.device.upload(words).view(target.dtype)[: target.numel()].view(target.shape))
 
     def block_bytes(self, specs: Sequence[CacheSpec]) -> int:
         return unpadded_block_bytes(specs, self.cache_type.itemsize)

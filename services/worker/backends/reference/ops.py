@@ -1,15 +1,22 @@
 """Every op in plain torch. Matrices are [outputs, inputs]."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ..adapters import AdaptedRows, AdapterStack
 from ..composite import Composite, Router, WideNorm
+from ..encoders import EncoderAttention, PoolingType
 from ..gating import SILU, Gating
 from ..ops import Activation, AttentionParams, Ops
 from ..recurrence import Convolution, GatedNorm, Recurrence
+from ..slot_table import SECOND_SEGMENT
+from . import adapters, encoders
 from . import attention as paged
 from . import recurrence as recurrent
 from .attention import rms_norm
@@ -19,6 +26,13 @@ from .runner import TorchBatch
 from .submatrices import Routes, multiply
 
 _WIDENED_AT_ONCE = 1 << 18  # Elements. A matrix is widened in chunks that stay in the processor's cache.
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: functools.partial(functional.gelu, approximate="tanh"),
+    Activation.TANH: torch.tanh,
+    Activation.RELU: torch.relu,
+}
 
 
 class TorchOps(Ops):
@@ -38,7 +52,7 @@ class TorchOps(Ops):
     def embed(
         self, table: Tensor, batch: TorchBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
     ) -> Tensor:
-        rows = batch.table[batch.slots, batch.layout.tokens + batch.positions] - first_token
+        rows = batch.tokens() - first_token
         for row, values in batch.features if stand_in >= 0 else ():
             rows[row : row + len(values)] = stand_in - first_token
         held = rows.clamp(0, len(table) - 1)
@@ -82,10 +96,7 @@ class TorchOps(Ops):
         gates.copy_(_gate(torch.cat([gates.float(), gated.narrow(1, first_column, gates.shape[1])], dim=1), gating))
 
     def activate(self, x: Tensor, kind: Activation, times: Tensor | None = None) -> Tensor:
-        if kind is Activation.SILU:
-            x = functional.silu(x)
-        else:
-            x = functional.gelu(x, approximate="none" if kind is Activation.GELU else "tanh")
+        x = _ACTIVATIONS[kind](x)
         return x if times is None else x * times
 
     def square_relu(self, x: Tensor) -> None:
@@ -193,6 +204,43 @@ class TorchOps(Ops):
         if isinstance(matrix, Composite):
             return multiply(x[batch.sampled_rows], matrix, None)
         return _project(x[batch.sampled_rows], matrix, None, torch.float32)
+
+    def add_positions(self, residual: Tensor, positions: Tensor, segments: Tensor | None, batch: TorchBatch) -> None:
+        if segments is not None:
+            second = batch.table[batch.slots, SECOND_SEGMENT]
+            residual += segments[((second > 0) & (batch.positions >= second) & (len(segments) > 1)).long()]
+        residual += positions[batch.positions]
+
+    def add_layer_norm(
+        self, residual: Tensor, x: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, replaces: bool
+    ) -> Tensor:
+        if x is not None:
+            residual += x
+        normed = functional.layer_norm(residual, residual.shape[1:], weight, bias, eps)
+        if replaces:
+            residual.copy_(normed)
+        return normed.to(self.activation_type)
+
+    def rotate(self, qkv: Tensor, attention: EncoderAttention, rotary_table: Tensor, batch: TorchBatch) -> None:
+        encoders.rotate(qkv, attention, rotary_table, batch)
+
+    def attend_within(self, qkv: Tensor, attention: EncoderAttention, batch: TorchBatch) -> Tensor:
+        return encoders.attend_within(qkv, attention, batch)
+
+    def pool(self, x: Tensor, kind: PoolingType, batch: TorchBatch) -> Tensor:
+        return encoders.pool(x, kind, batch)
+
+    def ungated(self, matrix: Tensor | Composite) -> Tensor | Composite:
+        return matrix.ungated(lambda own: own) if isinstance(matrix, Composite) else matrix
+
+    def gate_halves(self, halves: Tensor, gating: Gating) -> Tensor:
+        return _gate(halves.float(), gating).to(halves.dtype)
+
+    def adapt(self, y: Tensor, x: Tensor | None, stack: AdapterStack, rows: AdaptedRows, batch: TorchBatch) -> None:
+        adapters.adapt(y, x, stack, rows, batch)
+
+    def adapt_embedding(self, y: Tensor, stack: AdapterStack, batch: TorchBatch, tokens: range, scale: float) -> None:
+        adapters.adapt_embedding(y, stack, batch, tokens, scale)
 
 
 def _gate(both: Tensor, gating: Gating) -> Tensor:

@@ -1,7 +1,7 @@
 """Runs steps on torch's tensors. The slot table and a step's arrays stay in place on the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,10 @@ class TorchBatch:
     host: StepArrays
     image_rows: Tensor = field(kw_only=True)  # As image_rows.py describes them.
     features: Sequence[Features] = field(default=(), kw_only=True)
+    has_adapters: bool = field(default=False, kw_only=True)
+
+    def tokens(self) -> Tensor:
+        return self.table[self.slots, self.layout.tokens + self.positions]
 
     def with_features(self, rows: Tensor, device: Device, first_column: int = 0) -> Tensor:
         """Put as many of their columns in their rows, in place."""
@@ -97,9 +101,13 @@ class TorchRunner(Runner):
 
     def launch(self, step: Step, masks: Callable[[], Masks] | None = None) -> Callable[[], StepResult]:
         logits, batch = self.feed(step)
+        if self._layout.pooled_width:
+            pooled = logits.view(torch.int32) if self._role.samples else self._no_results()
+            wait_for_pooled = self._device.download(pooled)
+            return lambda: read_results(wait_for_pooled())
         by_row = self._write_masks(masks(), batch) if masks else None
         role, rows = self._role, len(batch.sampled_rows)
-        results = self._sample(logits, batch) if role.samples else self._table.new_empty((0, self._layout.result_width))
+        results = self._sample(logits, batch) if role.samples else self._no_results()
         wait = self._device.download(results)
         if by_row is not None:
             self._table[:, MASKED].index_fill_(0, by_row, 0)
@@ -116,7 +124,11 @@ class TorchRunner(Runner):
         self._write(step, host.slots, host.positions, host.sampled_rows)
         rows = self._rows(len(host.slots), len(host.sampled_rows))
         batch = TorchBatch(self._table, self._layout, *rows, host, image_rows=self._image_rows, features=step.features)
+        batch = replace(batch, has_adapters=step.has_adapters)
         return self._forward(batch), batch
+
+    def _no_results(self) -> Tensor:
+        return self._table.new_empty((0, self._layout.result_width))
 
     def _write_masks(self, masks: Masks, batch: TorchBatch) -> Tensor | None:
         """As whole rows, since `DeviceWords` would send a place with each word. Return the slots that go by row."""

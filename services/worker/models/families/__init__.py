@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ...checkpoint.config import Config
 from ..architecture import Architecture
 from . import (
+    bert,
     deepseek,
     gemma3,
     gemma4,
@@ -18,6 +19,7 @@ from . import (
     minimax,
     mistral,
     mistral3,
+    modernbert,
     nemotron_h,
     phi3,
     pixtral,
@@ -65,6 +67,16 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
     "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
+}
+# By the start of the class's name. Each is also given its classifier's number of labels, or 0.
+ENCODERS: dict[str, Callable[[Config, int], Architecture]] = {
+    "Bert": bert.build,
+    "Camembert": bert.build_roberta,
+    "DistilBert": bert.build_distilbert,
+    "MPNet": bert.build_mpnet,
+    "ModernBert": modernbert.build,
+    "Roberta": bert.build_roberta,
+    "XLMRoberta": bert.build_roberta,
 }
 # A variant of these that we lack is refused. On transformers' code it would take no images, which is their purpose.
 IMAGE_FAMILIES = ("Idefics3ForConditionalGeneration", "LlavaForConditionalGeneration", "MiniCPMV")

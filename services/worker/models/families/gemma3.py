@@ -11,6 +11,7 @@ from ...layers.attention import Attention
 from ...layers.base import Sublayer
 from ...layers.block import Block
 from ...layers.decoder import Decoder
+from ...layers.embedding import LogitsHead
 from ...layers.mlp import SwiGLU
 from ...layers.norms import NormedOutput, RMSNorm
 from ...layers.rotary import RotaryEmbedding, read_rotary
@@ -83,7 +84,7 @@ def between_norms(
 def gemma_decoder(text: Config, base: DecoderConfig, block: Callable[[int, str], Block]) -> Decoder:
     decoder = base.decoder(block, embedding_scale=base.hidden_size**0.5)
     decoder.embedding.rounds_scale = True
-    if text.values.get("final_logit_softcapping") is not None:
+    if text.values.get("final_logit_softcapping") is not None and isinstance(decoder.head, LogitsHead):
         decoder.head.cap = supported_factor(text, "final_logit_softcapping", 0.0)
     return decoder
 

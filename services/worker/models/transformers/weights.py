@@ -66,6 +66,8 @@ class _LeftOut:
 
 
 class TransformersWeights:
+    adapters = None
+
     def __init__(
         self,
         model: Any,

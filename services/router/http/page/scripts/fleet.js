@@ -5,10 +5,12 @@ const sum = (items, of) => items.reduce((total, item) => total + Number(of(item)
 const rates = Array(CHART_POINTS).fill(0);
 let lastLook = null;
 let knownWorkers = [];
+let baseModels = new Map(); // By an adapter's name.
 
 // Of the chosen model. It is Infinity until a worker has been seen.
 function contextLength() {
-  const own = knownWorkers.filter((worker) => worker.max_model_len && worker.models.includes($("#model").value));
+  const model = baseModels.get($("#model").value) ?? $("#model").value;
+  const own = knownWorkers.filter((worker) => worker.max_model_len && worker.models.includes(model));
   return Math.min(...own.map((worker) => worker.max_model_len));
 }
 
@@ -64,7 +66,9 @@ function showRate(tokens) {
 function showFleet({ ready, models, workers, tokenizers }) {
   knownWorkers = workers;
   showState($("#state"), ready ? "ready" : "not ready");
-  showModels(models.map((model) => model.names[0]));
+  const chatting = models.filter((model) => model.tasks.includes("generate"));
+  baseModels = new Map(chatting.flatMap((model) => (model.adapters ?? []).map((name) => [name, model.names[0]])));
+  showModels([...chatting.map((model) => model.names[0]), ...baseModels.keys()]);
   showRate(sum(models, (model) => model.generated_tokens));
   const queued = sum(models, (model) => model.queued) + sum(workers, (worker) => worker.load?.waiting);
   setText($("#running"), String(sum(workers, (worker) => worker.load?.running)));

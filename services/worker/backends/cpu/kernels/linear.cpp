@@ -154,7 +154,19 @@ void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matr
   }
 }
 
-void finish(float* out, const float* sums, int width, bool gated, const Gating& gating, const float* bias, int index) {
+void finish_apart(float* out, const float* sums, int width, const float* bias, int index) {
+  const int first = index * kHalfPanel, count = std::min(kHalfPanel, width - first);
+  for (int at = first; at < 2 * width; at += width, sums += kHalfPanel) {
+    if (count == kHalfPanel && !bias) {
+      std::memcpy(out + at, sums, sizeof(float) * kHalfPanel);
+    } else {
+      for (int i = 0; i < count; i++) out[at + i] = bias ? sums[i] + bias[at + i] : sums[i];
+    }
+  }
+}
+
+void finish(float* out, const float* sums, int width, int gated, const Gating& gating, const float* bias, int index) {
+  if (gated == kSeparateGates) return finish_apart(out, sums, width / 2, bias, index);
   const int low_start = index * (gated ? kHalfPanel : kPanel), high_start = low_start + (gated ? 0 : kHalfPanel);
   for (int at = 0; at < kHalfPanel; at += kLanes) {
     Vec low = load(sums + at), high = load(sums + kHalfPanel + at);

@@ -11,7 +11,9 @@
 namespace tokenyard {
 
 enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8, kFloat4 };
-enum Activation : int32_t { kSilu, kGelu, kGeluTanh };
+enum Activation : int32_t { kSilu, kGelu, kGeluTanh, kTanh, kRelu };
+enum AdaptedRows : int32_t { kEveryRow, kPickedRows, kSampledRows };
+enum Gates : int32_t { kNoGates, kAppliedGates, kSeparateGates };  // The last leaves them to another op.
 
 constexpr int kPanel = 32;  // Output columns that are stored, and computed, together.
 
@@ -168,6 +170,27 @@ struct GatedNorm {
   float eps;
 };
 
+// As in encoders.py.
+struct EncoderAttention {
+  int32_t heads, head_size, reach;
+  const float *biases, *buckets;
+};
+
+// As in adapters.py.
+struct AdapterStack {
+  const float* parts;
+  const AdapterContents* contents;
+  const float *factors, *shifts;
+  const void *down, *up, *whole;
+  Type type;
+  int32_t part_count, modules, rank, inputs, outputs;
+
+  int start(int part) const { return static_cast<int>(parts[2 * part]); }
+  const AdapterContents& of(int slot, int part) const {
+    return contents[slot * modules + static_cast<int>(parts[2 * part + 1])];
+  }
+};
+
 // The tensor-parallel ranks on this machine.
 struct Peers {
   int32_t rank, ranks, capacity;
@@ -218,6 +241,18 @@ void store_latents(ThreadPool& pool, const Rows& queries, const Rows& unfolded, 
                    const Attention& attention, const Batch& batch);
 void attend(ThreadPool& pool, const Rows& out, const Rows& qkv, const Attention& attention, const Batch& batch);
 void attend_all(ThreadPool& pool, const Rows& out, const Rows& q, const Rows& k, const Rows& v, int heads);
+void attend_within(ThreadPool& pool, const Rows& out, const Rows& qkv, const EncoderAttention& own, const Batch& batch);
+void add_positions(ThreadPool& pool, const Rows& residual, const float* positions, const float* segments,
+                   int segment_count, const Batch& batch);
+// `out` may be `residual`, `x` may have no data, and `bias` may be null.
+void add_layer_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight,
+                    const float* bias, float eps);
+void rotate(ThreadPool& pool, const Rows& qkv, const EncoderAttention& own, const float* table, const Batch& batch);
+void pool_rows(ThreadPool& pool, const Rows& out, const Rows& x, PoolingType kind, const Batch& batch);
+void adapt(ThreadPool& pool, const Rows& y, const Rows& x, const AdapterStack& stack, AdaptedRows rows,
+           const Batch& batch);
+void adapt_embedding(ThreadPool& pool, const Rows& y, const AdapterStack& stack, const Batch& batch, int first_token,
+                     float scale);
 void convolve(ThreadPool& pool, const Rows& out, const Rows& x, const Convolution& own, const States& states,
               const Batch& batch);
 void recur(ThreadPool& pool, const Rows& out, const Rows& qkv, const Rows& gates, const Recurrence& own,

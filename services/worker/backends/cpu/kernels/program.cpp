@@ -179,6 +179,47 @@ void record_attend_all(Program* program, const Rows* out, const Rows* q, const R
       [=, out = *out, q = *q, k = *k, v = *v](ThreadPool& pool) { attend_all(pool, out, q, k, v, heads); });
 }
 
+void record_attend_within(Program* program, const Rows* out, const Rows* qkv, const EncoderAttention* own,
+                          const Batch* batch) {
+  program->push_back(
+      [=, out = *out, qkv = *qkv, own = *own](ThreadPool& pool) { attend_within(pool, out, qkv, own, *batch); });
+}
+
+void record_add_positions(Program* program, const Rows* residual, const float* positions, const float* segments,
+                          int segment_count, const Batch* batch) {
+  program->push_back([=, residual = *residual](ThreadPool& pool) {
+    add_positions(pool, residual, positions, segments, segment_count, *batch);
+  });
+}
+
+void record_add_layer_norm(Program* program, const Rows* out, const Rows* residual, const Rows* x, const float* weight,
+                           const float* bias, float eps) {
+  program->push_back([=, out = *out, residual = *residual, x = x ? *x : Rows{}](ThreadPool& pool) {
+    add_layer_norm(pool, out, residual, x, weight, bias, eps);
+  });
+}
+
+void record_rotate(Program* program, const Rows* qkv, const EncoderAttention* own, const float* table,
+                   const Batch* batch) {
+  program->push_back([=, qkv = *qkv, own = *own](ThreadPool& pool) { rotate(pool, qkv, own, table, *batch); });
+}
+
+void record_pool(Program* program, const Rows* out, const Rows* x, PoolingType kind, const Batch* batch) {
+  program->push_back([=, out = *out, x = *x](ThreadPool& pool) { pool_rows(pool, out, x, kind, *batch); });
+}
+
+void record_adapt(Program* program, const Rows* y, const Rows* x, const AdapterStack* stack, AdaptedRows rows,
+                  const Batch* batch) {
+  program->push_back(
+      [=, y = *y, x = x ? *x : Rows{}, stack = *stack](ThreadPool& pool) { adapt(pool, y, x, stack, rows, *batch); });
+}
+
+void record_adapt_embedding(Program* program, const Rows* y, const AdapterStack* stack, const Batch* batch,
+                            int first_token, float scale) {
+  program->push_back(
+      [=, y = *y, stack = *stack](ThreadPool& pool) { adapt_embedding(pool, y, stack, *batch, first_token, scale); });
+}
+
 int next_peer_buffer(const Peers* peers) { return peers->next_buffer(); }
 void meet_peers(const Peers* peers) { peers->meet(); }
 bool peers_have_arrived(const Peers* peers) { return peers->have_arrived(); }

@@ -38,6 +38,8 @@ ALWAYS_INLINE Vec gelu(Vec x) {
 
 ALWAYS_INLINE Vec activation(Vec x, Activation kind) {
   if (kind == kGelu) return gelu(x);
+  if (kind == kTanh) return 1.f - 2.f / (exp(x + x) + 1.f);
+  if (kind == kRelu) return max(x, Vec{});
   // (1 + tanh(u)) / 2 is the sigmoid of 2u.
   return x / (1.f + exp(kind == kSilu ? -x : x * fma(x * x, splat(-0.07135481627f), splat(-1.595769122f))));
 }
@@ -59,7 +61,11 @@ void layer_norm(float* out, const float* x, int width, const float* weight, cons
     squares = fma(centered, centered, squares);
   }
   const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
-  for (int i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+  if (bias) {
+    for (int i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+  } else {
+    for (int i = 0; i < width; i++) out[i] = (x[i] - mean) * scale * weight[i];
+  }
 }
 
 }  // namespace
@@ -103,6 +109,55 @@ void norm(ThreadPool& pool, const Rows& out, const Rows& x, const float* weight,
   pool.for_each(x.size(), rows_per_task(x), [&](int row) {
     if (bias) return layer_norm(out.row(row), x.row(row), x.width, weight, bias, eps);
     rms_norm(out.row(row), x.row(row), weight, x.width, eps);
+  });
+}
+
+void add_layer_norm(ThreadPool& pool, const Rows& out, const Rows& residual, const Rows& x, const float* weight,
+                    const float* bias, float eps) {
+  pool.for_each(residual.size(), rows_per_task(residual), [&](int row) {
+    if (x.data) add_row(residual.row(row), x.row(row), residual.width);
+    layer_norm(out.row(row), residual.row(row), residual.width, weight, bias, eps);
+  });
+}
+
+void add_positions(ThreadPool& pool, const Rows& residual, const float* positions, const float* segments,
+                   int segment_count, const Batch& batch) {
+  pool.for_each(residual.size(), rows_per_task(residual), [&](int row) {
+    const int position = batch.positions[row], second = batch.table.settings(batch.slots[row]).second_segment;
+    const bool is_second = segment_count > 1 && second && position >= second;
+    if (segments) add_row(residual.row(row), segments + is_second * residual.width, residual.width);
+    add_row(residual.row(row), positions + int64_t{position} * residual.width, residual.width);
+  });
+}
+
+void rotate(ThreadPool& pool, const Rows& qkv, const EncoderAttention& own, const float* table, const Batch& batch) {
+  const int half = own.head_size / 2;
+  pool.for_each(qkv.size(), rows_per_task(qkv), [&](int row) {
+    const float *cosines = table + int64_t{batch.positions[row]} * own.head_size, *sines = cosines + half;
+    for (int head = 0; head < 2 * own.heads; head++) {
+      float* __restrict low = qkv.row(row) + head * own.head_size, * __restrict high = low + half;
+      for (int i = 0; i < half; i++) {
+        const float first = low[i], second = high[i];
+        low[i] = first * cosines[i] - second * sines[i], high[i] = second * cosines[i] + first * sines[i];
+      }
+    }
+  });
+}
+
+// A mean adds its rows from first to last.
+void pool_rows(ThreadPool& pool, const Rows& out, const Rows& x, PoolingType kind, const Batch& batch) {
+  pool.for_each(batch.sampled, [&](int nth) {
+    const int last = batch.sampled_rows[nth], first = kind == kLastToken ? last : last - batch.positions[last];
+    const int count = kind == kFirstToken ? 1 : last + 1 - first;
+    float* own = out.row(nth);
+    std::copy_n(x.row(first), x.width, own);
+    for (int row = first + 1; row < first + count; row++) {
+      for (int i = 0; i < x.width; i += kLanes) {
+        const Vec total = load(own + i), next = load(x.row(row) + i);
+        store(own + i, kind == kMean ? total + next : next != next ? next : max(total, next));
+      }
+    }
+    if (kind == kMean) scale_row(own, 1.f / count, x.width);
   });
 }
 

@@ -86,6 +86,17 @@ ALWAYS_INLINE void store(Half* p, Vec v) { vst1_u16(&p->bits, vreinterpret_u16_f
 ALWAYS_INLINE bool any(Mask m) { return vmaxvq_u32(bit_cast<uint32x4_t>(m)); }
 #endif
 
+ALWAYS_INLINE Vec load(const BFloat* p) {
+#if defined(__AVX512F__)
+  const Bits wide = Bits(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))));
+#elif defined(__AVX2__)
+  const Bits wide = Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+#else
+  const Bits wide = vmovl_u16(vld1_u16(&p->bits));
+#endif
+  return bit_cast<Vec>(wide << 16);
+}
+
 // Eight 16-bit weights, for moving them about.
 using Eight = uint16_t __attribute__((vector_size(16)));
 
