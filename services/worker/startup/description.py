@@ -142,7 +142,7 @@ def _choose_runner(
     lacking = "--pooler-config changes nothing, since this model generates." * bool(settings.pooler_config)
     try:
         if pooling := read_pooling(source, found.config, settings):
-            return describe_pooled(found.config, pooling, settings), pooling, ""
+            return describe_pooled(found.config, pooling, settings), pooling, pooling.notice
     except Diagnosis as fault:
         if must_pool(found.config, settings):
             raise

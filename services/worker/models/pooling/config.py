@@ -43,6 +43,13 @@ class PoolingConfig:
         return 0 if self.score_tokens or self.files.scores else len(self.labels)
 
     @property
+    def notice(self) -> str:
+        if self.labels or self.pooling_type is not None:
+            return ""
+        token = "first" if encoder_family(self.architecture) else "last"
+        return f"No file says how to pool, so a vector is that of the {token} token. --pooler-config can change that."
+
+    @property
     def input_format(self) -> InputFormat:
         is_qwen3_reranker = self.architecture.startswith("Qwen3") and len(self.labels) == 1
         return InputFormat(
