@@ -39,6 +39,21 @@ def test_the_gpu_file_changes_nothing_in_the_command_but_the_device():
     assert gpu == [word.replace("--device=cpu", "--device=cuda") for word in cpu]
 
 
+def test_the_retrieval_file_gives_one_router_three_models_from_the_same_images():
+    services = read_services((*CPU, "docker-compose.retrieval.yml"), EMBEDDER="some/model")
+    settings = {name: settings_of(service["command"]) for name, service in services.items()}
+    peers = settings.pop("router")["PeerSettings"]
+    ports = {
+        name: f"{name}:{own.get('ServiceSettings', own.get('WorkerServiceSettings')).port}"
+        for name, own in settings.items()
+    }
+    assert sorted([*peers.worker_address, *peers.tokenizer_address]) == sorted(ports.values()) and len(ports) == 6
+    assert settings["embedder"]["model"] == settings["embedder-tokenizer"]["model"] == "some/model"
+    assert {name for name, service in services.items() if "build" in service} == OURS
+    assert all(services[name]["image"] == f"tokenyard-{services[name]['command'][0]}" for name in ports)
+    assert services["reranker"]["read_only"] and services["reranker"]["volumes"] == services["worker"]["volumes"]
+
+
 def test_the_gpu_image_is_for_cuda12_unless_told():
     assert dockerfile.argument("EXTRA") == "cuda12"
     assert read_services(GPU)["worker"]["build"]["args"] == {"EXTRA": "cuda12"}

@@ -8,13 +8,16 @@ import pytest
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import SILENT, generate, load
 from tests.support.mistral_layout import TOKENIZERS, write_mistral
+from tests.support.random_adapters import write_adapter
 from tests.support.s3 import BUCKET, SECRET, STRANGER, Proxy, aws_environment, seaweedfs, use_endpoint
 from tests.support.saving import pickled_copy
 from tests.support.servers import free_port
 from tokenyard.common.errors import Diagnosis
+from tokenyard.common.settings.adapters import NamedAdapter
 from tokenyard.common.settings.loader import LoaderOptions
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_pinned, open_source
+from tokenyard.protocol.worker_pb2 import AdapterEntry
 from tokenyard.tokenizer.loading import load_tokenizer
 from tokenyard.worker.parallel.group import Group
 from tokenyard.worker.startup import handover
@@ -50,6 +53,15 @@ def diagnosis(model, **settings):
         load(model, **settings)
     assert SECRET not in str(caught.value)
     return str(caught.value)
+
+
+def test_an_adapter_in_s3_is_the_one_in_its_folder(store, tiny, tmp_path):
+    store.upload(write_adapter(tiny, tmp_path), "loras/sql")
+    model = load(
+        TINY, lora_modules=(NamedAdapter("local", str(tmp_path)),), allowed_lora_sources=(f"s3://{BUCKET}/loras",)
+    )
+    entry = model.adapters.put(AdapterEntry(name="sql", source=f"s3://{BUCKET}/loras/sql", changed_at=1))
+    assert list(model.adapters.snapshot.by_digest) == [entry.digest]
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from PIL import Image
 
 from tests.support.scripted import MARKUP, THOUGHT, write_scripted
 from tests.support.servers import has_ended, wait_for
-from tokenyard import LLM, Client, SamplingParams, StructuredOutputsParams, TokensPrompt
+from tokenyard import LLM, Client, LoRARequest, SamplingParams, StructuredOutputsParams, TokensPrompt
 from tokenyard.offline.api.prompts import list_conversations
 
 IDS_ONLY = {"skip_tokenizer_init": True, "cpu_threads": 1}
@@ -136,7 +136,7 @@ def test_an_answer_ends_with_the_context_or_as_asked(llm):
         (lambda llm: llm.generate("Oak", SamplingParams(logits_processors=[print])), "cannot be sent"),
         (lambda llm: llm.generate("Oak", {"temperature": 0}), "give tokenyard's SamplingParams, not dict"),
         (lambda llm: llm.generate("Oak", [SamplingParams()] * 2), "2 entries, for 1 prompt$"),
-        (lambda llm: llm.generate("Oak", lora_request=object()), "lora_request"),
+        (lambda llm: llm.generate("Oak", lora_request=LoRARequest("sql", 1, "adapters/sql")), "enable_lora=True"),
         (lambda llm: llm.generate(["Oak", None]), r"prompts\[1]: give a text"),
         (lambda llm: llm.generate("\ud800"), r"prompts\[0]: .*surrogate"),
         (lambda llm: llm.generate(HELLO), "call `chat`"),
