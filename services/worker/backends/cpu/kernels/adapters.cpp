@@ -23,9 +23,9 @@ ALWAYS_INLINE Vec load_elements(const T* p, int count) {
   return load(padded);
 }
 
-// out[r][j] = x[r] . matrix[j], for `count` rows of the matrix. Meanwhile it fetches as many bytes from `ahead`.
+// out[r][j] = x[r] . matrix[j], for `count` rows of the matrix.
 template <int R, class T>
-void dots(float* const* out, const float* const* x, const T* matrix, int count, int inputs, const T* ahead) {
+void dots(float* const* out, const float* const* x, const T* matrix, int count, int inputs) {
   for (int first = 0; first < count; first += kWidth) {
     Vec sums[R][kWidth] = {};
     const T* rows[kWidth];
@@ -41,7 +41,6 @@ void dots(float* const* out, const float* const* x, const T* matrix, int count, 
       const int64_t read = int64_t{first} * inputs + at * kWidth;
       UNROLL for (int i = 0; i < kWidth * kLanes; i += kLine / sizeof(T)) {
         prefetch(reinterpret_cast<uintptr_t>(matrix) + sizeof(T) * (read + i + kWidth * inputs));
-        if (ahead) prefetch(reinterpret_cast<uintptr_t>(ahead) + sizeof(T) * (read + i));
       }
       add(at, kLanes);
     }
@@ -108,9 +107,8 @@ void run(const Task& task, const AdapterStack& stack, float* const* y, const flo
   const int rank = static_cast<int>(contents.rank);
   if (contents.is_whole) {
     const T* whole = static_cast<const T*>(stack.whole) + place * stack.inputs;
-    for_tiles(0, task.rows, [&](int first, auto size) {
-      dots<size(), T>(y + first, x + first, whole, task.columns, stack.inputs, nullptr);
-    });
+    for_tiles(0, task.rows,
+              [&](int first, auto size) { dots<size()>(y + first, x + first, whole, task.columns, stack.inputs); });
   }
   for (int row = 0; contents.is_affine && row < task.rows; row++) {
     for (int i = 0; i < task.columns; i++) y[row][i] = y[row][i] * stack.factors[place + i] + stack.shifts[place + i];
@@ -121,7 +119,7 @@ void run(const Task& task, const AdapterStack& stack, float* const* y, const flo
   float room[kTile][kMostRank], *low[kTile];
   UNROLL for (int r = 0; r < kTile; r++) low[r] = room[r];
   for_tiles(0, task.rows, [&](int first, auto size) {
-    dots<size(), T>(low, x + first, down, rank, stack.inputs, nullptr);
+    dots<size()>(low, x + first, down, rank, stack.inputs);
     add_products<size()>(y + first, low, up, rank, task.columns, stack.outputs);
   });
 }

@@ -130,23 +130,29 @@ ALWAYS_INLINE Vec load_up_to(const float* p, int count, float fill = 0) {
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
 
+template <int kBytes>
+struct Halves {
+  typedef float Part __attribute__((vector_size(kBytes)));
+  Part low, high;
+};
+
 // Folds the upper half of the lanes onto the lower, until one is left.
-template <class Combine>
-ALWAYS_INLINE float fold_lanes(Vec v, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; lane++) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+template <class V, class Combine>
+ALWAYS_INLINE float fold_lanes(V v, Combine combine) {
+  if constexpr (sizeof(V) == 4 * sizeof(float)) {
+    return combine(combine(v[0], v[2]), combine(v[1], v[3]));
+  } else {
+    const auto [low, high] = bit_cast<Halves<sizeof(V) / 2>>(v);
+    return fold_lanes(combine(low, high), combine);
   }
-  return lanes[0];
 }
 
 ALWAYS_INLINE float sum_lanes(Vec v) {
-  return fold_lanes(v, [](float a, float b) { return a + b; });
+  return fold_lanes(v, [](auto a, auto b) { return a + b; });
 }
 
 ALWAYS_INLINE float max_lanes(Vec v) {
-  return fold_lanes(v, [](float a, float b) { return b > a ? b : a; });
+  return fold_lanes(v, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 // e^x to about 2 ulp, as 2^n * e^r with |r| <= ln(2) / 2. It is exactly 1 at 0, exactly 0 below -80, which keeps

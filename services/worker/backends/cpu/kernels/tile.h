@@ -56,21 +56,38 @@ struct Tile {
   int column;  // The first strip's, within each half of the panel.
   Vec lows[R][kStrips] = {}, highs[R][kStrips] = {};
 
+  // Left alone, the compiler keeps a pointer for each row, and with more than eight x86 runs out of registers. So four
+  // rows share one, and the empty assembly hides how those pointers are related.
   template <class P>
-  ALWAYS_INLINE void add(const float* x, int64_t stride, const P& panel, int depth, Lookahead& ahead) {
+  ALWAYS_INLINE void add(const float* x, int64_t stride, P panel, int depth, Lookahead& kept) {
+    constexpr int kSharing = R > 8 ? 4 : R, kGroups = ceil_div(R, kSharing);
+    const float* groups[kGroups];
+    UNROLL for (int g = 0; g < kGroups; g++) groups[g] = x + g * kSharing * stride;
+    const auto factor = [&](int row) INLINED { return groups[row / kSharing][row % kSharing * stride]; };
+    Lookahead ahead = kept;
     for (int k = 0; k < depth; k++) {
       ahead.fetch();
       UNROLL for (int s = 0; s < kStrips; s++) {
         Vec low, high;
         panel.read(k, column + s * kLanes, low, high);
-        add_strip(x + k, stride, s, low, high);
+        add_strip(factor, s, low, high);
+      }
+      UNROLL for (int g = 0; g < kGroups; g++) {
+        groups[g]++;
+        if constexpr (kGroups > 1) asm("" : "+r"(groups[g]));
       }
     }
+    kept = ahead;
   }
 
   ALWAYS_INLINE void add_strip(const float* x, int64_t stride, int strip, Vec low, Vec high) {
+    add_strip([&](int row) INLINED { return x[row * stride]; }, strip, low, high);
+  }
+
+  template <class Factor>
+  ALWAYS_INLINE void add_strip(const Factor& factor_of, int strip, Vec low, Vec high) {
     UNROLL for (int r = 0; r < R; r++) {
-      const Vec factor = splat(x[r * stride]);
+      const Vec factor = splat(factor_of(r));
       lows[r][strip] = fma(factor, low, lows[r][strip]);
       highs[r][strip] = fma(factor, high, highs[r][strip]);
     }
