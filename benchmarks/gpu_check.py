@@ -47,7 +47,9 @@ PARTS = {
         ("linear", "attention", "mixed", "rowwise", "sampling", "recurrence"),
         ("linears bfloat16", "attention", "model 8B", "linears int4"),
     ),
-    "models": Part(("real_shapes", "models", "start"), ("model 8B-int4", "model 8B not-reproducible")),
+    "models": Part(
+        ("real_shapes", "models", "start", "pooling", "adapters"), ("model 8B-int4", "model 8B not-reproducible")
+    ),
     "formats": Part((), ("experts", "linears fp8", "model experts", "model 8B-fp8", "model hybrid", "model 1B")),
     "features": Part(
         ("serving", "rich_requests", "speculation", "images", "fallback"),

@@ -91,6 +91,9 @@ def _describe(plan: Json) -> Iterator[str]:
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield from ("  " + "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    if not any(each["kv_cache_bytes"] for each in plan["ranks"]):
+        yield f"The longest input is {plan['max_model_len']:,} tokens. This model needs no KV cache."
+        return
     count, most = plan["full_length_sequences"], plan["max_num_seqs"]
     yield (
         f"The longest context is {plan['max_model_len']:,} tokens. The KV cache holds {plan['kv_cache_tokens']:,}: "
