@@ -19,8 +19,8 @@ ORDER = {
     "router": ["http grpc", "requests", "scheduling", "peers", "records", "telemetry"],
     "tokenizer": ["prompts detokenizing", "images parsing loading", "grammars", "messages"],
     "worker": [
-        *("launch", "serving", "startup", "speculation guidance models", "adapters", "layers", "checkpoint parallel"),
-        *("backends", "engine", "cache"),
+        *("launch", "serving", "startup transfer", "speculation guidance models", "adapters", "layers"),
+        *("checkpoint parallel", "backends", "engine", "cache"),
     ],
     "common": ["sources net", "lifecycle settings", "requests"],
     "supervision": ["children console"],

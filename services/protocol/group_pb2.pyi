@@ -109,7 +109,7 @@ class GroupState(_message.Message):
     def __init__(self, missing_machines: _Optional[_Iterable[int]] = ..., stopping: bool = ..., ended: bool = ..., diagnosis: _Optional[_Union[_report_pb2.Diagnosis, _Mapping]] = ..., progress: _Optional[int] = ..., failing: bool = ..., halted: bool = ..., attempt: _Optional[int] = ..., switches: _Optional[_Mapping[str, str]] = ..., probe: _Optional[_Union[Probe, str]] = ..., notices: _Optional[_Iterable[str]] = ..., culprit: _Optional[int] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked", "is_draft", "has_adapters", "adapter_writes")
+    __slots__ = ("admissions", "new_tokens", "new_blocks", "slots", "starts", "counts", "samples", "features", "masked", "is_draft", "has_adapters", "adapter_writes", "copies")
     class Admission(_message.Message):
         __slots__ = ("slot", "prompt_length", "vocab_size", "sampling", "images", "second_segment", "adapter_slot")
         SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +162,38 @@ class RankStep(_message.Message):
         count: int
         width: int
         def __init__(self, row: _Optional[int] = ..., count: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
+    class Parcel(_message.Message):
+        __slots__ = ("ticket", "blocks")
+        TICKET_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        ticket: bytes
+        blocks: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, ticket: _Optional[bytes] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Copies(_message.Message):
+        __slots__ = ("lent", "saves", "loads", "received")
+        class SavesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: int
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+        class LoadsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: int
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+        LENT_FIELD_NUMBER: _ClassVar[int]
+        SAVES_FIELD_NUMBER: _ClassVar[int]
+        LOADS_FIELD_NUMBER: _ClassVar[int]
+        RECEIVED_FIELD_NUMBER: _ClassVar[int]
+        lent: _containers.RepeatedCompositeFieldContainer[RankStep.Parcel]
+        saves: _containers.ScalarMap[int, int]
+        loads: _containers.ScalarMap[int, int]
+        received: _containers.RepeatedCompositeFieldContainer[RankStep.Parcel]
+        def __init__(self, lent: _Optional[_Iterable[_Union[RankStep.Parcel, _Mapping]]] = ..., saves: _Optional[_Mapping[int, int]] = ..., loads: _Optional[_Mapping[int, int]] = ..., received: _Optional[_Iterable[_Union[RankStep.Parcel, _Mapping]]] = ...) -> None: ...
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +206,7 @@ class RankStep(_message.Message):
     IS_DRAFT_FIELD_NUMBER: _ClassVar[int]
     HAS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_WRITES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     admissions: _containers.RepeatedCompositeFieldContainer[RankStep.Admission]
     new_tokens: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
     new_blocks: _containers.RepeatedCompositeFieldContainer[RankStep.Run]
@@ -186,4 +219,5 @@ class RankStep(_message.Message):
     is_draft: bool
     has_adapters: bool
     adapter_writes: _containers.RepeatedCompositeFieldContainer[RankStep.AdapterWrite]
-    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ..., is_draft: bool = ..., has_adapters: bool = ..., adapter_writes: _Optional[_Iterable[_Union[RankStep.AdapterWrite, _Mapping]]] = ...) -> None: ...
+    copies: RankStep.Copies
+    def __init__(self, admissions: _Optional[_Iterable[_Union[RankStep.Admission, _Mapping]]] = ..., new_tokens: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., new_blocks: _Optional[_Iterable[_Union[RankStep.Run, _Mapping]]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., samples: _Optional[_Iterable[int]] = ..., features: _Optional[_Iterable[_Union[RankStep.Features, _Mapping]]] = ..., masked: bool = ..., is_draft: bool = ..., has_adapters: bool = ..., adapter_writes: _Optional[_Iterable[_Union[RankStep.AdapterWrite, _Mapping]]] = ..., copies: _Optional[_Union[RankStep.Copies, _Mapping]] = ...) -> None: ...

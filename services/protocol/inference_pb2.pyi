@@ -309,7 +309,7 @@ class ModelStatus(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., ready: bool = ..., queued: _Optional[int] = ..., paused: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., tasks: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PeerStatus(_message.Message):
-    __slots__ = ("address", "state", "problem", "models", "answers", "fingerprint", "load", "cached_blocks", "source", "weights", "max_model_len")
+    __slots__ = ("address", "state", "problem", "models", "answers", "fingerprint", "load", "cached_blocks", "source", "weights", "max_model_len", "role")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +321,7 @@ class PeerStatus(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
     address: str
     state: str
     problem: str
@@ -332,10 +333,11 @@ class PeerStatus(_message.Message):
     source: str
     weights: str
     max_model_len: int
-    def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., answers: _Optional[int] = ..., fingerprint: _Optional[str] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., source: _Optional[str] = ..., weights: _Optional[str] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+    role: str
+    def __init__(self, address: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., answers: _Optional[int] = ..., fingerprint: _Optional[str] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., cached_blocks: _Optional[int] = ..., source: _Optional[str] = ..., weights: _Optional[str] = ..., max_model_len: _Optional[int] = ..., role: _Optional[str] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "preemptions", "drafts", "draft_tokens", "accepted_tokens")
+    __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "preemptions", "drafts", "draft_tokens", "accepted_tokens", "host_used_blocks", "host_total_blocks", "restored_bytes", "fetched_bytes", "failed_fetches", "prefill_rate", "fetch_rate")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +346,13 @@ class WorkerLoad(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOST_USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FETCHES_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_RATE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_RATE_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     used_blocks: int
@@ -352,4 +361,11 @@ class WorkerLoad(_message.Message):
     drafts: int
     draft_tokens: int
     accepted_tokens: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    host_used_blocks: int
+    host_total_blocks: int
+    restored_bytes: int
+    fetched_bytes: int
+    failed_fetches: int
+    prefill_rate: int
+    fetch_rate: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., host_used_blocks: _Optional[int] = ..., host_total_blocks: _Optional[int] = ..., restored_bytes: _Optional[int] = ..., fetched_bytes: _Optional[int] = ..., failed_fetches: _Optional[int] = ..., prefill_rate: _Optional[int] = ..., fetch_rate: _Optional[int] = ...) -> None: ...

@@ -49,7 +49,7 @@ class ResidentAdapters(_message.Message):
     def __init__(self, digests: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints", "needs_snapshots", "input_format", "loads_adapters")
+    __slots__ = ("model", "block_size", "eos_token_ids", "default_sampling", "source", "max_logprobs", "max_new_tokens", "weights", "shares_constraints", "needs_snapshots", "input_format", "loads_adapters", "role", "block_format", "bytes_per_token", "bytes_per_prefix")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,10 @@ class WorkerInfo(_message.Message):
     NEEDS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     INPUT_FORMAT_FIELD_NUMBER: _ClassVar[int]
     LOADS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_PREFIX_FIELD_NUMBER: _ClassVar[int]
     model: _inference_pb2.GetModelInfoResponse
     block_size: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -74,10 +78,24 @@ class WorkerInfo(_message.Message):
     needs_snapshots: bool
     input_format: _pooling_pb2.InputFormat
     loads_adapters: bool
-    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ..., needs_snapshots: bool = ..., input_format: _Optional[_Union[_pooling_pb2.InputFormat, _Mapping]] = ..., loads_adapters: bool = ...) -> None: ...
+    role: str
+    block_format: str
+    bytes_per_token: int
+    bytes_per_prefix: int
+    def __init__(self, model: _Optional[_Union[_inference_pb2.GetModelInfoResponse, _Mapping]] = ..., block_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., default_sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., source: _Optional[str] = ..., max_logprobs: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., shares_constraints: bool = ..., needs_snapshots: bool = ..., input_format: _Optional[_Union[_pooling_pb2.InputFormat, _Mapping]] = ..., loads_adapters: bool = ..., role: _Optional[str] = ..., block_format: _Optional[str] = ..., bytes_per_token: _Optional[int] = ..., bytes_per_prefix: _Optional[int] = ...) -> None: ...
+
+class Lender(_message.Message):
+    __slots__ = ("address", "name", "borrower_name")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BORROWER_NAME_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    name: str
+    borrower_name: str
+    def __init__(self, address: _Optional[str] = ..., name: _Optional[str] = ..., borrower_name: _Optional[str] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
-    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group", "pooling", "adapter")
+    __slots__ = ("id", "attempt", "prompt_ids", "generated_ids", "sampling", "vocab_size", "priority", "cache_salt", "quarantine_tokens", "traceparent", "constraints", "image_places", "constraints_id", "quarantine_group", "pooling", "adapter", "lender")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +112,7 @@ class WorkRequest(_message.Message):
     QUARANTINE_GROUP_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    LENDER_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -110,10 +129,11 @@ class WorkRequest(_message.Message):
     quarantine_group: int
     pooling: _pooling_pb2.PoolingWork
     adapter: str
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., quarantine_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., quarantine_group: _Optional[int] = ..., pooling: _Optional[_Union[_pooling_pb2.PoolingWork, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    lender: Lender
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., generated_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., vocab_size: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., quarantine_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., constraints: _Optional[_Union[_grammar_pb2.Constraints, _Mapping]] = ..., image_places: _Optional[_Iterable[_Union[_image_pb2.ImagePlace, _Mapping]]] = ..., constraints_id: _Optional[int] = ..., quarantine_group: _Optional[int] = ..., pooling: _Optional[_Union[_pooling_pb2.PoolingWork, _Mapping]] = ..., adapter: _Optional[str] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ...) -> None: ...
 
 class RequestBatch(_message.Message):
-    __slots__ = ("requests", "cancelled", "token_bytes", "released_constraints", "constraints")
+    __slots__ = ("requests", "cancelled", "token_bytes", "released_constraints", "constraints", "prefetches")
     class ConstraintsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,12 +146,14 @@ class RequestBatch(_message.Message):
     TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
     CONSTRAINTS_FIELD_NUMBER: _ClassVar[int]
+    PREFETCHES_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[WorkRequest]
     cancelled: _containers.RepeatedScalarFieldContainer[int]
     token_bytes: _grammar_pb2.TokenBytes
     released_constraints: _containers.RepeatedScalarFieldContainer[int]
     constraints: _containers.MessageMap[int, _grammar_pb2.Constraints]
-    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., token_bytes: _Optional[_Union[_grammar_pb2.TokenBytes, _Mapping]] = ..., released_constraints: _Optional[_Iterable[int]] = ..., constraints: _Optional[_Mapping[int, _grammar_pb2.Constraints]] = ...) -> None: ...
+    prefetches: _containers.RepeatedCompositeFieldContainer[WorkRequest]
+    def __init__(self, requests: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ..., cancelled: _Optional[_Iterable[int]] = ..., token_bytes: _Optional[_Union[_grammar_pb2.TokenBytes, _Mapping]] = ..., released_constraints: _Optional[_Iterable[int]] = ..., constraints: _Optional[_Mapping[int, _grammar_pb2.Constraints]] = ..., prefetches: _Optional[_Iterable[_Union[WorkRequest, _Mapping]]] = ...) -> None: ...
 
 class Credit(_message.Message):
     __slots__ = ("sequences", "blocks", "received", "yields_below")

@@ -10,6 +10,7 @@ from tests.emulator import build
 from tokenyard.worker.backends.cpu.memory import new_shared_memory, open_shared_memory
 from tokenyard.worker.backends.cuda import driver, gpu, programs
 from tokenyard.worker.backends.interface import Memory
+from tokenyard.worker.backends.reference.device import Device
 
 READS_ON_THE_HOST = {"_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
@@ -43,6 +44,13 @@ class Graph(TorchDispatchMode):
 
 class EmulatedGpu(gpu.Gpu):
     stream, progress = 0x7F0012345678, 0
+    # A second stream is modelled by the block mover's own test.
+    new_host_bytes, mark, wait_for, copy_beside = (
+        Device.new_host_bytes,
+        Device.mark,
+        Device.wait_for,
+        Device.copy_beside,
+    )
 
     def __init__(self):
         self.place, self.name, self.architecture = torch.device("cpu"), "emulator", "sm_90"

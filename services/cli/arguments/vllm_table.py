@@ -44,9 +44,12 @@ ONCE_TOOK_A_VALUE = ("--enable-chunked-prefill", "--multi-step-stream-outputs")
 
 CHANGES_NOTHING = (
     Group(
-        "swap-space= preemption-mode= kv-offloading-size= kv-offloading-backend= kv-events-config= "
-        "kv-transfer-config= ec-transfer-config= ec-manager-config=",
-        "the KV cache stays on its device, and a preempted request is computed again",
+        "preemption-mode= kv-offloading-backend=",
+        "evicted and preempted blocks go to host memory if --kv-offloading-size or --swap-space gives them room",
+    ),
+    Group(
+        "kv-events-config= kv-transfer-config= ec-transfer-config= ec-manager-config=",
+        "workers behind one router fetch blocks from each other, and --role sets prefill apart from decode",
     ),
     Group(
         "cpu-offload-gb= cpu-offload-params=* offload-backend= offload-group-size= offload-num-in-group= "

@@ -77,6 +77,8 @@ def _plan(model: str, found: "Findings", parallel: ParallelSettings) -> Json | N
         "full_length_sequences": min(estimate.sequences, estimate.cache_tokens // estimate.length),
         "max_num_seqs": estimate.sequences,
         "state_bytes": estimate.state_bytes,
+        "host_tier_bytes": estimate.host_tier_bytes,
+        "host_tier_tokens": estimate.host_tier_tokens,
     }
 
 
@@ -103,3 +105,5 @@ def _describe(plan: Json) -> Iterator[str]:
     )
     if plan["state_bytes"]:
         yield f"That counts each sequence's recurrent state, which takes {format_bytes(plan['state_bytes'])} of it."
+    if plan["host_tier_bytes"]:
+        yield f"A host tier of {format_bytes(plan['host_tier_bytes'])} keeps {plan['host_tier_tokens']:,} more tokens."

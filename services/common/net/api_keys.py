@@ -15,6 +15,11 @@ def peer_token(key: str) -> str:
     return hmac.new(key.encode(), b"tokenyard peer", "sha256").hexdigest()
 
 
+def peer_metadata(keys: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """For a call to another service, from one that has these keys."""
+    return tuple(("authorization", f"Bearer {peer_token(key)}") for key in keys[:1])
+
+
 class ApiKeys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]

@@ -31,6 +31,15 @@ class RouterSettings(SharedSettings):
         "How the router picks a worker: `cache` weighs cached prefixes against load, and `round-robin` takes turns.",
         choices=("cache", "round-robin"),
     )
+    kv_transfer: str = setting(
+        "auto",
+        "When a worker fetches a prefix from another that has it. `auto` does so if that should be quicker than "
+        "computing it. `never` also makes the router ignore the workers' roles.",
+        choices=("auto", "always", "never"),
+    )
+    prefill_threshold: int = setting(
+        256, "A prompt goes to a worker with --role prefill if it has at least this many uncached tokens.", parse_count
+    )
     failover_timeout: float = setting(
         120,
         "How many seconds requests wait for a replacement when no worker or tokenizer is left to serve them.",

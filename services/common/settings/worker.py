@@ -20,6 +20,12 @@ class WorkerServiceSettings(ServiceSettings):
         "After SIGTERM, how many seconds a worker gets to finish the requests that no other worker can take over.",
         parse_seconds,
     )
+    role: str = setting(
+        "both",
+        "Routers send long prompts to `prefill` workers, and have the others go on with the answers. If one role has "
+        "no worker, the other does both.",
+        choices=("both", "prefill", "decode"),
+    )
 
 
 @dataclass(frozen=True)
@@ -166,6 +172,12 @@ class WorkerSettings(HubSettings):
         None, "The `model` of --speculative-config: the draft model's hub name, folder or S3 prefix."
     )
     spec_tokens: int | None = setting(None, "The `num_speculative_tokens` of --speculative-config.", parse_count)
+    kv_offloading_size: str | None = setting(
+        None,
+        "How many GiB of host memory, for all of a worker's ranks together, keep the blocks that the KV cache evicts. "
+        "It is taken only as it fills.",
+    )
+    swap_space: str | None = setting(None, "The same as --kv-offloading-size, which overrides it, but for each rank.")
     runner: str = setting(
         "auto",
         "`generate` serves text generation, and `pooling` serves embeddings, scores or classes. `auto` tells them "

@@ -43,7 +43,7 @@ class Link(ABC):
 
     def __init__(self, address: str, name: str, context: LinkContext) -> None:
         """`name` is the host name that resolved to `address`."""
-        self.address = address
+        self.address, self.name = address, name
         self.connected = False
         self.leaving = False  # It is draining: it takes no new work, and the stream closes once it holds none.
         self.problem = ""  # Why it cannot be used, as last reported.

@@ -81,7 +81,7 @@ class WorkerLink(Link):
 
     @property
     def requests(self) -> int:
-        return self.load.running + self.waiting
+        return self.load.running + self.waiting + len(self._prefetching)
 
     @property
     def requirements_met(self) -> set[str]:
@@ -110,13 +110,15 @@ class WorkerLink(Link):
         """Whether the answer may be sent without credit, because it is more urgent than one that the worker holds."""
         return self._yields_below is not None and answer.priority < self._yields_below and not self._unacknowledged
 
-    def send(self, answer: Answer) -> None:
+    def send(self, answer: Answer, lender: "WorkerLink | None" = None) -> None:
         """Start or resume an answer here. All that are sent before the event loop's next turn travel in one batch."""
         cost = ceil_div(answer.length, self.block_size)
         self._unacknowledged.append(cost)
         self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
         self.answers[answer.id], self.last_chosen = answer, next(_SEND_ORDER)
         request = answer.start_in(self._outgoing)
+        if lender:
+            request.lender.CopyFrom(self._describe_lender(lender))
         answer.suspicion.prompt_steps = 0
         if group := answer.suspicion.group:
             request.quarantine_tokens, request.quarantine_group = QUARANTINE_TOKENS, group
@@ -132,6 +134,20 @@ class WorkerLink(Link):
         self._cancelled.discard(answer.id)  # A pending cancel would end this attempt. The new one replaces the old.
         self._wake.set()
 
+    def prefetch(self, answer: Answer, lender: "WorkerLink") -> None:
+        """Have it fetch the blocks of an answer that another worker is starting, as they are made."""
+        work, names = answer.prompt.work, ("prompt_ids", "cache_salt", "image_places")
+        own = {"id": answer.id, "generated_ids": answer.generated, "lender": self._describe_lender(lender)}
+        self._outgoing.prefetches.add(**{name: getattr(work, name) for name in names}, **own)
+        self._prefetching.add(answer.id)
+        self._wake.set()
+
+    def end_prefetch(self, answer: Answer) -> None:
+        if answer.id in self._prefetching:
+            self._prefetching.remove(answer.id)
+            self._cancelled.add(answer.id)
+            self._wake.set()
+
     def cancel(self, answer: Answer) -> bool:
         """Return whether the answer was on this worker."""
         if self.answers.pop(answer.id, None) is None:
@@ -139,6 +155,9 @@ class WorkerLink(Link):
         self._cancelled.add(answer.id)
         self._wake.set()
         return True
+
+    def _describe_lender(self, lender: "WorkerLink") -> worker_pb2.Lender:
+        return worker_pb2.Lender(address=lender.address, name=lender.name, borrower_name=self.name)
 
     def _constrain(
         self, request: worker_pb2.WorkRequest, shared: SharedConstraints, token_bytes: grammar_pb2.TokenBytes | None
@@ -178,6 +197,7 @@ class WorkerLink(Link):
         self.resident_adapters: set[str] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
         self._token_bytes = None
+        self._prefetching: set[int] = set()  # The ids of answers that are on their way here from a prefill worker.
         self._constraint_ids: set[int] = set()  # The ids of the constraints that the worker holds.
         self._wanted_images: dict[bytes, None] = {}  # The hashes of the images to send, in order.
         self._images_are_wanted = asyncio.Event()

@@ -18,6 +18,7 @@ from .outages import Outages
 from .placement import POLICIES
 from .quarantine import CrashHistory, clear_if_advanced
 from .tokenizer_pool import TokenizerPool
+from .transfers import Transfers
 
 _MAX_RETRY_AFTER_SECONDS = 30
 
@@ -26,7 +27,7 @@ class Dispatcher:
     """A live answer is queued, or on one worker, or paused, or has all its tokens and waits for their text.
 
     It enters by `submit`, goes to a worker in `dispatch`, gains tokens in `on_tokens`, and leaves by `release`.
-    A crash, a drain and a slow client all just put it back in the queue.
+    A crash, a drain, a slow client and the end of its prompt on a prefill worker all just put it back in the queue.
     """
 
     def __init__(self, info: worker_pb2.WorkerInfo, settings: RouterSettings) -> None:
@@ -38,7 +39,7 @@ class Dispatcher:
         self.paused: set[Answer] = set()  # Taken off their workers until their clients catch up.
         self.preparing = 0  # Answers that are admitted, but whose prompts are not tokenized yet.
         self.stats = ModelStats()
-        self._settings, self._choose_worker = settings, POLICIES[settings.placement]
+        self._settings, self._transfers = settings, Transfers(settings, POLICIES[settings.placement])
         self._crashes = CrashHistory()
         self._outages = Outages(settings.failover_timeout)
 
@@ -98,11 +99,9 @@ class Dispatcher:
         while answer := self.queue.first(blocked_subqueues):
             compatible = self._workers_for(answer.required_fingerprint)
             long_enough = _with_context_for(answer, compatible)
-            if candidates := _with_room_for(answer, long_enough):
+            if candidates := _with_room_for(answer, self._transfers.answering(long_enough)):
                 self.queue.discard(answer)
-                worker = self._choose_worker(answer, candidates)
-                worker.send(answer)
-                answer.telemetry.placed(worker.address)
+                answer.telemetry.placed(self._transfers.send(answer, candidates, long_enough, self.workers).address)
             elif compatible and not long_enough:
                 self.fail(answer, unavailable(f"no worker that is left has a context for {answer.length + 1} tokens"))
             else:
@@ -112,6 +111,8 @@ class Dispatcher:
         """Pass a worker's new tokens to a tokenizer, which delivers them with their text."""
         if answer.siblings:
             self._start_siblings(answer)
+        if answer in self._transfers.decoders:
+            self._leave_prefill(answer)
         if self.tokenizers and not answer.prompt.is_pooled:
             return self.tokenizers.push(answer, delta)
         add_token_text(delta.logprobs, None)
@@ -130,6 +131,7 @@ class Dispatcher:
         """End an answer's work, wherever it has got to. Calling it twice does no harm."""
         self._withdraw(answer)
         self.paused.discard(answer)
+        self._transfers.forget(answer)
         answer.when_read, answer.siblings = None, []
         if self.tokenizers:
             self.tokenizers.drop(answer)
@@ -155,9 +157,9 @@ class Dispatcher:
         self.set_workers(self.workers)
 
     def still_needs(self, leaving: WorkerLink) -> bool:
-        """Whether a queued or paused answer could continue only on this draining worker."""
+        """Whether this draining worker lends blocks, or a queued or paused answer could continue only on it."""
         required = {*self.queue.subqueues, *(answer.required_fingerprint for answer in self.paused)}
-        return any(leaving in self._workers_for(each) for each in required)
+        return self._transfers.is_lending(leaving) or any(leaving in self._workers_for(each) for each in required)
 
     def on_worker_lost(self, address: str, answers: list[Answer], crashed: bool) -> None:
         guilty = self._crashes.judge(answers) if crashed else []
@@ -191,9 +193,23 @@ class Dispatcher:
         """Move the answers that another worker can continue. The rest stay, and may yet finish where they are."""
         for answer in list(leaving.answers.values()):
             others = self._workers_for(answer.required_fingerprint)
-            if any(other.open and other.max_model_len >= answer.max_length for other in others):
+            if able := [other for other in others if other.open and other.max_model_len >= answer.max_length]:
                 leaving.cancel(answer)
                 self._requeue(answer, "drain", leaving.address)
+                if self._transfers.lender_for(answer, able[0], [leaving]):  # It may have to wait in the queue.
+                    self._transfers.note_loan(answer, leaving)
+
+    def _leave_prefill(self, answer: Answer) -> None:
+        """It has its first token from a prefill worker. It stays there only if no other can go on with it."""
+        prefiller = next((each for each in self.workers if answer.id in each.answers), None)
+        able = _with_context_for(answer, self._workers_for(answer.required_fingerprint))
+        if prefiller and any(each is not prefiller for each in self._transfers.answering(able)):
+            prefiller.cancel(answer)
+            self._transfers.hand_over(answer, prefiller)
+            self._requeue(answer, "prefill", prefiller.address)
+            self.dispatch()
+        else:
+            self._transfers.end_prefetch(answer)
 
     def _restart_unresumable(self) -> None:
         """No worker has the fingerprint that these need. If the client has seen nothing, any worker can start again."""
@@ -217,9 +233,11 @@ class Dispatcher:
 
     def _withdraw(self, answer: Answer) -> bool:
         """Take it off its worker or out of the queue. Return whether it was in either."""
+        self._transfers.end_prefetch(answer)
         return any(worker.cancel(answer) for worker in self.workers) or self.queue.discard(answer)
 
     def _requeue(self, answer: Answer, cause: str, worker: str) -> None:
+        self._transfers.end_prefetch(answer)
         clear_if_advanced(answer)
         answer.suspicion.is_quarantined = False
         answer.telemetry.moved(cause, worker)

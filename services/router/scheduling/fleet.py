@@ -5,7 +5,7 @@ import asyncio
 from ...common.errors import Failure, RequestError, quoted, unavailable
 from ...common.lifecycle.heartbeat import HEARTBEAT_SECONDS
 from ...common.lifecycle.reporter import Reporter
-from ...common.net.api_keys import peer_token
+from ...common.net.api_keys import peer_metadata
 from ...common.net.tls import peer_identity
 from ...common.settings.router import PeerSettings, RouterSettings
 from ...protocol import worker_pb2
@@ -27,7 +27,7 @@ class Fleet:
         self.changed = asyncio.Event()  # Set when a worker or a tokenizer comes or goes.
         self.models: dict[str, Dispatcher] = {}  # By first served name. A model stays after its workers have gone.
         self._settings, self._reporter = settings, reporter
-        metadata = tuple(("authorization", f"Bearer {peer_token(key)}") for key in settings.api_key[:1])
+        metadata = peer_metadata(settings.api_key)
         context = LinkContext(reporter, self._regroup, settings.hang_timeout, peer_identity(settings), metadata)
         self.workers = Peers(
             "worker",

@@ -36,12 +36,12 @@ def by_cache(answer: Answer, workers: Sequence[C]) -> C:
     """The least loaded worker, after a discount for the share of the tokens that it has cached. Ties take turns."""
     if len(workers) == 1:
         return workers[0]
-    tokens, adapter = [*answer.prompt.work.prompt_ids, *answer.generated], answer.prompt.work.adapter
+    adapter = answer.prompt.work.adapter
     lightest_load = min(worker.requests for worker in workers)
     full_discount = _FULL_HIT_EXTRA_REQUESTS + _FULL_HIT_EXTRA_SHARE * lightest_load
 
     def cost(worker: C) -> tuple[float, int]:
-        share = _cached_tokens(answer, tokens, worker) / len(tokens)
+        share = cached_tokens(answer, worker) / answer.length
         discount = full_discount * share if share >= _MIN_CACHED_SHARE else 0
         if adapter and adapter in worker.resident_adapters:
             discount += _RESIDENT_ADAPTER_EXTRA_REQUESTS
@@ -57,12 +57,13 @@ def round_robin(answer: Answer, workers: Sequence[C]) -> C:
 POLICIES: dict[str, Callable[[Answer, Sequence[C]], C]] = {"cache": by_cache, "round-robin": round_robin}
 
 
-def _cached_tokens(answer: Answer, tokens: list[int], worker: Candidate) -> int:
+def cached_tokens(answer: Answer, worker: Candidate) -> int:
     """Blocks are hashed only as far as some worker has them."""
     hashes, size, blocks = answer.block_hashes, worker.block_size, 0
-    work = answer.prompt.work
-    while blocks < (len(tokens) - 1) // size:
+    work, tokens, most = answer.prompt.work, list[int](), (answer.length - 1) // size
+    while blocks < most:
         if blocks == len(hashes):
+            tokens = tokens or [*work.prompt_ids, *answer.generated]
             extend_hashes(hashes, tokens, blocks + 1, size, work.cache_salt, work.image_places)
         if block_key(hashes[blocks]) not in worker.cached:
             break

@@ -28,6 +28,7 @@ def describe_fleet(fleet: Fleet, ready: bool) -> api.GetStatusResponse:
                 worker.info.weights,
                 worker.max_model_len,
             )
+            peer.role = worker.info.role or "both"
             peer.load.CopyFrom(worker.load)
             peer.load.waiting = worker.waiting  # A worker reports new requests only after a step, which may be long.
         status.workers.append(peer)

@@ -72,6 +72,10 @@ _WORKER_GAUGES: dict[str, tuple[str, Callable[[Worker], float]]] = {
     "tokenyard_worker_requests_waiting": ("Requests that wait in a worker.", lambda w: w.waiting),
     "tokenyard_worker_kv_cache_usage_ratio": ("The share of a worker's KV cache in use.", lambda w: _cache_usage([w])),
     "tokenyard_worker_cached_blocks": ("Blocks in a worker's prefix cache.", lambda w: len(w.cached)),
+    "tokenyard_worker_host_tier_usage_ratio": (
+        "The share of a worker's host tier that is filled.",
+        lambda w: w.load.host_used_blocks / max(1, w.load.host_total_blocks),
+    ),
 }
 # These have their help text, and the attribute of ModelStats that holds them.
 _COUNTERS = {
@@ -83,6 +87,9 @@ _COUNTERS = {
     "vllm:spec_decode_num_drafts": ("Drafts that workers have verified.", "drafts"),
     "vllm:spec_decode_num_draft_tokens": ("Draft tokens that were proposed.", "draft_tokens"),
     "vllm:spec_decode_num_accepted_tokens": ("Draft tokens that were accepted.", "accepted_tokens"),
+    "tokenyard_kv_restored_bytes": ("Bytes of KV cache that came back from host tiers.", "restored_bytes"),
+    "tokenyard_kv_fetched_bytes": ("Bytes of KV cache that workers fetched from each other.", "fetched_bytes"),
+    "tokenyard_kv_fetches_failed": ("Fetches that failed, so that their prefixes were computed.", "failed_fetches"),
 }
 _LABELLED_COUNTERS = {
     "vllm:request_success": ("Requests that ended without an error.", "finished", "finished_reason"),

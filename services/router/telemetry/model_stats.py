@@ -27,7 +27,8 @@ class ModelStats:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
         self.drafts = self.draft_tokens = self.accepted_tokens = 0
         self.finished = Counter(stop=0, length=0, abort=0)  # By reason.
-        self.moved = Counter(crash=0, drain=0, slow_reader=0)  # By cause.
+        self.moved = Counter(crash=0, drain=0, slow_reader=0, prefill=0)  # By cause.
+        self.restored_bytes = self.fetched_bytes = self.failed_fetches = 0
         self.between_tokens, self.per_token = Histogram(_STEP_SECONDS), Histogram(_STEP_SECONDS)
         self.first_token, self.whole_request = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
         self.queue_time, self.decode_time = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
@@ -40,6 +41,9 @@ class ModelStats:
         self.drafts += now.drafts - before.drafts
         self.draft_tokens += now.draft_tokens - before.draft_tokens
         self.accepted_tokens += now.accepted_tokens - before.accepted_tokens
+        self.restored_bytes += now.restored_bytes - before.restored_bytes
+        self.fetched_bytes += now.fetched_bytes - before.fetched_bytes
+        self.failed_fetches += now.failed_fetches - before.failed_fetches
 
     def count_frame(self, tokens: int, now: float, previous_token_times: list[float]) -> None:
         """Each answer in the frame has an entry in the list. Usually all are equal: the time of the frame before."""

@@ -82,7 +82,7 @@ class RequestTelemetry:
         self._span.event("placed", {"tokenyard.worker": worker})
 
     def moved(self, cause: str, worker: str) -> None:
-        """It was queued again. `worker` is the one that crashed or drained, or empty if a slow client was the cause."""
+        """It was queued again. `worker` is the one that it left, or empty if a slow client was the cause."""
         self._stats.moved[cause] += 1
         self._span.event("moved", {"tokenyard.cause": cause} | ({"tokenyard.worker": worker} if worker else {}))
         if worker and (log := self._telemetry.log):

@@ -12,6 +12,7 @@ from ...common.host import available_memory, total_memory
 from ...common.lifecycle.heartbeat import Heart
 from ..cache.spec import CacheSpec
 from ..engine.step import Runner
+from .block_copies import BlockMover
 from .composite import PackedRows, SubmatrixForm, random_rows
 from .dtypes import FLOAT32, DType, RawArray
 from .eager import EagerRunner
@@ -126,6 +127,10 @@ class Backend(Ops):
 
     @abstractmethod
     def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[LayerCache]: ...
+
+    @abstractmethod
+    def new_mover(self, specs: Sequence[CacheSpec], caches: Sequence[LayerCache]) -> BlockMover:
+        """For what `new_cache` has made of these."""
 
     @abstractmethod
     def new_runner(self, forward: Forward, caches: Sequence[LayerCache], limits: StepLimits) -> Runner:

@@ -1,7 +1,7 @@
 """Who owns which block of the KV cache, and which blocks hold a prefix worth keeping."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, KeysView
+from collections.abc import Callable, Iterable, KeysView
 
 Key = tuple[int, bytes]  # A group of layers, and the hash of a prefix.
 
@@ -17,8 +17,10 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users = [0] * size
-        self._empty = list(reversed(range(size)))
+        self.on_eviction: Callable[[Key, list[int]], None] | None = None
+        self._users: list[int] = []  # For each block that has been touched.
+        self._untouched = size
+        self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._by_key: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
@@ -28,18 +30,53 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle) + self._idle_in_bundles
+        return self._untouched + len(self._empty) + len(self._idle) + self._idle_in_bundles
+
+    @property
+    def empty(self) -> int:
+        """How many can be allocated without an eviction."""
+        return self._untouched + len(self._empty)
 
     def allocate(self) -> int:
         """Take a block for writing. `available` must be above zero."""
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            if others := self._uncache(block)[1:]:
-                self.release(others)
-        self._users[block] = 1
+        if not self._empty and self._untouched:
+            self._untouched -= 1
+            self._users.append(1)
+            return len(self._users) - 1
+        if not self._empty:
+            self.evict()
+        self._users[block := self._empty.pop()] = 1
         return block
+
+    def evict(self) -> int:
+        """Empty the idle block or bundle that was used the longest ago. Return how many blocks that is."""
+        block, _ = self._idle.popitem(last=False)
+        key, blocks = self._key_of[block], self._uncache(block)
+        if self.on_eviction:
+            self.on_eviction(key, blocks)
+        if len(blocks) > 1:
+            self.release(blocks[1:])
+        self._empty.append(block)
+        return len(blocks)
+
+    def adopt(self, key: Key, count: int) -> list[int]:
+        """Take a bundle for a key that the cache lacks, and that a copy will fill. Release its first block later."""
+        blocks = [self.allocate() for _ in range(count)]
+        self._bundles[blocks[0]] = blocks
+        self.publish(blocks[0], key)
+        return blocks
+
+    def hold(self, keys: Iterable[Key]) -> list[int]:
+        """Share the blocks of whichever are cached."""
+        self.share(blocks := [self._by_key[key] for key in keys if key in self._by_key])
+        return blocks
+
+    def blocks_of(self, key: Key) -> list[int]:
+        """None if it is not cached."""
+        return [] if (block := self._by_key.get(key)) is None else self._bundles.get(block, [block])
+
+    def count_in_use(self, keys: Iterable[Key]) -> int:
+        return sum(key in self._by_key and self._by_key[key] not in self._idle for key in keys)
 
     def match(self, keys: Iterable[Key]) -> list[int]:
         """The cached blocks of the longest prefix. Changes nothing, and holds until the next `allocate`."""
@@ -73,9 +110,6 @@ class BlockPool:
         self._bundles[blocks[0]] = blocks
         self.publish(blocks[0], key)
         self.release(blocks[:1])
-
-    def bundle_of(self, block: int) -> list[int]:
-        return self._bundles[block]
 
     def withdraw(self, key: Key) -> list[int]:
         """Take a block or a bundle out of the cache, for writing. There is none unless it is idle."""
@@ -121,7 +155,7 @@ class BlockPool:
 
     def check_integrity(self, owners: Iterable[list[int]]) -> None:
         """Assert that every block is accounted for, given all the lists of blocks that are held."""
-        users = [0] * self.size
+        users = [0] * (self.size - self._untouched)
         for blocks in (*owners, *(bundle[1:] for bundle in self._bundles.values())):
             for block in blocks:
                 users[block] += 1

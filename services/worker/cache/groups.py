@@ -35,6 +35,10 @@ class CacheGroups:
         spans = (ceil_div(window + self.least_chunk, BLOCK_SIZE) + 1 if window else whole for window in self.windows)
         return sum(min(span, whole) for span in spans) + self.state_blocks
 
+    def blocks_of(self, group: int) -> int:
+        """How many blocks are cached under one of its keys. The group after the last stands for snapshots."""
+        return self.state_blocks if group == len(self) else 1
+
     def longest_context(self, blocks: int, limit: int) -> int:
         return bisect.bisect_right(range(1, limit + 1), blocks, key=self.blocks_for)
 

@@ -4,7 +4,8 @@ It answers three questions: how much of this prefix is cached, is there room for
 Steps run in order on every device, so a block may get a new owner while a step that reads it is still in flight.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,7 +13,11 @@ from ...common.requests.block_hashes import extend_hashes, snapshot_name
 from ...common.units import ceil_div
 from ...protocol.image_pb2 import ImagePlace
 from .block_pool import BlockPool, Key
+from .copies import Copies, Parcel
+from .exchange import Exchange
 from .groups import CacheGroups
+from .hits import attention_hit, first_needed, keys_of_hit, longest_hit
+from .host_tier import HostTier
 from .spec import BLOCK_SIZE
 from .states import COMMIT_AT, Entries, HeldState, StateKeeper
 
@@ -57,19 +62,51 @@ class NewBlocks(NamedTuple):
     group: int = 0  # The one after the last is the slot's state table.
 
 
+class _InEither(Container[Key]):
+    def __init__(self, first: BlockPool, second: BlockPool) -> None:
+        self._first, self._second = first.cached_keys(), second.cached_keys()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._first or key in self._second
+
+
 class CacheManager:
-    def __init__(self, blocks: int, groups: CacheGroups | None = None, prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        groups: CacheGroups | None = None,
+        prefix_caching: bool = True,
+        host_blocks: int = 0,
+        copies_per_step: int = 1,
+    ) -> None:
         self.pool, self.groups = BlockPool(blocks), groups or CacheGroups()
         self._prefix_caching = prefix_caching
         self._windowed = [(group, window) for group, window in enumerate(self.groups.windows) if window]
         self._states = StateKeeper(self.pool, self.groups.state_blocks, len(self.groups))
+        self.tier = HostTier(self.pool, host_blocks, copies_per_step) if host_blocks else None
+        self.host_pool = self.tier.pool if self.tier else BlockPool(0)
+        self.exchange = Exchange(self.pool, self.host_pool, self.groups)
+        # On the device or in the host tier. Any thread may look a key up.
+        self.keys = _InEither(self.pool, self.host_pool) if self.tier else self.pool.cached_keys()
+        self._lent: list[Parcel] = []
 
     def cached_length(self, sequence: Owner) -> int:
         """The position that a waiting sequence would start from now."""
-        return self._match(sequence).published * BLOCK_SIZE
+        return longest_hit(self.groups, self.reusable_hashes(sequence), self.keys) * BLOCK_SIZE
 
     def can_admit(self, sequence: Owner) -> bool:
-        return self._fits(sequence, self._match(sequence))
+        return self._to_restore(sequence) is not None if self.tier else self._fits(sequence, self._match(sequence))
+
+    def restore(self, sequence: Owner, is_idle: bool) -> bool | None:
+        """With a host tier, call it before `admit`. False: it needs more steps. None: there is too little room."""
+        assert self.tier
+        needs = self._to_restore(sequence)
+        return needs and self.tier.restore(*needs, is_idle)
+
+    def refresh(self, hashes: list[bytes]) -> None:
+        """Make what the device has of this prefix the last to be evicted."""
+        count = attention_hit(self.groups, hashes, self.pool.cached_keys())
+        self.pool.release(self.pool.hold(keys_of_hit(self.groups, hashes, count)))
 
     def admit(self, sequence: Owner, slot: int) -> list[NewBlocks] | None:
         """Give it its cached prefix and room for its other tokens.
@@ -78,7 +115,7 @@ class CacheManager:
         """
         if not self._fits(sequence, table := self._match(sequence)):
             return None
-        if table.state and self._states.is_about_to_have(self._reusable_hashes(sequence), table.published):
+        if table.state and self._states.is_about_to_have(self.reusable_hashes(sequence), table.published):
             return None
         for group in range(len(table.blocks)):
             self.pool.share(table.held(group))
@@ -147,11 +184,22 @@ class CacheManager:
             )
         return self._for_state(sequence.slot, [(COMMIT_AT, [end])] * has_draft)
 
-    def end_step(self) -> list[NewBlocks]:
-        """Call it once a step has all its sequences."""
-        if not self.groups.state_blocks:
-            return []
-        return [each for slot, own in self._states.end_step().items() for each in self._for_state(slot, own)]
+    def begin_step(self) -> None:
+        if self.exchange.has_orders:
+            self._lent = self.exchange.take_lent()
+
+    def end_step(self) -> tuple[list[NewBlocks], Copies | None]:
+        """Call it once a step has all its sequences. The step must be launched if there are copies."""
+        # Before the snapshots, which are idle at once and not yet written, so nothing may evict them in this step.
+        received = self.exchange.take_received() if self.exchange.has_orders else []
+        snapshots = self._states.end_step() if self.groups.state_blocks else {}
+        entries = [each for slot, own in snapshots.items() for each in self._for_state(slot, own)]
+        if not (self.tier or self._lent or received):
+            return entries, None
+        self.exchange.end_step()
+        saves, loads = self.tier.end_step() if self.tier else ({}, {})
+        copies, self._lent = Copies(self._lent, saves, loads, received), []
+        return entries, copies or None
 
     def distrust_state(self, sequence: Owner) -> None:
         """Its last step went wrong, so a snapshot from that step may have too."""
@@ -168,16 +216,26 @@ class CacheManager:
 
     def cached_hashes(self) -> Iterator[bytes]:
         """What routers are told is cached: the snapshots, and the first group's blocks, which stand for all."""
-        return filter(None, map(self._name_for_routers, self.pool.cached_keys()))
+        keys = itertools.chain(self.pool.cached_keys(), self.host_pool.cached_keys())
+        return filter(None, map(self._name_for_routers, keys))
 
     def take_changes(self) -> dict[bytes, bool]:
         """The hashes that have entered `cached_hashes` (True) or left it (False) since the last call."""
-        changes = self.pool.take_changes().items()
-        return {name: is_cached for key, is_cached in changes if (name := self._name_for_routers(key))}
+        changes = self.pool.take_changes()
+        if self.tier:
+            on_host = self.host_pool.take_changes()
+            moved = {key for key, is_cached in on_host.items() if changes.get(key) is (not is_cached)}
+            changes = {key: key in self.keys for key in changes | on_host if key not in moved}
+        return {name: is_cached for key, is_cached in changes.items() if (name := self._name_for_routers(key))}
+
+    def reusable_hashes(self, sequence: Owner) -> list[bytes]:
+        count = sequence.reusable // BLOCK_SIZE if self._prefix_caching else 0
+        return _hashes(sequence, count)[:count]
 
     def check_integrity(self, running: Collection[Owner]) -> None:
         states = [each.table.state.blocks for each in running if each.table.state]
         self.pool.check_integrity([*states, *(each.table.held(g) for each in running for g in range(len(self.groups)))])
+        self.host_pool.check_integrity([])
 
     def _name_for_routers(self, key: Key) -> bytes:
         group, digest = key
@@ -186,32 +244,24 @@ class CacheManager:
     def _for_state(self, slot: int, entries: Entries) -> list[NewBlocks]:
         return [NewBlocks(slot, column, words, self._states.group) for column, words in entries]
 
-    def _reusable_hashes(self, sequence: Owner) -> list[bytes]:
-        count = sequence.reusable // BLOCK_SIZE if self._prefix_caching else 0
-        return _hashes(sequence, count)[:count]
+    def _to_restore(self, sequence: Owner) -> tuple[list[Key], int] | None:
+        """The keys of its prefix in either tier, and how many more blocks it needs. None if all that would not fit."""
+        hashes, groups = self.reusable_hashes(sequence), self.groups
+        keys = keys_of_hit(groups, hashes, count := longest_hit(groups, hashes, self.keys))
+        fresh, of_attention = self._fresh(sequence, BlockTable([], [], count)), [k for k in keys if k[0] < len(groups)]
+        needed = len(of_attention) - self.pool.count_in_use(of_attention) + fresh + groups.state_blocks
+        return (keys, fresh) if needed <= self.pool.available else None
 
     def _match(self, sequence: Owner) -> BlockTable:
         """The blocks of the longest prefix that every group has. They stay valid until the pool next allocates."""
-        hashes, windows = self._reusable_hashes(sequence), self.groups.windows
-        count, state = len(hashes), None
-        for group in range(windows.count(0)):
-            count = len(self.pool.match((group, digest) for digest in hashes[:count]))
-        while (gap := self._last_gap(hashes, count)) is not None:
-            count = gap
+        hashes, windows = self.reusable_hashes(sequence), self.groups.windows
+        count, state = attention_hit(self.groups, hashes, self.pool.cached_keys()), None
         if self.groups.state_blocks:
             count, state = self._states.match(hashes, count, sequence.prompt_length, self._prefix_caching)
-        table = BlockTable([], [_first_needed(count * BLOCK_SIZE, window) for window in windows], count, state)
+        table = BlockTable([], [first_needed(count * BLOCK_SIZE, window) for window in windows], count, state)
         for group, first in enumerate(table.firsts):
             table.blocks.append([0] * first + self.pool.match((group, digest) for digest in hashes[first:count]))
         return table
-
-    def _last_gap(self, hashes: Sequence[bytes], count: int) -> int | None:
-        """An entry that a windowed group lacks, and needs to go on after `count` blocks. A hit must end before it."""
-        for group, window in self._windowed:
-            for index in reversed(range(_first_needed(count * BLOCK_SIZE, window), count)):
-                if (group, hashes[index]) not in self.pool.cached_keys():
-                    return index
-        return None
 
     def _reserved_ends(self, sequence: Owner, table: BlockTable) -> list[int]:
         """A full group gets blocks for all the tokens at once, and a windowed group for its window and one chunk.
@@ -234,16 +284,11 @@ class CacheManager:
         table = sequence.table
         for group, window in self._windowed:
             # A rejected draft or a dropped sample rolls the sequence back, as far as its last known token.
-            first = _first_needed(min(sequence.computed, len(sequence.tokens) - 1), window)
+            first = first_needed(min(sequence.computed, len(sequence.tokens) - 1), window)
             if first > table.firsts[group]:
                 self.publish(sequence, first * BLOCK_SIZE)
                 self.pool.release(table.blocks[group][table.firsts[group] : first])
                 table.firsts[group] = first
-
-
-def _first_needed(position: int, window: int) -> int:
-    """The first entry of a block table that is kept for the queries from `position` on."""
-    return max(position - window, 0) // BLOCK_SIZE if window else 0
 
 
 def _hashes(sequence: Owner, count: int) -> list[bytes]:

@@ -68,7 +68,7 @@ class StateKeeper:
             pool.share(source)
             self._read += source
             state.blocks = [pool.allocate() for _ in range(self._blocks)]
-            resumed = pool.bundle_of(source[0]) if source else state.blocks
+            resumed = pool.blocks_of(state.source) if state.source else state.blocks
         self._admitted.append(slot)
         return [(RESUMED_AT, [start, 0]), (BLOCK_LISTS, resumed + state.blocks)]
 

@@ -16,6 +16,7 @@ from .step import FAILED_TOKEN, Logprobs, Mask, Masks, Runner, StepResult
 
 # For the masks of one request's choices in one step. They get as long as the last step took, if that is more.
 MASK_SECONDS = 0.02
+_LEAST_PREFILL, _MEMORY = 32, 0.9  # The steps that count towards the prefill rate, and how much of it each one keeps.
 
 OVERFLOW = internal("the model's logits were not finite: its weights are damaged, or overflow in this --dtype")
 
@@ -77,11 +78,19 @@ class Engine:
         self._in_flight: deque[_Launched] = deque()
         self._outputs: list[Output] | None = None  # Of the step that has been read in this turn.
         self._last_seconds = self._mask_seconds = 0.0  # The last turn without its masks, and this turn's masks.
+        self._prefill_tokens = self._prefill_seconds = 0.0
+        self._prefilled = 0  # In the step that has been read in this turn.
 
     @property
     def busy(self) -> bool:
         scheduler = self.scheduler
-        return bool(self._in_flight or scheduler.running or scheduler.waiting or scheduler.adapters.waiting)
+        held = self._in_flight or scheduler.running or scheduler.waiting or scheduler.adapters.waiting
+        return bool(held) or scheduler.cache.exchange.has_orders
+
+    @property
+    def prefill_rate(self) -> int:
+        """In tokens a second, lately, or 0 before the first prompt."""
+        return int(self._prefill_tokens / self._prefill_seconds) if self._prefill_seconds else 0
 
     @property
     def has_steps_in_flight(self) -> bool:
@@ -114,6 +123,9 @@ class Engine:
             self._read_oldest()
         outputs, self._outputs = self._outputs, None
         self._last_seconds = time.monotonic() - start - self._mask_seconds
+        if outputs is not None and self._prefilled >= _LEAST_PREFILL:
+            self._prefill_tokens = _MEMORY * self._prefill_tokens + self._prefilled
+            self._prefill_seconds = _MEMORY * self._prefill_seconds + self._last_seconds
         return outputs or []
 
     def _make_masks(self, scheduled: Scheduled, unmasked: _Unmasked) -> Masks:
@@ -167,7 +179,7 @@ class Engine:
                 if draft:
                     outcomes.append((len(draft), sum(map(int.__eq__, draft, outputs[-1].tokens))))
             row += scores + samples
-        self._steps, self._outputs = self._steps + 1, outputs
+        self._steps, self._outputs, self._prefilled = self._steps + 1, outputs, sum(scheduled.step.counts) - row
         if self.speculator and scheduled.step.slots:
             self.speculator.record(scheduled, outcomes)
 

@@ -41,6 +41,7 @@ class Scheduled:
     is_overfull: bool = False  # It goes past its budget to finish an image, which it may do only once.
     # The rest of that image, if it is fed only for its keys and values.
     lookahead: tuple[Sequence, range] | None = None
+    restoring: Sequence | None = None  # The first in line, which others may pass while the host tier works for it.
 
 
 class Scheduler:
@@ -111,6 +112,7 @@ class Scheduler:
     def schedule(self, launches: int = 1) -> Scheduled | None:
         """Plan the first of up to `launches` steps, which the caller must launch. None: nothing can run yet."""
         scheduled = Scheduled()
+        self.cache.begin_step()
         if self.adapters.waiting:
             self._page_adapters(scheduled.step)
         self._make_way()
@@ -125,15 +127,18 @@ class Scheduler:
         self._schedule_running(scheduled, budget)
         if preemptions == self.preemptions:
             self._schedule_waiting(scheduled, budget)
+        if scheduled.restoring:
+            self.waiting.appendleft(scheduled.restoring)
         if scheduled.lookahead:
             step, (sequence, rest) = scheduled.step, scheduled.lookahead
             step.features += features_between(sequence, rest.start, rest.stop, sum(step.counts))
             step.add(sequence.slot, rest.start, len(rest), 0)
-        scheduled.step.new_blocks += self.cache.end_step()
+        snapshots, scheduled.step.copies = self.cache.end_step()
+        scheduled.step.new_blocks += snapshots
         if self.adapters.slots:
             adapted = {each.slot for each in self.running if each.adapter}
             scheduled.step.has_adapters = not adapted.isdisjoint(scheduled.step.slots)
-        return scheduled if scheduled.step.slots or scheduled.step.adapter_writes else None
+        return scheduled if scheduled.step.slots or scheduled.step.adapter_writes or scheduled.step.copies else None
 
     @staticmethod
     def retract(sequence: Sequence) -> None:
@@ -294,7 +299,14 @@ class Scheduler:
                 return
             if scheduled.is_overfull and sequence.features:
                 return
-            if (self.isolated and sequence not in self.isolated) or not self._admit(sequence, step):
+            if self.isolated and sequence not in self.isolated:
+                return
+            if self.cache.tier and not (is_restored := self.cache.restore(sequence, is_idle=not self.running)):
+                if is_restored is None or scheduled.restoring:
+                    return
+                scheduled.restoring = self.waiting.popleft()
+                continue
+            if not self._admit(sequence, step):
                 return
             self._feed_first_chunk(sequence, scheduled, budget)
             admissible -= len(sequence.tokens) + len(sequence.sampling.logit_bias)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from ...protocol.common_pb2 import Sampling
 from ...protocol.image_pb2 import ImageSpan
 from ..cache.adapter_slots import AdapterWrite
+from ..cache.copies import Copies
 from ..cache.manager import NewBlocks
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Step:
     is_draft: bool = False  # It runs only the model's MTP layer.
     has_adapters: bool = False  # Some of its sequences do. A step without runs none of their kernels.
     adapter_writes: list[AdapterWrite] = field(default_factory=list)  # They come first, and may be all that it has.
+    copies: Copies | None = None  # Likewise.
 
     def add(self, slot: int, start: int, count: int, samples: int) -> None:
         self.slots.append(slot)

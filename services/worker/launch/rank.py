@@ -22,6 +22,8 @@ from ..serving.service import serve_model
 from ..startup import handover
 from ..startup.build_engine import LoadedModel, build_engine
 from ..startup.draft_checks import describe_draft, with_draft
+from ..transfer.parcels import ParcelPost
+from ..transfer.service import open_followers_port
 from .rank_arguments import RankArguments
 
 
@@ -52,9 +54,12 @@ def _run_rank(own: RankArguments, reporter: Reporter) -> None:
         if own.rank == 0:
             return serve_model(load, own.where, reporter, own.model)
         shutdown.before_exit(stop_the_group)
+        transfers, group.transfer_port = open_followers_port(own.where, reporter)
         loaded = load()
+        if group.transfer_port:
+            transfers.post = ParcelPost(loaded.copier, own.rank, own.where)
         reporter.ready(loaded.summary)
-        group.follow(loaded.runner)
+        group.follow(loaded.copier)
     except PeerLost as error:
         reporter.transcribe(f"cannot exchange data with the others: {error}")
         group.report_exchange_failure(error)

@@ -31,6 +31,8 @@ class Group:
     partition: Sequence[int] = ()  # Each stage's number of layers, if the user gave them.
     expert_parallel = False
     transport = ""  # How the ranks exchange data, for the ready message.
+    # Where a rank after the first lends and fetches blocks. The host is empty on machine 0.
+    transfer_host, transfer_port = "", 0
     share_tokens: Callable[[Any], None] | None = None  # Within a stage of several ranks, once they are connected.
 
     def __init__(self, local_rank: LocalRank | None = None) -> None:

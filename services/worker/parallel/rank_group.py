@@ -74,6 +74,7 @@ class RankGroup(Group):
         if isinstance(backend, CpuBackend):
             torch.set_num_threads(1)  # Its threads would spin on the kernels' cores.
         address = self._own_address()
+        self.transfer_host = address if layout.machine_of(self.rank) else ""
         self.enter(CONNECTING)
         self._wires = self._accept_followers(address) if self.rank == 0 else {0: self._reach_leader()}
         if self._library == "NCCL":

@@ -19,6 +19,7 @@ from ...common.lifecycle.heartbeat import IDLE, WORKING, Heart
 from ...protocol.group_pb2 import RankStep
 from ..backends.step_arrays import read_results, stack_masks
 from ..cache.adapter_slots import AdapterWrite, Piece
+from ..cache.copies import Copies, Parcel
 from ..cache.manager import NewBlocks
 from ..engine.step import Admission, Features, Masks, NewTokens, Runner, Step, StepResult
 from .layout import Layout
@@ -72,6 +73,9 @@ def encode(step: Step) -> bytes:
     message.masked, message.is_draft, message.has_adapters = step.masked, step.is_draft, step.has_adapters
     for slot, piece in step.adapter_writes:
         message.adapter_writes.add(slot=slot, **piece._asdict())
+    if copies := step.copies:
+        lent, received = ([each._asdict() for each in parcels] for parcels in (copies.lent, copies.received))
+        message.copies.CopyFrom(RankStep.Copies(lent=lent, saves=copies.saves, loads=copies.loads, received=received))
     for row, features in step.features:
         message.features.add(row=row, count=len(features), width=features.shape[1])
     for admission in step.admissions:
@@ -93,7 +97,13 @@ def decode(body: bytes) -> Step:
     features = [Features(each.row, np.zeros((each.count, each.width), np.float32)) for each in sent.features]
     slots, starts, counts, samples = map(list, (sent.slots, sent.starts, sent.counts, sent.samples))
     switches = sent.masked, sent.is_draft, sent.has_adapters
-    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, *switches, writes)
+    copies = _decode_copies(sent.copies) if sent.HasField("copies") else None
+    return Step(admissions, tokens, blocks, slots, starts, counts, samples, features, *switches, writes, copies)
+
+
+def _decode_copies(sent: RankStep.Copies) -> Copies:
+    lent, received = ([Parcel(each.ticket, list(each.blocks)) for each in own] for own in (sent.lent, sent.received))
+    return Copies(lent, dict(sent.saves), dict(sent.loads), received)
 
 
 def _send_masks(wire: Wire, masks: Masks) -> None:

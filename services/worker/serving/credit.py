@@ -7,6 +7,7 @@ from ...common.units import ceil_div
 from ..engine.engine import Engine
 from ..engine.scheduler import Scheduler
 from ..engine.sequence import Sequence
+from ..transfer.fetcher import Fetcher
 from .streams import RouterStream
 
 
@@ -29,15 +30,28 @@ class _Load(NamedTuple):
     drafts: int
     draft_tokens: int
     accepted_tokens: int
+    prefill_rate: int
+    host_used_blocks: int
+    host_total_blocks: int
+    restored_bytes: int
+    fetched_bytes: int
+    failed_fetches: int
+    fetch_rate: int
 
 
-def grant_credit(engine: Engine, unscheduled: Collection[Sequence], streams: Collection[RouterStream]) -> None:
+def grant_credit(
+    engine: Engine,
+    unscheduled: Collection[Sequence],
+    streams: Collection[RouterStream],
+    fetcher: Fetcher | None = None,
+    block_bytes: int = 0,
+) -> None:
     """Tell each router its credit and the load, if either has changed. `unscheduled` wait outside the scheduler."""
     scheduler, paging = engine.scheduler, engine.scheduler.adapters.waiting
     # A batch's worth may wait for their adapters without using up the credit that other requests need.
     waiting = [*scheduler.waiting, *unscheduled, *paging[scheduler.max_sequences :]]
     credit = _credit(scheduler, waiting, max(1, len(streams)))
-    load = _load(engine, len(scheduler.waiting) + len(unscheduled) + len(paging))
+    load = _load(engine, len(scheduler.waiting) + len(unscheduled) + len(paging), fetcher, block_bytes)
     for stream in streams:
         if (news := (credit, load, stream.received)) != stream.told:
             stream.told, frame = news, stream.open_frame()
@@ -66,8 +80,16 @@ def _credit(scheduler: Scheduler, waiting: list[Sequence], routers: int) -> _Cre
     )
 
 
-def _load(engine: Engine, waiting: int) -> _Load:
-    scheduler, pool, groups = engine.scheduler, engine.scheduler.cache.pool, len(engine.scheduler.cache.groups)
-    used, total = ceil_div(pool.size - pool.available, groups), ceil_div(pool.size, groups)
+def _load(engine: Engine, waiting: int, fetcher: Fetcher | None, block_bytes: int) -> _Load:
+    scheduler, cache = engine.scheduler, engine.scheduler.cache
+    pool, host, groups = cache.pool, cache.host_pool, len(cache.groups)
+    on_device = ceil_div(pool.size - pool.available, groups), ceil_div(pool.size, groups)
+    on_host = ceil_div(host.size - host.empty, groups), ceil_div(host.size, groups)
+    moved = (
+        block_bytes * (cache.tier.restored_blocks if cache.tier else 0),
+        block_bytes * cache.exchange.received_blocks,
+    )
+    fetches = (fetcher.failures, fetcher.rate) if fetcher else (0, 0)
     drafted = engine.speculator.counts if engine.speculator else (0, 0, 0)
-    return _Load(len(scheduler.running), waiting, scheduler.preemptions, used, total, *drafted)
+    held = len(scheduler.running), waiting, scheduler.preemptions
+    return _Load(*held, *on_device, *drafted, engine.prefill_rate, *on_host, *moved, *fetches)

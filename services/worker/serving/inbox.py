@@ -44,3 +44,7 @@ class Inbox(queue.SimpleQueue[Arrival]):
             self.put(NewRequest(stream, request))
         if batch.cancelled:
             self.put(Cancellation(stream, batch.cancelled))
+
+    def wake(self) -> None:
+        """Make an idle main loop take a turn."""
+        self.put(Callback(lambda: None))

@@ -16,7 +16,9 @@ from ..engine.sequence import Sequence
 from ..guidance.grammar import Grammars
 from ..guidance.rules import Rules
 from ..models.pooling.config import PoolingConfig
+from ..transfer.fetcher import Fetcher
 from .admission import find_adapter, to_pooled_sequence, to_sequence
+from .borrowing import Borrower
 from .credit import grant_credit
 from .inbox import Arrival, BatchBegins, Callback, Cancellation, Inbox, NewRequest, StreamClosed
 from .preparation import Preparer
@@ -37,12 +39,15 @@ class MainLoop:
         tracer: Tracer,
         pooling: PoolingConfig | None = None,
         adapters: AdapterRegistry | None = None,
+        fetcher: Fetcher | None = None,
+        block_bytes: int = 0,
     ) -> None:
         self._pooling, self._adapters = pooling, adapters
         self._engine, self._scheduler, self._info, self.inbox = engine, engine.scheduler, info, inbox
         self._tracer, self._thread = tracer, threading.get_ident()
         self._preparer = Preparer(lambda call: inbox.put(Callback(call)))
-        self._quarantine = Quarantine(engine)
+        self._borrower = Borrower(fetcher, self._scheduler.cache, lambda call: inbox.put(Callback(call)))
+        self._quarantine, self._block_bytes = Quarantine(engine), block_bytes
         self._grammars: Grammars | None = None  # The last that any stream had. Routers mostly share a tokenizer.
         self._streams: list[RouterStream] = []
         self._is_idle, self._wakings = True, 0
@@ -86,12 +91,14 @@ class MainLoop:
             case BatchBegins(stream, batch):
                 self._greet(stream)
                 self._take_constraints(stream, batch)
+                for request in batch.prefetches:
+                    self._borrower.prefetch(stream, request)
             case NewRequest(stream, request):
                 self._start(stream, request)
             case Cancellation(stream, ids):
                 self._cancel(stream, ids)
             case StreamClosed(stream):
-                self._cancel(stream, list(stream.sequences))
+                self._cancel(stream, [*stream.sequences, *stream.prefetches])
                 self._streams.remove(stream)
             case Callback(call):
                 call()
@@ -130,7 +137,7 @@ class MainLoop:
         if request.quarantine_tokens > 0:
             self._quarantine.add(sequence, request)
         else:
-            self._prepare(sequence)
+            self._borrower.begin(sequence, request.lender, self._prepare)
 
     def _to_sequence(self, stream: RouterStream, request: worker_pb2.WorkRequest) -> Sequence:
         if self._pooling:
@@ -142,10 +149,12 @@ class MainLoop:
         return sequence
 
     def _cancel(self, stream: RouterStream, ids: Iterable[int]) -> None:
-        for sequence in filter(None, map(stream.sequences.get, ids)):
-            forget(sequence)
-            if not (self._quarantine.cancel(sequence) or self._preparer.cancel(sequence)):
-                self._scheduler.finish(sequence)
+        for request_id in ids:
+            self._borrower.end_prefetch(stream, request_id)
+            if sequence := stream.sequences.get(request_id):
+                forget(sequence)
+                if not any(place.cancel(sequence) for place in (self._quarantine, self._borrower, self._preparer)):
+                    self._scheduler.finish(sequence)
 
     def _prepare(self, sequence: Sequence) -> None:
         """Compile its grammar and encode its images, beside the steps. Images within its cached prefix are skipped."""
@@ -180,7 +189,8 @@ class MainLoop:
             sequence.key.stream.open_frame().prompt_steps[sequence.key.id] = steps
         self._send_cache_events()
         self._tell_of_adapters()
-        grant_credit(self._engine, [*self._quarantine.waiting, *self._preparer.waiting], self._streams)
+        unscheduled = [*self._quarantine.waiting, *self._borrower.waiting, *self._preparer.waiting]
+        grant_credit(self._engine, unscheduled, self._streams, self._borrower.fetcher, self._block_bytes)
         for stream in self._streams:
             stream.flush()
 

@@ -17,7 +17,10 @@ from ...common.settings.worker import WorkerServiceSettings
 from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
 from ..adapters.registry import AdapterRegistry
 from ..startup.build_engine import LoadedModel
-from .inbox import Callback, Inbox, StreamClosed
+from ..transfer.fetcher import Fetcher
+from ..transfer.parcels import PARCEL_BYTES, ParcelPost
+from ..transfer.service import Shelf, TransferService
+from .inbox import Inbox, StreamClosed
 from .main_loop import MainLoop
 from .streams import RouterStream
 
@@ -54,7 +57,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             entry = self.adapters.put(entry)
         except RequestError as error:
             return worker_pb2.PutAdapterResponse(refusal=error.to_proto())
-        self._inbox.put(Callback(lambda: None))  # An idle main loop must wake, to tell every router.
+        self._inbox.wake()  # To tell every router.
         return worker_pb2.PutAdapterResponse(entry=entry)
 
     def _read(self, stream: RouterStream, batches: Iterator[worker_pb2.RequestBatch]) -> None:
@@ -77,11 +80,15 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     inbox, tracer = Inbox(), Tracer("worker", where.otlp_traces_endpoint)
     server = InternalServer("tokenyard.v1.Worker", where)
     worker_pb2_grpc.add_WorkerServicer_to_server(service := WorkerService(inbox, server), server.grpc)
+    transfers = TransferService(server)
     reporter.listening(server.start())
     loaded = load()
     engine, loaded.info.source = loaded.engine, source_of(model)
-    service.adapters = loaded.adapters
-    loop = MainLoop(engine, loaded.info, inbox, tracer, loaded.pooling, loaded.adapters)
+    service.adapters, loaded.info.role = loaded.adapters, "" if where.role == "both" else where.role
+    fetcher = _open_transfers(transfers, loaded, where, inbox, reporter) if loaded.info.block_format else None
+    loop = MainLoop(
+        engine, loaded.info, inbox, tracer, loaded.pooling, loaded.adapters, fetcher, sum(loaded.block_bytes)
+    )
     threads = [loop.heartbeat]
     if engine.encoder:
         threads.append(engine.encoder.heartbeat)
@@ -90,3 +97,13 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     server.set_loaded(loop.send_empty_frames, where.shutdown_timeout)
     reporter.ready(loaded.summary)
     loop.run()
+
+
+def _open_transfers(
+    service: TransferService, loaded: LoadedModel, where: WorkerServiceSettings, inbox: Inbox, reporter: Reporter
+) -> Fetcher:
+    cache, size = loaded.engine.scheduler.cache, max(loaded.block_bytes)
+    parcel_blocks = max(PARCEL_BYTES // size, cache.groups.state_blocks, 1)
+    service.post = post = ParcelPost(loaded.copier, 0, where)
+    service.shelf = shelf = Shelf(cache, loaded.info.block_format, size, parcel_blocks, loaded.ports, inbox.wake)
+    return Fetcher(post, shelf, where.host, reporter)

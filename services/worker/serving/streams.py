@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class RouterStream:
     sequences: dict[int, Sequence] = field(default_factory=dict)
     # By request id: a prompt's logprobs so far. They are put into words as they come, and sent with the first token.
     scores: dict[int, worker_pb2.StepDetail] = field(default_factory=dict)
+    prefetches: dict[int, Future[None]] = field(default_factory=dict)
     grammars: Grammars | None = None
     rules: dict[int, Rules] = field(default_factory=dict)  # By the router's id for them.
     received: int = 0

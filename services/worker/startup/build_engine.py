@@ -7,16 +7,18 @@ import contextlib
 import functools
 from dataclasses import dataclass, replace
 
+from ...common import host
 from ...common.errors import Diagnosis
 from ...common.lifecycle.reporter import Reporter
 from ...common.settings.speculation import NGRAM
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import open_source
 from ...common.units import format_bytes
-from ...protocol import inference_pb2, worker_pb2
+from ...protocol import inference_pb2, transfer_pb2, worker_pb2
 from ..adapters.registry import AdapterRegistry
 from ..adapters.stacks import RunnerWithAdapters
 from ..backends import choose_backend
+from ..backends.block_copies import BYTES_PER_STEP, RunnerWithCopies
 from ..backends.interface import Memory, StepLimits
 from ..backends.slot_table import SlotLayout
 from ..backends.step_arrays import no_results
@@ -37,6 +39,7 @@ from .adapter_loader import new_registry, plan_adapters
 from .description import Description, describe
 from .draft_checks import describe_draft, with_draft
 from .draft_loader import DraftLoader
+from .host_tier_plan import PROCESS_BYTES_BESIDE_A_GPU, size_host_tier
 from .memory_plan import CacheSize, MemoryPlan, check_settings, plan_memory, sampled_rows
 from .mtp_loader import draft_limits, in_one_pass, runner_bytes, with_mtp
 
@@ -47,6 +50,9 @@ class LoadedModel:
     runner: Runner  # This rank's own.
     info: worker_pb2.WorkerInfo
     summary: str
+    copier: RunnerWithCopies  # The same, for steps that may carry copies.
+    block_bytes: list[int]  # For each rank.
+    ports: list[transfer_pb2.RankPort]  # Where the ranks after the first lend and fetch blocks.
     pooling: PoolingConfig | None = None
     adapters: AdapterRegistry | None = None  # Only on rank 0.
 
@@ -64,16 +70,19 @@ def build_engine(described: Description, reporter: Reporter, group: Group) -> Lo
     builder = _Builder(described, reporter, group)
     weights, peak_bytes = builder.allocate_weights()
     cache = builder.size_cache(peak_bytes)
-    runner = builder.new_runner(weights, cache)
+    builder.size_host_tier(cache)
+    runner, copier = builder.new_runners(weights, cache)
     drafter = builder.new_drafter(cache)
     adapters = builder.read_adapters()
     digests = builder.read_weights(weights)
     encoder = weights.image_encoder()
     info = builder.worker_info(digests, encoder, cache.length)
-    leader = group.lead(runner)
+    ports = builder.offer_blocks(info)
+    leader = group.lead(copier)
     drafter = drafter or builder.new_mtp_drafter(leader, cache)
     engine = Engine(builder.new_scheduler(cache), leader, encoder, Speculator(drafter) if drafter else None)
-    return LoadedModel(engine, runner, info, builder.summary(info.model.backend, cache), described.pooling, adapters)
+    summary = builder.summary(info.model.backend, cache)
+    return LoadedModel(engine, runner, info, summary, copier, builder.block_bytes, ports, described.pooling, adapters)
 
 
 class _Builder:
@@ -98,6 +107,8 @@ class _Builder:
         self._draft = DraftLoader(draft, backend, local) if draft else None
         self._memory = self._plan_memory()
         self._assignment, self._footprint = self._memory.assignments[group.rank], self._memory.footprints[group.rank]
+        self.block_bytes: list[int] = group.gather(backend.block_bytes(self._footprint.caches))
+        self._host_blocks = 0
 
     def allocate_weights(self) -> tuple[Weights, int]:
         """On a GPU, also run the largest step on random weights, and return the most memory that it took."""
@@ -118,7 +129,7 @@ class _Builder:
         return weights, peak_bytes
 
     def size_cache(self, peak_bytes: int) -> CacheSize:
-        group, block_bytes = self._group, self._backend.block_bytes(self._footprint.caches)
+        group, block_bytes = self._group, self.block_bytes[self._group.rank]
         if self._draft:
             peak_bytes += self._draft.warm_up(self._memory.step_tokens)
             block_bytes += self._draft.block_bytes
@@ -130,16 +141,33 @@ class _Builder:
             self._reporter.notice(cache.notice)
         return cache
 
-    def new_runner(self, weights: Weights, cache: CacheSize) -> Runner:
+    def size_host_tier(self, cache: CacheSize) -> None:
+        """On the CPU, the weights and the KV cache have not been touched yet, so their memory still counts as free."""
+        if not (self._settings.kv_offloading_size or self._settings.swap_space):
+            return
+        group, layout, on_gpu = self._group, self._group.layout, self._backend.on_gpu
+        planned = self._footprint.weight_bytes + cache.blocks * self.block_bytes[group.rank]
+        own = host.available_memory() // group.local_rank.replicas, PROCESS_BYTES_BESIDE_A_GPU if on_gpu else planned
+        available, taken = zip(*group.gather(own), strict=True)
+        machines = map(layout.on_machine, range(layout.machines))
+        spare = [available[ranks[0]] - sum(taken[rank] for rank in ranks) for ranks in machines]
+        self._host_blocks, notice = size_host_tier(
+            self._settings, layout, self.block_bytes, spare, self._memory.has_cache
+        )
+        if notice and not group.rank:
+            self._reporter.notice(notice)
+
+    def new_runners(self, weights: Weights, cache: CacheSize) -> tuple[Runner, RunnerWithCopies]:
         self._group.enter("preparing the step")
         forward, caches = weights.forward(cache.length), self._backend.new_cache(self._footprint.caches, cache.blocks)
         runner = self._backend.new_runner(forward, caches, limits := self._limits(cache.length))
+        empty = no_results(limits.layout.result_width)
         if weights.adapters:
-            runner = RunnerWithAdapters(runner, weights.adapters, no_results(limits.layout.result_width))
-        if not self._described.load_plan.has_mtp:
-            return runner
-        limits = draft_limits(limits, cache.sequences)
-        return with_mtp(runner, weights.draft_forward(cache.length), caches, limits, self._backend, self._group)
+            runner = RunnerWithAdapters(runner, weights.adapters, empty)
+        if self._described.load_plan.has_mtp:
+            limits = draft_limits(limits, cache.sequences)
+            runner = with_mtp(runner, weights.draft_forward(cache.length), caches, limits, self._backend, self._group)
+        return runner, RunnerWithCopies(runner, self._backend.new_mover(self._footprint.caches, caches), empty)
 
     def new_drafter(self, cache: CacheSize) -> Drafter | None:
         if not (options := self._settings.speculation):
@@ -222,11 +250,24 @@ class _Builder:
             loads_adapters=bool(settings.allowed_lora_sources),
         )
 
+    def offer_blocks(self, info: worker_pb2.WorkerInfo) -> list[transfer_pb2.RankPort]:
+        """Say in `info` what other workers need to know to exchange blocks with this one, if it can."""
+        places = self._group.gather([self._group.transfer_host, self._group.transfer_port])[1:]
+        ports, groups = [transfer_pb2.RankPort(host=at, port=port) for at, port in places], self._memory.cache_groups
+        if self._caches_prefixes and all(each.port for each in ports):
+            layers = [each.caches for each in self._memory.footprints]
+            terms = {"model": info.model.fingerprint, "layers": layers, "sizes": self.block_bytes}
+            info.block_format = fingerprint.digest(terms | {"windows": groups.windows})
+            in_windows = sum(groups.windows) // BLOCK_SIZE
+            info.bytes_per_token = max(self.block_bytes) * groups.windows.count(0) // BLOCK_SIZE
+            info.bytes_per_prefix = max(self.block_bytes) * (in_windows + groups.state_blocks)
+        return ports
+
     def new_scheduler(self, cache: CacheSize) -> Scheduler:
         whole_prompts, room = self._footprint.whole_prompts, self._described.adapter_room
-        caches_prefixes = self._settings.enable_prefix_caching and not whole_prompts
+        tier = self._host_blocks, max(BYTES_PER_STEP // max(self.block_bytes), 1)
         return Scheduler(
-            CacheManager(cache.blocks, self._memory.cache_groups, caches_prefixes),
+            CacheManager(cache.blocks, self._memory.cache_groups, self._caches_prefixes, *tier),
             max_sequences=cache.sequences,
             max_step_tokens=self._memory.step_tokens,
             stages=self._group.layout.stages,
@@ -245,12 +286,17 @@ class _Builder:
             f"a context of {cache.length:,} tokens",
             f"{'an FP8' if self._settings.kv_cache_dtype == 'fp8' else 'a'} KV cache for {cache.tokens:,}"
             * self._memory.has_cache,
+            f"a host tier of {format_bytes(self._host_blocks * sum(self.block_bytes))}" * bool(self._host_blocks),
             str(self._described.adapter_room or ""),
         ]
         source = self._draft or ("its MTP layer" if plan.has_mtp else "")
         if options and (source or options.method == NGRAM):
             facts.append(f"up to {options.draft_tokens} draft tokens a step from {source or 'n-gram lookup'}")
         return "; ".join(filter(None, facts))
+
+    @property
+    def _caches_prefixes(self) -> bool:
+        return self._settings.enable_prefix_caching and not self._footprint.whole_prompts
 
     def _plan_memory(self) -> MemoryPlan:
         group, backend, described = self._group, self._backend, self._described

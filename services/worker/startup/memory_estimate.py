@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...common import host
 from ...common.errors import Diagnosis
 from ...common.settings.parallel import ParallelSettings
 from ...common.settings.worker import WorkerSettings
@@ -19,6 +20,7 @@ from ..parallel.layout import Layout, given_partition, layout_flags
 from . import memory_plan
 from .description import Description
 from .hardware import Hardware
+from .host_tier_plan import PROCESS_BYTES_BESIDE_A_GPU, size_host_tier
 
 _MIB = 1 << 20
 # What a process takes before any weight. Those for the CPU were measured, and those for a GPU are assumed.
@@ -42,6 +44,8 @@ class MemoryEstimate(NamedTuple):
     notice: str
     sequences: int
     state_bytes: int  # Of each sequence's recurrent state, over all ranks.
+    host_tier_bytes: int
+    host_tier_tokens: int
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,19 @@ class MemoryEstimator:
         if not plan.has_cache:
             ranks = [each._replace(cache_bytes=0) for each in ranks]
         state_bytes = plan.cache_groups.state_blocks * sum(block_bytes)
-        return MemoryEstimate(ranks, cache.tokens, cache.length, cache.notice, cache.sequences, state_bytes)
+        tier = size_host_tier(settings, layout, block_bytes, self._spare(ranks, layout, parallel), plan.has_cache)
+        of_tier = tier.blocks * sum(block_bytes), plan.cache_groups.tokens_in(tier.blocks, cache.length)
+        notice = f"{cache.notice} {tier.notice}".strip()
+        return MemoryEstimate(ranks, cache.tokens, cache.length, notice, cache.sequences, state_bytes, *of_tier)
+
+    def _spare(self, ranks: list[RankEstimate], layout: Layout, parallel: ParallelSettings) -> list[int] | None:
+        """The host memory that each machine has left."""
+        if not self.hardware.is_here:
+            return None
+        available = host.available_memory() // parallel.data_parallel_size
+        on_cpu = [each.weight_bytes + each.cache_bytes + each.other_bytes for each in ranks]
+        taken = [PROCESS_BYTES_BESIDE_A_GPU] * len(ranks) if self.hardware.on_gpu else on_cpu
+        return [available - sum(taken[rank] for rank in layout.on_machine(each)) for each in range(layout.machines)]
 
     def _devices(self, layout: Layout, parallel: ParallelSettings) -> list[Memory]:
         """For each rank. Of several replicas, each rank gets the least that it has in any."""

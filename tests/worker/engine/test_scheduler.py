@@ -6,6 +6,7 @@ import random
 import pytest
 
 from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.worker.cache.copies import DROPPED
 from tokenyard.worker.cache.groups import CacheGroups
 from tokenyard.worker.cache.manager import CacheManager
 from tokenyard.worker.cache.spec import BLOCK_SIZE
@@ -14,7 +15,7 @@ from tokenyard.worker.engine.scheduler import Scheduler
 from tokenyard.worker.engine.sequence import Sequence
 from tokenyard.worker.engine.step import StepResult
 
-VOCABULARY, STOP, MAX_LENGTH = 40, 0, 96
+VOCABULARY, STOP, MAX_LENGTH, PLAIN = 40, 0, 96, CacheGroups()
 
 
 def next_token(tokens):
@@ -35,9 +36,25 @@ class CheckingRunner:
         self.piped, self.windows, self.state_blocks = piped, windows, state_blocks
         self.depth, self.max_sequences, self.max_tokens = depth, max_sequences, max_tokens
         self.tokens, self.blocks, self.cache, self.steps = {}, {}, {}, []
+        self.host, self.parcels = {}, {}
+
+    def copy(self, copies):
+        def read(block):
+            return self.host[~block] if block < 0 else [self.cache.get((block, at)) for at in range(BLOCK_SIZE)]
+
+        assert not copies.saves.keys() & copies.loads.keys()
+        self.parcels |= {ticket: list(map(read, blocks)) for ticket, blocks in copies.lent}
+        self.host |= {slot: read(block) for slot, block in copies.saves.items()}
+        arrivals = [(block, self.host[slot]) for slot, block in copies.loads.items()]
+        arrivals += [each for ticket, own in copies.received for each in zip(own, self.parcels[ticket], strict=True)]
+        self.cache |= {(block, at): each for block, own in arrivals if block != DROPPED for at, each in enumerate(own)}
 
     def launch(self, step):
         self.steps.append(step)
+        if step.copies:
+            self.copy(step.copies)
+            if not step.slots:
+                return lambda: StepResult([], None)
         assert min(step.counts) > 0 and sum(step.counts) <= self.max_tokens
         assert len(set(step.slots)) == len(step.slots) and sum(step.samples) <= self.max_sequences
         for admission in step.admissions:
@@ -85,11 +102,10 @@ class CheckingRunner:
         return self.blocks[slot][group, position // BLOCK_SIZE], position % BLOCK_SIZE
 
 
-def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0, groups=CacheGroups()):  # noqa: B008
+def make_engine(blocks=64, sequences=4, tokens=32, depth=1, caching=True, stages=1, parity=0, groups=PLAIN, tier=()):
     runner = CheckingRunner(max(depth, stages), sequences, tokens, stages > 1, groups.windows, groups.state_blocks)
-    return Engine(
-        Scheduler(CacheManager(blocks, groups, caching), sequences, tokens, stages, 0, parity), runner
-    ), runner
+    cache = CacheManager(blocks, groups, caching, *tier)
+    return Engine(Scheduler(cache, sequences, tokens, stages, 0, parity), runner), runner
 
 
 def make_sequence(prompt, max_tokens, stop_ids=()):
@@ -105,8 +121,19 @@ def finish(engine, *sequences):
         engine.step()
 
 
-def run_random_traffic(seed, windows, state_blocks=0):
-    rng = random.Random(seed)
+def trade_blocks(cache, rng, loans):
+    """The cache lends to itself, and gets each parcel back later, when it may have evicted those blocks."""
+    if rng.random() < 0.1 and (keys := [*cache.pool.cached_keys(), *cache.host_pool.cached_keys()]):
+        keys, ticket = rng.sample(keys, min(len(keys), 6)), rng.randbytes(8)
+        loans.append((ticket, keys, cache.exchange.lend(ticket, keys)))
+    if rng.random() < 0.05 and loans and loans[0][2].done():
+        ticket, keys, lent = loans.pop(0)
+        if lent.result():
+            cache.exchange.receive(ticket, keys[: lent.result()])
+
+
+def run_random_traffic(seed, windows, state_blocks=0, copies=False):
+    rng, loans = random.Random(seed), []
     groups = CacheGroups(windows, least_chunk=rng.choice([1, 7, 40]), state_blocks=state_blocks)
     engine, _ = make_engine(
         blocks=groups.blocks_for(MAX_LENGTH) + rng.choice([0, 1, 4, 34]),
@@ -117,6 +144,7 @@ def run_random_traffic(seed, windows, state_blocks=0):
         caching=rng.random() < 0.8,
         stages=rng.choice([1, 1, 2, 7]),
         parity=rng.choice([0, 4, 40]),
+        tier=(rng.choice([0, 1, 4, 9, 99, 99]), rng.choice([1, 1, 2, 50])) if copies else (),
     )
     scheduler, stems = engine.scheduler, [rng.choices(range(VOCABULARY), k=60) for _ in range(2)]
     expected, cancelled, mirror = {}, set(), set()
@@ -139,6 +167,8 @@ def run_random_traffic(seed, windows, state_blocks=0):
             if rng.random() < 0.2:
                 truth = expected[sequence][len(sequence.tokens) :][:4]
                 sequence.draft = [token if rng.random() < 0.7 else 1 for token in truth]
+        if copies:
+            trade_blocks(scheduler.cache, rng, loans)
         for output in engine.step():
             output.sequence.key.extend(output.tokens)
             assert bool(output.finish_reason) == (output.sequence.tokens == expected[output.sequence])
@@ -147,8 +177,8 @@ def run_random_traffic(seed, windows, state_blocks=0):
             assert [each.priority for each in line] == sorted(each.priority for each in line)
         if rng.random() < 0.3:  # As a router follows the cache.
             for digest, is_cached in scheduler.cache.take_changes().items():
-                assert is_cached != (digest in mirror)
-                mirror ^= {digest}
+                assert copies or is_cached != (digest in mirror)
+                (mirror.add if is_cached else mirror.discard)(digest)
             assert mirror == set(scheduler.cache.cached_hashes())
         if turn > 10 and len(expected) == 12 and not engine.busy:
             break
@@ -156,7 +186,11 @@ def run_random_traffic(seed, windows, state_blocks=0):
     for sequence, tokens in expected.items():
         answer = tokens[sequence.prompt_length :]
         assert sequence.key == (answer[: len(sequence.key)] if sequence in cancelled else answer)
-    return scheduler.preemptions, sum(sequence.cached_tokens or 0 for sequence in expected), len(cancelled)
+    counts = scheduler.preemptions, sum(sequence.cached_tokens or 0 for sequence in expected), len(cancelled)
+    tier = scheduler.cache.tier
+    return (
+        (*counts, tier.restored_blocks if tier else 0, scheduler.cache.exchange.received_blocks) if copies else counts
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,6 +207,36 @@ def test_any_traffic_gets_the_plain_answers_and_leaks_no_block(first_seed, windo
 def test_so_does_any_traffic_with_a_recurrent_state(state_blocks):
     totals = [run_random_traffic(100 * state_blocks + seed, (0,), state_blocks) for seed in range(50)]
     assert all(sum(column) > 20 for column in zip(*totals, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("windows", "state_blocks"), [((0,), 0), ((17,), 0), ((0, 5, 33), 0), ((0,), 1), ((0,), 3)], ids=str
+)
+def test_so_does_any_traffic_with_a_host_tier_and_blocks_from_other_workers(windows, state_blocks):
+    totals = [run_random_traffic(seed, windows, state_blocks, copies=True) for seed in range(25)]
+    assert all(sum(column) > 20 for column in zip(*totals, strict=True))
+
+
+def test_a_long_prefix_comes_back_over_several_steps_while_others_run_and_pass_it():
+    (engine, runner), prompt = make_engine(blocks=24, tokens=400, tier=(99, 2)), list(range(40)) * 7
+    finish(engine, make_sequence(prompt, 1))
+    finish(engine, make_sequence([7] * 370, 1))
+    engine.scheduler.add(running := make_sequence([1], 30))
+    engine.step()
+    runner.steps.clear()
+    finish(engine, again := make_sequence(prompt, 1), short := make_sequence([2], 1))
+    assert again.cached_tokens == 272 and running.finished and short.finished
+    loads = [len(step.copies.loads) for step in runner.steps if step.copies]
+    assert max(loads) == 2 and sum(loads) == 17 and runner.steps[0].admissions[0].prompt_length == 1
+    assert all(0 in step.slots for step in runner.steps[:29])
+
+
+def test_no_step_saves_all_that_a_long_prompt_evicts():
+    engine, runner = make_engine(blocks=24, tokens=400, tier=(99, 2))
+    finish(engine, make_sequence([7] * 370, 1))
+    finish(engine, make_sequence([1], 14), make_sequence([8] * 340, 1))
+    saves = [len(step.copies.saves) for step in runner.steps if step.copies]
+    assert max(saves) == 2 and sum(saves) == 22
 
 
 @pytest.mark.parametrize(("count", "sizes"), [(12, {4}), (7, {2, 3}), (4, {1, 2}), (3, {1})])

@@ -16,6 +16,7 @@ from ..composite import Code, PackedRows, SubmatrixForm
 from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Backend, Forward, StepLimits
 from . import native
+from .block_mover import CpuBlockMover
 from .eager import CpuEagerRunner
 from .memory import Arena
 from .ops import CpuCache, CpuOps
@@ -110,6 +111,9 @@ class CpuBackend(CpuOps, Backend):
             return CpuCache(start + span.start, block_bytes // self._element_bytes(spec), dtype, spec.group)
 
         return list(map(cache_of, specs, self._spans(specs)))
+
+    def new_mover(self, specs: Sequence[CacheSpec], caches: Sequence[CpuCache]) -> CpuBlockMover:
+        return CpuBlockMover(caches[0].address, self.block_bytes(specs)) if caches else CpuBlockMover(0, 0)
 
     def new_runner(self, forward: Forward, caches: Sequence[CpuCache], limits: StepLimits) -> Recording:
         recording = Recording(self.kernels, self._arena, limits, self.role)

@@ -63,7 +63,7 @@ class Gpu(Device):
         self.place, self.progress = torch.device("cuda", index), 0
         torch.cuda.set_device(index)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length of context.
-        self._stream = torch.cuda.Stream()
+        self._stream, self._copy_stream = torch.cuda.Stream(), torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
         # This makes the context current, and shows that torch has code for the card.
         torch.ones(1, device=self.place).item()
@@ -137,6 +137,24 @@ class Gpu(Device):
             return pinned.numpy()
 
         return wait
+
+    def new_host_bytes(self, size: int) -> NDArray[np.uint8]:
+        with torch.cuda.device(self.place):  # Another thread would otherwise open the first card.
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+    def mark(self) -> Any:
+        return self._stream.record_event()
+
+    def wait_for(self, event: Any) -> None:
+        self._stream.wait_event(event)
+
+    def copy_beside(self, pairs: Sequence[tuple[Tensor, Tensor]], after: Any) -> Any:
+        if after:
+            self._copy_stream.wait_event(after)
+        with torch.cuda.stream(self._copy_stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return self._copy_stream.record_event()
 
     def synchronize(self) -> None:
         self._stream.synchronize()

@@ -14,7 +14,8 @@ from ..dtypes import DType, RawArray
 from ..interface import Backend, Forward, StepLimits
 from ..slot_table import BY_ROW, MASK, MASKED
 from ..step_arrays import TOKEN
-from .cache import TorchCache, new_torch_cache
+from .block_mover import TorchBlockMover
+from .cache import TorchCache, new_torch_cache, stripes_of
 from .device import Device
 from .eager import TorchEagerRunner
 from .ops import TorchOps
@@ -70,6 +71,9 @@ class ReferenceBackend(TorchOps, Backend):
 
     def new_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[TorchCache]:
         return new_torch_cache(specs, blocks, self.cache_type, self.device.place)
+
+    def new_mover(self, specs: Sequence[CacheSpec], caches: Sequence[TorchCache]) -> TorchBlockMover:
+        return TorchBlockMover(self.device, stripes_of(caches, specs, self.cache_type))
 
     def new_runner(self, forward: Forward, caches: Sequence[TorchCache], limits: StepLimits) -> Runner:
         return TorchRunner(self.device, lambda batch: forward(batch, caches), self.sample, limits, self.role)

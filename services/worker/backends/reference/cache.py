@@ -1,6 +1,7 @@
 """The KV cache on torch's tensors, which the CUDA kernels read too."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,9 +53,7 @@ def new_torch_cache(
 
     With layers of one size, that keeps a layer's blocks side by side, so its attention touches few memory pages.
     """
-    spans = spans_in_block(specs, lambda spec: spec.block_bytes(dtype.itemsize))
-    ends = sorted({span.stop for span in spans})
-    cuts = [0, *(end for end in ends if not any(span.start < end < span.stop for span in spans))]
+    spans, cuts = _layout(specs, dtype)
     memory = torch.empty(blocks * cuts[-1], dtype=torch.uint8, device=place)
 
     def cache_of(spec: CacheSpec, span: range) -> TorchCache:
@@ -69,3 +68,23 @@ def new_torch_cache(
         )
 
     return [cache_of(spec, span) for spec, span in zip(specs, spans, strict=True)]
+
+
+def stripes_of(caches: Sequence[TorchCache], specs: Sequence[CacheSpec], dtype: torch.dtype) -> list[Tensor]:
+    """All of their memory, as [blocks, cuts, bytes] for each run of equal cuts."""
+    if not caches:
+        return []
+    pages, cuts, stripes, start = caches[0].pages, _layout(specs, dtype)[1], [], 0
+    memory = torch.empty(0, dtype=torch.uint8, device=pages.device).set_(pages.untyped_storage())
+    for size, run in itertools.groupby(end - first for first, end in itertools.pairwise(cuts)):
+        stop = start + len(list(run)) * len(pages) * size
+        stripes.append(memory[start:stop].view(-1, len(pages), size).transpose(0, 1))
+        start = stop
+    return stripes
+
+
+def _layout(specs: Sequence[CacheSpec], dtype: torch.dtype) -> tuple[list[range], list[int]]:
+    """Each layer's bytes within a block, and the cuts."""
+    spans = spans_in_block(specs, lambda spec: spec.block_bytes(dtype.itemsize))
+    ends = sorted({span.stop for span in spans})
+    return spans, [0, *(end for end in ends if not any(span.start < end < span.stop for span in spans))]

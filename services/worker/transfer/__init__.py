@@ -1,0 +1,1 @@
+"""Copies blocks of the KV cache between workers."""

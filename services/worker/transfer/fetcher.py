@@ -1,0 +1,157 @@
+"""Fetches a prefix from another worker into this one's prefix cache. Whatever does not come is computed, as ever."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from ...common.lifecycle.reporter import Reporter
+from ...common.net.ports import join_address
+from ...protocol import transfer_pb2, worker_pb2
+from ..cache.block_pool import Key
+from ..cache.hits import full_hit, keys_of_hit, longest_hit
+from .parcels import ParcelPost, Peer, describe_failure
+from .service import Shelf
+
+_PARCELS_AT_ONCE = 4  # For all fetches together.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # In seconds, between looks at a prompt that is being computed.
+_HASHES_PER_LOOK = 1024
+_SECONDS_TO_RECEIVE = 120  # The ranks keep a parcel for longer, so no step ever names one that has gone.
+_SECONDS_BETWEEN_WARNINGS = 60
+_LEAST_TIMED_BYTES = 8 << 20  # The time of a smaller fetch is mostly latency.
+_SECONDS_TO_TRUST_A_RATE = 300  # A slow spell must not put routers off for ever.
+_ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class _Shortfall(Exception):
+    """The lender has evicted a block since it was asked, or this worker has no room for one. Neither is a fault."""
+
+
+class Fetcher:
+    """Belongs to rank 0. The futures that it returns never fail, and may be cancelled."""
+
+    def __init__(self, post: ParcelPost, shelf: Shelf, own_host: str, reporter: Reporter) -> None:
+        self._post, self._shelf, self._cache, self._reporter = post, shelf, shelf.cache, reporter
+        self._own_host = _ANY_HOST.get(own_host, own_host)
+        self._room = asyncio.Semaphore(_PARCELS_AT_ONCE)
+        self._under_way: dict[Key, asyncio.Task[None]] = {}
+        self._rate, self._timed_at, self._warned_at = 0, 0.0, -float("inf")
+        self.failures = 0
+
+    @property
+    def rate(self) -> int:
+        """In bytes a second for each rank, or 0 if no fetch has been timed lately."""
+        return self._rate if self._rate and time.monotonic() - self._timed_at < _SECONDS_TO_TRUST_A_RATE else 0
+
+    def fetch(self, hashes: list[bytes], lender: worker_pb2.Lender) -> "Future[None]":
+        """All that the lender has of this prefix now."""
+        return self._post.run(self._attempt(self._fetch, hashes, lender))
+
+    def follow(self, hashes: list[bytes], lender: worker_pb2.Lender) -> "Future[None]":
+        """Its blocks as the lender makes them. Windows and states are left to `fetch`, since only the last count."""
+        return self._post.run(self._attempt(self._follow, hashes, lender))
+
+    async def _attempt(
+        self, work: Callable[..., Awaitable[None]], hashes: list[bytes], lender: worker_pb2.Lender
+    ) -> None:
+        try:
+            async with self._post.connect(Peer(lender.address, lender.name)) as stub:
+                await work(stub, hashes, lender)
+        except _Shortfall:
+            pass
+        except Exception as error:  # Whatever went wrong, the request can still be computed.
+            self.failures += 1
+            if (now := time.monotonic()) - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+                self._warned_at, why = now, describe_failure(error)
+                message = f"Cannot fetch a prefix from the worker at {lender.address}, so it is computed here: {why}."
+                self._reporter.notice(message, "warning")
+
+    async def _fetch(self, stub: Any, hashes: list[bytes], lender: worker_pb2.Lender) -> None:
+        groups, start = self._cache.groups, time.monotonic()
+        if (count := await self._match(stub, hashes)) <= longest_hit(groups, hashes, self._cache.keys):
+            return
+        size = self._shelf.block_bytes * await self._bring(stub, keys_of_hit(groups, hashes, count), lender)
+        if size >= _LEAST_TIMED_BYTES:
+            rate = size / (time.monotonic() - start)
+            self._rate, self._timed_at = int((rate + (self.rate or rate)) / 2), time.monotonic()
+
+    async def _follow(self, stub: Any, hashes: list[bytes], lender: worker_pb2.Lender) -> None:
+        full_groups = range(self._cache.groups.windows.count(0))
+        done, pause = full_hit(self._cache.groups, hashes, self._cache.keys), _FIRST_PAUSE
+        while rest := hashes[done : done + _HASHES_PER_LOOK]:
+            if count := await self._match(stub, rest, is_partial=True):
+                await self._bring(stub, [(group, digest) for digest in rest[:count] for group in full_groups], lender)
+                done, pause = done + count, _FIRST_PAUSE
+            else:
+                await asyncio.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
+
+    async def _match(self, stub: Any, hashes: list[bytes], is_partial: bool = False) -> int:
+        request = transfer_pb2.MatchRequest(block_format=self._shelf.block_format, hashes=hashes, is_partial=is_partial)
+        return min(int((await stub.Match(request, **self._post.call_options)).blocks), len(hashes))
+
+    async def _bring(self, stub: Any, keys: Sequence[Key], lender: worker_pb2.Lender) -> int:
+        """Return how many blocks it asked for. A parcel outlives a cancelled fetch, since the next may want it."""
+        lacking = [key for key in keys if key not in self._cache.keys]
+        own = [key for key in lacking if key not in self._under_way]
+        errors: list[Exception] = []
+        for parcel in self._in_parcels(own):
+            task = asyncio.create_task(self._bring_parcel(stub, parcel, lender, errors))
+            self._under_way |= dict.fromkeys(parcel, task)
+        if tasks := {self._under_way[key] for key in lacking}:
+            await asyncio.wait(tasks)
+        if errors:
+            raise errors[0]
+        return self._count_blocks(own)
+
+    def _in_parcels(self, keys: Sequence[Key]) -> Iterator[list[Key]]:
+        parcel, size = list[Key](), 0
+        for key in keys:
+            if size + (blocks := self._count_blocks([key])) > self._shelf.parcel_blocks:
+                yield parcel
+                parcel, size = [], 0
+            parcel.append(key)
+            size += blocks
+        if parcel:
+            yield parcel
+
+    async def _bring_parcel(
+        self, stub: Any, keys: list[Key], lender: worker_pb2.Lender, errors: list[Exception]
+    ) -> None:
+        try:
+            async with self._room:
+                if not errors:  # Nothing after a gap is of use.
+                    await self._borrow(stub, keys, lender)
+        except Exception as error:
+            errors.append(error)
+        finally:
+            for key in keys:
+                del self._under_way[key]
+
+    async def _borrow(self, stub: Any, keys: list[Key], lender: worker_pb2.Lender) -> None:
+        ticket, (groups, hashes) = secrets.token_bytes(16), zip(*keys, strict=True)
+        request = transfer_pb2.LendRequest(
+            block_format=self._shelf.block_format, ticket=ticket, groups=groups, hashes=hashes
+        )
+        loan = await stub.Lend(request, **self._post.call_options)
+        if not (lent := keys[: loan.entries]):
+            raise _Shortfall
+        blocks, host = self._count_blocks(lent), lender.address.rpartition(":")[0].strip("[]")
+        async with asyncio.TaskGroup() as pulls:
+            pulls.create_task(self._post.pull(Peer(lender.address, lender.name), ticket, blocks))
+            for own, theirs in zip(self._shelf.ranks, loan.ranks, strict=True):
+                address = join_address(theirs.host or host, theirs.port)
+                order = transfer_pb2.PullRequest(ticket=ticket, blocks=blocks, address=address, name=lender.name)
+                pulls.create_task(self._have_pulled(own, order, lender.borrower_name))
+        received = self._cache.exchange.receive(ticket, lent)
+        self._shelf.wake()
+        if await asyncio.wait_for(asyncio.wrap_future(received), _SECONDS_TO_RECEIVE) < len(keys):
+            raise _Shortfall
+
+    async def _have_pulled(self, rank: transfer_pb2.RankPort, order: transfer_pb2.PullRequest, name: str) -> None:
+        async with self._post.connect(Peer(join_address(rank.host or self._own_host, rank.port), name)) as stub:
+            await stub.Pull(order, **self._post.call_options)
+
+    def _count_blocks(self, keys: Sequence[Key]) -> int:
+        return sum(self._cache.groups.blocks_of(group) for group, _ in keys)
