@@ -19,7 +19,7 @@ from .errors import blaming
 Json = Mapping[str, Any]
 Conversation = Sequence[Json | GenerateResponse]
 Prompt = str | Sequence[int] | Conversation
-Inputs = str | Sequence[Prompt]
+Inputs = str | Sequence[int] | Sequence[Prompt]
 Texts = str | Sequence[str]
 R = TypeVar("R", GenerateRequest, TokenizeRequest)
 P = TypeVar("P", EmbedRequest, ScoreRequest, ClassifyRequest)
@@ -88,7 +88,7 @@ class ScoreOptions(PoolingOptions, total=False):
 
 
 def make_pooling_request(kind: type[P], model: str, options: Json, **fields: Any) -> P:
-    """`inputs` is a text, or a list of prompts. `queries` and `documents` are each a text or a list of texts."""
+    """`inputs` is a text, token ids or a list of prompts. `queries` and `documents` are each one text or a list."""
     request = kind(model=model)
     if unknown := options.keys() - (ScoreOptions if kind is ScoreRequest else PoolingOptions).__optional_keys__:
         raise TypeError(f"there is no option {min(unknown)!r}")
@@ -97,6 +97,7 @@ def make_pooling_request(kind: type[P], model: str, options: Json, **fields: Any
             if name in ("inputs", "queries", "documents"):
                 value = [value] if isinstance(value, str) else list(value)
             if name == "inputs":
+                value = [value] if value and isinstance(value[0], int) else value
                 value = [{"text": each} if isinstance(each, str) else _prompt_field(each) for each in value]
             if value is not None:
                 own = _option_field(name, value) if name in PoolingOptions.__optional_keys__ else None

@@ -134,14 +134,14 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], **options: Unpack[PoolingCall]
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each prompt, in `outputs.embedding`."""
-        data = self._pool("/v1/embeddings", options, input=_inputs(prompts))
+        data = self._pool("/v1/embeddings", options, *_inputs(prompts))
         return [self._pooled(EmbeddingOutput(each["embedding"])) for each in data]
 
     def classify(
         self, prompts: Prompt | Iterable[Prompt], **options: Unpack[PoolingCall]
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Each prompt's classes, in `outputs.probs`."""
-        data = self._pool("/classify", options, input=_inputs(prompts))
+        data = self._pool("/classify", options, *_inputs(prompts))
         return [self._pooled(ClassificationOutput(each["probs"], each["label"])) for each in data]
 
     def score(
@@ -150,7 +150,10 @@ class LLM:
         """In `outputs.score`: how well each document in `data_2` fits the one query in `data_1`, or its own."""
         queries, documents = ([each] if isinstance(each, str) else list(each) for each in (data_1, data_2))
         queries = [*for_each("data_1", queries * len(documents) if len(queries) == 1 else queries, len(documents))]
-        data = self._pool("/v1/score", options, data_1=queries, data_2=documents)
+        for name, texts in (lists := {"data_1": queries, "data_2": documents}).items():
+            if not all(isinstance(text, str) for text in texts):
+                raise TypeError(f"{name}: it must be a text, or a list of texts")
+        data = self._pool("/v1/score", options, lists, [None] * len(documents))
         return [self._pooled(ScoringOutput(each["score"])) for each in data]
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -209,16 +212,21 @@ class LLM:
             raise RuntimeError("this LLM has been closed")
         return self._adapters.models_for(adapters, count)
 
-    def _pool(self, route: str, options: PoolingCall, **lists: Sequence[Any]) -> list[Json]:
+    def _pool(
+        self, route: str, options: PoolingCall, lists: Mapping[str, Sequence[Any]], salts: Sequence[str | None]
+    ) -> list[Json]:
         if unknown := options.keys() - PoolingCall.__optional_keys__:
             raise TypeError(f"there is no option {min(unknown)!r}")
-        count, kept = len(next(iter(lists.values()))), options.get("truncate_prompt_tokens")
+        count, kept = len(salts), options.get("truncate_prompt_tokens")
         source, truncation = _read_tokenization(
             {"truncate_prompt_tokens": kept, **(options.get("tokenization_kwargs") or {})}
         )
         params = for_each("pooling_params", options.get("pooling_params") or PoolingParams(), count)
         models = self._models(options.get("lora_request"), count)
-        fields = [vars(own) | source | truncation | {"model": model} for own, model in zip(params, models, strict=True)]
+        fields = [
+            vars(own) | source | truncation | {"model": model, "cache_salt": salt}
+            for own, model, salt in zip(params, models, salts, strict=True)
+        ]
 
         async def answer(connection: Connection, run: Run) -> list[Json]:
             bar.update(len(data := await send(route, connection, run)))
@@ -240,8 +248,11 @@ def _progress_bar(use_tqdm: UseTqdm, total: int) -> "contextlib.closing[Any]":
     return contextlib.closing(make_bar(total=total, desc="Processed prompts", disable=not use_tqdm))
 
 
-def _inputs(prompts: Prompt | Iterable[Prompt]) -> list[Any]:
-    return [each.get("prompt_token_ids", each.get("prompt")) for each in list_prompts(prompts)]
+def _inputs(prompts: Prompt | Iterable[Prompt]) -> tuple[dict[str, list[Any]], list[str | None]]:
+    """With their salts."""
+    listed = list_prompts(prompts)
+    inputs = [each.get("prompt_token_ids", each.get("prompt")) for each in listed]
+    return {"input": inputs}, [each.get("cache_salt") for each in listed]
 
 
 def _read_tokenization(given: Mapping[str, Any]) -> tuple[Json, Json]:

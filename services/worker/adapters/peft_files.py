@@ -19,7 +19,8 @@ from .sites import Module, SiteKind
 
 CHECKING = "checking the adapter"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_ITS_OWN_BASE = "serve it on the base model that it was trained on"
+_ITS_OWN_BASE = "serve it on the base model that it was trained on, or merge it into that if it brings a new head"
+_UNREAD = "pooler.dense"  # Only BERT's classifier reads it, but `all-linear` gives it an adapter in an embedder too.
 _OTHER_ARITHMETIC = {
     "alora_invocation_tokens": "an activated LoRA applies to only a part of a prompt",
     "layer_replication": "it repeats some of the model's layers",
@@ -84,9 +85,10 @@ def match_adapter(
     for name, tensor in stored.items():
         suffix = next(filter(name.endswith, _ROLES), "")
         peft_name = name.removeprefix("base_model.model.").removesuffix(suffix)
-        if not (
-            module := suffix and next((each for each in candidate_names(peft_name, prefixes) if each in modules), "")
-        ):
+        module = suffix and next((each for each in candidate_names(peft_name, prefixes) if each in modules), "")
+        if not module and peft_name.endswith(_UNREAD):
+            continue
+        if not module:
             raise adapter_fault(source, f"it has {quoted(name[-78:])}, and no such part of this model can be adapted")
         role = _ROLES[suffix]
         if role is Role.WEIGHT and _is_only_a_copy(config, peft_name, modules[module]):
@@ -96,6 +98,8 @@ def match_adapter(
         if change.tensors.keys() & {Role.DOWN, Role.UP, Role.UP_BIAS, Role.MAGNITUDE}:
             change.rank, change.scale = _rank_and_scale(config, peft_names[module])
         _check_tensors(source, config, peft_names[module], change, modules[module])
+    if not changes:
+        raise adapter_fault(source, f"it changes only {_UNREAD}, which this model does not use")
     return AdapterFiles(source, changes)
 
 

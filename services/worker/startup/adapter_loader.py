@@ -18,6 +18,7 @@ from ..adapters.sites import Module, SiteKind, modules_of
 from ..cache.adapter_slots import Adapter
 from ..checkpoint.loader import read_values
 from ..models.builtin import BuiltinPlan
+from ..models.pooling.sentence_transformers import first_difference, read_sentence_model
 from .description import Description
 
 _SILENT = Reporter(lambda report: None)
@@ -71,6 +72,10 @@ def _open(described: Description, modules: dict[str, Module], name: str, reporte
     assert isinstance(plan, BuiltinPlan)
     try:
         source = open_source(name, reporter, dataclasses.replace(described.settings, revision=None), [ADAPTER_CONFIG])
+        if (pooling := described.pooling) and (own := read_sentence_model(source)):
+            base = dataclasses.replace(pooling.files, pooling_type=pooling.pooling_type)
+            if what := first_difference(own, base):
+                raise adapter_fault(source, f"sentence-transformers saved it with {what}, and the base model's apply")
         return match_adapter(source, modules, plan.architecture.prefixes)
     except Diagnosis as fault:  # The same code reads models, so say which of the two is meant.
         if (said := fault.message).where == CHECKING:

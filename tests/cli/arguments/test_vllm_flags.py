@@ -66,14 +66,7 @@ def test_every_flag_that_we_lack_is_refused_by_name():
 
 
 def test_a_refused_flag_that_asks_for_what_we_do_anyway_gets_a_notice():
-    assert (
-        len(
-            serve(
-                "m", "--runner", "auto", "--logprobs-mode", "raw_logprobs", "--no-tokens-only", "--task=generate"
-            ).notices
-        )
-        == 3
-    )
+    assert len(serve("m", "--logprobs-mode", "raw_logprobs", "--no-tokens-only").notices) == 2
 
 
 def test_a_flag_that_may_change_vllms_answers_is_never_said_to_change_nothing():

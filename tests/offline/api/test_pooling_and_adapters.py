@@ -25,6 +25,10 @@ def test_embeddings_are_the_same_from_llm_and_from_run_batch(tmp_path, processes
             llm.embed([*TEXTS, "long " * 9])
         (cut,) = llm.embed("long " * 9, truncate_prompt_tokens=-1, pooling_params=PoolingParams(dimensions=4))
         assert cut.outputs.hidden_size == 4
+        with pytest.raises(ValueError, match="cache_salt"):
+            llm.embed({"prompt": "Oak", "cache_salt": "s" * 2000})
+        with pytest.raises(TypeError, match="data_2"):
+            llm.score("Oak", [None])
         with pytest.raises(ValueError, match="cannot generate text"):
             llm.generate("Oak")
     bodies = {"/v1/embeddings": {"input": TEXTS[:2]}, "/v1/rerank": {"query": TEXTS[1], "documents": TEXTS[:3]}}
@@ -59,5 +63,10 @@ def test_each_prompt_may_name_an_adapter_by_its_path(tiny, tmp_path):
         (before,), (first, second, base) = answers(1, None), answers(3, [*requests, None])
         assert len({first, second, base}) == 3 and base == before
         assert answers(2, LoRARequest("a1", 1, requests[1].lora_path)) == [second] * 2
+        assert answers(2, [requests[0], LoRARequest("a1", 2, requests[1].lora_path)]) == [first, second]
+        write_adapter(tiny, tmp_path / "1", 2)
+        assert answers(2, [requests[0], LoRARequest("a1", 3, requests[0].lora_path)]) == [first, second]
+        with pytest.raises(TypeError, match="lora_request: it must be"):
+            answers(1, "a1")
         with pytest.raises(ValueError, match=r"lora_request: .*there is no folder"):
             answers(1, LoRARequest("missing", 3, tmp_path / "missing"))

@@ -24,6 +24,7 @@ from tests.support.pooling import (
 )
 from tokenyard.common.errors import Diagnosis, RequestError
 from tokenyard.common.lifecycle.reporter import Reporter
+from tokenyard.common.settings.adapters import NamedAdapter
 from tokenyard.common.settings.pooling import parse_pooler_options
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_source
@@ -163,6 +164,26 @@ def test_the_flags_override_the_files(encoder, qwen, copy_of):
     assert generate(load(write_modules(copy_of(qwen), "last"), runner="generate"), [1, 2]) == generate(
         load(qwen), [1, 2]
     )
+
+
+def test_what_sentence_transformers_saved_decides_the_dimensions_and_the_activation(encoder, copy_of):
+    (folder := copy_of(encoder("Bert"))).joinpath("config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
+    assert pool(load(folder), INPUTS).shape == (len(INPUTS), 8)
+    edit_json((folder := copy_of(encoder("Bert", 3))) / "config.json", problem_type="regression")
+    edit_json(folder / "config.json", sentence_transformers={"activation_fn": "torch.nn.modules.activation.Sigmoid"})
+    assert described(folder).pooling.activation == "sigmoid"
+
+
+def test_an_embedders_adapter_may_target_the_pooler_but_not_change_the_pooling(encoder, tmp_path):
+    modules = "encoder.layer.0.attention.self.query", "pooler.dense"
+    width, adapter = pool(load(base := encoder("Bert")), INPUTS).shape[1], write_modules(tmp_path)
+    shapes = {"lora_A": (2, width), "lora_B": (width, 2)}
+    tensors = {f"{each}.{part}.weight": torch.ones(shape) for each in modules for part, shape in shapes.items()}
+    safetensors.torch.save_file(tensors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"r": 2}')
+    assert load(base, lora_modules=(NamedAdapter("a", str(adapter)),)).adapters.snapshot.by_digest
+    with pytest.raises(Diagnosis, match="saved it with another pooling"):
+        load(base, lora_modules=(NamedAdapter("a", str(write_modules(adapter, "cls"))),))
 
 
 def test_a_decoder_whose_pooling_is_lacking_still_generates_and_says_why(qwen, copy_of):

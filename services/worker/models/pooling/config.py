@@ -1,7 +1,7 @@
 """Decides whether a checkpoint is a pooling model, and of which kind, from its own files and the flags."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ....common.errors import quoted
@@ -93,6 +93,8 @@ def read_pooling(source: ModelSource, config: Config, settings: WorkerSettings) 
     classifies = files.scores or (name.endswith(CLASSIFIER) and files.pooling_type is None)
     task = _asked_task(settings) or options.task or ("classify" if classifies else "embed")
     tokens, labels = ((), ()) if task == "embed" else _read_labels(source, config, files)
+    if files.dimensions and not (labels or options.dimensions):
+        options = replace(options, dimensions=files.dimensions)
     activation = _read_activation(config, files, len(labels)) if labels else NORMALIZE
     is_usual = bool(labels) or files.normalizes or files.pooling_type is None
     uses_activation = is_usual if options.use_activation is None else options.use_activation
@@ -133,10 +135,10 @@ def _token_ids(source: ModelSource, config: Config, words: list[str]) -> tuple[i
 
 
 def _read_activation(config: Config, files: SentenceModel, labels: int) -> str:
-    """As vLLM chooses it, except that one logit never gets a softmax, which would make every score 1."""
-    chosen = _BY_PROBLEM.get(config.get("problem_type", str, ""))
+    """What a cross-encoder was saved with comes first. One logit never gets a softmax, which would always give 1."""
+    usual = _BY_PROBLEM.get(config.get("problem_type", str, ""), SOFTMAX)
     key, named = "sbert_ce_default_activation_function", config.section("sentence_transformers")
     name = files.activation or named.get("activation_fn", str, "") or config.get(key, str, "")
-    if (chosen := chosen or name.rpartition(".")[2].lower() or SOFTMAX) not in (SOFTMAX, SIGMOID, IDENTITY):
+    if (chosen := name.rpartition(".")[2].lower() or usual) not in (SOFTMAX, SIGMOID, IDENTITY):
         raise config.wrong(key, f"it is {quoted(name)}, and the supported ones are Sigmoid, Softmax and Identity")
     return SIGMOID if labels == 1 and chosen == SOFTMAX else chosen

@@ -39,7 +39,7 @@ def describe_pooled(config: Config, pooling: PoolingConfig, settings: WorkerSett
         head = PooledHead(kind, hidden_size, [*head.steps, _step(module, head.width)])
     head = PooledHead(kind, hidden_size, head.steps)
     if (pooling.options.dimensions or 0) > head.width:
-        raise _refusal(f"--pooler-config asks for more than the model's {head.width} dimensions", "lower it")
+        raise _refusal(f"--pooler-config or `truncate_dim` asks for over {head.width} dimensions", "lower it")
     length = min(decoder.max_length, (not settings.max_model_len and pooling.usual_length) or decoder.max_length)
     decoder = replace(decoder, head=head, is_tied=False, max_length=length, mtp=None)
     unused = {**architecture.unused, **_OTHER_HEADS, **({} if pooling.own_labels else _CLASSIFIERS)}
@@ -49,7 +49,9 @@ def describe_pooled(config: Config, pooling: PoolingConfig, settings: WorkerSett
 
 def _check_flags(pooling: PoolingConfig, settings: WorkerSettings) -> None:
     if settings.model_impl == "transformers":
-        raise _refusal("--model-impl transformers only generates", "leave it out")
+        raise _refusal(
+            f"{pooling.architecture} would pool, and --model-impl transformers only generates", "leave it out"
+        )
     if settings.speculation:
         raise _refusal("the flags ask for speculative decoding, and such a model decodes nothing", "leave them out")
     if pooling.labels and pooling.options.dimensions:

@@ -33,6 +33,7 @@ class SentenceModel:
     normalizes: bool = False
     score_tokens: list[int] = field(default_factory=list)  # A causal reranker's: perhaps that for no, and that for yes.
     max_length: int = 0
+    dimensions: int = 0
     prompt: str = ""
     lowercases: bool = False
     activation: str = ""  # Of a cross-encoder, as the name of a class of torch's.
@@ -52,6 +53,7 @@ def read_sentence_model(source: ModelSource) -> SentenceModel | None:
     )
     model = SentenceModel(
         max_length=own.size("max_seq_length") if own.values.get("max_seq_length") else 0,
+        dimensions=general.size("truncate_dim") if general.values.get("truncate_dim") else 0,
         prompt=general.section("prompts").get(general.get("default_prompt_name", str, ""), str, ""),
         lowercases=own.get("do_lower_case", bool, False),
         activation=general.get("activation_fn", str, ""),
@@ -59,6 +61,19 @@ def read_sentence_model(source: ModelSource) -> SentenceModel | None:
     for index, values in enumerate(Config({"modules": listed}, MODULES).get("modules", list[dict[str, Any]])):
         _add_module(model, source, Config(values, MODULES, f"[{index}]."))
     return model
+
+
+def first_difference(own: SentenceModel, base: SentenceModel) -> str:
+    """What an adapter's own files would change in a result, if anything. Its Dense may have been trained with it."""
+    differences = {
+        "a layer after the pooling": own.head,
+        "another pooling": own.pooling_type not in (None, base.pooling_type) or own.score_tokens != base.score_tokens,
+        "another Normalize": own.normalizes != base.normalizes,
+        "another default prompt": own.prompt != base.prompt,
+        "another truncate_dim": own.dimensions != base.dimensions,
+        "another activation": own.activation and base.activation and own.activation != base.activation,
+    }
+    return next((name for name, differs in differences.items() if differs), "")
 
 
 def read_head_tensors(source: ModelSource, head: list[HeadModule]) -> dict[str, StoredTensor]:

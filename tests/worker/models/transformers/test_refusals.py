@@ -30,7 +30,8 @@ CONFIGS = {
     "Llama4ForCausalLM": (CHUNKS, "neither causal nor a sliding window"),
     "GemmaForCausalLM": ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "it is quantized"),
     "GPT2LMHeadModel": ({"n_inner": "wide"}, "n_inner"),
-    "GemmaForSequenceClassification": ({}, "not a model that generates text"),
+    "GemmaForSequenceClassification": ({}, "transformers only generates"),
+    "GemmaForTokenClassification": ({}, "not a model that generates text"),
     "NobodysForCausalLM": ({"model_type": "llama"}, "neither Tokenyard nor transformers"),
 }
 
