@@ -35,16 +35,22 @@ _SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "drained": signa
 _CLIENTS, _REQUESTS = 10, 30
 _NAME = "--served-model-name=tiny"
 _WORKER = (_NAME, "--cpu-threads=1", "--max-num-seqs=6")
-# Their caches are small enough to preempt, and give them different contexts. A pipeline has one rank's fingerprint.
+_ROUTER = ("--hang-timeout=1.5", "--kv-transfer=always", "--prefill-threshold=48")
+_TIER = "--kv-offloading-size=0.001"
+# Their caches are small enough to preempt, and give them different contexts. A pipeline has one rank's fingerprint, but
+# blocks of another shape.
 _WORKERS = (
-    ("--num-gpu-blocks-override=62", "--spec-method=ngram"),
+    ("--num-gpu-blocks-override=61", "--role=prefill", _TIER),
+    ("--num-gpu-blocks-override=62", "--spec-method=ngram", "--role=decode", _TIER),
     ("--num-gpu-blocks-override=63", "--spec-method=ngram"),
-    ("--num-gpu-blocks-override=64", "-pp=2"),
+    ("--num-gpu-blocks-override=64", "-pp=2", _TIER),
 )
 _COUNTS = {
     "moved": "tokenyard_requests_moved_total",
     "preempted": "vllm:num_preemptions_total",
     "draft tokens accepted": "vllm:spec_decode_num_accepted_tokens_total",
+    "bytes from host tiers": "tokenyard_kv_restored_bytes_total",
+    "bytes from peers": "tokenyard_kv_fetched_bytes_total",
 }
 
 
@@ -57,7 +63,7 @@ class Outcome:
     lost: list[str] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Replica:
     """One process after another, at one address."""
 
@@ -80,7 +86,7 @@ class _Fleet:
         self.replicas = workers + self.tokenizers
         for replica in self.replicas:
             self._start(replica)
-        flags = [f"--tokenizer-address={self.tokenizers[1].address}", "--hang-timeout=1.5"]
+        flags = [f"--tokenizer-address={self.tokenizers[1].address}", *_ROUTER]
         self.front = processes.router(self.tokenizers[0].address, *(each.address for each in workers), flags=flags)
         self.front.await_peers(len(workers))
         self.front.await_peers(2, "tokenizers")
@@ -103,11 +109,12 @@ class _Fleet:
         self._start(victim, after=process)
 
     def _busy(self, subject: str) -> list[_Replica]:
-        """The pipeline takes long to start, so only kills of a rank are for it."""
+        """The pipeline takes long to start, so only kills of a rank are for it. Prefill is too brief to wait for."""
         kind = "tokenizer" if subject == "tokenizer" else "worker"
         peers = self.front.peers(f"{kind}s")
         own = [each for each in self.replicas if (each is self._pipeline) == (subject == "rank")]
-        return [each for each in own if each.process.done() and peers.get(each.address, {}).get("answers")]
+        ready = {each: peers[each.address] for each in own if each.process.done() and each.address in peers}
+        return [each for each, peer in ready.items() if peer.get("answers") or peer.get("role") == "prefill"]
 
     def _start(self, replica: _Replica, after: Process | None = None) -> None:
         def start() -> Process:
@@ -152,6 +159,7 @@ def run(models: Sequence[Path], faults: int, seed: int) -> Outcome:
         for each in (*clients, *(replica.process for replica in fleet.replicas)):
             each.result()
         outcome.counts = {name: int(fleet.front.metric(metric)) for name, metric in _COUNTS.items()}
+        outcome.counts["left prefill"] = int(fleet.front.metric(_COUNTS["moved"], cause="prefill"))
     return outcome
 
 

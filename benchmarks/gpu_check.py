@@ -48,7 +48,8 @@ PARTS = {
         ("linears bfloat16", "attention", "model 8B", "linears int4"),
     ),
     "models": Part(
-        ("real_shapes", "models", "start", "pooling", "adapters"), ("model 8B-int4", "model 8B not-reproducible")
+        ("real_shapes", "models", "start", "pooling", "adapters", "host_tier"),
+        ("model 8B-int4", "model 8B not-reproducible"),
     ),
     "formats": Part((), ("experts", "linears fp8", "model experts", "model 8B-fp8", "model hybrid", "model 1B")),
     "features": Part(

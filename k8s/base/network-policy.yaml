@@ -37,3 +37,8 @@ spec:
         - podSelector:
             matchLabels: { app.kubernetes.io/name: tokenyard, app.kubernetes.io/component: router }
       ports: [{ port: grpc }]
+    # They fetch blocks of the KV cache from each other, and every rank after the first has a random port for that.
+    - from:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: tokenyard, app.kubernetes.io/component: worker }
+      ports: [{ protocol: TCP }]

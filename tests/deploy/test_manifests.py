@@ -61,7 +61,10 @@ def test_the_routers_addresses_are_headless_services_of_pods_that_listen_there(n
         (address,) = getattr(settings["router"]["PeerSettings"], f"{kind}_address")
         host, port = address.split(":")
         assert services[host]["clusterIP"] == "None"
-        assert selected(pods, services[host]["selector"]) == {kind}
+        assert selected(pods, services[host]["selector"]) == {
+            kind,
+            *["prefill"] * (name == "split" and kind == "worker"),
+        }
         listening = where_it_listens(settings[kind])
         assert (listening.host, listening.port) == ("0.0.0.0", int(port))
         assert [port_number(pods[kind], each["targetPort"]) for each in services[host]["ports"]] == [listening.port]
@@ -147,9 +150,9 @@ def test_the_network_policies_let_in_the_connections_that_are_needed_and_no_othe
     sources = [*pods, "outsider"]
     wanted = {(source, "router", port) for source in sources for port in (8000, 50051)}
     wanted |= {("router", "tokenizer", 50052), ("router", "worker", 50053)}
-    if name == "multi-node":
-        group = ("worker", "worker-follower")
-        wanted |= {(source, target, port) for source in group for target in group for port in ports}
+    workers = pods.keys() - {"router", "tokenizer"}
+    wanted |= {("router", "prefill", 50053)} if name == "split" else set()
+    wanted |= {(source, target, port) for source in workers for target in workers for port in ports}
     every = [(source, target, port) for source in sources for target in pods for port in ports]
     assert {connection for connection in every if may_connect(objects, *connection)} == wanted
 
@@ -164,6 +167,13 @@ def test_a_worker_has_a_gpu_for_each_rank_or_none_at_all(name, monkeypatch):
     gpus = container["resources"]["limits"].get("nvidia.com/gpu", 0) * layout.nnodes
     wanted = ("cpu", "tokenyard-worker", 0) if name == "cpu" else ("cuda", "tokenyard-worker-cuda", layout.ranks)
     assert (settings["WorkerSettings"].device, container["image"], gpus) == wanted
+
+
+def test_the_split_overlay_gives_each_deployment_its_role_and_only_its_own_pods():
+    settings, objects = settings_by_pod("split"), overlay("split")
+    assert [settings[key]["WorkerServiceSettings"].role for key in ("worker", "prefill")] == ["decode", "prefill"]
+    for each in of_kind(objects, "Deployment"):
+        assert selected(pods_of(objects), each["spec"]["selector"]["matchLabels"]) == {each["metadata"]["name"]}
 
 
 def test_a_groups_pods_differ_only_in_the_leaders_port_and_probes():

@@ -5,7 +5,6 @@ namespace: tokenyard
 resources:
   - ../../base
   - worker.yaml
-  - network-policy.yaml
 configurations:
   - name-references.yaml
 labels:

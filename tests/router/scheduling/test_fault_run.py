@@ -11,3 +11,4 @@ def test_no_answer_is_lost_or_changed_by_any_kind_of_fault(tiny, tmp_path):
     outcome = fleet_faults.run(models, faults=len(fleet_faults.FAULTS), seed=1)
     assert (outcome.lost, outcome.different) == ([], 0)
     assert outcome.faults.keys() == fleet_faults.FAULTS.keys() and outcome.counts["moved"] and outcome.same
+    assert outcome.counts["bytes from peers"] and outcome.counts["left prefill"]

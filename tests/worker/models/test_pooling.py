@@ -166,10 +166,10 @@ def test_the_flags_override_the_files(encoder, qwen, copy_of):
     )
 
 
-def test_what_sentence_transformers_saved_decides_the_dimensions_and_the_activation(encoder, copy_of):
+def test_what_sentence_transformers_saved_decides_the_dimensions_and_the_activation(encoder, copy_of, tmp_path):
     (folder := copy_of(encoder("Bert"))).joinpath("config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
     assert pool(load(folder), INPUTS).shape == (len(INPUTS), 8)
-    edit_json((folder := copy_of(encoder("Bert", 3))) / "config.json", problem_type="regression")
+    folder = write_encoder(tmp_path / "reranker", "Bert", 1, problem_type="regression")
     edit_json(folder / "config.json", sentence_transformers={"activation_fn": "torch.nn.modules.activation.Sigmoid"})
     assert described(folder).pooling.activation == "sigmoid"
 
