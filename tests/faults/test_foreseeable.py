@@ -80,6 +80,6 @@ def test_many_problems_fit_one_screen_and_check_explains_them_all(processes, fol
 
 def test_a_lone_worker_runs_the_same_checks(processes, folder):
     cut(folder)
-    process = screen.start(processes, "worker", folder, "-tp", "7", "--swap-space=4")
+    process = screen.start(processes, "worker", folder, "-tp", "7", "--preemption-mode=swap")
     screen.check_failure(process, "cut short", "cannot use -tp 7")
-    assert re.search(r"(?m)^\S+ INFO --swap-space changes nothing here", process.output)
+    assert re.search(r"(?m)^\S+ INFO --preemption-mode changes nothing here", process.output)

@@ -88,7 +88,7 @@ def command_lines(spellings):
 
 def check_report(model):
     """One report has a plan and a notice, and the other a problem. A warning needs a GPU, and has a problem's keys."""
-    planned = _check(model, "--plan-for=1x24GiB", "--skip-tokenizer-init", "--swap-space=4")
+    planned = _check(model, "--plan-for=1x24GiB", "--skip-tokenizer-init", "--swap-space=4", "--preemption-mode=swap")
     return keys_of("check --json", [planned, _check(model, "--no-such-flag")])
 
 

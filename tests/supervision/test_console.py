@@ -72,7 +72,13 @@ def check_serves(process, http_port):
 @pytest.mark.parametrize("why", ["reader gone", "disk full", "nobody reads"])
 def test_serve_serves_on_and_obeys_sigterm(processes, tiny, unwritable, why):
     port, fd = free_port(), unwritable(why)
-    flags = [f"--port={port}", "--grpc-port=0", "--skip-tokenizer-init", "--enable-log-requests", "--swap-space=1"]
+    flags = [
+        f"--port={port}",
+        "--grpc-port=0",
+        "--skip-tokenizer-init",
+        "--enable-log-requests",
+        "--preemption-mode=swap",
+    ]
     server = processes.start("serve", tiny, *flags, stdout=fd, stderr=fd)
     check_serves(server, port)
     server.popen.terminate()
@@ -85,7 +91,7 @@ def test_services_that_run_alone_do_too(processes, tiny, unwritable):
     peers = [f"--{name}-address=127.0.0.1:{ports[name]}" for name in ("worker", "tokenizer")]
     own = {
         "router": [*peers, "--grpc-port=0", "--enable-log-requests"],
-        "worker": [tiny, "--swap-space=1"],  # Its notice is stuck in the pipe while the worker forks.
+        "worker": [tiny, "--preemption-mode=swap"],  # Its notice is stuck in the pipe while the worker forks.
         "tokenizer": [tiny],
     }
     fds = map(unwritable, ("nobody reads", "nobody reads", "reader gone"))
@@ -115,7 +121,9 @@ def test_compiled_code_does_not_wait_for_the_pipe_either(processes, unwritable, 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["serve", "worker"])
 def test_a_diagnosis_is_printed_although_standard_output_is_stuck(processes, unwritable, command):
-    process = processes.start(command, "./absent", "--port=0", "--swap-space=1", stdout=unwritable("nobody reads"))
+    process = processes.start(
+        command, "./absent", "--port=0", "--preemption-mode=swap", stdout=unwritable("nobody reads")
+    )
     assert "no folder" in only_diagnosis(process)
 
 

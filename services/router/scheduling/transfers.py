@@ -33,9 +33,11 @@ class Transfers:
         self._loans: dict[Answer, tuple[WorkerLink, int, float]] = {}  # A lender, the answer's length then, and when.
 
     def answering(self, workers: list[WorkerLink]) -> list[WorkerLink]:
-        """Those that are not kept for prefill, if there are any."""
-        others = [each for each in workers if each.info.role != PREFILL]
-        return others if others and self._mode != "never" else workers
+        """A prefill worker is kept for prompts only while some other worker can use its blocks."""
+        if self._mode == "never" or not any(each.info.role == PREFILL for each in workers):
+            return workers
+        formats = {each.info.block_format for each in workers if each.info.role != PREFILL} - {""}
+        return [each for each in workers if each.info.role != PREFILL or each.info.block_format not in formats]
 
     def send(
         self, answer: Answer, candidates: list[WorkerLink], able: list[WorkerLink], everyone: list[WorkerLink]

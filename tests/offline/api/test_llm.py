@@ -38,7 +38,7 @@ def _offline():
 def llm(tiny):
     # Each kind of value: a path, a number, switches, an object, a list, and vLLM's ways to ask for nothing.
     options = {"max_model_len": 64, "enforce_eager": True, "enable_prefix_caching": True, "trust_remote_code": False}
-    options |= {"override_generation_config": {"top_k": 1}, "served_model_name": ["a", "b"], "swap_space": 4}
+    options |= {"override_generation_config": {"top_k": 1}, "served_model_name": ["a", "b"], "preemption_mode": "swap"}
     with LLM(model=tiny, revision=None, allowed_local_media_path="", hf_token=True, max_num_seqs=2, **options) as llm:
         yield llm
 

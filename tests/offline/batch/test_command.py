@@ -79,7 +79,7 @@ def test_results_are_the_servers_in_order_and_bad_lines_fail_alone(batch, tiny, 
     ]
     batch.input.write_text("\r\n".join(lines), "utf-8-sig")
     batch.output.write_text("An earlier output.\n" * 1000)
-    run = batch("--served-model-name=tiny", "--max-model-len=64", "--swap-space=4", model=tiny)
+    run = batch("--served-model-name=tiny", "--max-model-len=64", "--preemption-mode=swap", model=tiny)
     assert run.wait() == 0, run.output
     long, cut, chat, hot, files, azure, other_model, responses, messages, no_messages = results = results_in(
         batch.output
