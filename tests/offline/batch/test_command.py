@@ -145,7 +145,7 @@ def test_a_long_answer_stalls_nothing_and_killed_services_lose_nothing(batch):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
             return sum(map(float, re.findall(r"(?m)^vllm:request_success_total\S* (\S+)", response.read().decode())))
 
-    lines = [ids_line(0, tokens=4000, seed=1), *map(ids_line, range(1, 30))]
+    lines = [ids_line(0, tokens=12000, seed=1), *map(ids_line, range(1, 30))]
     run = batch(IDS_ONLY, "--max-inflight=2", "--enable-metrics", f"--port={port}", lines=lines)
     run.expect("Loaded")
     with pytest.raises(urllib.error.HTTPError, match="401"):
@@ -156,7 +156,7 @@ def test_a_long_answer_stalls_nothing_and_killed_services_lose_nothing(batch):
     assert not batch.output.read_bytes(), "they wait for the first"
     services["router"].kill()
     assert run.wait() == 0, run.output
-    assert [len(tokens) for _, tokens in tokens_in(results_in(batch.output))] == [4000] + [4] * 29
+    assert [len(tokens) for _, tokens in tokens_in(results_in(batch.output))] == [12000] + [4] * 29
 
 
 @pytest.mark.slow

@@ -301,6 +301,43 @@ void check_attention(Type type, int size, int window, int tokens) {
   }
 }
 
+void check_encoder_attention(int size, int reach, int tokens) {
+  const OwnedBatch batch(0, tokens, 0);
+  OwnedRows qkv(tokens, 3 * size), out(tokens, size);
+  attend_within(pool, out, qkv, {1, size, reach, nullptr, nullptr}, batch);
+  for (int row = 0; row < tokens; row += 7) {
+    double total = 0, last_column = 0;
+    for (int key = 0; key < tokens; key++) {
+      if (reach && std::abs(key - row) > reach) continue;
+      const double score = std::inner_product(qkv.row(row), qkv.row(row) + size, qkv.row(key) + size, 0.0);
+      const double weight = std::exp(score / std::sqrt(size));
+      total += weight, last_column += weight * qkv.row(key)[3 * size - 1];
+    }
+    require(near(out.row(row)[size - 1], last_column / total), "encoder attention");
+  }
+}
+
+void check_adapter(int rows, int outputs, int inputs, int rank) {
+  const OwnedBatch batch(0, rows, 0);  // Its sequence has the adapter in slot 0.
+  const std::vector<float> down = randoms(rank * inputs), up = randoms(rank * outputs);
+  const float parts[] = {0, 0, static_cast<float>(outputs), 0};
+  const AdapterContents contents{static_cast<float>(rank), 0, 0, 0};
+  OwnedRows x(rows, inputs), y(rows, outputs);
+  const std::vector<float> before = y.values;
+  const AdapterStack stack{parts,    &contents, nullptr, nullptr, down.data(), up.data(), nullptr,
+                           kFloat32, 1,         1,       rank,    inputs,      outputs};
+  adapt(pool, y, x, stack, kEveryRow, batch);
+  for (int at = 0; at < rows * outputs; at++) {
+    const int row = at / outputs, column = at % outputs;
+    double expected = before[row * y.stride + column];
+    for (int j = 0; j < rank; j++) {
+      expected +=
+          up[j * outputs + column] * std::inner_product(x.row(row), x.row(row) + inputs, &down[j * inputs], 0.0);
+    }
+    require(near(y.row(row)[column], expected), "adapter");
+  }
+}
+
 void check_sampling(int vocabulary) {
   OwnedRows logits(1, vocabulary);
   OwnedBatch batch(0, 1, 0);
@@ -418,6 +455,8 @@ int main() {
     check_attention(type, 10, 270, 600);
     check_attention(type, 40, 1, 17);
   }
+  check_encoder_attention(10, 0, 133), check_encoder_attention(33, 20, 400);
+  check_adapter(1, 5, 3, 1), check_adapter(19, 77, 45, 6);
   for (int vocabulary : {9, 64, 201}) check_sampling(vocabulary);
   std::printf("%d lanes: %d checks passed\n", kLanes, checks);
 }

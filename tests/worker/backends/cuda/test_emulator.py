@@ -14,9 +14,12 @@ from tests.emulator.gpu import Fault
 from tests.support.kernels import Bench, same_bits
 from tests.support.programs import absent
 from tests.support.sampler import Sampler
+from tokenyard.worker.backends.adapters import AdaptedRows, AdapterStack
 from tokenyard.worker.backends.cuda.linears import Product
 from tokenyard.worker.backends.cuda.programs import Tile, sources
 from tokenyard.worker.backends.dtypes import BFLOAT16, FLOAT16
+from tokenyard.worker.backends.encoders import EncoderAttention
+from tokenyard.worker.backends.slot_table import ADAPTER_SLOT
 
 
 def linear(bench):
@@ -44,7 +47,24 @@ def experts(bench):
     return bench.ours.mixed_linear(bench.random(200, 512), matrix, None, routes)
 
 
+def encoder_attention(bench):
+    """Two sequences share a block, and the second has three tiles of keys."""
+    batch = bench.batch([(0, 0, 20), (1, 0, 140)])
+    return bench.ours.attend_within(bench.random(160, 3 * 64), EncoderAttention(1, 64, 0), batch)
+
+
+def adapters(bench):
+    batch, y = bench.batch([(0, 0, 16)]), bench.random(16, 32)
+    batch.table[0, ADAPTER_SLOT] = 0
+    tables = torch.tensor([[0.0, 0], [32, 0]]), torch.tensor([[[16.0, 0, 0, 0]]]), *torch.zeros(2, 1, 32)
+    stack = AdapterStack((0, 32), *tables, bench.random(1, 1, 16, 512), bench.random(1, 32, 16).mT)
+    bench.ours.adapt(y, bench.random(16, 512), stack, AdaptedRows.EVERY, batch)
+    return y
+
+
 WORK = {
+    "adapters.cu": adapters,
+    "encoder_attention.cu": encoder_attention,
     "experts.cu": experts,
     "linear.cu": linear,
     "attention.cu": attention,

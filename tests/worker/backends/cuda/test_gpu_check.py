@@ -27,7 +27,7 @@ ABSENT = [
     "uvloop",
 ]
 # The others test the emulator, the compiler or this script.
-NOT_FOR_A_CARD = {"emulator", "toolchain", "gpu_check", "launches", "probe"}
+NOT_FOR_A_CARD = {"emulator", "toolchain", "gpu_check", "launches", "probe", "against_peft"}
 
 
 def rehearse(output, *flags, **env):

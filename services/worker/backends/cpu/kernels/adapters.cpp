@@ -95,13 +95,13 @@ void with_element_type(Type type, const Body& body) {
   type == kBFloat16 ? body(BFloat{}) : type == kFloat16 ? body(Half{}) : body(float{});
 }
 
-struct Task {
+struct AdapterTask {
   int slot, part, first, rows;  // `first` is its place among the sorted rows.
   int column, columns;
 };
 
 template <class T>
-void run(const Task& task, const AdapterStack& stack, float* const* y, const float* const* x) {
+void run(const AdapterTask& task, const AdapterStack& stack, float* const* y, const float* const* x) {
   const AdapterContents& contents = stack.of(task.slot, task.part);
   const int64_t slot = task.slot, place = slot * stack.outputs + task.column;
   const int rank = static_cast<int>(contents.rank);
@@ -129,7 +129,7 @@ void run(const Task& task, const AdapterStack& stack, float* const* y, const flo
 void adapt(ThreadPool& pool, const Rows& y, const Rows& x, const AdapterStack& stack, AdaptedRows rows,
            const Batch& batch) {
   static thread_local std::vector<std::pair<int, int>> kept_rows;
-  static thread_local std::vector<Task> kept_tasks;
+  static thread_local std::vector<AdapterTask> kept_tasks;
   auto& sorted = kept_rows;  // Slots and rows. The pool's threads must see this thread's.
   auto& tasks = kept_tasks;
   sorted.clear(), tasks.clear();
@@ -152,7 +152,7 @@ void adapt(ThreadPool& pool, const Rows& y, const Rows& x, const AdapterStack& s
     }
   }
   pool.for_each(static_cast<int>(tasks.size()), [&](int index) {
-    const Task& task = tasks[index];
+    const AdapterTask& task = tasks[index];
     std::array<float*, kRowsPerTask> outputs;
     std::array<const float*, kRowsPerTask> inputs;
     for (int i = 0; i < task.rows; i++) {
