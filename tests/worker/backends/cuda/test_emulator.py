@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -94,6 +95,8 @@ def test_every_barrier_and_wait_is_missed_when_it_is_removed(emulator, filename,
     if child == 0:
         try:
             os.close(2)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # A kernel that reads a bound too early may never end.
+            signal.alarm(60)
             torch.set_num_threads(1)  # OpenMP's threads did not come along.
             os._exit(int(not all(same_bits(each, forwards) for each in outcomes(emulator, WORK[filename]))))
         except Fault:
