@@ -91,19 +91,25 @@ def test_every_barrier_and_wait_is_missed_when_it_is_removed(emulator, filename,
     forwards, backwards = outcomes(emulator, WORK[filename])
     assert same_bits(forwards, backwards)
     emulator.sources[filename] = sources()[filename][: span[0]] + sources()[filename][span[1] :]
-    child = os.fork()  # What it reads too early can be an index, and the sanitizers end the process.
-    if child == 0:
-        try:
-            os.close(2)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # A kernel that reads a bound too early may never end.
-            signal.alarm(60)
-            torch.set_num_threads(1)  # OpenMP's threads did not come along.
-            os._exit(int(not all(same_bits(each, forwards) for each in outcomes(emulator, WORK[filename]))))
-        except Fault:
-            os._exit(1)
-        finally:
-            os._exit(0)
-    assert os.waitpid(child, 0)[1] != 0
+
+    def status_of_a_child():
+        """What it reads too early can be an index, and the sanitizers end the process."""
+        if (child := os.fork()) == 0:
+            try:
+                os.close(2)
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(90)
+                torch.set_num_threads(1)  # OpenMP's threads did not come along.
+                os._exit(int(not all(same_bits(each, forwards) for each in outcomes(emulator, WORK[filename]))))
+            except Fault:
+                os._exit(1)
+            finally:
+                os._exit(0)
+        return os.waitpid(child, 0)[1]
+
+    if (status := status_of_a_child()) == signal.SIGALRM:  # Now and then, another thread held a lock at the fork.
+        status = status_of_a_child()
+    assert status not in (0, signal.SIGALRM)
 
 
 def test_lanes_that_diverge_at_a_shuffle_are_a_fault(emulator):
