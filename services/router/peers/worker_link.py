@@ -140,12 +140,13 @@ class WorkerLink(Link):
         own = {"id": answer.id, "generated_ids": answer.generated, "lender": self._describe_lender(lender)}
         self._outgoing.prefetches.add(**{name: getattr(work, name) for name in names}, **own)
         self._prefetching.add(answer.id)
+        self._ended_prefetches.discard(answer.id)
         self._wake.set()
 
     def end_prefetch(self, answer: Answer) -> None:
         if answer.id in self._prefetching:
             self._prefetching.remove(answer.id)
-            self._cancelled.add(answer.id)
+            self._ended_prefetches.add(answer.id)
             self._wake.set()
 
     def cancel(self, answer: Answer) -> bool:
@@ -198,6 +199,7 @@ class WorkerLink(Link):
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
         self._token_bytes = None
         self._prefetching: set[int] = set()  # The ids of answers that are on their way here from a prefill worker.
+        self._ended_prefetches: set[int] = set()  # Since the last batch. A request for the same id ends one by itself.
         self._constraint_ids: set[int] = set()  # The ids of the constraints that the worker holds.
         self._wanted_images: dict[bytes, None] = {}  # The hashes of the images to send, in order.
         self._images_are_wanted = asyncio.Event()
@@ -228,8 +230,8 @@ class WorkerLink(Link):
         while await self._wake.wait():
             self._wake.clear()
             batch, self._outgoing = self._outgoing, worker_pb2.RequestBatch()
-            batch.cancelled.extend(self._cancelled)
-            self._cancelled.clear()
+            batch.cancelled.extend(self._cancelled | (self._ended_prefetches - self.answers.keys()))
+            self._cancelled, self._ended_prefetches = set(), set()
             await call.write(batch)
 
     async def _send_images(self, listener: WorkerListener) -> None:

@@ -5,10 +5,18 @@ idle like any others, so a sequence that waits for them holds nothing.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from .block_pool import BlockPool, Key
 
 _TIMES_MORE_WHEN_IDLE = 16
+
+
+@dataclass(slots=True)
+class Progress:
+    """A waiting sequence's."""
+
+    emptied: int = 0  # How many blocks were empty when a step last made room for it.
 
 
 class HostTier:
@@ -24,7 +32,7 @@ class HostTier:
         self._held_here: list[int] = []
         device.on_eviction = self._save
 
-    def restore(self, keys: Sequence[Key], fresh: int, is_idle: bool) -> bool:
+    def restore(self, keys: Sequence[Key], fresh: int, progress: Progress, is_idle: bool) -> bool:
         """Work towards having these on the device, and room for `fresh` more blocks. Return whether that is so now.
 
         Each key must be in one of the two places, and the device must have enough blocks available.
@@ -45,8 +53,12 @@ class HostTier:
             self._loaded.append(key)
             self._moved += len(blocks)
         # Admission takes all of a prompt's blocks at once, and one step must not have to save that many.
+        # What others have taken meanwhile is made up for outside the budget, or a steady flow of them would starve it.
+        while device.empty < min(progress.emptied, fresh, device.available):
+            device.evict()
         while fresh - device.empty > budget - self._moved and device.available > device.empty:
             if self._moved >= budget:
+                progress.emptied = device.empty
                 return False
             self._moved += device.evict()
         return True

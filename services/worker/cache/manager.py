@@ -6,7 +6,7 @@ Steps run in order on every device, so a block may get a new owner while a step 
 
 import itertools
 from collections.abc import Collection, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ...common.requests.block_hashes import extend_hashes, snapshot_name
@@ -17,7 +17,7 @@ from .copies import Copies, Parcel
 from .exchange import Exchange
 from .groups import CacheGroups
 from .hits import attention_hit, first_needed, keys_of_hit, longest_hit
-from .host_tier import HostTier
+from .host_tier import HostTier, Progress
 from .spec import BLOCK_SIZE
 from .states import COMMIT_AT, Entries, HeldState, StateKeeper
 
@@ -30,6 +30,7 @@ class BlockTable:
     firsts: list[int]  # For each group, the first entry that the sequence holds. Those before it have left the window.
     published: int = 0  # How many entries have been offered to the prefix cache.
     state: HeldState | None = None  # If the model has recurrent layers.
+    restoring: Progress = field(default_factory=Progress)  # While it waits, and so has no blocks yet.
 
     def held(self, group: int) -> list[int]:
         return self.blocks[group][self.firsts[group] :]
@@ -101,7 +102,7 @@ class CacheManager:
         """With a host tier, call it before `admit`. False: it needs more steps. None: there is too little room."""
         assert self.tier
         needs = self._to_restore(sequence)
-        return needs and self.tier.restore(*needs, is_idle)
+        return needs and self.tier.restore(*needs, sequence.table.restoring, is_idle)
 
     def refresh(self, hashes: list[bytes]) -> None:
         """Make what the device has of this prefix the last to be evicted."""

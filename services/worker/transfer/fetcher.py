@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.lifecycle.reporter import Reporter
@@ -29,6 +30,16 @@ class _Shortfall(Exception):
     """The lender has evicted a block since it was asked, or this worker has no room for one. Neither is a fault."""
 
 
+@dataclass(eq=False)
+class _Order:
+    """For one parcel."""
+
+    keys: list[Key]
+    task: "asyncio.Task[None]" = field(init=False)
+    waiters: int = 0  # With none left when its turn comes, it is dropped.
+    error: Exception | None = None
+
+
 class Fetcher:
     """Belongs to rank 0. The futures that it returns never fail, and may be cancelled."""
 
@@ -36,7 +47,7 @@ class Fetcher:
         self._post, self._shelf, self._cache, self._reporter = post, shelf, shelf.cache, reporter
         self._own_host = _ANY_HOST.get(own_host, own_host)
         self._room = asyncio.Semaphore(_PARCELS_AT_ONCE)
-        self._under_way: dict[Key, asyncio.Task[None]] = {}
+        self._under_way: dict[Key, _Order] = {}
         self._rate, self._timed_at, self._warned_at = 0, 0.0, -float("inf")
         self.failures = 0
 
@@ -72,7 +83,7 @@ class Fetcher:
         groups, start = self._cache.groups, time.monotonic()
         if (count := await self._match(stub, hashes)) <= longest_hit(groups, hashes, self._cache.keys):
             return
-        size = self._shelf.block_bytes * await self._bring(stub, keys_of_hit(groups, hashes, count), lender)
+        size = self._shelf.block_bytes * await self._bring(keys_of_hit(groups, hashes, count), lender)
         if size >= _LEAST_TIMED_BYTES:
             rate = size / (time.monotonic() - start)
             self._rate, self._timed_at = int((rate + (self.rate or rate)) / 2), time.monotonic()
@@ -82,7 +93,7 @@ class Fetcher:
         done, pause = full_hit(self._cache.groups, hashes, self._cache.keys), _FIRST_PAUSE
         while rest := hashes[done : done + _HASHES_PER_LOOK]:
             if count := await self._match(stub, rest, is_partial=True):
-                await self._bring(stub, [(group, digest) for digest in rest[:count] for group in full_groups], lender)
+                await self._bring([(group, digest) for digest in rest[:count] for group in full_groups], lender)
                 done, pause = done + count, _FIRST_PAUSE
             else:
                 await asyncio.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
@@ -91,18 +102,25 @@ class Fetcher:
         request = transfer_pb2.MatchRequest(block_format=self._shelf.block_format, hashes=hashes, is_partial=is_partial)
         return min(int((await stub.Match(request, **self._post.call_options)).blocks), len(hashes))
 
-    async def _bring(self, stub: Any, keys: Sequence[Key], lender: worker_pb2.Lender) -> int:
-        """Return how many blocks it asked for. A parcel outlives a cancelled fetch, since the next may want it."""
+    async def _bring(self, keys: Sequence[Key], lender: worker_pb2.Lender) -> int:
+        """Return how many blocks it asked for. Fetches share the parcels that are under way."""
         lacking = [key for key in keys if key not in self._cache.keys]
-        own = [key for key in lacking if key not in self._under_way]
-        errors: list[Exception] = []
+        own, batch = [key for key in lacking if key not in self._under_way], list[_Order]()
         for parcel in self._in_parcels(own):
-            task = asyncio.create_task(self._bring_parcel(stub, parcel, lender, errors))
-            self._under_way |= dict.fromkeys(parcel, task)
-        if tasks := {self._under_way[key] for key in lacking}:
-            await asyncio.wait(tasks)
-        if errors:
-            raise errors[0]
+            batch.append(order := _Order(parcel))
+            order.task = asyncio.create_task(self._carry_out(order, batch, lender))
+            self._under_way |= dict.fromkeys(parcel, order)
+        orders = dict.fromkeys(self._under_way[key] for key in lacking)
+        try:
+            for order in orders:
+                order.waiters += 1
+            if orders:
+                await asyncio.wait([order.task for order in orders])
+        finally:
+            for order in orders:
+                order.waiters -= 1
+        if error := _first_error(orders):
+            raise error
         return self._count_blocks(own)
 
     def _in_parcels(self, keys: Sequence[Key]) -> Iterator[list[Key]]:
@@ -116,17 +134,17 @@ class Fetcher:
         if parcel:
             yield parcel
 
-    async def _bring_parcel(
-        self, stub: Any, keys: list[Key], lender: worker_pb2.Lender, errors: list[Exception]
-    ) -> None:
+    async def _carry_out(self, order: _Order, batch: list[_Order], lender: worker_pb2.Lender) -> None:
         try:
             async with self._room:
-                if not errors:  # Nothing after a gap is of use.
-                    await self._borrow(stub, keys, lender)
+                order.error = _first_error(batch)  # Nothing after a gap is of use.
+                if order.waiters and not order.error:
+                    async with self._post.connect(Peer(lender.address, lender.name)) as stub:
+                        await self._borrow(stub, order.keys, lender)
         except Exception as error:
-            errors.append(error)
+            order.error = error
         finally:
-            for key in keys:
+            for key in order.keys:
                 del self._under_way[key]
 
     async def _borrow(self, stub: Any, keys: list[Key], lender: worker_pb2.Lender) -> None:
@@ -155,3 +173,7 @@ class Fetcher:
 
     def _count_blocks(self, keys: Sequence[Key]) -> int:
         return sum(self._cache.groups.blocks_of(group) for group, _ in keys)
+
+
+def _first_error(orders: Iterable[_Order]) -> Exception | None:
+    return next((order.error for order in orders if order.error), None)

@@ -231,6 +231,17 @@ def test_a_long_prefix_comes_back_over_several_steps_while_others_run_and_pass_i
     assert all(0 in step.slots for step in runner.steps[:29])
 
 
+def test_a_steady_flow_of_short_prompts_does_not_starve_one_that_needs_room():
+    engine, _ = make_engine(blocks=40, sequences=8, tokens=400, tier=(99, 2))
+    finish(engine, *(make_sequence([token] * 320, 1) for token in (7, 8)))
+    engine.scheduler.add(make_sequence([1], 30))
+    engine.scheduler.add(long := make_sequence([9] * 320, 1))
+    for token in range(10, 22):
+        engine.scheduler.add(make_sequence([token] * 32, 1))
+        engine.step()
+    assert long.finished
+
+
 def test_no_step_saves_all_that_a_long_prompt_evicts():
     engine, runner = make_engine(blocks=24, tokens=400, tier=(99, 2))
     finish(engine, make_sequence([7] * 370, 1))
