@@ -94,6 +94,7 @@ def test_an_answer_outlives_a_frozen_a_drained_and_a_killed_tokenizer(processes,
     tokenizers, own = [processes.service("tokenizer", long_model) for _ in range(2)], worker()
     flags = [f"--tokenizer-address={tokenizers[1].address}", "--hang-timeout=2"]
     front = processes.router(tokenizers[0].address, own.address, flags=flags)
+    front.await_peers(1)
     for number in (signal.SIGSTOP, signal.SIGTERM):
         front.await_peers(2, "tokenizers")
         brake.touch()

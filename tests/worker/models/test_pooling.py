@@ -77,7 +77,7 @@ def test_a_vectors_bits_depend_on_neither_its_batch_nor_the_threads_nor_the_step
 def test_inputs_share_a_step_with_no_padding(encoder, monkeypatch):
     model, steps = load(encoder("Bert")), []
     launch = model.runner.launch
-    monkeypatch.setattr(model.runner, "launch", lambda step: steps.append(step.counts) or launch(step))
+    monkeypatch.setattr(model.runner, "launch", lambda step, masks: steps.append(step.counts) or launch(step))
     pool(model, INPUTS)
     assert steps == [[1, 7, 64, 129, 33], [450, 2]]
 

@@ -165,12 +165,13 @@ def never_waiting(gpu):
 
 
 def test_a_launch_never_waits_and_the_next_starts_before_its_tokens_are_read(gpu, checkpoint):
+    folder = checkpoint("qwen3")
     with torch.device("meta"):  # A tensor that is made without naming its device would be of no use.
-        model = load_on_gpu(checkpoint("qwen3"))
-        runner, events = model.engine._runner, []
+        model = load_on_gpu(folder)
+        runner, events = model.runner, []
         launch, forward = runner.launch, runner._forward
 
-        def watched_launch(step):
+        def watched_launch(step, masks):
             events.append("launch")
             with never_waiting(gpu):
                 wait = launch(step)

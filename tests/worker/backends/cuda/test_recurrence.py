@@ -32,7 +32,7 @@ def test_snapshots_from_a_prompt_and_from_an_answer_change_no_bit(hybrid):
 
 def test_rejected_drafts_leave_no_trace_in_the_state(hybrid, monkeypatch):
     _, model = hybrid
-    monkeypatch.setattr(model.runner, "depth", 1)  # A draft needs the last token.
+    monkeypatch.setattr(model.copier, "depth", 1)  # A draft needs the last token.
     answer, sequence, steps = generate(model, PROMPT[200:210], 12), make_sequence(model, PROMPT[200:210], 12), []
 
     def draft():
