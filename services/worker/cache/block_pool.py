@@ -19,7 +19,6 @@ class BlockPool:
         self.size = size
         self.on_eviction: Callable[[Key, list[int]], None] | None = None
         self._users: list[int] = []  # For each block that has been touched.
-        self._untouched = size
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._by_key: dict[Key, int] = {}
@@ -30,17 +29,16 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self._untouched + len(self._empty) + len(self._idle) + self._idle_in_bundles
+        return self.empty + len(self._idle) + self._idle_in_bundles
 
     @property
     def empty(self) -> int:
         """How many can be allocated without an eviction."""
-        return self._untouched + len(self._empty)
+        return self.size - len(self._users) + len(self._empty)
 
     def allocate(self) -> int:
         """Take a block for writing. `available` must be above zero."""
-        if not self._empty and self._untouched:
-            self._untouched -= 1
+        if not self._empty and len(self._users) < self.size:
             self._users.append(1)
             return len(self._users) - 1
         if not self._empty:
@@ -72,7 +70,7 @@ class BlockPool:
         return blocks
 
     def blocks_of(self, key: Key) -> list[int]:
-        """None if it is not cached."""
+        """Empty if it is not cached."""
         return [] if (block := self._by_key.get(key)) is None else self._bundles.get(block, [block])
 
     def count_in_use(self, keys: Iterable[Key]) -> int:
@@ -155,7 +153,7 @@ class BlockPool:
 
     def check_integrity(self, owners: Iterable[list[int]]) -> None:
         """Assert that every block is accounted for, given all the lists of blocks that are held."""
-        users = [0] * (self.size - self._untouched)
+        users = [0] * len(self._users)
         for blocks in (*owners, *(bundle[1:] for bundle in self._bundles.values())):
             for block in blocks:
                 users[block] += 1

@@ -30,7 +30,12 @@ def attention_hit(groups: CacheGroups, hashes: Sequence[bytes], cached: Containe
 def longest_hit(groups: CacheGroups, hashes: Sequence[bytes], cached: Container[Key]) -> int:
     """With recurrent layers, it ends at a snapshot."""
     count = attention_hit(groups, hashes, cached)
-    while groups.state_blocks and count and (len(groups), hashes[count - 1]) not in cached:
+    return last_snapshot(len(groups), hashes, count, cached) if groups.state_blocks else count
+
+
+def last_snapshot(group: int, hashes: Sequence[bytes], count: int, cached: Container[Key]) -> int:
+    """The most blocks, up to `count`, at whose end a snapshot is cached under that group."""
+    while count and (group, hashes[count - 1]) not in cached:
         count -= 1
     return count
 

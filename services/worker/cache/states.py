@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .block_pool import BlockPool, Key
+from .hits import last_snapshot
 from .spec import BLOCK_SIZE
 
 # A slot's state table, as in slot_table.h. The blocks to resume from, its own and a snapshot's follow, in that order.
@@ -44,9 +45,7 @@ class StateKeeper:
 
     def match(self, hashes: Sequence[bytes], count: int, prompt_length: int, takes: bool) -> tuple[int, HeldState]:
         """Given how many blocks of keys and values are cached: how many can be used. It `takes` snapshots, or none."""
-        cached, parting = self._pool.cached_keys(), count * BLOCK_SIZE
-        while count and (self.group, hashes[count - 1]) not in cached:
-            count -= 1
+        parting, count = count * BLOCK_SIZE, last_snapshot(self.group, hashes, count, self._pool.cached_keys())
         start, end = count * BLOCK_SIZE, (prompt_length - _ANSWER_OPENING) // BLOCK_SIZE * BLOCK_SIZE
         stops = {end, *range(start + self._spacing, end - self._spacing // 2, self._spacing)}
         if parting - start >= _LEAST_GAIN:
