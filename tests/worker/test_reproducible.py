@@ -72,7 +72,7 @@ def test_after_preemption(loader, plain, caching, blocks, has_state):
 
     def preempt():
         if has_state and next(steps) % 3 == 0 and len(scheduler.running) > 1:
-            scheduler._preempt()
+            scheduler.preempt()
 
     assert run(model, sequences(model), preempt) == plain
     assert scheduler.preemptions > 0

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ...common.errors import RequestError, internal
+from .acceptance import accept, accept_if_ordinary, retract
 from .images import Encoder
-from .scheduler import Scheduled, Scheduler
+from .scheduled import Scheduled
+from .scheduler import Scheduler
 from .sequence import MaskSource, Rows, Sequence
 from .step import FAILED_TOKEN, Logprobs, Mask, Masks, Runner, StepResult
 
@@ -163,7 +165,7 @@ class Engine:
     def _read_oldest(self) -> None:
         scheduled, wait, unmasked = self._in_flight.popleft()
         result, row, outputs, outcomes = wait(), 0, list[Output](), []
-        tokens, accept_if_ordinary = result.tokens, self.scheduler.accept_if_ordinary
+        tokens = result.tokens
         for rows in scheduled.rows:
             sequence, scores, samples, draft = rows
             if sequence.finished:  # It was cancelled, or it ended in the step before this one.
@@ -173,7 +175,7 @@ class Engine:
             ):
                 outputs.append(Output(sequence, [tokens[row]], None, ""))
             elif sequence in unmasked.deferred:
-                self.scheduler.retract(sequence)
+                retract(sequence)
             else:
                 outputs.append(self._take(rows, result, row, unmasked.dead_ends))
                 if draft:
@@ -204,7 +206,7 @@ class Engine:
         if sequence in dead_ends:
             self.scheduler.finish(sequence)
             return Output(sequence, [], None, "error" if dead_ends[sequence] else "stop", scores, dead_ends[sequence])
-        tokens, reason = self.scheduler.accept(sequence, rows.draft, result.tokens[first : first + rows.samples])
+        tokens, reason = accept(self.scheduler, sequence, rows.draft, result.tokens[first : first + rows.samples])
         if sequence.has_logprobs:
             top = min(sequence.sampling.logprobs, sequence.vocab_size)
             logprobs = [result.logprobs(first + index, top) for index in range(len(tokens))]

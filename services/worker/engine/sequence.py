@@ -1,6 +1,7 @@
 """A request, as the worker holds it."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from ...protocol.common_pb2 import Sampling
@@ -8,6 +9,8 @@ from ...protocol.image_pb2 import ImagePlace
 from ..cache.adapter_slots import Adapter
 from ..cache.manager import BlockTable
 from .step import Floats, Mask
+
+PRIORITY = attrgetter("priority")  # The sort key of every queue of sequences.
 
 
 class MaskSource(Protocol):

@@ -3,14 +3,15 @@
 A step has logits for only so many rows, by default one for each slot. Each running sequence is sure of one. Drafts, and
 prompts whose logprobs are wanted, share the rest.
 
-A token deep in a long prompt costs more than one at its start. While others would feel it, a step has fewer such
-tokens, so that it lasts about as long at any depth. Otherwise it may last a few times as long, which is what a new
-request may then wait. A long prompt leaves up to half of a step to one that is short or more urgent,
-which would otherwise wait for all of it.
+A token deep in a long prompt costs more than one at its start. While a long step would delay other sequences, a step
+has fewer such tokens, so that it lasts about as long at any depth. Otherwise it may last a few times as long, which is
+what a new request may then wait. A long prompt leaves up to half of a step to one that is short or more urgent, which
+would otherwise wait for all of it.
 """
 
 import math
 
+from ..cache.manager import CacheManager
 from .sequence import Sequence
 
 _STRETCH_WHEN_ALONE = 4
@@ -47,3 +48,14 @@ class StepBudget:
         count = min(count, before + 1 + max(self.rows - spared, 0))
         self.rows -= max(count - before - 1, 0)
         return count
+
+    def take_draft(self, sequence: Sequence, cache: CacheManager, later: int) -> list[int]:
+        """As much of its draft as fits in free blocks, and leaves a token for each of `later` sequences to decode."""
+        draft, sequence.draft = sequence.draft, []
+        if sequence.tokens_in_flight or not sequence.takes_drafts:
+            return []
+        positions = min(sequence.max_length - 1, cache.reach(sequence)) - len(sequence.tokens)
+        spare_tokens = self.tokens - later - 1 - sequence.refed
+        draft = draft[: max(min(spare_tokens, positions, self.rows), 0)]
+        self.rows -= len(draft)
+        return draft

@@ -9,7 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Protocol
 
-from ..engine.scheduler import Scheduled, Scheduler
+from ..engine.scheduled import Scheduled
+from ..engine.scheduler import Scheduler
 from ..engine.sequence import Sequence
 
 _PLAIN_STEP_EVERY = 64  # The measure that all others are held against must stay fresh.

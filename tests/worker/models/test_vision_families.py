@@ -81,7 +81,7 @@ def test_chunks_batches_preemption_the_prefix_cache_and_drafts_change_no_bit(che
 
     def preempt_once():
         if len(sequence.tokens) > sequence.prompt_length + 5 and scheduler.running and not scheduler.preemptions:
-            scheduler._preempt().features = features
+            scheduler.preempt().features = features
 
     assert run(model, [sequence], preempt_once) == run(plain, [sequence_of(plain, prompt, 40, **few)])
     assert scheduler.preemptions == 1 and model.engine.speculator.counts[2]

@@ -2,17 +2,16 @@
 
 import bisect
 from collections.abc import Callable
-from operator import attrgetter
 
 from ..cache.adapter_slots import AdapterSlots
-from .sequence import Sequence
+from .sequence import PRIORITY, Sequence
+from .step import Step
 
-_PRIORITY = attrgetter("priority")
-# If no slot comes free within so many steps, one takes no new sequences, so that popular adapters starve no other.
-_PATIENCE = 128
+# If no slot comes free within this many steps, one is drained, so that popular adapters cannot starve the others.
+_STEPS_BEFORE_DRAINING = 128
 
 
-class AdapterLine:
+class AdapterQueue:
     def __init__(self, slots: int) -> None:
         self.slots = AdapterSlots[Sequence](slots)
         self.waiting: list[Sequence] = []  # Most urgent first, then oldest.
@@ -20,15 +19,27 @@ class AdapterLine:
         self._draining: int | None = None
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+        bisect.insort(self.waiting, sequence, key=PRIORITY)
 
     def release(self, sequence: Sequence) -> None:
         if sequence.adapter_slot >= 0:
             self.slots.release(sequence.adapter_slot, sequence)
             sequence.adapter_slot = -1
 
-    def claim_slots(self, withdraw: Callable[[Sequence], None]) -> None:
-        """Call it once for each step. `withdraw` takes a less urgent sequence back from the scheduler."""
+    def page_in(self, step: Step, running: list[Sequence], withdraw: Callable[[Sequence], None]) -> list[Sequence]:
+        """Give adapters slots, and have the step write more of them. Return the sequences that can now be scheduled.
+
+        Call it once for each step. `withdraw` takes a less urgent sequence back from the scheduler.
+        """
+        self._claim_slots(withdraw)
+        step.adapter_writes = self.slots.take_writes(is_idle=not running)
+        return self._take_ready()
+
+    @staticmethod
+    def are_used_in(step: Step, running: list[Sequence]) -> bool:
+        return not {each.slot for each in running if each.adapter}.isdisjoint(step.slots)
+
+    def _claim_slots(self, withdraw: Callable[[Sequence], None]) -> None:
         is_blocked = False
         for sequence in [each for each in self.waiting if each.adapter_slot < 0]:
             assert sequence.adapter
@@ -37,12 +48,12 @@ class AdapterLine:
             if not self._claim(sequence) and not (self._evacuate_for(sequence, withdraw) and self._claim(sequence)):
                 is_blocked = True
         self._blocked_steps = self._blocked_steps + 1 if is_blocked else 0
-        if self._blocked_steps < _PATIENCE:
+        if self._blocked_steps < _STEPS_BEFORE_DRAINING:
             self._draining = None
         elif self._draining is None:
             self._draining = min(range(len(self.slots)), key=lambda slot: len(self.slots.users(slot)))
 
-    def take_ready(self) -> list[Sequence]:
+    def _take_ready(self) -> list[Sequence]:
         """Those whose adapters are whole. They keep their slots until `release`."""
         ready, others = list[Sequence](), list[Sequence]()
         for each in self.waiting:
