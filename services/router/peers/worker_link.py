@@ -1,26 +1,26 @@
-"""The stream to one worker, the credit that it has granted, and what it has cached."""
+"""The stream to one worker: requests go down it, and tokens, credit and news of its cache and adapters come up."""
 
 import asyncio
 import itertools
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
-from ...common.errors import RequestError, internal, unavailable
+from ...common.errors import RequestError, unavailable
 from ...common.requests.adapters import is_later
-from ...common.requests.constraints import needs_token_bytes
 from ...common.units import ceil_div
-from ...protocol import grammar_pb2, inference_pb2, worker_pb2, worker_pb2_grpc
+from ...protocol import inference_pb2, worker_pb2, worker_pb2_grpc
 from ..records.answer import Answer
 from ..records.delta import Delta
-from ..records.prompt import SharedConstraints
 from ..records.requirement import ANY_WORKER, requirement
 from ..records.suspicion import QUARANTINE_TOKENS
 from ..telemetry.model_stats import ModelStats
-from .link import CONNECTION_CODES, Link, LinkContext
+from .credit import CreditBalance
+from .image_sender import ImageSender
+from .link import Link, LinkContext
+from .sent_constraints import SentConstraints
 
 _SEND_ORDER = itertools.count(1)
 _SECONDS_TO_LOAD_AN_ADAPTER = 1800
@@ -53,17 +53,12 @@ class WorkerLink(Link):
     """
 
     kind = "worker"
-    _sent: int  # How many requests this stream has carried.
-    _sequences: int  # This and the next are what is left of the credit.
-    _blocks: int
-    _token_bytes: grammar_pb2.TokenBytes | None  # The vocabulary that was last sent on this stream.
 
     def __init__(self, address: str, name: str, context: LinkContext, accept: Accept) -> None:
         super().__init__(address, name, context)
         self.info = worker_pb2.WorkerInfo()
         self.fingerprint, self.block_size, self.max_model_len, self.last_chosen = "", 0, 0, 0
         self._accept = accept
-        self._put_image: Any = self._channel.unary_unary("/tokenyard.v1.Worker/PutImage")  # It takes serialized images.
         self._reset()
 
     @property
@@ -73,11 +68,11 @@ class WorkerLink(Link):
     @property
     def credit(self) -> int:
         """How many more requests may be sent, at most."""
-        return max(0, self._sequences) if self._blocks > 0 else 0
+        return self._credit.requests
 
     @property
     def waiting(self) -> int:
-        return self.load.waiting + len(self._unacknowledged)
+        return self.load.waiting + len(self._credit.unacknowledged)
 
     @property
     def requests(self) -> int:
@@ -107,14 +102,11 @@ class WorkerLink(Link):
         return done
 
     def would_preempt_for(self, answer: Answer) -> bool:
-        """Whether the answer may be sent without credit, because it is more urgent than one that the worker holds."""
-        return self._yields_below is not None and answer.priority < self._yields_below and not self._unacknowledged
+        return self._credit.may_preempt(answer.priority)
 
     def send(self, answer: Answer, lender: "WorkerLink | None" = None) -> None:
         """Start or resume an answer here. All that are sent before the event loop's next turn travel in one batch."""
-        cost = ceil_div(answer.length, self.block_size)
-        self._unacknowledged.append(cost)
-        self._sent, self._sequences, self._blocks = self._sent + 1, self._sequences - 1, self._blocks - cost
+        self._credit.spend(ceil_div(answer.length, self.block_size))
         self.answers[answer.id], self.last_chosen = answer, next(_SEND_ORDER)
         request = answer.start_in(self._outgoing)
         if lender:
@@ -126,8 +118,7 @@ class WorkerLink(Link):
             sampling = request.sampling
             sampling.max_tokens = self.max_model_len - len(request.prompt_ids)
             sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
-        if shared := answer.prompt.constraints:
-            self._constrain(request, shared, answer.prompt.vocabulary)
+        self._constraints.attach(answer.prompt, request, self._outgoing, self.info.shares_constraints)
         answer.attempt, answer.fingerprint = answer.attempt + 1, requirement(self.fingerprint, request.adapter)
         if request.adapter:
             self.resident_adapters.add(request.adapter)
@@ -160,33 +151,10 @@ class WorkerLink(Link):
     def _describe_lender(self, lender: "WorkerLink") -> worker_pb2.Lender:
         return worker_pb2.Lender(address=lender.address, name=lender.name, borrower_name=self.name)
 
-    def _constrain(
-        self, request: worker_pb2.WorkRequest, shared: SharedConstraints, token_bytes: grammar_pb2.TokenBytes | None
-    ) -> None:
-        if not self.info.shares_constraints:  # A worker of an earlier release needs them in every request.
-            request.constraints.CopyFrom(shared.message)
-            request.sampling.allowed_token_ids.extend(shared.message.allowed_token_ids)
-        else:
-            request.constraints_id = shared.id
-            if shared.id not in self._constraint_ids:
-                self._constraint_ids.add(shared.id)
-                self._outgoing.constraints[shared.id].CopyFrom(shared.message)
-        if token_bytes and token_bytes is not self._token_bytes and needs_token_bytes(shared.message):
-            self._outgoing.token_bytes.CopyFrom(token_bytes)
-            self._token_bytes = token_bytes
-
     def _on_tick(self) -> None:
         if not (self.leaving and self.listener and self.listener.still_needs(self)):
             super()._on_tick()
-        if self._constraint_ids:
-            self._release_constraints()
-
-    def _release_constraints(self) -> None:
-        in_use = {shared.id for answer in self.answers.values() if (shared := answer.prompt.constraints)}
-        for unused in self._constraint_ids - in_use:
-            self._constraint_ids.remove(unused)
-            self._outgoing.constraints.pop(unused, None)
-            self._outgoing.released_constraints.append(unused)
+        if self._constraints.release_unused(self.answers.values(), self._outgoing):
             self._wake.set()
 
     def _reset(self) -> None:
@@ -197,15 +165,10 @@ class WorkerLink(Link):
         self.held_adapters: set[str] = set()  # The digests of those that it can run, and of those on its device.
         self.resident_adapters: set[str] = set()
         self._outgoing, self._cancelled = worker_pb2.RequestBatch(), set[int]()
-        self._token_bytes = None
         self._prefetching: set[int] = set()  # The ids of answers that are on their way here from a prefill worker.
         self._ended_prefetches: set[int] = set()  # Since the last batch. A request for the same id ends one by itself.
-        self._constraint_ids: set[int] = set()  # The ids of the constraints that the worker holds.
-        self._wanted_images: dict[bytes, None] = {}  # The hashes of the images to send, in order.
-        self._images_are_wanted = asyncio.Event()
-        self._sent = self._sequences = self._blocks = 0
-        self._yields_below: int | None = None
-        self._unacknowledged: deque[int] = deque()  # The blocks of each request that the last credit did not count.
+        self._credit, self._constraints = CreditBalance(), SentConstraints()
+        self._images = ImageSender(self._channel, self._context.metadata)
 
     async def _run_stream(self) -> None:
         call = worker_pb2_grpc.WorkerStub(self._channel).Stream(metadata=self._context.metadata)
@@ -219,7 +182,7 @@ class WorkerLink(Link):
             self._established()
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write(call))
-                tasks.create_task(self._send_images(listener))
+                tasks.create_task(self._images.run(self.answers, listener.fail))
                 while True:
                     self._read_frame(frame, listener)
                     frame = await self._read(call)
@@ -234,23 +197,6 @@ class WorkerLink(Link):
             self._cancelled, self._ended_prefetches = set(), set()
             await call.write(batch)
 
-    async def _send_images(self, listener: WorkerListener) -> None:
-        """Send the images that the worker asks for, one at a time since gRPC copies each. Skip those no longer used."""
-        while await self._images_are_wanted.wait():
-            self._images_are_wanted.clear()
-            while self._wanted_images:
-                del self._wanted_images[name := next(iter(self._wanted_images))]
-                if not (users := [answer for answer in self.answers.values() if name in answer.prompt.images]):
-                    continue
-                try:
-                    await self._put_image(users[0].prompt.images[name], metadata=self._context.metadata)
-                except grpc.aio.AioRpcError as error:
-                    if error.code() in CONNECTION_CODES:
-                        raise
-                    reason = f"the worker did not take an image ({error.code().name})"
-                    for answer in users:
-                        listener.fail(answer, internal(reason))
-
     def _read_frame(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
         if frame.ids:
             self._read_tokens(frame, listener)
@@ -260,8 +206,7 @@ class WorkerLink(Link):
             if answer := self.answers.get(answer_id):
                 answer.suspicion.prompt_steps = frame.prompt_steps[answer_id]
         if frame.wanted_images:
-            self._wanted_images |= dict.fromkeys(frame.wanted_images)
-            self._images_are_wanted.set()
+            self._images.want(frame.wanted_images)
         if frame.HasField("adapters"):
             self.adapters |= {entry.name: entry for entry in frame.adapters.entries}
             self.held_adapters = {*frame.adapters.held}
@@ -271,18 +216,10 @@ class WorkerLink(Link):
         if frame.leaving:
             self._leave()
         if frame.HasField("credit"):
-            self._read_credit(frame.credit)
+            self._credit.renew(frame.credit)
             listener.stats.count_load(self.load, frame.load)
             self.load = frame.load
             listener.dispatch()
-
-    def _read_credit(self, credit: worker_pb2.Credit) -> None:
-        """Requests that were still on their way when the worker granted it are taken off it."""
-        while len(self._unacknowledged) > self._sent - credit.received:
-            self._unacknowledged.popleft()
-        self._sequences = credit.sequences - len(self._unacknowledged)
-        self._blocks = credit.blocks - sum(self._unacknowledged)
-        self._yields_below = credit.yields_below if credit.HasField("yields_below") else None
 
     def _read_tokens(self, frame: worker_pb2.StepFrame, listener: WorkerListener) -> None:
         tokens, details, end = list(frame.token_ids), dict(frame.details), 0
