@@ -13,8 +13,7 @@ from ...common.lifecycle.reporter import Reporter
 from ...common.settings.speculation import NGRAM
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import open_source
-from ...common.units import format_bytes
-from ...protocol import inference_pb2, transfer_pb2, worker_pb2
+from ...protocol import transfer_pb2, worker_pb2
 from ..adapters.registry import AdapterRegistry
 from ..adapters.stacks import RunnerWithAdapters
 from ..backends import choose_backend
@@ -23,7 +22,6 @@ from ..backends.interface import Memory, StepLimits
 from ..backends.slot_table import SlotLayout
 from ..backends.step_arrays import no_results
 from ..cache.manager import CacheManager
-from ..cache.spec import BLOCK_SIZE
 from ..engine.engine import Engine
 from ..engine.scheduler import Scheduler
 from ..engine.step import Runner
@@ -34,7 +32,6 @@ from ..parallel.group import Group
 from ..speculation.lookup import Lookup
 from ..speculation.mtp import MtpDrafter
 from ..speculation.speculator import Drafter, Speculator
-from . import fingerprint
 from .adapter_loader import new_registry, plan_adapters
 from .description import Description, describe
 from .draft_checks import describe_draft, with_draft
@@ -42,6 +39,7 @@ from .draft_loader import DraftLoader
 from .host_tier_plan import PROCESS_BYTES_BESIDE_A_GPU, size_host_tier
 from .memory_plan import CacheSize, MemoryPlan, check_settings, plan_memory, sampled_rows
 from .mtp_loader import draft_limits, in_one_pass, runner_bytes, with_mtp
+from .worker_info import describe_blocks, describe_worker, summarize
 
 
 @dataclass(frozen=True)
@@ -209,58 +207,14 @@ class _Builder:
         return _merge_digests(group.gather(weights.read(self._described.read, progress)))
 
     def worker_info(self, digests: dict[str, str], encoder: ImageEncoder | None, length: int) -> worker_pb2.WorkerInfo:
-        described, settings, assignment = self._described, self._settings, self._assignment
-        identities, labels = zip(*self._group.gather([self._backend.identity, self._backend.label]), strict=True)
-        terms = {
-            "arithmetic": fingerprint.ARITHMETIC_REVISION,
-            "weights": digests,
-            "type": described.load_plan.dtype.name,
-            "model": described.load_plan.identity(assignment, length),
-            # A pipeline changes no bit, unless its stages run on different kernels.
-            "kernels": identities[0] if len(set(identities)) == 1 else [identities, assignment.partition],
-            "tower's kernels": encoder and encoder.identity,
-            "tensor ranks": assignment.tp_size,
-            "sums in any order": assignment.tp_size > 2 and not settings.reproducible,
-            "pooling": described.pooling and described.pooling.fingerprint_terms,
-        }
-        about = inference_pb2.GetModelInfoResponse(
-            names=settings.served_model_name or [described.source.name],
-            architecture=described.model.name,
-            max_model_len=length,
-            vocab_size=described.model.vocab_size,
-            dtype=described.load_plan.dtype.name,
-            backend=" and ".join(dict.fromkeys(labels)),
-            fingerprint=fingerprint.digest(terms),
-            tasks=described.pooling.tasks if described.pooling else ["generate"],
-        )
-        if pooling := described.pooling:
-            about.labels.extend(pooling.labels)
-            about.dimensions = 0 if pooling.labels else self._footprint.pooled_width
-        return worker_pb2.WorkerInfo(
-            model=about,
-            block_size=BLOCK_SIZE,
-            eos_token_ids=described.generation.eos_ids,
-            default_sampling=described.generation.default_sampling,
-            weights=fingerprint.digest(digests),
-            shares_constraints=True,
-            needs_snapshots=bool(self._memory.cache_groups.state_blocks),
-            max_logprobs=settings.max_logprobs,
-            max_new_tokens=described.generation.max_new_tokens,
-            input_format=pooling.input_format if pooling else None,
-            loads_adapters=bool(settings.allowed_lora_sources),
-        )
+        return describe_worker(self._described, self._group, self._backend, self._memory, digests, encoder, length)
 
     def offer_blocks(self, info: worker_pb2.WorkerInfo) -> list[transfer_pb2.RankPort]:
-        """Say in `info` what other workers need to know to exchange blocks with this one, if it can."""
+        """Say in `info` that this worker can exchange blocks with others, if it can. Return the other ranks' ports."""
         places = self._group.gather([self._group.transfer_host, self._group.transfer_port])[1:]
-        ports, groups = [transfer_pb2.RankPort(host=at, port=port) for at, port in places], self._memory.cache_groups
+        ports = [transfer_pb2.RankPort(host=at, port=port) for at, port in places]
         if self._caches_prefixes and all(each.port for each in ports):
-            layers = [each.caches for each in self._memory.footprints]
-            terms = {"model": info.model.fingerprint, "layers": layers, "sizes": self.block_bytes}
-            info.block_format = fingerprint.digest(terms | {"windows": groups.windows})
-            in_windows = sum(groups.windows) // BLOCK_SIZE
-            info.bytes_per_token = max(self.block_bytes) * groups.windows.count(0) // BLOCK_SIZE
-            info.bytes_per_prefix = max(self.block_bytes) * (in_windows + groups.state_blocks)
+            describe_blocks(info, self._memory, self.block_bytes)
         return ports
 
     def new_scheduler(self, cache: CacheSize) -> Scheduler:
@@ -279,20 +233,8 @@ class _Builder:
         )
 
     def summary(self, backends: str, cache: CacheSize) -> str:
-        plan, options = self._described.load_plan, self._settings.speculation
-        facts = [
-            f"{format_bytes(plan.footprint(RankAssignment()).weight_bytes)} of {plan.types} weights on {backends}",
-            _describe_ranks(self._group, self._assignment),
-            f"a context of {cache.length:,} tokens",
-            f"{'an FP8' if self._settings.kv_cache_dtype == 'fp8' else 'a'} KV cache for {cache.tokens:,}"
-            * self._memory.has_cache,
-            f"a host tier of {format_bytes(self._host_blocks * sum(self.block_bytes))}" * bool(self._host_blocks),
-            str(self._described.adapter_room or ""),
-        ]
-        source = self._draft or ("its MTP layer" if plan.has_mtp else "")
-        if options and (source or options.method == NGRAM):
-            facts.append(f"up to {options.draft_tokens} draft tokens a step from {source or 'n-gram lookup'}")
-        return "; ".join(filter(None, facts))
+        host_bytes, draft = self._host_blocks * sum(self.block_bytes), str(self._draft or "")
+        return summarize(self._described, self._group, self._memory, cache, backends, host_bytes, draft)
 
     @property
     def _caches_prefixes(self) -> bool:
@@ -359,13 +301,3 @@ def _merge_digests(by_rank: list[dict[str, str]]) -> dict[str, str]:
                     fix="give every machine the same files",
                 )
     return digests
-
-
-def _describe_ranks(group: Group, assignment: RankAssignment) -> str:
-    layout = group.layout
-    if layout.ranks == 1:
-        return ""
-    words = [f"{layout.tp_size} tensor-parallel ranks"] * (layout.tp_size > 1)
-    words += [f"{layout.stages} stages of {','.join(map(str, assignment.partition))} layers"] * (layout.stages > 1)
-    machines = f" on {layout.machines} machines" * (layout.machines > 1)
-    return f"{' in each of '.join(words)}{machines}, over {group.transport}"
