@@ -28,8 +28,3 @@ def post(front, path, body, headers=AUTHORIZED):
     status, reply = front.call(path, body, headers)
     assert status == 200, reply
     return reply
-
-
-def prompt_of(front, chat):
-    """The text of a chat's prompt."""
-    return post(front, "/detokenize", {"tokens": post(front, "/tokenize", chat)["tokens"]})["prompt"]

@@ -46,8 +46,8 @@ def write_encoder(folder, family, labels=0, pooling="mean", sizes=RAGGED, dtype=
     return folder
 
 
-def write_modules(folder, pooling="mean", normalizes=True):
-    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if normalizes else {})
+def write_modules(folder, pooling="mean"):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling").mkdir(exist_ok=True)
