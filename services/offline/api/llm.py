@@ -249,7 +249,7 @@ def _progress_bar(use_tqdm: UseTqdm, total: int) -> "contextlib.closing[Any]":
 
 
 def _inputs(prompts: Prompt | Iterable[Prompt]) -> tuple[dict[str, list[Any]], list[str | None]]:
-    """With their salts."""
+    """The prompts as a pooling request's `input`, and each one's cache salt."""
     listed = list_prompts(prompts)
     inputs = [each.get("prompt_token_ids", each.get("prompt")) for each in listed]
     return {"input": inputs}, [each.get("cache_salt") for each in listed]

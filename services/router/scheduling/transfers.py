@@ -24,7 +24,7 @@ class _Handover(NamedTuple):
 
 
 class Transfers:
-    """One model's."""
+    """The transfers between one model's workers. A prefiller computes a prompt, and a decoder goes on from there."""
 
     def __init__(self, settings: RouterSettings, choose: Choose) -> None:
         self._mode, self._threshold, self._choose = settings.kv_transfer, settings.prefill_threshold, choose

@@ -55,8 +55,8 @@ class Options:
         kind = Annotated[float, Meta(ge=least, le=most)]
         return float(self._get(key, default, kind, f"a number from {least} to {most}"))
 
-    def respell(self, key: str, as_others: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """For an object that is another way to give some other keys."""
+    def expand(self, key: str, as_others: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Turn an object into the keys that it stands for, as `size` does for `min_pixels` and `max_pixels`."""
         for name, value in self._get(key, {}, dict[str, Any], "an object").items():
             if key in self._overrides and not as_others({key: {name: value}}) and value is not None:
                 raise self.wrong(key, f"it has no setting {quoted(name)}")

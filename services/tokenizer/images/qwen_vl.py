@@ -58,7 +58,7 @@ def load(options: Options, tokenizer: Any) -> Family:
     options.require_files_or("image_mean")
     patch = options.of_model("vision_config.patch_size", 14 if "2_5" in options.of_model("model_type", "") else 16)
     square = patch * options.of_model("vision_config.spatial_merge_size", 2)
-    options.respell("size", pixel_bounds)
+    options.expand("size", pixel_bounds)
     largest = MAX_IMAGE_TOKENS * square**2
     return QwenVl(
         mean=options.colour("image_mean", CLIP_MEAN),

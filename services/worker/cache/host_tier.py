@@ -14,7 +14,7 @@ _TIMES_MORE_WHEN_IDLE = 16
 
 @dataclass(slots=True)
 class Progress:
-    """A waiting sequence's."""
+    """How far the tier has got in making room on the device for one waiting sequence."""
 
     emptied: int = 0  # How many blocks were empty when a step last made room for it.
 

@@ -19,7 +19,7 @@ from .groups import CacheGroups
 from .hits import attention_hit, first_needed, keys_of_hit, longest_hit
 from .host_tier import HostTier, Progress
 from .spec import BLOCK_SIZE
-from .states import COMMIT_AT, Entries, HeldState, StateKeeper
+from .states import COMMIT_AT, Entries, HeldState, RecurrentStates
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ class CacheManager:
         self.pool, self.groups = BlockPool(blocks), groups or CacheGroups()
         self._prefix_caching = prefix_caching
         self._windowed = [(group, window) for group, window in enumerate(self.groups.windows) if window]
-        self._states = StateKeeper(self.pool, self.groups.state_blocks, len(self.groups))
+        self._states = RecurrentStates(self.pool, self.groups.state_blocks, len(self.groups))
         self.tier = HostTier(self.pool, host_blocks, copies_per_step) if host_blocks else None
         self.host_pool = self.tier.pool if self.tier else BlockPool(0)
         self.exchange = Exchange(self.pool, self.host_pool, self.groups)

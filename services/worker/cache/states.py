@@ -1,7 +1,7 @@
 """Recurrent states, and their snapshots in the prefix cache. Both are made of the KV cache's own blocks.
 
 A state sums up all of its sequence's tokens, so a prefix can be reused only where a snapshot was taken. They are taken
-where a later prompt is likely to go on: where this one parts from an earlier one, just before its end, now and then
+where a later prompt is likely to go on: where this one branches off an earlier one, just before its end, now and then
 within a long one, and at the last full block of its answer. The kernels write them on their way through a step.
 """
 
@@ -15,7 +15,7 @@ from .spec import BLOCK_SIZE
 # A slot's state table, as in slot_table.h. The blocks to resume from, its own and a snapshot's follow, in that order.
 RESUMED_AT, COMMIT_AT, SNAPSHOT_AT, BLOCK_LISTS = range(4)
 
-_LEAST_GAIN = 2 * BLOCK_SIZE  # Fewer tokens are not worth a snapshot at a parting, or a step's wait for one.
+_LEAST_GAIN = 2 * BLOCK_SIZE  # Fewer tokens are not worth a snapshot at a branch point, or a step's wait for one.
 # A prompt's last tokens open the answer, often with a <think> that the next turn's prompt leaves out.
 _ANSWER_OPENING = 8
 _SPACING, _LEAST_SPACING = 4, 1024  # Within a prompt: the KV blocks between snapshots take this many times their room.
@@ -25,7 +25,7 @@ Entries = list[tuple[int, list[int]]]  # For a slot's state table: each has a fi
 
 @dataclass(slots=True)
 class HeldState:
-    """A running sequence's."""
+    """The recurrent state of one running sequence, and the snapshots that it resumes from and will take."""
 
     source: Key | None  # The snapshot that it resumes from.
     stops: list[int]  # The positions in its prompt that are still to get snapshots, in order.
@@ -34,7 +34,9 @@ class HeldState:
     snapshot_blocks: list[int] | None = None  # Those that its slot names.
 
 
-class StateKeeper:
+class RecurrentStates:
+    """Gives running sequences the blocks for their states, and plans each step's snapshots."""
+
     def __init__(self, pool: BlockPool, blocks: int, group: int) -> None:
         """A state takes that many blocks."""
         self._pool, self._blocks, self.group = pool, blocks, group
@@ -45,11 +47,11 @@ class StateKeeper:
 
     def match(self, hashes: Sequence[bytes], count: int, prompt_length: int, takes: bool) -> tuple[int, HeldState]:
         """Given how many blocks of keys and values are cached: how many can be used. It `takes` snapshots, or none."""
-        parting, count = count * BLOCK_SIZE, last_snapshot(self.group, hashes, count, self._pool.cached_keys())
+        branch, count = count * BLOCK_SIZE, last_snapshot(self.group, hashes, count, self._pool.cached_keys())
         start, end = count * BLOCK_SIZE, (prompt_length - _ANSWER_OPENING) // BLOCK_SIZE * BLOCK_SIZE
         stops = {end, *range(start + self._spacing, end - self._spacing // 2, self._spacing)}
-        if parting - start >= _LEAST_GAIN:
-            stops.add(parting)
+        if branch - start >= _LEAST_GAIN:
+            stops.add(branch)
         source = (self.group, hashes[count - 1]) if count else None
         return count, HeldState(source, sorted(stop for stop in stops if takes and stop > start))
 

@@ -61,7 +61,7 @@ def missing_images(sequence: Sequence, start: int) -> list[ImagePlace]:
 
 
 def spans_of(sequence: Sequence, are_whole: bool) -> tuple[ImageSpan, ...]:
-    """For its admission."""
+    """The runs of image tokens that the device must know of: those that are seen whole, or that have M-RoPE."""
     return tuple(
         ImageSpan(start=start, count=count, columns=place.columns, is_whole=are_whole)
         for place in sequence.images

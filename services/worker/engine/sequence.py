@@ -114,7 +114,7 @@ class Sequence:
 
     @property
     def takes_drafts(self) -> bool:
-        """It must be decoding."""
+        """Only a sequence that is decoding does, and only if its guide can make masks along a draft."""
         is_decoding = self.computed + self.refed + 1 >= len(self.tokens) > self.prompt_length
         return is_decoding and not self.failed_on_draft and (not self.guide or self.guide.looks_ahead)
 

@@ -41,7 +41,7 @@ class Drafter(Protocol):
         ...
 
     def catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Do up to one step of that. Return those that it can draft for now."""
+        """Feed the drafter up to one step of the tokens that it lacks. Return the sequences that it can draft for."""
         return sequences
 
     def draft(self, drafts: list[tuple[Sequence, list[int]]]) -> None:

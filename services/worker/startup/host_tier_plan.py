@@ -1,4 +1,4 @@
-"""How large a host tier fits. These flags once had no effect, so no value of theirs stops a start."""
+"""How large a host tier fits. A size that cannot be used gets a notice, and never stops a start."""
 
 import contextlib
 import math

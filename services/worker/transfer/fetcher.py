@@ -1,4 +1,4 @@
-"""Fetches a prefix from another worker into this one's prefix cache. Whatever does not come is computed, as ever."""
+"""Fetches a prefix from another worker into this one's prefix cache. Whatever does not arrive is computed here."""
 
 import asyncio
 import secrets
@@ -32,7 +32,7 @@ class _Shortfall(Exception):
 
 @dataclass(eq=False)
 class _Order:
-    """For one parcel."""
+    """The fetch of one parcel, which all requests that need its blocks wait for."""
 
     keys: list[Key]
     task: "asyncio.Task[None]" = field(init=False)

@@ -1,4 +1,7 @@
-"""One rank's end of a transfer: it streams its own parcels, and reads other workers'."""
+"""One rank's end of a transfer: it streams its own parcels, and reads other workers'.
+
+A parcel is a batch of KV cache blocks that one step copies. A random ticket names it on both workers.
+"""
 
 import asyncio
 import contextlib

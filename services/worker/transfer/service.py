@@ -40,11 +40,9 @@ class TransferService(transfer_pb2_grpc.BlockTransferServicer):
         transfer_pb2_grpc.add_BlockTransferServicer_to_server(self, server.grpc)
 
     def Match(self, request: transfer_pb2.MatchRequest, context: grpc.ServicerContext) -> transfer_pb2.MatchResponse:
-        """It reads the cache beside the step loop, so the answer is only a guess."""
-        cache, hit = (
-            self._shelf_for(request.block_format, context).cache,
-            full_hit if request.is_partial else longest_hit,
-        )
+        """It reads the cache beside the step loop, so blocks may have been evicted by the time of `Lend`."""
+        cache = self._shelf_for(request.block_format, context).cache
+        hit = full_hit if request.is_partial else longest_hit
         return transfer_pb2.MatchResponse(blocks=hit(cache.groups, list(request.hashes), cache.keys))
 
     def Lend(self, request: transfer_pb2.LendRequest, context: grpc.ServicerContext) -> transfer_pb2.LendResponse:
@@ -69,9 +67,8 @@ class TransferService(transfer_pb2_grpc.BlockTransferServicer):
 
     def Pull(self, request: transfer_pb2.PullRequest, context: grpc.ServicerContext) -> transfer_pb2.PullResponse:
         post = self._post(context)
-        if error := post.run(
-            post.pull(Peer(request.address, request.name), request.ticket, request.blocks)
-        ).exception():
+        pull = post.pull(Peer(request.address, request.name), request.ticket, request.blocks)
+        if error := post.run(pull).exception():
             context.abort(grpc.StatusCode.ABORTED, f"reading from {request.address}: {describe_failure(error)}")
         return transfer_pb2.PullResponse()
 

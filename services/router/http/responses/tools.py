@@ -30,7 +30,7 @@ class _Function(NamedTuple):
 
 
 def function_name(name: str, namespace: str | None) -> str:
-    """As in vLLM."""
+    """The name under which the model sees a tool. A namespace is joined to it as in vLLM."""
     return f"{namespace}__{name}" if namespace else name
 
 
