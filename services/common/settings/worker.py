@@ -63,8 +63,8 @@ class WorkerSettings(HubSettings):
     )
     quantization: str | None = setting(
         None,
-        "The quantization method that the checkpoint must have. Default: the one in its config. This flag does not "
-        "quantize a model.",
+        "`fp8`, `int8` or `int4` quantizes a plain checkpoint as it loads. A quantized checkpoint needs no flag, and "
+        "this one may only name its method.",
         short="-q",
     )
     model_impl: str = setting(

@@ -19,6 +19,8 @@ from . import float4
 from .dtypes import FLOAT32, DType, RawArray
 
 SMALLEST_GROUP = 32
+# A scale that fits in 12 bits, and so in 16 with a 4-bit zero: its mantissa's bits, and its least and largest value.
+SHORT_SCALE_BITS, SHORT_SCALE_RANGE = 6, (2.0**-48, 2.0**15)
 
 
 class Code(enum.Enum):
@@ -34,6 +36,7 @@ class Packing(NamedTuple):
     group: int  # It divides `inputs`. A multiple of SMALLEST_GROUP, or for 4-bit floats, 16 or 32.
     inputs: int  # As held. A multiple of SMALLEST_GROUP.
     reordered: bool = False  # The held columns are the input's in an order of their own, with gaps.
+    short_scales: bool = False  # Its scales fit in 12 bits, and the CPU kernels hold half a word for each group.
 
     @property
     def scale_words(self) -> int:
@@ -75,7 +78,7 @@ class SubmatrixForm(NamedTuple):
     def size(self, dtype: DType) -> int:
         if (packing := self.packing) is None:
             return self.stack * self.rows * self.inputs * dtype.size
-        row = packing.inputs * packing.code.bits // 8 + 4 * packing.scale_words
+        row = packing.inputs * packing.code.bits // 8 + (2 if packing.short_scales else 4) * packing.scale_words
         return self.stack * (self.rows * row + 4 * packing.inputs * packing.reordered)
 
     @property

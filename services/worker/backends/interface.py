@@ -18,6 +18,7 @@ from .dtypes import FLOAT32, DType, RawArray
 from .eager import EagerRunner
 from .ops import Activations, Batch, LayerCache, Matrix, Ops, Vector
 from .peer_sum import PeerSum
+from .quantizing import Quantized, Recipe
 from .slot_table import SlotLayout
 
 Submatrix: TypeAlias = Any  # Each back end has its own type.
@@ -108,6 +109,10 @@ class Backend(Ops):
             self.write_submatrix(
                 submatrix, place, 0, random_rows(form, form.rows, np.random.default_rng([seed, place]))
             )
+
+    @abstractmethod
+    def quantize(self, rows: RawArray, recipe: Recipe) -> Quantized:
+        """The rows' length is a multiple of the recipe's group, and of SMALLEST_GROUP."""
 
     @abstractmethod
     def write_vector(self, vector: Vector, values: NDArray[np.float32]) -> None:

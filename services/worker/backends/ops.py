@@ -115,7 +115,7 @@ class Ops(ABC):
         """Each token's row of the table times `scale`, as float32, or zeros if the table lacks it.
 
         The first columns of the step's features take the place of their rows, unscaled. If `stand_in` is a token, those
-        rows are that token's instead.
+        rows are that token's instead. The table may be a composite of 8-bit integers, with its columns in order.
         """
 
     @abstractmethod

@@ -18,6 +18,7 @@ from ..backends.interface import Backend
 from .headers import DTYPE_OF_CODE, ELEMENT_BYTES, checkpoint_fault
 from .matching import MatchedTensors
 from .parameters import HeadRows, Kind, Parameter, Source
+from .quantized.on_load import convert_rows
 from .quantized.scheme import Arrays, Scheme, dequantize
 from .reading import Chunks, TensorRows, joined
 from .submatrices import submatrices_of
@@ -94,13 +95,21 @@ def read_weights(
     with ThreadPoolExecutor(threads := min(usable_cores(), _MOST_PACKING_THREADS)) as pool:
         for transfer, own in zip(transfers, wanted, strict=True):
             source = transfer.source
-            if scheme := matched.schemes.get(source.tensor):
+            if scheme := matched.stored_scheme(source.tensor):
                 arrays = Arrays(source.module, matched.tensors)
                 arrays |= {suffix: joined(next_part()) for suffix in own}
                 packing.append((transfer, pool.submit(_pack, scheme, arrays, source)))
                 write_packed(threads)
             else:
-                digests[source] = _copy(transfer, next_part(), DTYPE_OF_CODE[matched.tensors[source.tensor].code])
+                dtype, wanted_as = (
+                    DTYPE_OF_CODE[matched.tensors[source.tensor].code],
+                    matched.schemes.get(source.tensor),
+                )
+                digests[source] = (
+                    _convert(transfer, next_part(), dtype, wanted_as, backend)
+                    if wanted_as
+                    else _copy(transfer, next_part(), dtype)
+                )
         write_packed(0)
     return {f"{source.tensor} {source.kept}": digest for source, digest in digests.items()}
 
@@ -112,7 +121,7 @@ def read_values(
     source = Source(tensor, shape, tuple(map(range, shape)))
     parts = _parts(matched, source)
     stored = {suffix: joined(chunks) for suffix, chunks in zip(parts, read(list(parts.values())), strict=True)}
-    if (scheme := matched.schemes.get(tensor)) is None:
+    if (scheme := matched.stored_scheme(tensor)) is None:
         return RawArray(stored[""], DTYPE_OF_CODE[matched.tensors[tensor].code]).to_float32()
     arrays = Arrays(source.module, matched.tensors)
     arrays |= stored
@@ -135,11 +144,25 @@ def _copy(transfer: _Transfer, chunks: Chunks, dtype: DType) -> str:
     return digest.hexdigest()
 
 
+def _convert(transfer: _Transfer, chunks: Chunks, dtype: DType, scheme: Scheme, backend: Backend) -> str:
+    assert scheme.recipe
+    (source, row, write, _), digest = transfer, xxhash.xxh3_64(scheme.code.value.encode())
+    for chunk in chunks:
+        write(row, rows := convert_rows(RawArray(chunk, dtype), source, scheme, scheme.recipe, backend))
+        _add_to_digest(digest, rows)
+        row += len(chunk)
+    return digest.hexdigest()
+
+
 def _pack(scheme: Scheme, arrays: Arrays, source: Source) -> tuple[PackedRows, str]:
     rows, digest = scheme.pack(arrays, source.shape[1], *source.kept), xxhash.xxh3_64(scheme.code.value.encode())
+    _add_to_digest(digest, rows)
+    return rows, digest.hexdigest()
+
+
+def _add_to_digest(digest: xxhash.xxh3_64, rows: PackedRows) -> None:
     for array in rows:
         digest.update(b"" if array is None else array.data)
-    return rows, digest.hexdigest()
 
 
 def _transfers(
@@ -187,7 +210,7 @@ def _write_heads(
 
 
 def _parts(matched: MatchedTensors, source: Source) -> dict[str, TensorRows]:
-    if (scheme := matched.schemes.get(source.tensor)) is None:
+    if (scheme := matched.stored_scheme(source.tensor)) is None:
         return {"": TensorRows(matched.tensors[source.tensor], source.kept[0])}
     return {
         suffix: TensorRows(matched.tensors[f"{source.module}.{suffix}"], scheme.rows_to_read(suffix, *source.kept))

@@ -45,6 +45,11 @@ class MatchedTensors:
 
         return sum(map(size, self.parameters))
 
+    def stored_scheme(self, tensor: str) -> Scheme | None:
+        """None if the checkpoint has it plain, even if it is quantized as it loads."""
+        scheme = self.schemes.get(tensor)
+        return None if scheme and scheme.recipe else scheme
+
     def describe_types(self, dtype: DType) -> str:
         return " and ".join([*sorted({scheme.code.value for scheme in self.schemes.values()}), dtype.name])
 

@@ -25,12 +25,13 @@ from ..checkpoint.matching import MatchedTensors, assume_tensors, match_tensors
 from ..checkpoint.names import rename_tensors, within_roots
 from ..checkpoint.output_head import settle_tied_head
 from ..checkpoint.quantized.declared import DeclaredFormats
+from ..checkpoint.quantized.on_load import Conversion
 from ..checkpoint.reading import Read
 from ..checkpoint.ties import CanTie, are_one_tensor
 from ..layers.base import Context, Layer, all_fingerprint_terms, all_parameters, total_cost
 from ..layers.block import Block
 from ..layers.decoder import Stage
-from ..layers.embedding import LogitsHead
+from ..layers.embedding import Embedding, LogitsHead
 from ..layers.encoder import SequenceAttention
 from ..layers.kv_cache import KVCache
 from ..layers.pooling import PooledHead
@@ -91,28 +92,20 @@ class BuiltinModel:
     def plan(
         self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie = are_one_tensor
     ) -> "BuiltinPlan":
-        try:
-            return self._plan_tower(stored, dtype, can_tie)
-        except Diagnosis as fault:  # Many checkpoints were saved without their MTP layer, which changes no answer.
-            if not self.architecture.decoder.mtp:
-                raise
-            plan = replace(self, architecture=_without_mtp(self.architecture))._plan_tower(stored, dtype, can_tie)
-            plan.notice = f"{plan.notice} The MTP layer is left out, since {fault.message.error}.".strip()
-            return plan
-
-    def _plan_tower(
-        self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie
-    ) -> "BuiltinPlan":
-        try:
-            return self._plan(stored, dtype, can_tie)
-        except Diagnosis as fault:
-            if not (text := self.architecture.without_tower):
-                raise
-            notice = tower_notice(fault)
-        # If the fault is the decoder's, this raises.
-        plan = replace(self, architecture=text)._plan(stored, dtype, can_tie)
-        plan.notice = f"{notice} {plan.notice}".strip()
-        return plan
+        """Many checkpoints were saved without their MTP layer or their tower. The fullest model that fits is served."""
+        with_mtp, faults = self.architecture, list[Diagnosis]()
+        for fuller in [with_mtp, _without_mtp(with_mtp)] if with_mtp.decoder.mtp else [with_mtp]:
+            left_out = [f"The MTP layer is left out, since {faults[-1].message.error}."] if faults else []
+            for architecture in filter(None, (fuller, fuller.without_tower)):
+                try:
+                    plan = replace(self, architecture=architecture)._plan(stored, dtype, can_tie)
+                except Diagnosis as fault:
+                    faults.append(fault)
+                    continue
+                no_tower = "" if architecture is fuller else tower_notice(faults[-1])
+                plan.notice = " ".join(filter(None, [no_tower, plan.notice, *left_out]))
+                return plan
+        raise faults[-1]
 
     def _plan(self, stored: Mapping[str, StoredTensor] | None, dtype: DType | None, can_tie: CanTie) -> "BuiltinPlan":
         architecture, config, quantization = self.architecture, self.config, self.config.section("quantization_config")
@@ -186,6 +179,14 @@ class BuiltinPlan:
         self._first_alike = _first_alike(architecture, whole)
         self._whole_image_tokens = architecture.whole_image_tokens
         self._block_bytes: dict[tuple[Block, Shard], int] = {}
+
+    def quantized(self, conversion: Conversion) -> "BuiltinPlan":
+        """The plan for converting the weights as they load."""
+        layers, whole = _whole(self.architecture).walk(), self.whole
+        vocabulary = {layer.table.name for layer in layers if isinstance(layer, Embedding)}
+        vocabulary |= {layer.matrix.name for layer in layers if isinstance(layer, LogitsHead)}
+        whole = replace(whole, schemes={**conversion.schemes(whole.parameters, vocabulary), **whole.schemes})
+        return BuiltinPlan(self.architecture, whole, self.dtype, conversion.group, self.notice)
 
     def footprint(self, assignment: RankAssignment) -> Footprint:
         layers, shard, held = self._place(assignment)

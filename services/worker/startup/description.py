@@ -22,6 +22,7 @@ from ..checkpoint.formats import FoundConfig, read_config, read_tensors
 from ..checkpoint.generation_config import GenerationConfig, read_generation
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import refuse_wrapped
+from ..checkpoint.quantized.on_load import Conversion
 from ..checkpoint.reading import Read, read_in_order
 from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
@@ -49,6 +50,7 @@ class Description:
     pooling: PoolingConfig | None = None
     on_gpu: bool = False
     adapter_room: AdapterRoom | None = None
+    quantize_to: str | None = None  # The method by which plain weights are converted as they load.
 
     @functools.cached_property
     def stored(self) -> dict[str, StoredTensor] | None:
@@ -65,7 +67,11 @@ class Description:
 
     @functools.cached_property
     def load_plan(self) -> LoadPlan:
-        stored, can_tie = self.stored, self.ties.seem_equal if self.trusts_samples else are_one_tensor
+        return self.plan_with(self.stored)
+
+    def plan_with(self, stored: dict[str, StoredTensor] | None) -> LoadPlan:
+        """With no tensors, the plan goes by the config alone."""
+        can_tie = self.ties.seem_equal if self.trusts_samples else are_one_tensor
         try:
             plan = self.model.plan(stored, DTYPES.get(self.settings.dtype), can_tie)
         except Diagnosis:
@@ -75,6 +81,9 @@ class Description:
         if self.pooling and self.on_gpu and self.settings.dtype == "auto" and plan.dtype is FLOAT32:
             plan = self.model.plan(stored, FLOAT16, can_tie)
         if isinstance(plan, BuiltinPlan):
+            if self.quantize_to:
+                on_cpu_kernels = not self.on_gpu and self.settings.backend != "reference"
+                plan = plan.quantized(Conversion(self.quantize_to, short_scales=on_cpu_kernels))
             plan.adapter_room = self.adapter_room
         return plan
 
@@ -104,15 +113,28 @@ def describe(source: ModelSource, settings: WorkerSettings, problems: Problems |
     found = problems or Problems()
     found_config = read_config(source, settings)
     config_name, config = found_config.filename, _with_standard_class_names(found_config.config)
-    found.attempt(quantized.check_flag, settings.quantization, config.section("quantization_config"))
+    method = found.attempt(quantized.check_flag, settings.quantization, config.section("quantization_config"))
     model, pooling, notice = _choose_runner(source, found_config._replace(config=config), settings)
+    if method and not model.is_builtin:
+        found.add(_only_builtin(method))
+    if method and method != (asked := str(settings.quantization)).lower():
+        notice = f"{notice} --quantization {asked} runs as {method}, which has a scale for each row.".strip()
     if settings.hf_overrides:
         slips = likely_slips(source.read_json(config_name) or {}, json.loads(settings.hf_overrides))
         notice = " ".join(filter(None, (notice, *slips)))
     generation = found.attempt(read_generation, source, config, model.vocab_size, settings) or GenerationConfig()
     if not problems:
         found.raise_any()
-    return Description(source, model, generation, found_config, settings, notice, pooling=pooling)
+    return Description(source, model, generation, found_config, settings, notice, pooling=pooling, quantize_to=method)
+
+
+def _only_builtin(method: str) -> Diagnosis:
+    return Diagnosis(
+        f"cannot use --quantization {method}",
+        where="checking the checkpoint",
+        because="this model runs on transformers' model code, and quantized weights run only on Tokenyard's own",
+        fix="leave it out",
+    )
 
 
 def _with_standard_class_names(config: Config) -> Config:

@@ -10,7 +10,6 @@ from ...common.settings.parallel import ParallelSettings, refusal
 from ...common.settings.worker import WorkerSettings
 from ...common.sources import ModelSource, open_source
 from ..backends import check_cpu_backend
-from ..backends.dtypes import DTYPES
 from ..models.interface import LoadPlan
 from . import host_checks, memory_plan
 from .adapter_loader import plan_adapters
@@ -63,7 +62,7 @@ def preflight(
         found.described = described
         if not found.load_plan:  # The config alone still shows whether it would fit.
             with contextlib.suppress(Diagnosis):
-                found.load_plan = described.model.plan(None, DTYPES.get(settings.dtype))
+                found.load_plan = described.plan_with(None)
     flags = Problems()  # Apart, since one that has been noted already must still prevent a plan.
     flags.attempt(memory_plan.check_settings, settings, described.model.max_length if described else None)
     if described:

@@ -15,6 +15,7 @@ from ..cache_layout import spans_in_block
 from ..composite import Code, PackedRows, SubmatrixForm
 from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Backend, Forward, StepLimits
+from ..quantizing import LEAST_SCALE, Quantized, Recipe
 from . import native
 from .block_mover import CpuBlockMover
 from .eager import CpuEagerRunner
@@ -60,13 +61,14 @@ class CpuBackend(CpuOps, Backend):
     def new_submatrix(self, form: SubmatrixForm) -> native.Matrix:
         packing, places = form.packing, form.places
         inputs, kind, group = (packing.inputs, packing.code, packing.group) if packing else (form.inputs, self.dtype, 0)
+        code = native.SHORT_INT4 if packing and packing.short_scales else native.TYPE_CODES[kind]
         one = form._replace(
             rows=round_up(form.rows, native.PANEL), experts=(), packing=packing and packing._replace(reordered=False)
         )
         size = round_up(one.size(self.dtype), 64)
         orders = np.empty((form.stack, inputs), np.int32) if packing and packing.reordered else None
         submatrix = native.Matrix(
-            *(self._arena.allocate(form.stack * size), form.rows, inputs, native.TYPE_CODES[kind], form.gated, group),
+            *(self._arena.allocate(form.stack * size), form.rows, inputs, code, form.gated, group),
             *(len(places), size, places.ctypes.data, None if orders is None else orders.ctypes.data),
         )
         submatrix.arrays = places, orders
@@ -83,6 +85,18 @@ class CpuBackend(CpuOps, Backend):
         kernels.library.write_packed_matrix_rows(kernels.pool, one, first_row, len(rows.codes), *addresses)
         if rows.order is not None:
             submatrix.arrays[1][place] = rows.order
+
+    def quantize(self, rows: RawArray, recipe: Recipe) -> Quantized:
+        (count, inputs), code = rows.bits.shape, recipe.code
+        group = recipe.group or inputs
+        own = native.Recipe(native.TYPE_CODES[code], group, recipe.scale_bits, LEAST_SCALE, recipe.factors)
+        codes = np.empty((count, inputs * code.bits // 8), np.uint8)
+        result = Quantized(codes, *(np.empty((count, inputs // group), kind) for kind in (np.float32, np.uint8)))
+        given = rows.bits.ctypes.data, native.TYPE_CODES[rows.dtype], count, inputs
+        self.kernels.library.quantize_matrix_rows(
+            self.kernels.pool, own, *given, *(each.ctypes.data for each in result)
+        )
+        return result
 
     def write_vector(self, vector: Floats, values: Floats) -> None:
         vector[: len(values)] = values

@@ -13,6 +13,7 @@ from ..dtypes import BFLOAT16, FLOAT16, FLOAT32
 PANEL = 32
 APPLIED_GATES, SEPARATE_GATES = 1, 2
 TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5, Code.FLOAT4: 6}
+SHORT_INT4 = 7
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _FLAGS_NEEDED = {"avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": _AVX2}
@@ -51,6 +52,10 @@ class Matrix(ctypes.Structure):
         ("place_bytes", c_int64),
         *_fields(c_void_p, "places orders compact"),
     )
+
+
+class Recipe(ctypes.Structure):
+    _fields_ = (*_fields(c_int32, "code group scale_bits"), ("least_scale", c_float), ("factors", c_float * 8))
 
 
 class Gating(ctypes.Structure):
@@ -142,6 +147,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         "run_program": [c_void_p, c_void_p],
         "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
         "write_packed_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_void_p],
+        "quantize_matrix_rows": [c_void_p, POINTER(Recipe), c_void_p, *[c_int32] * 3, *[c_void_p] * 3],
         "record_embed": [c_void_p, rows, matrix, batch, c_int32, c_float, c_int32],
         "record_feature_columns": [c_void_p, rows, batch, c_int32],
         "record_add_norm": [c_void_p, rows, rows, rows, c_void_p, c_float],

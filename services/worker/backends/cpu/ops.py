@@ -43,10 +43,16 @@ class CpuOps(Ops):
         operands[0].recorder.record_call(exchange, operands)
 
     def embed(
-        self, table: native.Matrix, batch: Recording, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+        self,
+        table: native.Matrix | Composite,
+        batch: Recording,
+        first_token: int = 0,
+        scale: float = 1.0,
+        stand_in: int = -1,
     ) -> Buffer:
-        out = batch.new_buffer(table.inputs)
-        batch.record("embed", out.rows, table, batch.batch, first_token, scale, stand_in)
+        own = table.submatrices[0][1] if isinstance(table, Composite) else table
+        out = batch.new_buffer(own.inputs)
+        batch.record("embed", out.rows, own, batch.batch, first_token, scale, stand_in)
         return out
 
     def feature_columns(self, batch: Recording, first_column: int, width: int) -> Buffer:

@@ -46,14 +46,21 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps, EncoderOps, AdapterOps):
         self._rowwise, self._sampling = program("rowwise.cu", dtype), program("sampling.cu", dtype)
 
     def embed(
-        self, table: Tensor, batch: CudaBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+        self, table: Tensor | Composite, batch: CudaBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
     ) -> Tensor:
-        held = {"embedding": table, "first_token": first_token, "tokens": len(table)}
-        return self._embed(batch, table.shape[1], **held, scale=scale, stand_in=stand_in, first_column=0)
+        if isinstance(table, Composite):
+            ((form, own),) = table.submatrices
+            tokens, width, held = (
+                form.rows,
+                form.inputs,
+                {"codes": own.weights, "scales": own.scales, "group": own.group},
+            )
+        else:
+            tokens, width, held = len(table), table.shape[1], {"embedding": table}
+        return self._embed(batch, width, **held, first_token=first_token, tokens=tokens, scale=scale, stand_in=stand_in)
 
     def feature_columns(self, batch: CudaBatch, first_column: int, width: int) -> Tensor:
-        no_table = {"embedding": None, "first_token": 0, "tokens": 0}
-        return self._embed(batch, width, **no_table, scale=1.0, stand_in=-1, first_column=first_column)
+        return self._embed(batch, width, first_token=0, tokens=0, scale=1.0, stand_in=-1, first_column=first_column)
 
     def add_columns(self, residual: Tensor, wide: Tensor, first_column: int) -> None:
         columns = {"wide": wide, "wide_width": wide.shape[1], "first_column": first_column}
@@ -162,7 +169,7 @@ class KernelOps(MixedOps, AttentionOps, RecurrentOps, EncoderOps, AdapterOps):
             width=width,
             features=batch.feature_rows,
             **batch.token_places,
-            **arguments,
+            **{"embedding": None, "codes": None, "scales": None, "group": 0, "first_column": 0} | arguments,
         )
         return out
 

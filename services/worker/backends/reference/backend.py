@@ -12,6 +12,7 @@ from ..cache_layout import unpadded_block_bytes
 from ..composite import PackedRows, SubmatrixForm
 from ..dtypes import DType, RawArray
 from ..interface import Backend, Forward, StepLimits
+from ..quantizing import Quantized, Recipe
 from ..slot_table import BY_ROW, MASK, MASKED
 from ..step_arrays import TOKEN
 from .block_mover import TorchBlockMover
@@ -19,6 +20,7 @@ from .cache import TorchCache, new_torch_cache, stripes_of
 from .device import Device
 from .eager import TorchEagerRunner
 from .ops import TorchOps
+from .quantizing import quantize
 from .runner import TorchBatch, TorchRunner
 from .sampling import sample_row
 from .submatrices import TorchSubmatrix, new_torch_submatrix
@@ -51,6 +53,9 @@ class ReferenceBackend(TorchOps, Backend):
         if isinstance(rows, RawArray):
             return self.write_rows(submatrix.weights[place], first_row, rows)
         submatrix.write(place, first_row, rows)
+
+    def quantize(self, rows: RawArray, recipe: Recipe) -> Quantized:
+        return quantize(torch.from_numpy(rows.bits).to(self.device.place).view(getattr(torch, rows.dtype.name)), recipe)
 
     def write_vector(self, vector: Tensor, values: NDArray[np.float32]) -> None:
         vector[: len(values)].copy_(torch.from_numpy(values))

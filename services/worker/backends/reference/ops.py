@@ -50,13 +50,14 @@ class TorchOps(Ops):
         )
 
     def embed(
-        self, table: Tensor, batch: TorchBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
+        self, table: Tensor | Composite, batch: TorchBatch, first_token: int = 0, scale: float = 1.0, stand_in: int = -1
     ) -> Tensor:
         rows = batch.tokens() - first_token
         for row, values in batch.features if stand_in >= 0 else ():
             rows[row : row + len(values)] = stand_in - first_token
-        held = rows.clamp(0, len(table) - 1)
-        embeddings = table[held].float().masked_fill_((held != rows)[:, None], 0).mul_(scale)
+        held = rows.clamp(0, (table.rows if isinstance(table, Composite) else len(table)) - 1)
+        found = table.submatrices[0][1].matrix(0, held) if isinstance(table, Composite) else table[held].float()
+        embeddings = found.masked_fill_((held != rows)[:, None], 0).mul_(scale)
         return embeddings if stand_in >= 0 else batch.with_features(embeddings, self.device)
 
     def feature_columns(self, batch: TorchBatch, first_column: int, width: int) -> Tensor:

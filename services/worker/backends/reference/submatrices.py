@@ -51,7 +51,7 @@ class TorchSubmatrix(NamedTuple):
         zeros, scales = (words & 255) + self._zero_offset, (words & -256).view(torch.float32)
         return torch.stack([each.to(self.scale_type) for each in (zeros, scales)], dim=-1).view(torch.int32)[..., 0]
 
-    def matrix(self, place: int, rows: slice) -> Tensor:
+    def matrix(self, place: int, rows: slice | Tensor) -> Tensor:
         """Those rows' weights. Quantized ones come in float32, and 4-bit floats without their rows' factors."""
         if self.scales is None or not self.code:
             return self.weights[place, rows]

@@ -2,7 +2,7 @@
 
 from ....common.errors import Diagnosis, quoted
 from ..config import Config
-from . import awq, compressed_tensors, fp4, fp8, gptq, w8a8
+from . import awq, compressed_tensors, fp4, fp8, gptq, on_load, w8a8
 from .declared import DeclaredFormats
 from .scheme import Module, Scheme, unsupported
 
@@ -31,19 +31,23 @@ def check_method(options: Config) -> None:
     DeclaredFormats(options)
 
 
-def check_flag(asked: str | None, options: Config) -> None:
-    """vLLM's names also choose a kernel, as in gptq_marlin, and some quantize a plain checkpoint as it loads."""
+def check_flag(asked: str | None, options: Config) -> str | None:
+    """Return the method to quantize with while loading, if any. vLLM's names may add a kernel, as in gptq_marlin."""
     method = options.get("quant_method", str, "").lower()
     kind = (asked or "").lower().replace("compressed_", "compressed-")
     if kind in ("", "none") or (method and (method in (kind, *kind.split("_")) or kind == "moe_wna16")):
-        return
+        return None
+    if not method and (own := on_load.method_named(kind)):
+        return own
     raise Diagnosis(
         f"cannot use --quantization {asked}",
         where="checking the checkpoint",
-        because=f"the checkpoint is in {method}"
+        because=f"the checkpoint is in {method} already"
         if method
-        else "the checkpoint is not quantized, and is never converted",
-        fix="leave it out, since the format is read from the checkpoint; or serve a checkpoint in that format",
+        else f"the checkpoint is not quantized, and it can only be converted to {', '.join(on_load.METHODS)}",
+        fix="leave it out, since the format is read from the checkpoint"
+        if method
+        else "name one of those, or serve a checkpoint that is in that format",
     )
 
 

@@ -13,6 +13,7 @@ from ....common.units import ceil_div, round_up
 from ...backends import float4
 from ...backends.composite import SMALLEST_GROUP, Code, PackedRows, Packing, scale_words
 from ...backends.dtypes import DTYPES, RawArray
+from ...backends.quantizing import Recipe
 from ..config import Config
 from ..headers import DTYPE_OF_CODE, StoredTensor, checkpoint_fault
 
@@ -89,9 +90,15 @@ class Scheme:
     tensors: Mapping[str, Expected] = field(default_factory=dict)  # By suffix. The first has the codes.
     columns_in_a_row: int = 0  # Of that first tensor. 0 if its rows are the outputs.
     decode: Callable[[Arrays, range, range], Decoded] | None = None  # Given the rows and the columns.
+    recipe: Recipe | None = None  # If the checkpoint's weights are plain, and are quantized as they load.
+    short_scales: bool = False
 
     def packing(self, inputs: int, columns: range) -> Packing:
         """A split within a group gives each side its own copy of the scale."""
+        packing = self._packing(inputs, columns)
+        return packing._replace(short_scales=True) if self.short_scales else packing
+
+    def _packing(self, inputs: int, columns: range) -> Packing:
         count, touched = len(columns), (columns.stop - 1) // self.group - columns.start // self.group + 1
         if self.code is Code.FLOAT4:  # The kernels know only its formats' own groups.
             if columns.start % self.group == count % SMALLEST_GROUP == 0:
@@ -116,20 +123,24 @@ class Scheme:
             return range(shape[0] if shape else 1)
         if not (step := self.columns_in_a_row):
             return rows
-        wide = _whole_words(columns)
+        wide = whole_words(columns)
         return range(wide.start // step, min(shape[0], wide.stop // step))
 
     def pack(self, arrays: Arrays, inputs: int, rows: range, columns: range) -> PackedRows:
         assert self.decode
-        packing, wide, bits = self.packing(inputs, columns), _whole_words(columns), self.code.bits
-        codes, scales, zeros, group_of, factor = self.decode(arrays, rows, wide)
-        groups = (np.arange(inputs) // self.group if group_of is None else group_of)[columns.start : columns.stop]
         if "bias" in arrays and arrays.floats("bias").any():
-            raise _misfit(arrays, "it has a bias, and the model has none there")
+            raise _misfit(arrays.module, "it has a bias, and the model has none there")
+        return self.lay_out(arrays.module, self.decode(arrays, rows, whole_words(columns)), inputs, columns)
+
+    def lay_out(self, module: str, decoded: Decoded, inputs: int, columns: range) -> PackedRows:
+        """`decoded` has the codes of `whole_words(columns)`."""
+        packing, wide, bits = self.packing(inputs, columns), whole_words(columns), self.code.bits
+        codes, scales, zeros, group_of, factor = decoded
+        groups = (np.arange(inputs) // self.group if group_of is None else group_of)[columns.start : columns.stop]
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
-            raise _misfit(arrays, f"its index of groups goes outside the {scales.shape[1]} that it has")
+            raise _misfit(module, f"its index of groups goes outside the {scales.shape[1]} that it has")
         if not np.isfinite(scales).all():
-            raise checkpoint_fault(f"{arrays.module} is damaged", "one of its scales is not a finite number")
+            raise checkpoint_fault(f"{module} is damaged", "one of its scales is not a finite number")
         skipped = columns.start - wide.start
 
         def held(own: NDArray[np.uint8], kept: NDArray[Any], order: NDArray[np.int32] | None) -> PackedRows:
@@ -140,14 +151,14 @@ class Scheme:
 
         if not packing.reordered:
             if (groups != np.arange(columns.start, columns.stop) // self.group).any():
-                raise _misfit(arrays, "its columns are out of order, and quantization_config does not say desc_act")
+                raise _misfit(module, "its columns are out of order, and quantization_config does not say desc_act")
             own = codes[:, skipped * bits // 8 :][:, : len(columns) * bits // 8]
             return held(np.ascontiguousarray(own), groups[:: packing.group], None)
 
         runs = [np.flatnonzero(groups == group) for group in np.unique(groups)]
         padded = [np.pad(run, (0, -len(run) % packing.group), constant_values=-1) for run in runs]
         if (spare := packing.inputs - sum(map(len, padded))) < 0:
-            raise _misfit(arrays, f"its groups do not each have {self.group} columns")
+            raise _misfit(module, f"its groups do not each have {self.group} columns")
         order = np.concatenate([*padded, np.full(spare, -1)]).astype(np.int32)
         own = pack_codes(np.take(unpack_codes(codes, bits), skipped + order.clip(0), axis=1), bits)
         return held(own, groups[order[:: packing.group]], order)
@@ -190,10 +201,10 @@ def unsupported(what: str, because: str) -> Diagnosis:
     return checkpoint_fault(f"the checkpoint is quantized, and {what} is not supported", because, fix)
 
 
-def _whole_words(columns: range) -> range:
+def whole_words(columns: range) -> range:
     return range(columns.start // 8 * 8, round_up(columns.stop, 8))
 
 
-def _misfit(arrays: Arrays, because: str) -> Diagnosis:
+def _misfit(module: str, because: str) -> Diagnosis:
     fix = "check that config.json and the safetensors files come from the same model"
-    return Diagnosis(f"cannot use {arrays.module}", where="loading the weights", because=because, fix=fix)
+    return Diagnosis(f"cannot use {module}", where="loading the weights", because=because, fix=fix)

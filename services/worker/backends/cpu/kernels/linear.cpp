@@ -1,11 +1,11 @@
 // out[rows, outputs] = x[rows, inputs] * matrix^T + bias. Half of a gated matrix gates the other half.
 //
-// Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h), and
-// adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that share an expert,
-// or a few panels times a single row.
+// Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h and
+// quantized.h), and adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that
+// share an expert, or a few panels times a single row.
 #include "compact.h"
 #include "one_row.h"
-#include "packed.h"
+#include "quantized.h"
 #include "tile.h"
 
 namespace tokenyard {
@@ -133,27 +133,6 @@ void multiply_compact(Sums sums, const float* x, int stride, int rows, const Mat
   }
 }
 
-// One row takes each weight as it is unpacked. More rows share a stretch of them, in the L1 cache.
-template <Type kType>
-void multiply_packed(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int index) {
-  Vec room[2 * kVectorsPerPanel];
-  PackedPanel<kType> panel(matrix, index, room);
-  if (rows == 1) {
-    Vec own[kVectorsPerPanel] = {};
-    panel.unpack(matrix.inputs, [&](int k, int at, Vec w) INLINED { own[at] = fma(splat(x[k]), w, own[at]); });
-    UNROLL for (int at = 0; at < kVectorsPerPanel; at++) store(sums[0] + at * kLanes, own[at]);
-    return;
-  }
-  constexpr int kStretch = 128;
-  alignas(64) float weights[kStretch * kPanel];
-  Lookahead nowhere{reinterpret_cast<uintptr_t>(weights), 0};
-  for (int start = 0; start < matrix.inputs; start += kStretch) {
-    const int depth = std::min(kStretch, matrix.inputs - start);
-    panel.unpack(depth, [&](int k, int at, Vec w) INLINED { store(weights + k * kPanel + at * kLanes, w); });
-    add_unpacked(sums, x + start, stride, rows, weights, depth, start > 0, nowhere);
-  }
-}
-
 void finish_apart(float* out, const float* sums, int width, const float* bias, int index) {
   const int first = index * kHalfPanel, count = std::min(kHalfPanel, width - first);
   for (int at = first; at < 2 * width; at += width, sums += kHalfPanel) {
@@ -184,10 +163,10 @@ void finish(float* out, const float* sums, int width, int gated, const Gating& g
 
 // Into `count` times `rows` rows of sums. Only a single row has several panels.
 void multiply(Sums sums, const float* x, int stride, int rows, const Matrix& matrix, int first, int count) {
+  if (matrix.type == kFloat8) return multiply_float8(sums, x, stride, rows, matrix, first, count);
   if (count > 1 && multiply_side_by_side(sums, x, matrix, first, count)) return;
-  constexpr decltype(&multiply_compact) kByType[] = {
-      multiply_plain<float>,  multiply_plain<Half>,     multiply_plain<BFloat>,  multiply_packed<kInt4>,
-      multiply_packed<kInt8>, multiply_packed<kFloat8>, multiply_packed<kFloat4>};
+  constexpr decltype(&multiply_compact) kByType[] = {multiply_plain<float>, multiply_plain<Half>,
+                                                     multiply_plain<BFloat>};
   for (int index = first; index < first + count; index++, sums += rows) {
     (matrix.is_compact(index) ? multiply_compact : kByType[matrix.type])(sums, x, stride, rows, matrix, index);
   }
@@ -196,6 +175,28 @@ void multiply(Sums sums, const float* x, int stride, int rows, const Matrix& mat
 struct Block {
   int expert, place, first_row, rows;
 };
+
+// It holds until this thread's next call.
+RoundedRows round_blocks(ThreadPool& pool, const Rows& x, const Matrix& matrix, const std::vector<Block>& blocks) {
+  constexpr int kFloatsWorthSharing = 32768;
+  static thread_local std::vector<int16_t> values;
+  static thread_local std::vector<BlockScale> scales;
+  static thread_local std::vector<std::pair<int, int>> kept;
+  std::vector<std::pair<int, int>>& tiles = kept;
+  tiles.clear();
+  for (const Block& own : blocks) {
+    for_row_tiles<kQuantizedTileRows>(own.rows,
+                                      [&](int row, int count) { tiles.push_back({own.first_row + row, count}); });
+  }
+  const int block = RoundedRows::block_of(matrix);
+  const size_t size = size_t{1} * (blocks.back().first_row + blocks.back().rows) * matrix.inputs;
+  const RoundedRows rounded{at_least(values, size), at_least(scales, size / block), matrix.inputs, block};
+  pool.for_each(tiles.size(), size < kFloatsWorthSharing ? tiles.size() : 1, [&](int index) {
+    const auto [row, count] = tiles[index];
+    round_tile(rounded.from(row), x.row(row), x.stride, count, matrix.type);
+  });
+  return rounded;
+}
 
 }  // namespace
 
@@ -212,9 +213,12 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     const int step = round_up(ceil_div(end - first, ceil_div(end - first, fitting)), kTileRows);
     for (int row = first; row < end; row += step) blocks.push_back({expert, place, row, std::min(step, end - row)});
   }
+  if (blocks.empty()) return;
+  const bool in_integers = matrix.is_packed() && matrix.type != kFloat8;
+  const RoundedRows rounded = in_integers ? round_blocks(pool, x, matrix, blocks) : RoundedRows{};
   const int panels = ceil_div(matrix.outputs, kPanel);
   const bool lone_rows = std::all_of(blocks.begin(), blocks.end(), [](Block block) { return block.rows == 1; });
-  const int together = lone_rows && !matrix.is_packed() ? kMostSideBySide : 1;
+  const int together = !lone_rows ? 1 : matrix.is_packed() ? kQuantizedSideBySide : kMostSideBySide;
   const int parts = std::min(panels, round_up(ceil_div(panels, together), pool.size()));  // As many for each thread.
   pool.for_each(static_cast<int>(blocks.size()) * parts, [&](int task) {
     const auto [expert, place, first_row, rows] = blocks[task / parts];
@@ -222,7 +226,8 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     const int first = part * panels / parts, count = (part + 1) * panels / parts - first;
     const float* own_bias = bias ? bias + int64_t{expert} * bias_stride : nullptr;
     alignas(64) float sums[kMostRows][kPanel];
-    multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
+    in_integers ? multiply_integers(sums, rounded.from(first_row), rows, matrix.at(place), first, count)
+                : multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
     for (int own = 0; own < count; own++) {
       for (int row = 0; row < rows; row++) {
         finish(out.row(first_row + row), sums[own * rows + row], out.width, matrix.gated, gating, own_bias,

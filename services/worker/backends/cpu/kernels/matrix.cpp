@@ -31,12 +31,6 @@ To convert(From from) {
   }
 }
 
-// Calls body with a value of the C++ type for `type`.
-template <class Body>
-void with_type(Type type, const Body& body) {
-  type == kBFloat16 ? body(BFloat{}) : type == kFloat16 ? body(Half{}) : body(float{});
-}
-
 // A row's first weight. Its others follow kPanel apart.
 template <class T>
 T* find_row(const Matrix& matrix, int row) {
@@ -63,7 +57,7 @@ void transpose_eight(T* target, const T* rows, int64_t stride, int start, int en
         UNROLL for (int part = 0; part < 2; part++) {
           Eight words;
           std::memcpy(&words, own - upper_half + 8 * part, sizeof words);
-          words = (words & ~mine) | ((part ? zip_high : zip_low)(square[i], square[i]) & mine);
+          words = (words & ~mine) | ((part ? zip_high(square[i], square[i]) : zip_low(square[i], square[i])) & mine);
           std::memcpy(own - upper_half + 8 * part, &words, sizeof words);
         }
       } else {
@@ -116,6 +110,17 @@ void read_compact_row(float* out, const Matrix& matrix, int row) {
   CompactPanel(matrix.panel<BFloat>(matrix.locate(row).first)).expand(matrix.inputs, pick, [](const char*) {});
 }
 
+void read_int8_row(float* out, const Matrix& matrix, int row) {
+  const uint32_t* next = matrix.panel_of_words(row / kPanel) + row % kPanel;
+  for (int k = 0; k < matrix.inputs;) {
+    const float scale = bit_cast<float>(*next & 0xffffff00u), zero = *next & 0xffu;
+    next += kPanel;
+    for (const int end = k + matrix.group; k < end; k += 4, next += kPanel) {
+      UNROLL for (int i = 0; i < 4; i++) out[k + i] = ((*next >> 8 * i & 0xffu) - zero) * scale;
+    }
+  }
+}
+
 }  // namespace
 
 // Tasks that run together never share a panel, since writing half of one rewrites the other half's bits too.
@@ -139,18 +144,32 @@ void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count
 
 void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
                        const uint32_t* scales) {
-  const bool is_float4 = matrix.type == kFloat4;
+  const Type type = matrix.type;
+  const bool is_float4 = type == kFloat4;
   const int words = matrix.inputs / matrix.codes_in_word(),
             run = matrix.group * (is_float4 ? 4 : 1) / matrix.codes_in_word();
   pool.for_each(count, kPanel, [&](int row) {
     const auto [panel, column] = matrix.locate(first_row + row);
-    uint32_t* target = static_cast<uint32_t*>(matrix.data) + int64_t{panel} * matrix.panel_words() + column;
+    uint32_t* target = matrix.panel_of_words(panel) + column;
     const uint32_t *code = codes + int64_t{row} * words, *end = code + words,
                    *scale = scales + int64_t{row} * matrix.scale_words();
     if (is_float4) *target = *scale++, target += kPanel;
     while (code < end) {
-      *target = *scale++, target += kPanel;
-      for (int left = std::min<int64_t>(run, end - code); left; left--) *target = *code++, target += kPanel;
+      if (type == kShortInt4) {
+        const uint16_t half = (*scale - kLeastShortScale) >> 17 << 4 | (*scale & 15);
+        std::memcpy(reinterpret_cast<char*>(target - column) + sizeof half * column, &half, sizeof half);
+        scale++, target += kPanel / 2;
+      } else {
+        *target = *scale++, target += kPanel;
+      }
+      for (int left = std::min<int64_t>(run, end - code); left; left--, code++, target += kPanel) {
+        if (type != kFloat8) {
+          *target = *code;
+        } else {
+          UNROLL for (int k = 0; k < 4; k++) reinterpret_cast<uint8_t*>(target - column)[k * kPanel + column] =
+              *code >> 8 * k;
+        }
+      }
     }
   });
 }
@@ -164,7 +183,9 @@ void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& 
       const int token =
           (features ? stand_in : batch.table.tokens(batch.slots[row])[batch.positions[row]]) - first_token;
       if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
-      if (table.is_compact(table.locate(token).first)) {
+      if (table.type == kInt8) {
+        read_int8_row(out.row(row), table, token);
+      } else if (table.is_compact(table.locate(token).first)) {
         read_compact_row(out.row(row), table, token);
       } else {
         const auto* source = find_row<decltype(stored)>(table, token);

@@ -10,7 +10,7 @@
 
 namespace tokenyard {
 
-enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8, kFloat4 };
+enum Type : int32_t { kFloat32, kFloat16, kBFloat16, kInt4, kInt8, kFloat8, kFloat4, kShortInt4 };
 enum Activation : int32_t { kSilu, kGelu, kGeluTanh, kTanh, kRelu };
 enum AdaptedRows : int32_t { kEveryRow, kPickedRows, kSampledRows };
 enum Gates : int32_t { kNoGates, kAppliedGates, kSeparateGates };  // The last leaves them to another op.
@@ -34,7 +34,8 @@ struct Rows {
 //
 // A quantized panel is made of 32-bit words, [kPanel] at a time. Each group has its scales, as composite.py describes
 // them, and then its codes: a word holds a column's next 8 or 4. With 4-bit floats, the panel starts with the columns'
-// factors, and four groups share a word of scales.
+// factors, and four groups share a word of scales. The codes of 8-bit floats are bytes, as [group][kPanel].
+// kShortInt4's scales take 16 bits each: from the top, six of exponent, six of mantissa, and the zero.
 struct Matrix {
   void* data;
   int32_t outputs, inputs;
@@ -54,9 +55,12 @@ struct Matrix {
   }
   bool is_compact(int panel) const { return compact && compact[panel]; }
   bool is_packed() const { return type >= kInt4; }
-  int codes_in_word() const { return type == kInt4 || type == kFloat4 ? 8 : 4; }
+  int codes_in_word() const { return type == kInt8 || type == kFloat8 ? 4 : 8; }
   int scale_words() const { return type == kFloat4 ? 1 + ceil_div(inputs / group, 4) : inputs / group; }
-  int panel_words() const { return (inputs / codes_in_word() + scale_words()) * kPanel; }
+  int panel_words() const {
+    return inputs / codes_in_word() * kPanel + scale_words() * kPanel / (type == kShortInt4 ? 2 : 1);
+  }
+  uint32_t* panel_of_words(int index) const { return static_cast<uint32_t*>(data) + int64_t{index} * panel_words(); }
   int place_of(int expert) const { return expert < experts ? places[expert] : -1; }
   Matrix at(int place) const {
     Matrix one = *this;
@@ -69,6 +73,15 @@ struct Matrix {
     const int half = kPanel / 2, gates = outputs / 2, pair = row % gates;
     return {pair / half, pair % half + row / gates * half};
   }
+};
+
+constexpr uint32_t kLeastShortScale = (127u - 48) << 23;  // As a float32's bits.
+
+// As in quantizing.py, but `group` is never 0.
+struct Recipe {
+  Type code;
+  int32_t group, scale_bits;
+  float least_scale, factors[8];
 };
 
 // As in gating.py. By default, SiLU.
@@ -146,6 +159,12 @@ struct Attention {
     return keys<T>(block, head) + kBlockSize * head_size;
   }
 };
+
+// Calls body with a value of the C++ type for unquantized weights of `type`.
+template <class Body>
+void with_type(Type type, const Body& body) {
+  type == kBFloat16 ? body(BFloat{}) : type == kFloat16 ? body(Half{}) : body(float{});
+}
 
 // Calls body with a value of the C++ type that the cache holds.
 template <class Body>
@@ -228,6 +247,8 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
 void per_head_linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& stack);
 void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const uint32_t* codes,
                        const uint32_t* scales);
+void quantize_rows(ThreadPool& pool, const Recipe& recipe, const void* rows, Type type, int count, int inputs,
+                   uint8_t* codes, float* scales, uint8_t* zeros);
 // x as a matrix's product needs it: with its columns in the matrix's order, and with a row for each pair.
 void arrange(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matrix, const Routes* routes,
              bool by_token);

@@ -33,6 +33,11 @@ void write_packed_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_
   write_packed_rows(*pool, *matrix, first_row, count, codes, scales);
 }
 
+void quantize_matrix_rows(ThreadPool* pool, const Recipe* recipe, const void* rows, Type type, int count, int inputs,
+                          uint8_t* codes, float* scales, uint8_t* zeros) {
+  quantize_rows(*pool, *recipe, rows, type, count, inputs, codes, scales, zeros);
+}
+
 void record_embed(Program* program, const Rows* out, const Matrix* table, const Batch* batch, int first_token,
                   float scale, int stand_in) {
   program->push_back([=, out = *out, table = *table](ThreadPool& pool) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -109,12 +110,35 @@ ALWAYS_INLINE Eight zip_low(Eight a, Eight b) { return vzip1q_u16(a, b); }
 ALWAYS_INLINE Eight zip_high(Eight a, Eight b) { return vzip2q_u16(a, b); }
 #endif
 
+#if defined(__AVX512F__)
+ALWAYS_INLINE Vec zip_low(Vec a, Vec b) {
+  return _mm512_permutex2var_ps(a, __m512i(Mask{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}), b);
+}
+ALWAYS_INLINE Vec zip_high(Vec a, Vec b) {
+  return _mm512_permutex2var_ps(a, __m512i(Mask{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31}), b);
+}
+#elif defined(__AVX2__)
+ALWAYS_INLINE Vec zip_low(Vec a, Vec b) {
+  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
+}
+ALWAYS_INLINE Vec zip_high(Vec a, Vec b) {
+  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
+}
+#else
+ALWAYS_INLINE Vec zip_low(Vec a, Vec b) { return vzip1q_f32(a, b); }
+ALWAYS_INLINE Vec zip_high(Vec a, Vec b) { return vzip2q_f32(a, b); }
+#endif
+
 // Turns a square's rows into its columns.
-ALWAYS_INLINE void transpose(Eight (&square)[8]) {
-  UNROLL for (int round = 0; round < 3; round++) {
-    Eight zipped[8];
-    UNROLL for (int i = 0; i < 8; i++) zipped[i] = (i % 2 ? zip_high : zip_low)(square[i / 2], square[i / 2 + 4]);
-    UNROLL for (int i = 0; i < 8; i++) square[i] = zipped[i];
+template <class V, int kSide>
+ALWAYS_INLINE void transpose(V (&square)[kSide]) {
+  UNROLL for (int round = 0; round < __builtin_ctz(kSide); round++) {
+    V zipped[kSide];
+    UNROLL for (int i = 0; i < kSide / 2; i++) {
+      zipped[2 * i] = zip_low(square[i], square[i + kSide / 2]);
+      zipped[2 * i + 1] = zip_high(square[i], square[i + kSide / 2]);
+    }
+    UNROLL for (int i = 0; i < kSide; i++) square[i] = zipped[i];
   }
 }
 
@@ -130,19 +154,37 @@ ALWAYS_INLINE Vec load_up_to(const float* p, int count, float fill = 0) {
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
 
-template <int kBytes>
+// Each lane's lowest byte.
+ALWAYS_INLINE void store_bytes(void* p, Bits v) {
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  const Narrow narrow = __builtin_convertvector(v, Narrow);
+  std::memcpy(p, &narrow, sizeof narrow);
+}
+
+// To nearest, and ties to even. It saturates, and so does NaN, since no kernel would read its code as NaN.
+ALWAYS_INLINE void store(Float8* p, Vec v) {
+  const Bits bits = bit_cast<Bits>(v);
+  const Vec size = min(splat(448.f), bit_cast<Vec>(bits & 0x7fffffffu));
+  const Bits exact = bit_cast<Bits>(size), normal = ((exact + 0x7ffffu + (exact >> 20 & 1)) >> 20) - (120u << 3);
+  const Bits subnormal = bit_cast<Bits>(size + 0x1p14f) & 15;  // The sum's last bit is worth one step, 2^-9.
+  store_bytes(p, (size < 0x1p-6f ? subnormal : normal) | (bits >> 24 & 0x80u));
+}
+
+constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves a whole number in the low bits.
+
+template <class T, int kBytes>
 struct Halves {
-  typedef float Part __attribute__((vector_size(kBytes)));
+  typedef T Part __attribute__((vector_size(kBytes)));
   Part low, high;
 };
 
 // Folds the upper half of the lanes onto the lower, until one is left.
 template <class V, class Combine>
-ALWAYS_INLINE float fold_lanes(V v, Combine combine) {
+ALWAYS_INLINE auto fold_lanes(V v, Combine combine) {
   if constexpr (sizeof(V) == 4 * sizeof(float)) {
     return combine(combine(v[0], v[2]), combine(v[1], v[3]));
   } else {
-    const auto [low, high] = bit_cast<Halves<sizeof(V) / 2>>(v);
+    const auto [low, high] = bit_cast<Halves<std::decay_t<decltype(v[0])>, sizeof(V) / 2>>(v);
     return fold_lanes(combine(low, high), combine);
   }
 }
@@ -159,7 +201,7 @@ ALWAYS_INLINE float max_lanes(Vec v) {
 // denormals out of later sums, and stops growing at 88.
 ALWAYS_INLINE Vec exp(Vec x) {
   const Vec bounded = min(max(x, splat(-81.f)), splat(88.f));
-  const Vec rounder = splat(12582912.f);  // 1.5 * 2^23: adding it leaves a whole number in the low bits.
+  const Vec rounder = splat(kRounder);
   const Vec shifted = fma(bounded, splat(1.44269504f), rounder), n = shifted - rounder;
   const Vec r = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));  // ln(2), in two parts.
   Vec series = splat(1.f / 5040);

@@ -24,15 +24,7 @@ ALWAYS_INLINE void store_rounded(Half* target, Vec v, float) {
   store(target, min(max(v, splat(-65504.f)), splat(65504.f)));
 }
 
-// To nearest, and ties to even. NaN saturates too, since attention would not read its code as NaN.
-ALWAYS_INLINE void store_rounded(Float8* target, Vec v, float scale) {
-  const Bits bits = bit_cast<Bits>(v / scale);
-  const Vec size = min(splat(448.f), bit_cast<Vec>(bits & 0x7fffffffu));
-  const Bits exact = bit_cast<Bits>(size), normal = ((exact + 0x7ffffu + (exact >> 20 & 1)) >> 20) - (120u << 3);
-  const Bits subnormal = bit_cast<Bits>(size + 0x1p14f) & 15;  // The sum's last bit is worth one step, 2^-9.
-  const Bits codes = (size < 0x1p-6f ? subnormal : normal) | (bits >> 24 & 0x80u);
-  for (int lane = 0; lane < kLanes; lane++) target[lane].bits = codes[lane];
-}
+ALWAYS_INLINE void store_rounded(Float8* target, Vec v, float scale) { store(target, v / scale); }
 
 template <class T>
 void store_key(const Attention& attention, int block, int offset, int head, const float* key) {

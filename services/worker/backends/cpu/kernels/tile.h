@@ -50,20 +50,40 @@ struct Lookahead {
   ALWAYS_INLINE void fetch() { prefetch(address), address += step; }
 };
 
+// A place in each of R rows. Left alone, the compiler keeps a pointer for each row, and with more than eight x86 runs
+// out of registers. So four rows share one, and the empty assembly hides how those pointers are related.
+template <int R>
+class RowCursor {
+ public:
+  ALWAYS_INLINE RowCursor(const float* x, int64_t stride) : stride_(stride) {
+    UNROLL for (int g = 0; g < kGroups; g++) groups_[g] = x + g * kSharing * stride;
+  }
+
+  ALWAYS_INLINE float at(int row, int k = 0) const { return groups_[row / kSharing][row % kSharing * stride_ + k]; }
+
+  ALWAYS_INLINE void advance(int depth) {
+    UNROLL for (int g = 0; g < kGroups; g++) {
+      groups_[g] += depth;
+      if constexpr (kGroups > 1) asm("" : "+r"(groups_[g]));
+    }
+  }
+
+ private:
+  static constexpr int kSharing = R > 8 ? 4 : R, kGroups = ceil_div(R, kSharing);
+  const float* groups_[kGroups];
+  int64_t stride_;
+};
+
 template <int R>
 struct Tile {
   static constexpr int kStrips = strips_for(R);
   int column;  // The first strip's, within each half of the panel.
   Vec lows[R][kStrips] = {}, highs[R][kStrips] = {};
 
-  // Left alone, the compiler keeps a pointer for each row, and with more than eight x86 runs out of registers. So four
-  // rows share one, and the empty assembly hides how those pointers are related.
   template <class P>
   ALWAYS_INLINE void add(const float* x, int64_t stride, P panel, int depth, Lookahead& kept) {
-    constexpr int kSharing = R > 8 ? 4 : R, kGroups = ceil_div(R, kSharing);
-    const float* groups[kGroups];
-    UNROLL for (int g = 0; g < kGroups; g++) groups[g] = x + g * kSharing * stride;
-    const auto factor = [&](int row) INLINED { return groups[row / kSharing][row % kSharing * stride]; };
+    RowCursor<R> factors(x, stride);
+    const auto factor = [&](int row) INLINED { return factors.at(row); };
     Lookahead ahead = kept;
     for (int k = 0; k < depth; k++) {
       ahead.fetch();
@@ -72,10 +92,7 @@ struct Tile {
         panel.read(k, column + s * kLanes, low, high);
         add_strip(factor, s, low, high);
       }
-      UNROLL for (int g = 0; g < kGroups; g++) {
-        groups[g]++;
-        if constexpr (kGroups > 1) asm("" : "+r"(groups[g]));
-      }
+      factors.advance(1);
     }
     kept = ahead;
   }
@@ -132,9 +149,9 @@ ALWAYS_INLINE void across_panel(int rows, const Body& body) {
 }
 
 // Calls body(first, count) for the fewest tiles that cover `rows`, as even in size as they can be.
-template <class Body>
+template <int kMostRows = kTileRows, class Body>
 ALWAYS_INLINE void for_row_tiles(int rows, const Body& body) {
-  const int tiles = ceil_div(rows, kTileRows);
+  const int tiles = ceil_div(rows, kMostRows);
   for (int tile = 0, first = 0; tile < tiles; tile++) {
     const int count = (rows - first) / (tiles - tile);
     body(first, count);

@@ -3,21 +3,34 @@
 
 using namespace tokenyard;
 
+// Four weights of a matrix of 8-bit integers, from its element `at`. codes.cuh has the layout.
+DEVICE Floats4 load4(const int* codes, const int* scales, Index at, int group) {
+  const unsigned word = scales[at / group];
+  const float zero = widen(static_cast<Element>(word)) - (BFLOAT16 ? -128.f : 1024.f);
+  Floats4 x;
+  UNROLL for (int j = 0; j < 4; j++) {
+    const unsigned code = codes[at / 16 * 4 + at % 8 / 2 + j / 2] >> (16 * (j % 2) + 8 * (at / 8 % 2)) & 255;
+    x.at[j] = (static_cast<float>(code) - zero) * widen(static_cast<Element>(word >> 16));
+  }
+  return x;
+}
+
 // out[rows, width] = `scale` times each token's row of embedding[tokens, width], which starts at `first_token`, or
 // zeros if it has none. A row with an image's features gets their columns from `first_column` on, unless `stand_in` is
-// a token for it. A block takes a row; `width` is a multiple of 4.
+// a token for it. A block takes a row; `width` is a multiple of 4. A quantized table comes as `codes` instead.
 //
 // `features` starts with the address of the step's image features, in two words, or 0. That way a graph can find them.
 // It goes on with their width, and each token's row among them, or -1.
-extern "C" __global__ void embed(float* out, const Element* embedding, SlotTable table, const int* slots,
-                                 const int* positions, const int* features, int width, int first_token, int tokens,
-                                 float scale, int stand_in, int first_column) {
+extern "C" __global__ void embed(float* out, const Element* embedding, const int* codes, const int* scales, int group,
+                                 SlotTable table, const int* slots, const int* positions, const int* features,
+                                 int width, int first_token, int tokens, float scale, int stand_in, int first_column) {
   const float* const given = reinterpret_cast<const float*>(Index(features[1]) << 32 | unsigned(features[0]));
   const int row = given ? features[3 + blockIdx.x] : -1, slot = slots[blockIdx.x];
   const int token = (slot < 0 ? -1 : row < 0 ? table.tokens(slot)[positions[blockIdx.x]] : stand_in) - first_token;
   const bool held = token >= 0 && token < tokens;
   for (int i = 4 * thread(); i < width; i += 4 * threads()) {
-    Floats4 own = held ? load4(embedding + Index(token) * width + i) : Floats4{};
+    const Index at = Index(token) * width + i;
+    Floats4 own = !held ? Floats4{} : codes ? load4(codes, scales, at, group) : load4(embedding + at);
     UNROLL for (int j = 0; j < 4; j++) own.at[j] *= scale;
     if (row >= 0 && stand_in < 0) own = load4(given + Index(row) * features[2] + first_column + i);
     store4(out + Index(blockIdx.x) * width + i, own);

@@ -1,0 +1,45 @@
+// Products with quantized panels, whose layout is in ops.h.
+//
+// Integer codes and 4-bit floats are multiplied as integers. For that, each block of a row of activations is rounded to
+// 16-bit integers, with a scale of its own. A block's sum is exact, and an output adds its blocks in order, in float32.
+// 8-bit floats are widened instead, and an output adds its groups in order. Either way, no row affects another.
+#pragma once
+
+#include <numeric>
+
+#include "ops.h"
+
+namespace tokenyard {
+
+constexpr int kQuantizedTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 8;
+constexpr int kQuantizedSideBySide = kLanes == 16 ? 4 : 2;  // Panels that a single row takes at once.
+
+struct BlockScale {
+  float scale;
+  uint32_t negated_sum;  // Of the block's integers. Times a zero point, it takes that out of every code.
+};
+
+// Activations in 16-bit integers. A tile's rows lie together, as [inputs / 8][rows][8] and [blocks][rows]. Each eight
+// are paired as the codes come out of their words.
+struct RoundedRows {
+  int16_t* values;
+  BlockScale* scales;
+  int inputs, block;
+
+  // With 128 inputs, a block's sum stays under 2^31.
+  static int block_of(const Matrix& matrix) { return std::gcd(matrix.group, 128); }
+  RoundedRows from(int64_t row) const {
+    return {values + row * inputs, scales + row * (inputs / block), inputs, block};
+  }
+};
+
+void round_tile(const RoundedRows& tile, const float* x, int64_t stride, int rows, Type type);
+
+// Both fill a row of sums for each row, panel after panel. Only a single row may have several panels. The rows must
+// have been rounded in the tiles that for_row_tiles makes of them.
+void multiply_integers(float (*sums)[kPanel], const RoundedRows& x, int rows, const Matrix& matrix, int first,
+                       int count);
+void multiply_float8(float (*sums)[kPanel], const float* x, int stride, int rows, const Matrix& matrix, int first,
+                     int count);
+
+}  // namespace tokenyard
