@@ -4,14 +4,11 @@ Perplexity is over the help texts that come with Python, in stretches of 2,048 t
 """
 
 import math
-import re
 import time
-from pydoc_data.topics import topics
-
-import tokenizers
 
 from tests.support.engines import load, make_sequence, run
 
+from .divergence import help_text_tokens
 from .workloads import model_folder
 
 _STRETCH, _STRETCHES = 2048, 4
@@ -36,8 +33,7 @@ def _seconds(model, prompt: list[int], tokens: int) -> float:
 
 
 def main() -> None:
-    text = re.sub(r"[ \t]+", " ", "\n".join(topics[name] for name in sorted(topics)))
-    tokens = tokenizers.Tokenizer.from_file(str(model_folder() / "tokenizer.json")).encode(text).ids
+    tokens = help_text_tokens(model_folder())
     models = {
         kind: load(model_folder(), kv_cache_dtype=kind, kv_cache_memory_bytes=1 << 30) for kind in ("auto", "fp8")
     }

@@ -17,9 +17,8 @@ from tokenyard.worker.startup.build_engine import load_model
 
 from .speculation_prompts import COPIES, EDITS, OTHERS
 from .table import Row, at_least
-from .workloads import MODEL
+from .workloads import LARGER_MODEL, MODEL
 
-_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _SILENT = Reporter(lambda report: None)
 _TOKENS_A_TURN = 16
 _SECONDS_TO_SETTLE = 0.003  # The other engine's threads spin for a moment before they sleep.
@@ -124,7 +123,7 @@ def main() -> None:
         print(race.run(OTHERS, 160, 0.8).row("N-gram speculation, one stream of other text", 0.97))
         print(race.run(OTHERS * 2, 96, 0.8, len(OTHERS)).row("N-gram speculation, 8 streams of other text", 0.97))
     if options.only != "ngram":
-        race = _Race(_LARGER, options.show, spec_model=MODEL)
+        race = _Race(LARGER_MODEL, options.show, spec_model=MODEL)
         print(race.run(OTHERS[:6], 128, 0).row("SmolLM2-135M drafting for 360M, one stream of other text, greedy"))
 
 

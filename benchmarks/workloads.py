@@ -11,12 +11,13 @@ from .downloads import download
 from .limits import Limits
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @functools.cache
-def model_folder() -> Path:
+def model_folder(model: str = MODEL) -> Path:
     huggingface_hub.utils.disable_progress_bars()
-    return download(MODEL, ["*.json", "model.safetensors", "merges.txt"])
+    return download(model, ["*.json", "model.safetensors", "merges.txt"])
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class Recording(Runner):
 
     def record_call(self, call: Callable[..., None], operands: Sequence[Buffer]) -> None:
         places = [each.rows for each in operands]  # Not the buffers, whose memory later ops may have.
-        self._pass.before_forward += self._pass.forward.run, lambda: call(*map(_as_array, places))
+        self._pass.before_forward += self._pass.forward.run, lambda: call(*map(as_array, places))
         self._pass.forward = Program(self._kernels)
 
     def record_sampling(self, logits: Buffer) -> None:
@@ -194,7 +194,7 @@ class Recording(Runner):
         return lambda: result
 
 
-def _as_array(rows: native.Rows) -> NDArray[np.float32]:
+def as_array(rows: native.Rows) -> NDArray[np.float32]:
     count = ctypes.c_int32.from_address(rows.count).value
     floats = np.frombuffer((ctypes.c_float * (count * rows.stride)).from_address(rows.data), np.float32)
     return floats.reshape(count, rows.stride)[:, : rows.width]
