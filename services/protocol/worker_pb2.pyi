@@ -168,7 +168,7 @@ class Credit(_message.Message):
     def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., received: _Optional[int] = ..., yields_below: _Optional[int] = ...) -> None: ...
 
 class StepFrame(_message.Message):
-    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "details", "cached", "evicted", "leaving", "wanted_images", "prompt_steps", "adapters", "resident_adapters")
+    __slots__ = ("info", "credit", "load", "ids", "attempts", "positions", "counts", "token_ids", "steps", "details", "cached", "evicted", "leaving", "wanted_images", "prompt_steps", "adapters", "resident_adapters")
     class DetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +191,7 @@ class StepFrame(_message.Message):
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +208,7 @@ class StepFrame(_message.Message):
     positions: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
+    steps: int
     details: _containers.MessageMap[int, StepDetail]
     cached: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
@@ -215,7 +217,7 @@ class StepFrame(_message.Message):
     prompt_steps: _containers.ScalarMap[int, int]
     adapters: AdapterTable
     resident_adapters: ResidentAdapters
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ..., adapters: _Optional[_Union[AdapterTable, _Mapping]] = ..., resident_adapters: _Optional[_Union[ResidentAdapters, _Mapping]] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., load: _Optional[_Union[_inference_pb2.WorkerLoad, _Mapping]] = ..., ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., steps: _Optional[int] = ..., details: _Optional[_Mapping[int, StepDetail]] = ..., cached: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., leaving: bool = ..., wanted_images: _Optional[_Iterable[bytes]] = ..., prompt_steps: _Optional[_Mapping[int, int]] = ..., adapters: _Optional[_Union[AdapterTable, _Mapping]] = ..., resident_adapters: _Optional[_Union[ResidentAdapters, _Mapping]] = ...) -> None: ...
 
 class StepDetail(_message.Message):
     __slots__ = ("logprobs", "cached_tokens", "finish_reason", "refusal", "quarantined", "prompt_logprobs", "pooled")

@@ -158,6 +158,18 @@ class WorkerSettings(HubSettings):
     cpu_instructions: str = setting(
         "auto", "The instruction set of the CPU kernels.", choices=("auto", "avx2", "avx512", "neon")
     )
+    cpu_activations: str = setting(
+        "float32",
+        "The type in which activations meet bfloat16 weights on the CPU. `bfloat16` rounds them first, as a GPU does, "
+        "which changes answers slightly. It needs AVX512-BF16, and speeds up prefill and large batches on AMD's Zen 5.",
+        choices=("float32", "bfloat16"),
+    )
+    stream_delay: float | None = setting(
+        None,
+        "How many seconds a token may wait so that it is sent with the next ones. An answer's first and last tokens "
+        "never wait. Default: 0.03 on the CPU, where the services share the model's cores, and 0 on a GPU.",
+        parse_seconds,
+    )
     speculative_config: SpeculationOptions | None = setting(  # noqa: RUF009
         None,
         "Speculative decoding, which verifies several draft tokens in one step and changes no answer. A JSON object: "
@@ -231,6 +243,10 @@ class WorkerSettings(HubSettings):
         "Keep room for adapters that are loaded at run time to replace these modules whole, named as in PEFT's "
         "`modules_to_save`, such as lm_head.",
     )
+
+    def stream_delay_on(self, on_gpu: bool) -> float:
+        usual = 0 if on_gpu else 0.03
+        return usual if self.stream_delay is None else self.stream_delay
 
     def caches_in_fp8(self, layer: int, window: int) -> bool:
         names = {str(layer), "sliding_window" if window else ""}

@@ -238,7 +238,7 @@ class WorkerLink(Link):
             answer.last_token_at = now
             answer.generated += delta.token_ids
             listener.on_tokens(answer, delta)
-        listener.stats.count_frame(end, now, previous_token_times)
+        listener.stats.count_frame(end, now, previous_token_times, frame.steps or 1)
 
     def _read_detail(
         self, answer: Answer, delta: Delta, detail: worker_pb2.StepDetail, listener: WorkerListener

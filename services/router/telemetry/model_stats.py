@@ -45,12 +45,12 @@ class ModelStats:
         self.fetched_bytes += now.fetched_bytes - before.fetched_bytes
         self.failed_fetches += now.failed_fetches - before.failed_fetches
 
-    def count_frame(self, tokens: int, now: float, previous_token_times: list[float]) -> None:
+    def count_frame(self, tokens: int, now: float, previous_token_times: list[float], steps: int = 1) -> None:
         """Each answer in the frame has an entry in the list. Usually all are equal: the time of the frame before."""
         self.generated_tokens += tokens
         times = previous_token_times
         if times and times.count(times[0]) == len(times):
-            self.between_tokens.observe(now - times[0], len(times))
+            self.between_tokens.observe((now - times[0]) / steps, len(times) * steps)
         else:
             for then, answers in Counter(times).items():
-                self.between_tokens.observe(now - then, answers)
+                self.between_tokens.observe((now - then) / steps, answers * steps)

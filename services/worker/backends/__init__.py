@@ -31,7 +31,7 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
     if kernels := check_cpu_backend(settings):
         from .cpu.backend import CpuBackend
 
-        return lambda dtype: CpuBackend(dtype, *kernels, threads)
+        return lambda dtype: CpuBackend(dtype, *kernels, threads, settings.cpu_activations == "bfloat16")
     if settings.backend != "reference":
         because, fix = _why_no_kernels()
         reporter.notice(
@@ -44,6 +44,15 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
 
 def check_cpu_backend(settings: WorkerSettings) -> tuple[str, Path] | None:
     """The instruction set and the library of the kernels that would run, or None for the reference back end."""
+    kernels = _find_kernels(settings)
+    has_bfloat_dot = kernels and kernels[0] == "avx512" and "avx512_bf16" in native.processor_flags()
+    if settings.cpu_activations == "bfloat16" and not has_bfloat_dot:
+        because = "it needs the cpu back end's AVX-512 kernels, on a processor that has AVX512-BF16"
+        raise _refusal("--cpu-activations bfloat16", because, "leave it out")
+    return kernels
+
+
+def _find_kernels(settings: WorkerSettings) -> tuple[str, Path] | None:
     if (threads := settings.cpu_threads or 0) > _MAX_THREADS:
         raise _refusal(f"--cpu-threads {threads}", f"the limit is {_MAX_THREADS}", "leave it out, for one a core")
     supported, wanted = native.supported_instruction_sets(), settings.cpu_instructions
@@ -94,6 +103,7 @@ def _flags_by_device(settings: WorkerSettings) -> tuple[list[str], list[str]]:
     for_cpu = [f"--{name} cpu" for name in ("device", "backend") if getattr(settings, name) == "cpu"]
     for_cpu += ["--cpu-threads"] * bool(settings.cpu_threads)
     for_cpu += ["--cpu-instructions"] * (settings.cpu_instructions != "auto")
+    for_cpu += ["--cpu-activations"] * (settings.cpu_activations != "float32")
     if for_gpu and for_cpu:
         raise _refusal(f"{for_gpu[0]} with {for_cpu[0]}", "one asks for a GPU, and one for the CPU", "leave one out")
     return for_gpu, for_cpu

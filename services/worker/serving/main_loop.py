@@ -19,6 +19,7 @@ from ..models.pooling.config import PoolingConfig
 from ..transfer.fetcher import Fetcher
 from .admission import find_adapter, to_pooled_sequence, to_sequence
 from .borrowing import Borrower
+from .coalescing import Coalescer
 from .credit import grant_credit
 from .inbox import Arrival, BatchBegins, Callback, Cancellation, Inbox, NewRequest, StreamClosed
 from .preparation import Preparer
@@ -41,6 +42,7 @@ class MainLoop:
         adapters: AdapterRegistry | None = None,
         fetcher: Fetcher | None = None,
         block_bytes: int = 0,
+        stream_delay: float = 0,
     ) -> None:
         self._pooling, self._adapters = pooling, adapters
         self._engine, self._scheduler, self._info, self.inbox = engine, engine.scheduler, info, inbox
@@ -50,6 +52,7 @@ class MainLoop:
         self._quarantine, self._block_bytes = Quarantine(engine), block_bytes
         self._grammars: Grammars | None = None  # The last that any stream had. Routers mostly share a tokenizer.
         self._streams: list[RouterStream] = []
+        self._coalescer = Coalescer(self._scheduler, stream_delay)
         self._is_idle, self._wakings = True, 0
 
     def run(self) -> NoReturn:
@@ -58,14 +61,16 @@ class MainLoop:
 
     def turn(self) -> None:
         """One pass. With nothing to run, it first waits for something to arrive."""
-        self._take_arrivals()
+        has_news = self._take_arrivals()
         self._schedule_prepared()
         for suspect in self._quarantine.next_group(self._streams):
             self._prepare(suspect)
-        for output in self._engine.step(launch=self._quarantine.allows_a_step):
+        outputs = self._engine.step(launch=self._quarantine.allows_a_step)
+        for output in outputs:
             report(output)
         self._prepare_again()
-        self._send_frames()
+        self._fill_frames()
+        self._coalescer.after_step(outputs, self._streams, is_urgent=has_news or self._quarantine.is_in_use)
 
     def heartbeat(self) -> report_pb2.Heartbeat:
         return thread_heartbeat(None if self._is_idle else self._thread, self._wakings + self._engine.progress)
@@ -76,8 +81,13 @@ class MainLoop:
             if stream.greeted and stream.outbox.empty():
                 stream.outbox.put(worker_pb2.StepFrame())
 
-    def _take_arrivals(self) -> None:
-        if self._quarantine.preparing or not (self._engine.busy or self._quarantine.waiting):
+    def _take_arrivals(self) -> bool:
+        """Return whether there were any."""
+        must_wait = self._quarantine.preparing or not (self._engine.busy or self._quarantine.waiting)
+        if not must_wait and self.inbox.empty():
+            return False
+        self._coalescer.release(self._streams)
+        if must_wait:
             self._is_idle = True
             arrival = self.inbox.get()
             self._is_idle, self._wakings = False, self._wakings + 1
@@ -85,6 +95,7 @@ class MainLoop:
         deadline = time.monotonic() + _SECONDS_FOR_ARRIVALS
         while not self.inbox.empty() and time.monotonic() < deadline:
             self._take(self.inbox.get())
+        return True
 
     def _take(self, arrival: Arrival) -> None:
         match arrival:
@@ -184,15 +195,13 @@ class MainLoop:
                 self._scheduler.add(sequence)
             self._quarantine.preparing.discard(sequence)
 
-    def _send_frames(self) -> None:
+    def _fill_frames(self) -> None:
         for sequence, steps in self._scheduler.prompt_steps().items():
             sequence.key.stream.open_frame().prompt_steps[sequence.key.id] = steps
         self._send_cache_events()
         self._tell_of_adapters()
         unscheduled = [*self._quarantine.waiting, *self._borrower.waiting, *self._preparer.waiting]
         grant_credit(self._engine, unscheduled, self._streams, self._borrower.fetcher, self._block_bytes)
-        for stream in self._streams:
-            stream.flush()
 
     def _tell_of_adapters(self) -> None:
         if not self._adapters:

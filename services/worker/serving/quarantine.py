@@ -32,6 +32,10 @@ class Quarantine:
     def allows_a_step(self) -> bool:
         return not self.preparing and bool(self._scheduler.isolated or not self.waiting)
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.waiting or self._current)
+
     def add(self, sequence: Sequence, request: worker_pb2.WorkRequest) -> None:
         group = (sequence.key.stream, request.quarantine_group) if request.quarantine_group else sequence
         self.waiting[sequence] = _Suspicion(group, len(sequence.tokens) + request.quarantine_tokens)

@@ -86,9 +86,8 @@ def serve_model(load: Callable[[], LoadedModel], where: WorkerServiceSettings, r
     engine, loaded.info.source = loaded.engine, source_of(model)
     service.adapters, loaded.info.role = loaded.adapters, "" if where.role == "both" else where.role
     fetcher = _open_transfers(transfers, loaded, where, inbox, reporter) if loaded.info.block_format else None
-    loop = MainLoop(
-        engine, loaded.info, inbox, tracer, loaded.pooling, loaded.adapters, fetcher, sum(loaded.block_bytes)
-    )
+    block_bytes, delay = sum(loaded.block_bytes), loaded.stream_delay
+    loop = MainLoop(engine, loaded.info, inbox, tracer, loaded.pooling, loaded.adapters, fetcher, block_bytes, delay)
     threads = [loop.heartbeat]
     if engine.encoder:
         threads.append(engine.encoder.heartbeat)

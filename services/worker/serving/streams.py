@@ -1,5 +1,6 @@
 """One router's stream: its sequences, and the frame that is being filled for it."""
 
+import itertools
 import queue
 import threading
 from concurrent.futures import Future
@@ -39,6 +40,13 @@ class RouterStream:
     frame: worker_pb2.StepFrame | None = None  # Being filled.
     entries: list[int] = field(default_factory=list)  # An id, an attempt, a position and a count for each.
     tokens: list[int] = field(default_factory=list)
+    steps: int = 0  # How many have added to them.
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether its frame has more than tokens from the middle of answers, the load, and the cache's events."""
+        frame = self.frame
+        return frame is not None and bool(frame.details or frame.wanted_images or frame.HasField("info"))
 
     def open_frame(self) -> worker_pb2.StepFrame:
         if self.frame is None:
@@ -59,14 +67,26 @@ class RouterStream:
     def flush(self) -> None:
         if self.entries:
             frame = self.open_frame()
+            if self.steps > 1:
+                frame.steps = self.steps
+                self._join_entries()
             columns = (frame.ids, frame.attempts, frame.positions, frame.counts)
             for index, column in enumerate(columns):
                 column.extend(self.entries[index :: len(columns)])
             frame.token_ids.extend(self.tokens)
-            self.entries, self.tokens = [], []
+            self.entries, self.tokens, self.steps = [], [], 0
         if self.frame is not None:
             self.outbox.put(self.frame)
             self.frame, self.greeted = None, True
+
+    def _join_entries(self) -> None:
+        """Into one for each answer."""
+        answers: dict[tuple[int, int], tuple[int, list[int]]] = {}
+        tokens, fields = iter(self.tokens), [iter(self.entries)] * 4
+        for request_id, attempt, position, count in zip(*fields, strict=True):
+            answers.setdefault((request_id, attempt), (position, []))[1].extend(itertools.islice(tokens, count))
+        self.entries = [each for key, (position, own) in answers.items() for each in (*key, position, len(own))]
+        self.tokens = [token for _, own in answers.values() for token in own]
 
 
 class Origin(NamedTuple):

@@ -53,6 +53,7 @@ class LoadedModel:
     ports: list[transfer_pb2.RankPort]  # Where the ranks after the first lend and fetch blocks.
     pooling: PoolingConfig | None = None
     adapters: AdapterRegistry | None = None  # Only on rank 0.
+    stream_delay: float = 0
 
 
 def load_model(name: str, settings: WorkerSettings, reporter: Reporter, group: Group | None = None) -> LoadedModel:
@@ -80,7 +81,8 @@ def build_engine(described: Description, reporter: Reporter, group: Group) -> Lo
     drafter = drafter or builder.new_mtp_drafter(leader, cache)
     engine = Engine(builder.new_scheduler(cache), leader, encoder, Speculator(drafter) if drafter else None)
     summary = builder.summary(info.model.backend, cache)
-    return LoadedModel(engine, runner, info, summary, copier, builder.block_bytes, ports, described.pooling, adapters)
+    pooling, delay = described.pooling, described.settings.stream_delay_on(described.on_gpu)
+    return LoadedModel(engine, runner, info, summary, copier, builder.block_bytes, ports, pooling, adapters, delay)
 
 
 class _Builder:

@@ -13,7 +13,7 @@ from ....common.units import ceil_div, round_up
 from ...cache.spec import BLOCK_SIZE, STATE_UNIT, CacheSpec
 from ..cache_layout import spans_in_block
 from ..composite import Code, PackedRows, SubmatrixForm
-from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
+from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Backend, Forward, StepLimits
 from ..quantizing import LEAST_SCALE, Quantized, Recipe
 from . import native
@@ -30,7 +30,12 @@ Floats = NDArray[np.float32]
 class CpuBackend(CpuOps, Backend):
     """Matrices and caches last as long as the back end."""
 
-    def __init__(self, dtype: DType, instruction_set: str, library: Path, threads: int) -> None:
+    def __init__(
+        self, dtype: DType, instruction_set: str, library: Path, threads: int, rounds_inputs: bool = False
+    ) -> None:
+        """If it `rounds_inputs`, bfloat16 matrices multiply as kernels/bfloat_dot.h describes."""
+        self._rounds_inputs = rounds_inputs and dtype is BFLOAT16
+        instruction_set += " in bfloat16" * self._rounds_inputs
         self.dtype, self.cache_dtype = dtype, FLOAT32 if dtype is FLOAT32 else FLOAT16
         self.label = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.identity = f"cpu {instruction_set} {xxhash.xxh3_64_hexdigest(library.read_bytes())}"
@@ -51,7 +56,7 @@ class CpuBackend(CpuOps, Backend):
         matrix = native.Matrix(
             address, outputs, inputs, native.TYPE_CODES[self.dtype], gated, compact=flags.ctypes.data
         )
-        matrix.kept_alive = flags
+        matrix.kept_alive, matrix.rounds_inputs = flags, self._rounds_inputs
         return matrix
 
     def write_rows(self, matrix: native.Matrix, first_row: int, rows: RawArray) -> None:
@@ -71,7 +76,7 @@ class CpuBackend(CpuOps, Backend):
             *(self._arena.allocate(form.stack * size), form.rows, inputs, code, form.gated, group),
             *(len(places), size, places.ctypes.data, None if orders is None else orders.ctypes.data),
         )
-        submatrix.arrays = places, orders
+        submatrix.arrays, submatrix.rounds_inputs = (places, orders), self._rounds_inputs
         return submatrix
 
     def write_submatrix(

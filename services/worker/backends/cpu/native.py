@@ -23,12 +23,16 @@ def supported_instruction_sets() -> list[str]:
     """What this processor runs, best first."""
     if platform.machine() in ("aarch64", "arm64"):
         return ["neon"]
+    flags = processor_flags()
+    return [name for name, needed in _FLAGS_NEEDED.items() if needed <= flags]
+
+
+def processor_flags() -> set[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+            return set(next((line for line in lines if line.startswith("flags")), "").split())
     except OSError:
-        return []
-    return [name for name, needed in _FLAGS_NEEDED.items() if needed <= flags]
+        return set()
 
 
 def find_library(instruction_set: str) -> Path | None:
@@ -51,6 +55,7 @@ class Matrix(ctypes.Structure):
         *_fields(c_int32, "outputs inputs type gated group experts"),
         ("place_bytes", c_int64),
         *_fields(c_void_p, "places orders compact"),
+        ("rounds_inputs", c_int32),
     )
 
 

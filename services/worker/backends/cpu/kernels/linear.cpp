@@ -3,6 +3,7 @@
 // Weights stay in their stored type and are widened in registers. Each output sums its inputs in order (tile.h and
 // quantized.h), and adds the bias last. A task is one panel times a block of rows that fits in the L2 cache, and that
 // share an expert, or a few panels times a single row.
+#include "bfloat_dot.h"
 #include "compact.h"
 #include "one_row.h"
 #include "quantized.h"
@@ -172,11 +173,18 @@ void multiply(Sums sums, const float* x, int stride, int rows, const Matrix& mat
   }
 }
 
+void multiply(Sums sums, const RoundedRows& x, int rows, const Matrix& matrix, int first, int count) {
+  if constexpr (kHasBFloatDot) {
+    if (!matrix.is_packed()) return multiply_bfloats(sums, x.values, rows, matrix, first, count);
+  }
+  multiply_integers(sums, x, rows, matrix, first, count);
+}
+
 struct Block {
   int expert, place, first_row, rows;
 };
 
-// It holds until this thread's next call.
+// To integers or to bfloat16, as the matrix takes them. The result holds until this thread's next call.
 RoundedRows round_blocks(ThreadPool& pool, const Rows& x, const Matrix& matrix, const std::vector<Block>& blocks) {
   constexpr int kFloatsWorthSharing = 32768;
   static thread_local std::vector<int16_t> values;
@@ -189,10 +197,15 @@ RoundedRows round_blocks(ThreadPool& pool, const Rows& x, const Matrix& matrix, 
                                       [&](int row, int count) { tiles.push_back({own.first_row + row, count}); });
   }
   const int block = RoundedRows::block_of(matrix);
+  static_assert(!kHasBFloatDot || kBFloatTileRows == kQuantizedTileRows);
   const size_t size = size_t{1} * (blocks.back().first_row + blocks.back().rows) * matrix.inputs;
   const RoundedRows rounded{at_least(values, size), at_least(scales, size / block), matrix.inputs, block};
   pool.for_each(tiles.size(), size < kFloatsWorthSharing ? tiles.size() : 1, [&](int index) {
     const auto [row, count] = tiles[index];
+    if constexpr (kHasBFloatDot) {
+      if (!matrix.is_packed())
+        return round_to_bfloats(rounded.from(row).values, x.row(row), x.stride, count, matrix.inputs);
+    }
     round_tile(rounded.from(row), x.row(row), x.stride, count, matrix.type);
   });
   return rounded;
@@ -214,8 +227,8 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     for (int row = first; row < end; row += step) blocks.push_back({expert, place, row, std::min(step, end - row)});
   }
   if (blocks.empty()) return;
-  const bool in_integers = matrix.is_packed() && matrix.type != kFloat8;
-  const RoundedRows rounded = in_integers ? round_blocks(pool, x, matrix, blocks) : RoundedRows{};
+  const bool is_rounded = takes_bfloats(matrix) || (matrix.is_packed() && matrix.type != kFloat8);
+  const RoundedRows rounded = is_rounded ? round_blocks(pool, x, matrix, blocks) : RoundedRows{};
   const int panels = ceil_div(matrix.outputs, kPanel);
   const bool lone_rows = std::all_of(blocks.begin(), blocks.end(), [](Block block) { return block.rows == 1; });
   const int together = !lone_rows ? 1 : matrix.is_packed() ? kQuantizedSideBySide : kMostSideBySide;
@@ -226,8 +239,8 @@ void linear(ThreadPool& pool, const Rows& out, const Rows& x, const Matrix& matr
     const int first = part * panels / parts, count = (part + 1) * panels / parts - first;
     const float* own_bias = bias ? bias + int64_t{expert} * bias_stride : nullptr;
     alignas(64) float sums[kMostRows][kPanel];
-    in_integers ? multiply_integers(sums, rounded.from(first_row), rows, matrix.at(place), first, count)
-                : multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
+    is_rounded ? multiply(sums, rounded.from(first_row), rows, matrix.at(place), first, count)
+               : multiply(sums, x.row(first_row), x.stride, rows, matrix.at(place), first, count);
     for (int own = 0; own < count; own++) {
       for (int row = 0; row < rows; row++) {
         finish(out.row(first_row + row), sums[own * rows + row], out.width, matrix.gated, gating, own_bias,

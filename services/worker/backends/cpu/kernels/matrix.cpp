@@ -40,28 +40,27 @@ T* find_row(const Matrix& matrix, int row) {
   return matrix.panel<T>(panel) + column;
 }
 
-// Eight rows that are neighbours in half a panel, from `start` to `end` in steps of eight. Most of loading is this.
+// kLanes rows that are neighbours in half a panel, from `start` to `end` in steps of 2 * kLanes. They are turned two
+// weights at a time. Most of loading is this.
 template <class T>
-void transpose_eight(T* target, const T* rows, int64_t stride, int start, int end, bool upper_half) {
+void transpose_rows(T* target, const T* rows, int64_t stride, int start, int end, bool upper_half) {
   // Each page is written before it is read. A read of new memory would map shared zeros, and lose the huge page.
   for (int k = start; k < end; k += 32) target[k * kPanel] = rows[k];
   if (start < end) target[(end - 1) * kPanel] = rows[end - 1];
-  for (int k = start; k < end; k += 8) {
-    Eight square[8];
-    UNROLL for (int i = 0; i < 8; i++) std::memcpy(&square[i], rows + i * stride + k, sizeof(Eight));
+  for (int k = start; k < end; k += 2 * kLanes) {
+    Vec square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; i++) std::memcpy(&square[i], rows + i * stride + k, sizeof(Vec));
     transpose(square);
-    UNROLL for (int i = 0; i < 8; i++) {
+    UNROLL for (int i = 0; i < 2 * kLanes; i++) {
+      const Bits weights = i % 2 ? bit_cast<Bits>(square[i / 2]) >> 16 : bit_cast<Bits>(square[i / 2]) & 0xffffu;
       T* own = target + (k + i) * kPanel;
       if constexpr (std::is_same_v<T, BFloat>) {  // They alternate with the other half's, which must stay.
-        const Eight mine = upper_half ? zip_low(Eight{}, ~Eight{}) : zip_low(~Eight{}, Eight{});
-        UNROLL for (int part = 0; part < 2; part++) {
-          Eight words;
-          std::memcpy(&words, own - upper_half + 8 * part, sizeof words);
-          words = (words & ~mine) | ((part ? zip_high(square[i], square[i]) : zip_low(square[i], square[i])) & mine);
-          std::memcpy(own - upper_half + 8 * part, &words, sizeof words);
-        }
+        Bits words;
+        std::memcpy(&words, own - upper_half, sizeof words);
+        words = upper_half ? (words & 0xffffu) | weights << 16 : (words & 0xffff0000u) | weights;
+        std::memcpy(own - upper_half, &words, sizeof words);
       } else {
-        std::memcpy(own, &square[i], sizeof(Eight));
+        store_shorts(own, weights);
       }
     }
   }
@@ -72,16 +71,21 @@ void write_group(const Matrix& matrix, int first_row, int count, const From* row
   constexpr int kDepth = 256;  // This much of a panel stays in the L1 cache while its columns are filled in.
   for (int start = 0; start < matrix.inputs; start += kDepth) {
     const int end = std::min(start + kDepth, matrix.inputs);
-    for (int row = 0, eights_end = start; row < count; row++) {
-      To* target = find_row<To>(matrix, first_row + row);
+    for (int row = 0; row < count;) {
       const From* source = rows + int64_t{row} * matrix.inputs;
+      int together = 1, turned_end = start;
       if constexpr (std::is_same_v<To, From> && sizeof(To) == 2) {
-        if (const int column = matrix.locate(first_row + row).second; column % 8 == 0) {
-          eights_end = row + 8 <= count ? end / 8 * 8 : start;
-          transpose_eight(target, source, matrix.inputs, start, eights_end, column >= kPanel / 2);
+        if (const int column = matrix.locate(first_row + row).second; column % kLanes == 0 && row + kLanes <= count) {
+          together = kLanes, turned_end = end - end % (2 * kLanes);
+          transpose_rows(find_row<To>(matrix, first_row + row), source, matrix.inputs, start, turned_end,
+                         column >= kHalfPanel);
         }
       }
-      for (int k = eights_end; k < end; k++) target[k * kPanel] = convert<To>(source[k]);
+      for (int own = 0; own < together && turned_end < end; own++, source += matrix.inputs) {
+        To* target = find_row<To>(matrix, first_row + row + own);
+        for (int k = turned_end; k < end; k++) target[k * kPanel] = convert<To>(source[k]);
+      }
+      row += together;
     }
   }
 }

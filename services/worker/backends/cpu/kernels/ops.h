@@ -48,6 +48,7 @@ struct Matrix {
   const int32_t* places = nullptr;
   const int32_t* orders = nullptr;  // For each place, the column of x that goes with each input, or -1.
   uint8_t* compact = nullptr;       // Null, or for each bfloat16 panel: whether it now has the form of compact.h.
+  int32_t rounds_inputs = false;    // See bfloat_dot.h.
 
   template <class T>
   T* panel(int index) const {

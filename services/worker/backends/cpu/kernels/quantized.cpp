@@ -200,13 +200,6 @@ struct Float8Product {
   }
 };
 
-// Calls body(a constant that equals `count`), for a count from 1 to `kMost`.
-template <int kMost, class Body>
-void with_constant(int count, const Body& body) {
-  if (count == kMost) return body(std::integral_constant<int, kMost>{});
-  if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
-}
-
 template <class Product>
 void multiply_in_tiles(float (*sums)[kPanel], const Product& product, int rows, const Matrix& matrix, int first,
                        int count) {
@@ -240,7 +233,6 @@ void multiply_codes(float (*sums)[kPanel], const RoundedRows& x, int rows, const
 
 // A NaN or an infinity makes the scale one too, so that it reaches the logits.
 BlockScale round_block(int16_t* out, const float* x, int size) {
-  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
   constexpr float kLargest = 32767;
   Mask top = bit_cast<Mask>(splat(1e-30f));
   for (int i = 0; i < size; i += kLanes) {
@@ -251,8 +243,7 @@ BlockScale round_block(int16_t* out, const float* x, int size) {
   Bits sum{};
   for (int i = 0; i < size; i += kLanes) {
     const Bits shifted = bit_cast<Bits>(fma(load(x + i), splat(kLargest / largest), splat(kRounder)));
-    const Narrow narrow = __builtin_convertvector(shifted, Narrow);
-    std::memcpy(out + i, &narrow, sizeof narrow);
+    store_shorts(out + i, shifted);
     sum += bit_cast<uint32_t>(kRounder) - shifted;
   }
   return {largest * (1 / kLargest), fold_lanes(sum, [](auto a, auto b) { return a + b; })};

@@ -154,6 +154,13 @@ ALWAYS_INLINE Vec load_up_to(const float* p, int count, float fill = 0) {
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return b > a ? b : a; }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return b < a ? b : a; }
 
+// Each lane's lower half.
+ALWAYS_INLINE void store_shorts(void* p, Bits v) {
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Narrow narrow = __builtin_convertvector(v, Narrow);
+  std::memcpy(p, &narrow, sizeof narrow);
+}
+
 // Each lane's lowest byte.
 ALWAYS_INLINE void store_bytes(void* p, Bits v) {
   using Narrow = uint8_t __attribute__((vector_size(kLanes)));

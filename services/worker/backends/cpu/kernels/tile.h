@@ -148,6 +148,13 @@ ALWAYS_INLINE void across_panel(int rows, const Body& body) {
   }
 }
 
+// Calls body(a constant that equals `count`), for a count from 1 to `kMost`.
+template <int kMost, class Body>
+void with_constant(int count, const Body& body) {
+  if (count == kMost) return body(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
+}
+
 // Calls body(first, count) for the fewest tiles that cover `rows`, as even in size as they can be.
 template <int kMostRows = kTileRows, class Body>
 ALWAYS_INLINE void for_row_tiles(int rows, const Body& body) {
