@@ -3,11 +3,14 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import Diagnosis, DiagnosisKind, brief
 from ..text_files import decode_text
 from .overrides import override
+
+if TYPE_CHECKING:
+    from .folder import LocalFile
 
 
 class Pace(NamedTuple):
@@ -16,6 +19,7 @@ class Pace(NamedTuple):
     concurrency: int
     request_bytes: int  # The most in one read.
     gap_bytes: int  # Reading this many unwanted bytes costs less than another read.
+    is_local: bool = False  # A read is often only a copy from the page cache.
 
 
 class StoredFile(ABC):
@@ -27,6 +31,9 @@ class StoredFile(ABC):
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill `target`, which must end within the file."""
+
+    def on_disk(self) -> "LocalFile | None":
+        return None
 
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
         """Up to `count` bytes, or all the rest."""

@@ -44,6 +44,9 @@ class _RemoteFile(StoredFile):
         self.name, self.size, self._head, self._read_range = name, size, head, read_range
         self.local: LocalFile | None = None
 
+    def on_disk(self) -> LocalFile | None:
+        return self.local
+
     def read_into(self, offset: int, target: memoryview) -> None:
         if self.local:
             return self.local.read_into(offset, target)

@@ -16,6 +16,7 @@ from .block_copies import BlockMover
 from .composite import PackedRows, SubmatrixForm, random_rows
 from .dtypes import FLOAT32, DType, RawArray
 from .eager import EagerRunner
+from .file_reader import FileReader
 from .ops import Activations, Batch, LayerCache, Matrix, Ops, Vector
 from .peer_sum import PeerSum
 from .quantizing import Quantized, Recipe
@@ -52,6 +53,7 @@ class Role(NamedTuple):
 
 class Backend(Ops):
     on_gpu = False
+    file_reader: FileReader | None = None
     role = Role()
     label: str  # For people, such as "cpu (avx512)".
     identity: str  # Everything about it that can change a bit of the logits.

@@ -1,6 +1,7 @@
 """Tensors' rows, from where they are stored."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from .read_ahead import Span, read_ahead
 
 _CHUNK_BYTES = 1 << 20
 _ROW_MULTIPLE = 64  # Of every chunk but a part's last.
+_own = threading.local()
 
 Chunks = Iterator[NDArray[Any]]
 
@@ -24,6 +26,36 @@ class TensorRows(NamedTuple):
 
 
 Read = Callable[[Sequence[TensorRows]], Iterator[Chunks]]
+
+
+class Reader(NamedTuple):
+    """A model's storage. It can be called as a `Read`."""
+
+    pace: Pace
+    options: LoaderOptions
+
+    def __call__(self, parts: Sequence[TensorRows]) -> Iterator[Chunks]:
+        return read_in_order(parts, self.pace, self.options)
+
+    def direct_threads(self, cores: int) -> int:
+        """How many threads should each read for itself, with no buffer between them. 0 if none should."""
+        if not self.pace.is_local or self.options.memory_limit is not None:
+            return 0
+        return self.options.concurrency or max(cores, self.pace.concurrency)
+
+
+def read_directly(parts: Sequence[TensorRows]) -> Iterator[Chunks]:
+    """As `read_in_order`, but on the calling thread, and only when a chunk is asked for."""
+
+    def chunks(part: TensorRows) -> Chunks:
+        for rows in _cut(part):
+            file, offset, size = _span(part.tensor, rows)
+            if len(getattr(_own, "buffer", ())) < size:
+                _own.buffer = np.empty(size, np.uint8)
+            file.read_into(offset, (raw := _own.buffer[:size]).data)
+            yield _as_rows(raw, part.tensor, len(rows))
+
+    return map(chunks, parts)
 
 
 def read_in_order(parts: Sequence[TensorRows], pace: Pace, options: LoaderOptions) -> Iterator[Chunks]:

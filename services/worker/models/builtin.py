@@ -26,7 +26,7 @@ from ..checkpoint.names import rename_tensors, within_roots
 from ..checkpoint.output_head import settle_tied_head
 from ..checkpoint.quantized.declared import DeclaredFormats
 from ..checkpoint.quantized.on_load import Conversion
-from ..checkpoint.reading import Read
+from ..checkpoint.reading import Reader
 from ..checkpoint.ties import CanTie, are_one_tensor
 from ..layers.base import Context, Layer, all_fingerprint_terms, all_parameters, total_cost
 from ..layers.block import Block
@@ -262,7 +262,7 @@ class BuiltinWeights:
         if self.adapters and self._backend.on_gpu:
             self.adapters.randomize()
 
-    def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
+    def read(self, read: Reader, progress: Callable[[int, int], None]) -> dict[str, str]:
         digests, mtp = read_weights(self._matched, self._weights, self._backend, read, progress), self._held.stage.mtp
         drafting = (
             {source.tensor for each in all_parameters(mtp[1], self._shard) for source in each.sources} if mtp else ()

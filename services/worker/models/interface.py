@@ -12,7 +12,7 @@ from ..backends.dtypes import DType
 from ..backends.interface import Backend, Forward
 from ..cache.spec import CacheSpec
 from ..checkpoint.headers import StoredTensor
-from ..checkpoint.reading import Read
+from ..checkpoint.reading import Reader
 from ..checkpoint.ties import CanTie, are_one_tensor
 from .image_encoder import ImageEncoder
 
@@ -54,7 +54,7 @@ class Weights(Protocol):
 
     def randomize(self) -> None: ...
 
-    def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
+    def read(self, read: Reader, progress: Callable[[int, int], None]) -> dict[str, str]:
         """Return a digest of each tensor, or slice of one, that was read."""
         ...
 

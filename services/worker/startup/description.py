@@ -23,7 +23,7 @@ from ..checkpoint.generation_config import GenerationConfig, read_generation
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import refuse_wrapped
 from ..checkpoint.quantized.on_load import Conversion
-from ..checkpoint.reading import Read, read_in_order
+from ..checkpoint.reading import Reader
 from ..checkpoint.shards import is_pickle
 from ..checkpoint.ties import TieCheck, are_one_tensor
 from ..checkpoint.unsupported import UnsupportedVariant
@@ -103,9 +103,8 @@ class Description:
             yield "The adapter beside the model's weights is not applied to them. --lora-modules can serve it."
 
     @property
-    def read(self) -> Read:
-        options = self.settings.model_loader_extra_config or LoaderOptions()
-        return functools.partial(read_in_order, pace=self.source.pace, options=options)
+    def read(self) -> Reader:
+        return Reader(self.source.pace, self.settings.model_loader_extra_config or LoaderOptions())
 
 
 def describe(source: ModelSource, settings: WorkerSettings, problems: Problems | None = None) -> Description:

@@ -1,5 +1,6 @@
 import ctypes
 import math
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ..quantizing import LEAST_SCALE, Quantized, Recipe
 from . import native
 from .block_mover import CpuBlockMover
 from .eager import CpuEagerRunner
+from .file_reader import CpuFileReader
 from .memory import Arena
 from .ops import CpuCache, CpuOps
 from .peer_sum import CpuPeerSum
@@ -41,6 +43,8 @@ class CpuBackend(CpuOps, Backend):
         self.identity = f"cpu {instruction_set} {xxhash.xxh3_64_hexdigest(library.read_bytes())}"
         self.kernels = Kernels(native.open_library(library), threads)
         self._arena, self._threads = Arena(), threads
+        self.file_reader = CpuFileReader(self.kernels.library, threads)
+        self._owner, self._inline = threading.get_ident(), Kernels(self.kernels.library, 1)
 
     def share_threads(self, other: Backend) -> None:
         assert isinstance(other, CpuBackend)
@@ -60,7 +64,7 @@ class CpuBackend(CpuOps, Backend):
         return matrix
 
     def write_rows(self, matrix: native.Matrix, first_row: int, rows: RawArray) -> None:
-        kernels, bits, code = self.kernels, rows.bits, native.TYPE_CODES[rows.dtype]
+        kernels, bits, code = self._writer, rows.bits, native.TYPE_CODES[rows.dtype]
         kernels.library.write_matrix_rows(kernels.pool, matrix, first_row, len(bits), bits.ctypes.data, code)
 
     def new_submatrix(self, form: SubmatrixForm) -> native.Matrix:
@@ -82,7 +86,7 @@ class CpuBackend(CpuOps, Backend):
     def write_submatrix(
         self, submatrix: native.Matrix, place: int, first_row: int, rows: RawArray | PackedRows
     ) -> None:
-        one, kernels = native.Matrix.from_buffer_copy(submatrix), self.kernels
+        one, kernels = native.Matrix.from_buffer_copy(submatrix), self._writer
         one.data += place * submatrix.place_bytes
         if isinstance(rows, RawArray):
             return self.write_rows(one, first_row, rows)
@@ -99,7 +103,7 @@ class CpuBackend(CpuOps, Backend):
         result = Quantized(codes, *(np.empty((count, inputs // group), kind) for kind in (np.float32, np.uint8)))
         given = rows.bits.ctypes.data, native.TYPE_CODES[rows.dtype], count, inputs
         self.kernels.library.quantize_matrix_rows(
-            self.kernels.pool, own, *given, *(each.ctypes.data for each in result)
+            self._writer.pool, own, *given, *(each.ctypes.data for each in result)
         )
         return result
 
@@ -145,6 +149,11 @@ class CpuBackend(CpuOps, Backend):
 
     def new_eager_runner(self) -> CpuEagerRunner:
         return CpuEagerRunner(self, Kernels(self.kernels.library, self._threads))
+
+    @property
+    def _writer(self) -> Kernels:
+        """A pool of several threads takes one caller at a time."""
+        return self.kernels if threading.get_ident() == self._owner else self._inline
 
     def _element_bytes(self, spec: CacheSpec) -> int:
         return 1 if spec.is_fp8 else self.cache_dtype.size

@@ -14,6 +14,7 @@ PANEL = 32
 APPLIED_GATES, SEPARATE_GATES = 1, 2
 TYPE_CODES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, Code.INT4: 3, Code.INT8: 4, Code.FLOAT8: 5, Code.FLOAT4: 6}
 SHORT_INT4 = 7
+DIGEST_WORDS = 64
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _FLAGS_NEEDED = {"avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}, "avx2": _AVX2}
@@ -56,6 +57,14 @@ class Matrix(ctypes.Structure):
         ("place_bytes", c_int64),
         *_fields(c_void_p, "places orders compact"),
         ("rounds_inputs", c_int32),
+    )
+
+
+class FileRows(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int64, "offset row_bytes"),
+        ("sums", c_void_p),
+        *_fields(c_int32, "descriptor first_row count first_column type"),
     )
 
 
@@ -152,6 +161,8 @@ def open_library(path: Path) -> ctypes.CDLL:
         "run_program": [c_void_p, c_void_p],
         "write_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_int32],
         "write_packed_matrix_rows": [c_void_p, matrix, c_int32, c_int32, c_void_p, c_void_p],
+        "read_matrix_panels": [matrix, *[c_int32] * 3, POINTER(FileRows), c_int32, POINTER(c_int32)],
+        "hash_matrix_rows": [c_void_p, c_void_p, c_int32, c_int32, c_int64],
         "quantize_matrix_rows": [c_void_p, POINTER(Recipe), c_void_p, *[c_int32] * 3, *[c_void_p] * 3],
         "record_embed": [c_void_p, rows, matrix, batch, c_int32, c_float, c_int32],
         "record_feature_columns": [c_void_p, rows, batch, c_int32],
@@ -198,5 +209,5 @@ def open_library(path: Path) -> ctypes.CDLL:
         function = getattr(library, name)
         function.argtypes, function.restype = arguments, c_void_p if name.startswith("new_") else None
     library.pool_progress.restype, library.peers_have_arrived.restype = c_int64, ctypes.c_bool
-    library.next_peer_buffer.restype = c_int32
+    library.next_peer_buffer.restype = library.read_matrix_panels.restype = c_int32
     return library

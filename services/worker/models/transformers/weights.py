@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...backends.dtypes import DTYPES, RawArray
 from ...checkpoint.headers import ELEMENT_BYTES, StoredTensor, checkpoint_fault
-from ...checkpoint.reading import Read, TensorRows
+from ...checkpoint.reading import Reader, TensorRows
 from .dry_run import Findings
 from .forward import TransformersForward
 from .matching import TORCH_TYPES, Recipe, needed_tensors
@@ -117,7 +117,7 @@ class TransformersWeights:
             else:
                 place.copy_(made_up(name, place.shape, seed))
 
-    def read(self, read: Read, progress: Callable[[int, int], None]) -> dict[str, str]:
+    def read(self, read: Reader, progress: Callable[[int, int], None]) -> dict[str, str]:
         """Return a digest of each stored tensor. `progress` gets the bytes read so far, and their total."""
         tensors = [self._stored[name] for recipe in self._recipes for name in recipe.sources]
         total = sum(math.prod(tensor.shape) * ELEMENT_BYTES[tensor.code] for tensor in tensors)

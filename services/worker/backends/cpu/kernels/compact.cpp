@@ -5,15 +5,24 @@ namespace tokenyard {
 namespace {
 
 constexpr int kWindow = 8;
+constexpr int kSampledSteps = 128;  // For the largest weight. One that so many steps lack is an outlier.
 
 struct Step {
   Bits vectors[4];
 
-  Step(const BFloat* panel, int index) { std::memcpy(vectors, panel + index * kStepDepth * kPanel, sizeof vectors); }
+  Step(const BFloat* panel, int index) {
+    UNROLL for (int i = 0; i < 4; i++)
+        std::memcpy(&vectors[i], panel + index * kStepDepth * kPanel + 2 * i * kLanes, sizeof(Bits));
+  }
   Bytes lows(int half) const { return evens(vectors[vector_of(half, 0)], vectors[vector_of(half, 1)]); }
   Bytes highs(int half) const { return odds(vectors[vector_of(half, 0)], vectors[vector_of(half, 1)]); }
   Bytes places(int half, uint8_t lowest) const { return (highs(half) & 127) - lowest; }
-  bool fits(uint8_t lowest) const { return !any_bit((places(0, lowest) | places(1, lowest)) & uint8_t(-kWindow)); }
+  // Each weight's high byte without its sign, beside a zero.
+  Bytes sizes(int vector) const { return bit_cast<Bytes>(vectors[vector] & 0x7f007f00u); }
+  bool fits(uint8_t lowest) const {
+    const Bytes all = (sizes(0) - lowest) | (sizes(1) - lowest) | (sizes(2) - lowest) | (sizes(3) - lowest);
+    return !any_bit(bit_cast<Bytes>(bit_cast<Bits>(all) & uint8_t(-kWindow) * 0x01000100u));
+  }
   Bits codes(int half, uint8_t lowest) const {
     return bit_cast<Bits>(places(half, lowest)) | bit_cast<Bits>(highs(half) & 128) >> 4;
   }
@@ -26,9 +35,9 @@ struct Window {
 // From the largest weight downwards, for as long as that helps: a few outliers are cheaper left outside.
 Window choose_window(const BFloat* panel, int steps) {
   Bytes largest{};
-  for (int at = 0; at < 2 * steps; at++) {
-    const Bytes sizes = Step(panel, at / 2).highs(at % 2) & 127;
-    largest = sizes > largest ? sizes : largest;
+  for (int at = 0; at < steps; at += ceil_div(steps, kSampledSteps)) {
+    const Step step(panel, at);
+    largest = max(largest, max(max(step.sizes(0), step.sizes(1)), max(step.sizes(2), step.sizes(3))));
   }
   int top = kWindow - 1;
   for (size_t at = 0; at < sizeof largest; at++) top = std::max<int>(top, largest[at]);
@@ -56,7 +65,7 @@ void append(char*& next, const T& value) {
 
 }  // namespace
 
-bool make_compact(BFloat* panel, int inputs) {
+bool make_compact(BFloat* target, const BFloat* panel, int inputs) {
   if (inputs % kStepDepth) return false;
   const int steps = inputs / kStepDepth;
   const auto [lowest, misfits] = choose_window(panel, steps);
@@ -64,7 +73,8 @@ bool make_compact(BFloat* panel, int inputs) {
   const int size = first_step + (3 * steps + misfits) * sizeof(Bytes);
   if (size > steps * int{sizeof(Step)} / 8 * 7) return false;
 
-  char *const start = scratch(inputs), *runs = start, *next = start + first_step;
+  char* const start = target == panel ? scratch(inputs) : reinterpret_cast<char*>(target);
+  char *runs = start, *next = start + first_step;
   std::fill(start, next, 0);
   append(runs, CompactHeader{first_step, size, lowest});
   int32_t run = 0;
@@ -78,7 +88,7 @@ bool make_compact(BFloat* panel, int inputs) {
     }
   }
   append(runs, run);
-  std::memcpy(panel, start, size);
+  if (target == panel) std::memcpy(target, start, size);
   return true;
 }
 

@@ -113,8 +113,8 @@ class CompactPanel {
   int left_;  // Of this run.
 };
 
-// Rewrites a plain panel in place. False, with nothing changed, if too little would be saved.
-bool make_compact(BFloat* panel, int inputs);
+// `target` may be the plain panel itself. False, with nothing changed, if too little would be saved.
+bool make_compact(BFloat* target, const BFloat* panel, int inputs);
 void make_plain(BFloat* panel, int inputs);
 
 }  // namespace tokenyard

@@ -1,17 +1,10 @@
-// Whole rows into and out of a matrix's panels: loading weights, and looking up embeddings.
-#include <type_traits>
+// Whole rows into a matrix's panels.
+#include "matrix.h"
 
 #include "compact.h"
 
 namespace tokenyard {
 namespace {
-
-float widen(float x) { return x; }
-float widen(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
-float widen(Half x) {
-  const Half lanes[kLanes] = {x};
-  return load(lanes)[0];
-}
 
 // Rounds to nearest, ties to even.
 template <class To, class From>
@@ -29,15 +22,6 @@ To convert(From from) {
     const uint32_t bits = bit_cast<uint32_t>(x);
     return {static_cast<uint16_t>(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
   }
-}
-
-// A row's first weight. Its others follow kPanel apart.
-template <class T>
-T* find_row(const Matrix& matrix, int row) {
-  constexpr int kHalf = kPanel / 2;
-  auto [panel, column] = matrix.locate(row);
-  if (std::is_same_v<T, BFloat>) column = column % kHalf * 2 + column / kHalf;
-  return matrix.panel<T>(panel) + column;
 }
 
 // kLanes rows that are neighbours in half a panel, from `start` to `end` in steps of 2 * kLanes. They are turned two
@@ -67,21 +51,21 @@ void transpose_rows(T* target, const T* rows, int64_t stride, int start, int end
 }
 
 template <class To, class From>
-void write_group(const Matrix& matrix, int first_row, int count, const From* rows) {
+void write_group(const Matrix& matrix, int first_row, int count, const From* rows, int64_t stride) {
   constexpr int kDepth = 256;  // This much of a panel stays in the L1 cache while its columns are filled in.
   for (int start = 0; start < matrix.inputs; start += kDepth) {
     const int end = std::min(start + kDepth, matrix.inputs);
     for (int row = 0; row < count;) {
-      const From* source = rows + int64_t{row} * matrix.inputs;
+      const From* source = rows + row * stride;
       int together = 1, turned_end = start;
       if constexpr (std::is_same_v<To, From> && sizeof(To) == 2) {
         if (const int column = matrix.locate(first_row + row).second; column % kLanes == 0 && row + kLanes <= count) {
           together = kLanes, turned_end = end - end % (2 * kLanes);
-          transpose_rows(find_row<To>(matrix, first_row + row), source, matrix.inputs, start, turned_end,
+          transpose_rows(find_row<To>(matrix, first_row + row), source, stride, start, turned_end,
                          column >= kHalfPanel);
         }
       }
-      for (int own = 0; own < together && turned_end < end; own++, source += matrix.inputs) {
+      for (int own = 0; own < together && turned_end < end; own++, source += stride) {
         To* target = find_row<To>(matrix, first_row + row + own);
         for (int k = turned_end; k < end; k++) target[k * kPanel] = convert<To>(source[k]);
       }
@@ -98,34 +82,23 @@ void write_and_compact(const Matrix& matrix, int first_row, int count, const Fro
   for (int index = first_panel; index <= last_panel; index++) {
     if (matrix.is_compact(index)) make_plain(matrix.panel<BFloat>(index), matrix.inputs), matrix.compact[index] = 0;
   }
-  write_group<To>(matrix, first_row, count, rows);
+  write_group<To>(matrix, first_row, count, rows, matrix.inputs);
   if (!std::is_same_v<To, BFloat> || !matrix.compact || (matrix.gated && first_row < matrix.outputs / 2)) return;
   for (int index = first_panel; index < last_panel + (last_column == kPanel - 1); index++) {
-    matrix.compact[index] = make_compact(matrix.panel<BFloat>(index), matrix.inputs);
-  }
-}
-
-void read_compact_row(float* out, const Matrix& matrix, int row) {
-  const int column = matrix.locate(row).second, word = column % kHalfPanel;
-  const auto pick = [&](int k, int strip, Bits pairs) {
-    if (strip == word / kLanes)
-      out[k] = (column < kHalfPanel ? low_weights(pairs) : high_weights(pairs))[word % kLanes];
-  };
-  CompactPanel(matrix.panel<BFloat>(matrix.locate(row).first)).expand(matrix.inputs, pick, [](const char*) {});
-}
-
-void read_int8_row(float* out, const Matrix& matrix, int row) {
-  const uint32_t* next = matrix.panel_of_words(row / kPanel) + row % kPanel;
-  for (int k = 0; k < matrix.inputs;) {
-    const float scale = bit_cast<float>(*next & 0xffffff00u), zero = *next & 0xffu;
-    next += kPanel;
-    for (const int end = k + matrix.group; k < end; k += 4, next += kPanel) {
-      UNROLL for (int i = 0; i < 4; i++) out[k + i] = ((*next >> 8 * i & 0xffu) - zero) * scale;
-    }
+    matrix.compact[index] = make_compact(matrix.panel<BFloat>(index), matrix.panel<BFloat>(index), matrix.inputs);
   }
 }
 
 }  // namespace
+
+void write_plain_rows(const Matrix& matrix, int first_row, int count, const void* rows, int64_t stride, Type type) {
+  with_type(matrix.type, [&](auto to) {
+    with_type(type, [&](auto from) {
+      write_group<decltype(to)>(matrix, first_row, count, static_cast<const decltype(from)*>(rows),
+                                stride / sizeof from);
+    });
+  });
+}
 
 // Tasks that run together never share a panel, since writing half of one rewrites the other half's bits too.
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type) {
@@ -175,36 +148,6 @@ void write_packed_rows(ThreadPool& pool, const Matrix& matrix, int first_row, in
         }
       }
     }
-  });
-}
-
-void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token, float scale,
-           int stand_in) {
-  with_type(table.type, [&](auto stored) {
-    pool.for_each(batch.tokens, 2, [&](int row) {
-      const float* features = batch.features ? batch.features[row] : nullptr;
-      if (features && stand_in < 0) return static_cast<void>(std::copy_n(features, table.inputs, out.row(row)));
-      const int token =
-          (features ? stand_in : batch.table.tokens(batch.slots[row])[batch.positions[row]]) - first_token;
-      if (token < 0 || token >= table.outputs) return static_cast<void>(std::fill_n(out.row(row), table.inputs, 0.f));
-      if (table.type == kInt8) {
-        read_int8_row(out.row(row), table, token);
-      } else if (table.is_compact(table.locate(token).first)) {
-        read_compact_row(out.row(row), table, token);
-      } else {
-        const auto* source = find_row<decltype(stored)>(table, token);
-        for (int k = 0; k < table.inputs; k++) out.row(row)[k] = widen(source[k * kPanel]);
-      }
-      for (int k = 0; scale != 1 && k < table.inputs; k++) out.row(row)[k] *= scale;
-    });
-  });
-}
-
-void feature_columns(ThreadPool& pool, const Rows& out, const Batch& batch, int first_column) {
-  pool.for_each(batch.tokens, 2, [&](int row) {
-    const float* features = batch.features ? batch.features[row] : nullptr;
-    features ? std::copy_n(features + first_column, out.width, out.row(row))
-             : std::fill_n(out.row(row), out.width, 0.f);
   });
 }
 

@@ -76,6 +76,16 @@ struct Matrix {
   }
 };
 
+constexpr int kDigestWords = 64;
+
+// As in file_reader.py. They become the matrix's rows from `first_row` on.
+struct FileRows {
+  int64_t offset, row_bytes;
+  uint32_t* sums;  // For hash_rows.
+  int32_t descriptor, first_row, count, first_column;
+  Type type;
+};
+
 constexpr uint32_t kLeastShortScale = (127u - 48) << 23;  // As a float32's bits.
 
 // As in quantizing.py, but `group` is never 0.
@@ -223,6 +233,11 @@ struct Peers {
 };
 
 void write_rows(ThreadPool& pool, const Matrix& matrix, int first_row, int count, const void* rows, Type type);
+// The sources have one type and one shape of row.
+// Returns -1, or the source that could not be read. Then errno says why, or is 0 if its file ended early.
+int read_panels(const Matrix& matrix, int first_panel, int end_panel, const FileRows* sources, int count);
+// Adds to kDigestWords sums. Rows may come in any order, and every instruction set gives the same.
+void hash_rows(uint32_t* sums, const char* rows, int first_row, int count, int64_t size, int64_t stride);
 void embed(ThreadPool& pool, const Rows& out, const Matrix& table, const Batch& batch, int first_token, float scale = 1,
            int stand_in = -1);
 void feature_columns(ThreadPool& pool, const Rows& out, const Batch& batch, int first_column);

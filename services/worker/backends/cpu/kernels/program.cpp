@@ -2,6 +2,7 @@
 //
 // Structs are copied when recorded. What they point to, the batch and the routes are read at each replay, and must
 // outlive the program.
+#include <cerrno>
 #include <functional>
 
 #include "ops.h"
@@ -31,6 +32,17 @@ void write_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_row, in
 void write_packed_matrix_rows(ThreadPool* pool, const Matrix* matrix, int first_row, int count, const uint32_t* codes,
                               const uint32_t* scales) {
   write_packed_rows(*pool, *matrix, first_row, count, codes, scales);
+}
+
+int read_matrix_panels(const Matrix* matrix, int place, int first, int end, const FileRows* sources, int count,
+                       int* error) {
+  const int failed = read_panels(matrix->at(place), first, end, sources, count);
+  *error = errno;
+  return failed;
+}
+
+void hash_matrix_rows(uint32_t* sums, const char* rows, int first_row, int count, int64_t size) {
+  hash_rows(sums, rows, first_row, count, size, size);
 }
 
 void quantize_matrix_rows(ThreadPool* pool, const Recipe* recipe, const void* rows, Type type, int count, int inputs,
