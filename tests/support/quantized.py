@@ -3,10 +3,17 @@
 import atexit
 import functools
 import json
+import re
+import shutil
 import subprocess
 from pathlib import Path
 
+import safetensors.torch
+import torch
+
 from tests.support.programs import absent
+from tokenyard.worker.backends.reference import quantizing
+from tokenyard.worker.checkpoint.quantized import on_load
 
 ORACLES = Path(__file__).parents[2] / ".cache/oracles"
 
@@ -58,3 +65,28 @@ def _packers():
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(process.communicate)
     return process
+
+
+def twin_of_converted(plain, target, method):
+    """A plain checkpoint with the weights that --quantization makes of `plain`, each matrix converted whole."""
+    of_layers, of_vocabulary = on_load.METHODS[method]
+    tensors = safetensors.torch.load_file(shutil.copytree(plain, target) / "model.safetensors")
+    for name, weights in tensors.items():
+        if re.search(r"(embed_tokens|embeddings|lm_head)\.weight$", name):
+            recipe = None if weights.shape[1] % 32 else of_vocabulary
+        else:
+            recipe = None if re.search(r"(\.gate|_gate|kv_b_proj|in_proj_[ab])\.weight$", name) else of_layers
+        is_converted = recipe and weights.ndim == 2
+        tensors[name] = rounded_by(recipe, weights) if is_converted else weights.float()
+    safetensors.torch.save_file(tensors, target / "model.safetensors", {"format": "pt"})
+    return target
+
+
+def rounded_by(recipe, weights):
+    padded = torch.nn.functional.pad(weights, (0, -weights.shape[1] % (recipe.group or 1)))
+    codes, scales, zeros = map(torch.from_numpy, quantizing.quantize(padded, recipe))
+    if recipe.code.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1)
+    values = codes.float() if recipe.group else codes.view(torch.float8_e4m3fn).float()
+    values = (values.view(*scales.shape, -1) - zeros[..., None]) * scales[..., None]
+    return values.flatten(1)[:, : weights.shape[1]].contiguous()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ..lifecycle.reporter import Reporter
 from ..settings.shared import HubSettings
-from .base import ModelSource, Pace, StoredFile, not_opened
-from .folder import FolderSource, LocalFile
+from .base import ModelSource, Pace, not_opened
+from .files import LocalFile, StoredFile
+from .folder import FolderSource
 from .foreign import GGUF_MAGIC, gguf_refusal, is_gguf_name
 
 __all__ = ["CONFIGS", "FolderSource", "LocalFile", "ModelSource", "Pace", "StoredFile", "open_pinned", "open_source"]

@@ -3,14 +3,12 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import Diagnosis, DiagnosisKind, brief
 from ..text_files import decode_text
+from .files import StoredFile
 from .overrides import override
-
-if TYPE_CHECKING:
-    from .folder import LocalFile
 
 
 class Pace(NamedTuple):
@@ -20,28 +18,6 @@ class Pace(NamedTuple):
     request_bytes: int  # The most in one read.
     gap_bytes: int  # Reading this many unwanted bytes costs less than another read.
     is_local: bool = False  # A read is often only a copy from the page cache.
-
-
-class StoredFile(ABC):
-    """One version of a file. Any thread may read it. A failure, or a change to the file, raises a `Diagnosis`."""
-
-    name: str
-    size: int
-
-    @abstractmethod
-    def read_into(self, offset: int, target: memoryview) -> None:
-        """Fill `target`, which must end within the file."""
-
-    def on_disk(self) -> "LocalFile | None":
-        return None
-
-    def read(self, offset: int = 0, count: int | None = None) -> bytes:
-        """Up to `count` bytes, or all the rest."""
-        rest = max(0, self.size - offset)
-        buffer = bytearray(rest if count is None else min(count, rest))
-        if buffer:
-            self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
 
 
 class ModelSource(ABC):

@@ -23,8 +23,9 @@ from ..lifecycle.heartbeat import heart
 from ..lifecycle.reporter import Reporter
 from ..settings.shared import HubSettings
 from ..units import format_bytes
-from .base import StoredFile, not_opened
-from .folder import FolderSource, LocalFile
+from .base import not_opened
+from .files import LocalFile, StoredFile
+from .folder import FolderSource
 from .foreign import refuse_foreign
 from .hub_cache import abandoned_files, partial_files
 from .hub_errors import cause_of, explain_download, explain_opening, is_absence

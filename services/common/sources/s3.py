@@ -5,7 +5,8 @@ import posixpath
 from dataclasses import dataclass
 
 from ..errors import Diagnosis, quoted
-from .base import ModelSource, Pace, StoredFile, not_opened
+from .base import ModelSource, Pace, not_opened
+from .files import StoredFile
 from .foreign import gguf_refusal, is_gguf_name
 from .s3_client import Bucket, Version
 

@@ -14,7 +14,7 @@ class FileRows(NamedTuple):
     file: LocalFile
     offset: int
     row_bytes: int
-    count: int
+    rows: int
     first_column: int
     dtype: DType
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ class TensorRows(NamedTuple):
 Read = Callable[[Sequence[TensorRows]], Iterator[Chunks]]
 
 
-class Reader(NamedTuple):
+@dataclass(frozen=True)
+class Reader:
     """A model's storage. It can be called as a `Read`."""
 
     pace: Pace

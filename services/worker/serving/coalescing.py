@@ -25,8 +25,6 @@ class Coalescer:
         """Send the frames, unless the next step should still end within the delay."""
         now = time.monotonic()
         next_end, self._stepped_at = 2 * now - self._stepped_at, now
-        for stream in streams:
-            stream.steps += bool(stream.entries)
         if not is_urgent and next_end < self._sent_at + self._delay and self._only_decodes(outputs, streams):
             self._held_tokens += max(len(output.tokens) for output in outputs)
             if self._held_tokens <= _MOST_HELD_TOKENS:

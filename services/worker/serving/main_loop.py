@@ -68,6 +68,8 @@ class MainLoop:
         outputs = self._engine.step(launch=self._quarantine.allows_a_step)
         for output in outputs:
             report(output)
+        for stream in self._streams:
+            stream.steps += bool(stream.entries)
         self._prepare_again()
         self._fill_frames()
         self._coalescer.after_step(outputs, self._streams, is_urgent=has_news or self._quarantine.is_in_use)

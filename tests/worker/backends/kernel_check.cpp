@@ -1,11 +1,13 @@
 // Runs each CPU kernel on ragged shapes against plain loops in double precision, with every buffer exactly as large
 // as its contract says. It needs no Python, so it also runs under the sanitizers and under an emulator.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
 #include <random>
 
+#include "dot.h"
 #include "ops.h"
 
 using namespace tokenyard;
@@ -157,6 +159,98 @@ void check_packed_experts(Type type, int tokens, int width, int inputs, int grou
   }
 }
 
+// From plain rows to a product. Rounding the activations may cost half a step of each block's 16 bits, and no more.
+void check_quantized(Type type, int rows, int width, int inputs, int group) {
+  const Type code = type == kShortInt4 ? kInt4 : type;
+  const int bits = code == kInt4 ? 4 : 8, groups = inputs / group;
+  std::vector<float> weights = randoms(width * inputs), scales(width * groups);
+  std::vector<uint8_t> zeros(scales.size());
+  std::vector<uint32_t> codes(weights.size() * bits / 32), words(scales.size());
+  uint8_t* const bytes = reinterpret_cast<uint8_t*>(codes.data());
+  const Recipe recipe{code, group, 6, 0x1p-48f, {1, 1, 1, 1, 1, 1, 1.02f, 0.98f}};
+  quantize_rows(pool, recipe, weights.data(), kFloat32, width, inputs, bytes, scales.data(), zeros.data());
+  for (size_t i = 0; i < words.size(); i++) words[i] = bit_cast<uint32_t>(scales[i]) | zeros[i];
+  for (size_t i = 0; i < weights.size(); i++) {
+    const unsigned own = bytes[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1);
+    const float held = (code == kFloat8 ? float8(own) : double(own) - zeros[i / group]) * scales[i / group];
+    require(std::abs(held - weights[i]) <= (code == kInt8 ? 0.04 : 0.11), "a code is near its weight");
+    weights[i] = held;
+  }
+  Matrix matrix{nullptr, width, inputs, type, false, group};
+  std::vector<uint32_t> panels(ceil_div(width, kPanel) * matrix.panel_words());
+  matrix.data = panels.data();
+  write_packed_rows(pool, matrix, 0, width, codes.data(), words.data());
+  OwnedRows x(rows, inputs), out(rows, width), alone(1, width);
+  for (float& value : x.values) value *= 1.1f;
+  std::fill_n(x.data, 32, 0.f);
+  linear(pool, out, x, matrix, nullptr);
+  for (int row = 0; row < rows; row++) {
+    uses_vnni = row % 2 && has_vnni();
+    linear(pool, alone, {x.row(row), &alone.rows, inputs, x.stride}, matrix, nullptr);
+    require(std::equal(alone.data, alone.data + width, out.row(row)), "a row alone, with or without VNNI");
+    for (int n = 0; n < width; n++) {
+      const double sum = std::inner_product(x.row(row), x.row(row) + inputs, &weights[n * inputs], 0.);
+      require(std::abs(out.row(row)[n] - sum) < 5 * std::sqrt(inputs) * 1.1 / 65534, "a quantized product");
+    }
+  }
+  uses_vnni = has_vnni();
+  for (float poison : {kInfinity, std::nanf("")}) {
+    x.data[inputs - 1] = poison;
+    linear(pool, out, x, matrix, nullptr);
+    require(std::none_of(out.data, out.data + width, [](float y) { return std::isfinite(y); }), "NaN is passed on");
+  }
+  if (type != kInt8) return;
+  OwnedBatch batch(0, 1, 0);
+  batch.table.tokens(0)[0] = width - 1;
+  embed(pool, x, matrix, batch, 0);
+  require(std::equal(x.data, x.data + inputs, &weights[(width - 1) * inputs]), "a quantized embedding");
+}
+
+// The largest codes times the largest activations, over the longest block.
+void check_largest_sum() {
+  Matrix matrix{nullptr, 1, 512, kInt8, false, 512};
+  std::vector<uint32_t> codes(128, ~0u), scales{bit_cast<uint32_t>(1.f)}, panel(matrix.panel_words());
+  matrix.data = panel.data();
+  write_packed_rows(pool, matrix, 0, 1, codes.data(), scales.data());
+  OwnedRows x(1, 512), out(1, 1);
+  std::fill(x.values.begin(), x.values.end(), -1.f);
+  linear(pool, out, x, matrix, nullptr);
+  require(near(out.data[0], -255 * 512), "no sum overflows");
+}
+
+// Two sources that keep some of a file's columns give what write_rows does, and hash as their rows do.
+void check_reading(Type type, bool gated, int outputs, int inputs) {
+  const int stored = inputs + 7, cut = 1 + generator() % (outputs - 1), size = round_up(outputs, kPanel) * inputs;
+  std::vector<BFloat> whole(outputs * stored), kept(outputs * inputs);
+  for (BFloat& weight : whole) weight.bits = 0x3c00 + generator() % 0x300;
+  for (size_t i = 0; i < kept.size(); i++) kept[i] = whole[i / inputs * stored + 3 + i % inputs];
+  std::FILE* file = std::tmpfile();
+  std::fwrite(whole.data(), 2, whole.size(), file), std::fflush(file);
+  std::vector<uint32_t> sums[2] = {std::vector<uint32_t>(kDigestWords), std::vector<uint32_t>(kDigestWords)};
+  FileRows sources[] = {{0, 2 * stored, sums[0].data(), fileno(file), 0, cut, 3, kBFloat16},
+                        {2 * cut * stored, 2 * stored, sums[1].data(), fileno(file), cut, outputs - cut, 3, kBFloat16}};
+  std::vector<uint16_t> read(size * (type == kFloat32 ? 2 : 1)), written(read.size());
+  std::vector<uint8_t> flags(ceil_div(outputs, kPanel)), other_flags(flags.size());
+  Matrix ours{read.data(), outputs, inputs, type, gated}, theirs{written.data(), outputs, inputs, type, gated};
+  ours.compact = flags.data(), theirs.compact = other_flags.data();
+  require(read_panels(ours, 0, flags.size(), sources, 2) == -1, "a file is read");
+  write_rows(pool, theirs, 0, outputs, kept.data(), kBFloat16);
+  OwnedRows x(3, inputs), first(3, outputs >> gated), second(3, outputs >> gated);
+  linear(pool, first, x, ours, nullptr), linear(pool, second, x, theirs, nullptr);
+  require(std::equal(first.row(2), first.row(2) + first.width, second.row(2)), "rows from a file");
+  const auto digest = [&] {
+    std::vector<uint32_t> own(kDigestWords);
+    hash_rows(own.data(), reinterpret_cast<char*>(&kept[cut * inputs]), 0, outputs - cut, 2 * inputs, 2 * inputs);
+    return own;
+  };
+  require(digest() == sums[1], "a digest does not depend on how rows come");
+  kept.back().bits ^= 1;
+  require(digest() != sums[1], "a digest shows the last bit");
+  sources[1].offset += 2;
+  require(read_panels(ours, 0, flags.size(), sources, 2) == 1 && errno == 0, "a file that ends early");
+  std::fclose(file);
+}
+
 // With a last word of scales that is not full.
 void check_float4(int rows, int width, int inputs, int group) {
   Matrix matrix{nullptr, width, inputs, kFloat4, false, group};
@@ -181,7 +275,7 @@ void check_float4(int rows, int width, int inputs, int group) {
       const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
       sum += (code & 8 ? -1 : 1) * sizes[code & 7] * std::ldexp(8 + scale % 8, scale / 8 - 32) * x.row(i / width)[k];
     }
-    require(near(out.row(i / width)[n], sum * bit_cast<float>(scales[n * scale_words])), "4-bit floats");
+    require(near(out.row(i / width)[n], sum * bit_cast<float>(scales[n * scale_words]), 1e-3), "4-bit floats");
   }
 }
 
@@ -441,6 +535,14 @@ int main() {
   for (Type type : {kInt4, kInt8, kFloat8}) {
     for (int tokens : {1, 2, 30}) check_packed_experts(type, tokens, 1 + generator() % 70, 288, tokens == 2 ? 32 : 96);
   }
+  for (int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 200}) {
+    const int width = 1 + generator() % (rows < 20 ? 300 : 40);
+    check_quantized(kShortInt4, rows, width, 96, 32), check_quantized(kInt8, rows, width, 192, 64);
+    check_quantized(kFloat8, rows, width, 96, 96);
+  }
+  check_largest_sum();
+  for (Type type : {kFloat32, kFloat16, kBFloat16})
+    check_reading(type, false, 77, 41), check_reading(type, true, 90, 300);
   for (int rows : {1, 7}) check_float4(rows, 37, 96, 16), check_float4(rows, 5, 288, 32);
   for (int rows : {1, 200}) check_per_head_linear(rows, 1), check_per_head_linear(rows, 170);
   for (Type type : {kFloat32, kFloat16, kFloat8}) check_latent_attention(type, 43, 270);

@@ -89,7 +89,9 @@ def checkpoint(tmp_path_factory):
 def test_logprobs_match_the_formats_own_library_and_repeat_in_a_batch(checkpoint, case, backend):
     folder, oracle = checkpoint(case)
     model = load(folder, dtype="float32", enable_prefix_caching=False, **backend)
-    assert worst_error(oracle, PROMPT, generate(model, PROMPT)) < 0.001
+    # The CPU kernels round activations to 16-bit integers for every format but FP8.
+    is_exact = backend["backend"] == "reference" or "fp8" in case
+    assert worst_error(oracle, PROMPT, generate(model, PROMPT)) < (0.001 if is_exact else 0.005)
     if backend["backend"] == "cpu":
         alone_and_together(model, 3)
 

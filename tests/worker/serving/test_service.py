@@ -40,7 +40,8 @@ def work(id, max_tokens=3, **fields):
 @pytest.fixture(scope="module")
 def address(tiny):
     with Processes() as processes:
-        yield processes.service("worker", tiny, "--max-num-seqs=8", "--num-gpu-blocks-override=64").address
+        flags = "--max-num-seqs=8", "--num-gpu-blocks-override=64", "--stream-delay=0"
+        yield processes.service("worker", tiny, *flags).address
 
 
 def test_a_batch_gets_one_frame_for_each_step(address):

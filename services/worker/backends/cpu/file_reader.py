@@ -40,10 +40,10 @@ class CpuFileReader:
     def read(
         self, matrix: native.Matrix, place: int, sources: Sequence[FileRows], progress: Callable[[int], None]
     ) -> list[str]:
-        digests, total = [self.new_digest() for _ in sources], sum(each.count * each.row_bytes for each in sources)
+        digests, total = [self.new_digest() for _ in sources], sum(each.rows * each.row_bytes for each in sources)
         panels, starts = (
             ceil_div(matrix.outputs, native.PANEL),
-            itertools.accumulate((each.count for each in sources), initial=0),
+            itertools.accumulate((each.rows for each in sources), initial=0),
         )
         step, error = ceil_div(panels, ceil_div(total, _BYTES_BETWEEN_REPORTS)), ctypes.c_int32()
         with contextlib.ExitStack() as stack:
@@ -52,7 +52,7 @@ class CpuFileReader:
             for own, source, start, digest in zip(described, sources, starts, digests, strict=False):
                 own.offset, own.row_bytes, own.sums = source.offset, source.row_bytes, ctypes.addressof(digest.sums)
                 own.descriptor, own.type = opened[source.file], native.TYPE_CODES[source.dtype]
-                own.first_row, own.count, own.first_column = start, source.count, source.first_column
+                own.first_row, own.count, own.first_column = start, source.rows, source.first_column
             for first in range(0, panels, step):
                 end = min(panels, first + step)
                 failed = self._library.read_matrix_panels(matrix, place, first, end, described, len(sources), error)

@@ -33,7 +33,7 @@ class Conversion:
 
     def schemes(self, parameters: Iterable[Parameter], vocabulary: Collection[str]) -> dict[str, Scheme]:
         """By tensor. `vocabulary` names the parameters that have a row for each token."""
-        (of_layers, of_vocabulary), schemes = METHODS[self.method], {}
+        (of_layers, of_vocabulary), schemes = METHODS[self.method], dict[str, Scheme]()
         for parameter in parameters:
             inputs = parameter.sources[0].shape[-1]
             if parameter.name in vocabulary:

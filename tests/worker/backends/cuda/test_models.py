@@ -11,7 +11,7 @@ import torch
 from tests.support import families
 from tests.support.checkpoints import edit_json, load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, make_sequence, random_tokens, run
-from tests.support.quantized import quantize
+from tests.support.quantized import quantize, twin_of_converted
 from tests.support.scenarios import LONG_PROMPT
 from tests.worker import test_reproducible as common
 from tests.worker.cache.test_windows import keeping_everything
@@ -99,6 +99,13 @@ def test_a_quantized_checkpoint_matches_its_formats_own_library(gpu, checkpoint,
     overrides = {"k_proj": None, "w2": {"bits": 8}, r"\.gate$": {}, "lm_head": {}}
     folder, twin = quantize(checkpoint("minimax-m2"), tmp_path, "gptq", sym=False, desc_act=True, overrides=overrides)
     check_alone_and_in_a_batch(load_on_gpu(folder, dtype="float16"), load_oracle(twin))
+
+
+@pytest.mark.parametrize("method", ["fp8", "int4"])
+def test_a_checkpoint_that_is_quantized_as_it_loads_matches_its_rounded_weights(gpu, tmp_path, method):
+    folder = write_checkpoint(tmp_path / "plain", "Llama", **SMALL | {"hidden_size": 64, "tie_word_embeddings": True})
+    oracle = load_oracle(twin_of_converted(folder, tmp_path / "twin", method))
+    check_alone_and_in_a_batch(load_on_gpu(folder, dtype="float16", quantization=method), oracle)
 
 
 @pytest.mark.parametrize(("case", "format"), [("gpt-oss", "gpt-oss"), ("deepseek", "modelopt")])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.support.kernels import same_bits
+from tokenyard.worker.backends.composite import Code, Packing
 from tokenyard.worker.backends.reference.cache import TorchCache
 
 RUNS = [(2, 0, 19), (0, 47, 1), (1, 14, 3)]
@@ -14,6 +15,12 @@ def test_embedding(bench, width):
     assert same_bits(whole, bench.reference.embed(table, batch))
     parts = [bench.ours.embed(table[first : first + 17].clone(), batch, first) for first in (0, 17, 34)]
     assert torch.equal(sum(parts), whole) and same_bits(parts[1], bench.reference.embed(table[17:34], batch, 17))
+
+
+@pytest.mark.parametrize(("group", "width"), [(32, 96), (64, 1152)])
+def test_an_embedding_in_8_bit_integers(bench, group, width):
+    table, batch = bench.composite(Packing(Code.INT8, group, width), 40, width), bench.batch(RUNS)
+    assert same_bits(bench.ours.embed(table, batch, 5, 1.5), bench.reference.embed(table, batch, 5, 1.5))
 
 
 @pytest.mark.parametrize("shape", [(2, 4), (3, 516), (11, 1100)], ids=str)
