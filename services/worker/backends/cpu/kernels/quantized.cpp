@@ -8,7 +8,8 @@
 namespace tokenyard {
 namespace {
 
-constexpr int kNearWords = 256;  // How far ahead of itself a single pass over a panel fetches.
+// How many bytes ahead of itself a single pass fetches, if it reads that many panels side by side.
+constexpr int fetch_distance(int panels) { return panels == 1 ? 8192 : 1024; }
 
 ALWAYS_INLINE Bits load_words(const uint32_t* from) {
   Bits words;
@@ -44,7 +45,7 @@ struct Strips {
   ALWAYS_INLINE void fetch(const uint32_t* next, Lookahead& ahead) const {
     if constexpr (R == 1) {
       UNROLL for (int own = 0; own < kPanels; own++) {
-        const uintptr_t near = reinterpret_cast<uintptr_t>(next) + 4 * (own * panel_words + kNearWords);
+        const uintptr_t near = reinterpret_cast<uintptr_t>(next) + 4 * own * panel_words + fetch_distance(kPanels);
         prefetch_near(near), prefetch_near(near + kLine);
       }
     } else {
@@ -212,7 +213,8 @@ void multiply_in_tiles(float (*sums)[kPanel], const Product& product, int rows, 
   }
   // The passes share the fetching of the next panel.
   const int passes = ceil_div(rows, kQuantizedTileRows) * kStripsPerPanel;
-  Lookahead ahead{reinterpret_cast<uintptr_t>(panel + (passes == 1 ? 4 * kNearWords : words)), ceil_div(kLine, passes)};
+  Lookahead ahead{reinterpret_cast<uintptr_t>(panel) + (passes == 1 ? fetch_distance(1) : 4 * words),
+                  ceil_div(kLine, passes)};
   for_row_tiles<kQuantizedTileRows>(rows, [&](int row, int height) {
     with_constant<kQuantizedTileRows>(height, [&](auto own) {
       for (int column = 0; column < kPanel; column += 2 * kLanes) {

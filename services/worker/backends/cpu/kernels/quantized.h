@@ -12,7 +12,8 @@
 namespace tokenyard {
 
 constexpr int kQuantizedTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 8;
-constexpr int kQuantizedSideBySide = kLanes == 16 ? 4 : 2;  // Panels that a single row takes at once.
+// Panels that a single row takes at once. A Zen 5 reads one run of addresses fastest, and a Zen 3 several.
+constexpr int kQuantizedSideBySide = kLanes == 16 ? 1 : 2;
 
 struct BlockScale {
   float scale;
