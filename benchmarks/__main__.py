@@ -20,7 +20,7 @@ from . import latency_plot, versus_transformers
 from .divergence import Divergence
 from .limits import Limits, Machine, measure_machine
 from .table import HEADER, Row, write_into
-from .versus_llama_cpp import OURS, Race, open_race
+from .versus_llama_cpp import OURS, ROUNDING, Race, open_race
 from .workloads import (
     FIRST_TOKEN,
     LARGER_MODEL,
@@ -42,12 +42,13 @@ class _Contest(NamedTuple):
     target: float
     quantized_target: float | None
     with_engine: bool = False  # The engine alone runs too, for the smaller model in 16 bits.
+    rounding_helps: bool = False
 
 
 _CONTESTS = {
     "one-stream": _Contest("one stream", ONE_STREAM, 7, 1.5, 1.2, True),
-    "16-streams": _Contest("16 streams", SIXTEEN_STREAMS, 3, 2.0, 1.5, True),
-    "first-token": _Contest("first token", FIRST_TOKEN, 5, 1.6, 1.3),
+    "16-streams": _Contest("16 streams", SIXTEEN_STREAMS, 3, 2.0, 1.5, True, True),
+    "first-token": _Contest("first token", FIRST_TOKEN, 5, 1.6, 1.3, rounding_helps=True),
     "long-context": _Contest("decoding at a context of 4,096", LONG_CONTEXT, 3, 1.3, None),
 }
 _MODELS = {"135M": MODEL, "360M": LARGER_MODEL}
@@ -80,11 +81,12 @@ def _race_rows(size: str, machine: Machine, options: argparse.Namespace, serve_f
                 if not (is_main or own.quantized_target):
                     continue
                 race.run(own.load, options.turns or own.turns, is_main and own.with_engine)
-                yield race.row(
-                    f"{label} {own.what}", own.load, (quantization and own.quantized_target) or own.target, limits
-                )
+                target = own.quantized_target if quantization else own.target
+                yield race.row(f"{label} {own.what}", own.load, target, limits)
                 if is_main and own.with_engine:
                     yield race.services_row("The services' cost there", own.load)
+                if ROUNDING in race.servers and own.rounding_helps:
+                    yield race.row("The same with bfloat16 activations", own.load, target, None, ROUNDING)
             if quantization and "quality" in parts:
                 yield from race.quality_rows(label, divergence(folder))
             if is_main and "plot" in parts:
@@ -127,7 +129,7 @@ def main() -> None:
         print(row, flush=True)
         rows.append(row)
     if not (options.only or options.models or options.weights or serve_flags):
-        write_into(_DOCS / "performance.md", "\n".join([about, HEADER, *map(str, rows)]))
+        write_into(_DOCS / "performance.md", _processor(), "\n".join([about, HEADER, *map(str, rows)]))
     sys.exit(any(row.verdict == "missed" for row in rows))
 
 

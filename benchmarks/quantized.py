@@ -1,4 +1,4 @@
-"""One stream on quantized weights against 16-bit ones, on the CPU: `python -m benchmarks.quantized`.
+"""One stream on each kind of quantized weights against 16-bit ones, on the CPU: `python -m benchmarks.quantized`.
 
 It times the worker's engine alone. The models take turns, and each figure is the median of five.
 """
@@ -13,7 +13,9 @@ from pathlib import Path
 from tests.support.engines import generate, load
 from tests.support.quantized import quantize
 from tests.support.servers import SMOL, Processes
+from tokenyard.worker.checkpoint.quantized.on_load import METHODS
 
+from .divergence import Divergence, our_predictions
 from .downloads import download
 
 _FORMATS = {
@@ -42,12 +44,21 @@ def _without_weights(folder: Path, scratch: Path) -> int:
 def main() -> None:
     plain = download(SMOL)
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {"bfloat16": plain}
+        cases: dict[str, tuple[Path, str | None]] = {"bfloat16": (plain, None)}
         for index, (name, (kind, options)) in enumerate(_FORMATS.items()):
-            folders[name] = quantize(plain, Path(scratch, str(index)), kind, **options)[0]
+            cases[name] = quantize(plain, Path(scratch, str(index)), kind, **options)[0], None
+        cases |= {f"`--quantization {method}`": (plain, method) for method in METHODS}
         empty = _without_weights(plain, Path(scratch))
-        memory = {name: _peak_memory(folder) - empty for name, folder in folders.items()}
-        models = {name: load(folder) for name, folder in folders.items()}
+        memory = {
+            name: _peak_memory(folder, f"--quantization={method}") - empty for name, (folder, method) in cases.items()
+        }
+        models = {name: load(folder, quantization=method) for name, (folder, method) in cases.items()}
+    divergence = Divergence(plain)
+    distances = {
+        name: divergence.of(our_predictions(plain, quantization=method))
+        for name, (folder, method) in cases.items()
+        if folder == plain
+    }
     rates: dict[str, list[float]] = {name: [] for name in models}
     for repeat in range(_REPEATS):
         for name, model in models.items():
@@ -55,11 +66,12 @@ def main() -> None:
             generate(model, prompt, _ANSWER, logprobs=None)
             rates[name].append(_ANSWER / (time.perf_counter() - start))
     print(f"On {models['bfloat16'].info.model.backend}. Memory is a worker's peak, less {empty} MiB with no weights.\n")
-    print("| Weights | One stream | Memory |\n|---|---|---|")
+    print("| Weights | One stream | Memory | KL divergence |\n|---|---|---|---|")
     for name, own in rates.items():
         rate, base = statistics.median(own), statistics.median(rates["bfloat16"])
+        distance = f"{distances[name]:.2g}" if name in distances else ""
         size = f"{memory[name]} MiB, {memory[name] / memory['bfloat16']:.2f}×"
-        print(f"| {name} | {rate:.0f} tokens/s, {rate / base:.2f}× | {size} |")
+        print(f"| {name} | {rate:.0f} tokens/s, {rate / base:.2f}× | {size} | {distance} |")
 
 
 if __name__ == "__main__":

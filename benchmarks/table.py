@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-_START, _END = "<!-- make bench writes from here -->\n", "\n<!-- to here -->"
+_START, _END = "<!-- make bench writes from here on {} -->\n", "\n<!-- to here -->\n"
 
 
 class Row(NamedTuple):
@@ -30,6 +30,11 @@ def at_most(ratio: float, target: float) -> tuple[str, str, str]:
     return f"{ratio:.2f}×", f"{target}× or less", "met" if ratio <= target else "missed"
 
 
-def write_into(page: Path, text: str) -> None:
-    before, rest = page.read_text().split(_START)
-    page.write_text(before + _START + text + "\n" + rest[rest.index(_END) :])
+def write_into(page: Path, processor: str, text: str) -> None:
+    """Replace that processor's table, or add one after the others."""
+    whole, start = page.read_text(), _START.format(processor)
+    if start not in whole:
+        before, _, after = whole.rpartition(_END)
+        whole = f"{before}{_END}\n### {processor}\n\n{start}{_END}{after}"
+    before, rest = whole.split(start)
+    page.write_text(before + start + text + "\n" + rest[rest.index(_END) :])

@@ -24,6 +24,7 @@ from tokenyard.common.host import usable_cores
 from tokenyard.common.settings.worker import WorkerSettings
 from tokenyard.common.sources import open_source
 from tokenyard.protocol.common_pb2 import Sampling
+from tokenyard.worker.backends.cpu.native import processor_flags
 from tokenyard.worker.engine.sequence import Sequence as EngineSequence
 from tokenyard.worker.models.interface import RankAssignment
 from tokenyard.worker.startup.build_engine import load_model
@@ -37,15 +38,18 @@ from .table import Row, at_least, at_most
 from .workloads import VOCAB_SIZE, Workload, model_folder
 
 Timer = Callable[[], float]
-OURS, ALONE = "Tokenyard", "the engine alone"
+OURS, ROUNDING, ALONE = "Tokenyard", "--cpu-activations=bfloat16", "the engine alone"
 RIVALS = {None: ("f16", "bf16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # By --quantization.
 _OUTRUN = 1.15  # A type and setting of llama.cpp's that takes this much longer than its best gets no more turns.
+_FINALISTS = 2  # The most of them that do.
 _MOST_LOST = 0.08
 
 
 class Race:
-    def __init__(self, server: LocalServer, peers: dict[str, Peer], folder: Path, quantization: str | None) -> None:
-        self.server, self._peers, self._folder, self._quantization = server, peers, folder, quantization
+    def __init__(
+        self, servers: dict[str, LocalServer], peers: dict[str, Peer], folder: Path, quantization: str | None
+    ) -> None:
+        self.servers, self._peers, self._folder, self._quantization = servers, peers, folder, quantization
         self._settings = WorkerSettings(device="cpu", quantization=quantization)
         self._engine = load_model(str(folder), self._settings, SILENT).engine
         self._medians: dict[Workload, dict[str, float]] = {}
@@ -57,7 +61,9 @@ class Race:
             return self._medians[load]
         with contextlib.ExitStack() as stack:
             seed = random.getrandbits(32) if load.decoding_only else None
-            ours: dict[str, Timer] = {OURS: functools.partial(self._time_server, load, seed)}
+            ours: dict[str, Timer] = {
+                name: functools.partial(self._time_server, name, load, seed) for name in self.servers
+            }
             if with_engine:
                 ours[ALONE] = functools.partial(self._time_engine, load)
             theirs = [
@@ -71,6 +77,7 @@ class Race:
                     times[name, timer].append(timer())
                 best = min(min(times[each]) for each in theirs)
                 theirs = [each for each in theirs if min(times[each]) < _OUTRUN * best]
+                theirs = sorted(theirs, key=lambda each: min(times[each]))[:_FINALISTS]
         slowest_first = sorted(((statistics.median(own), name) for (name, _), own in times.items()), reverse=True)
         self._medians[load] = {name: seconds for seconds, name in slowest_first}
         return self._medians[load]
@@ -78,8 +85,8 @@ class Race:
     def faster_peer(self, load: Workload) -> tuple[str, float]:
         return min(((name, self._medians[load][name]) for name in self._peers), key=lambda pair: pair[1])
 
-    def row(self, what: str, load: Workload, target: float, limits: Limits | None) -> Row:
-        ours, (name, theirs) = self._medians[load][OURS], self.faster_peer(load)
+    def row(self, what: str, load: Workload, target: float, limits: Limits | None, server: str = OURS) -> Row:
+        ours, (name, theirs) = self._medians[load][server], self.faster_peer(load)
         limit = load.show(load.least_seconds(limits)) if limits else ""
         return Row(what, load.show(ours), f"{name}: {load.show(theirs)}", limit, *at_least(theirs / ours, target))
 
@@ -106,7 +113,7 @@ class Race:
             return stack.enter_context(peer.after(*load.prompts(), load.output_tokens))
         return lambda: peer.generate(load.prompts(), load.output_tokens)[1]
 
-    def _time_server(self, load: Workload, seed: int | None) -> float:
+    def _time_server(self, name: str, load: Workload, seed: int | None) -> float:
         settings = BenchSettings(
             num_prompts=load.streams,
             max_concurrency=load.streams,
@@ -115,7 +122,7 @@ class Race:
             vocab_size=VOCAB_SIZE,
             seed=seed,
         )
-        figures, errors = uvloop.run(measure(TargetSettings(self.server.url), settings))
+        figures, errors = uvloop.run(measure(TargetSettings(self.servers[name].url), settings))
         if errors or figures.output_tokens != load.streams * load.output_tokens:
             raise SystemExit(f"the server did not do the work: {errors or figures}")
         return figures.seconds - load.decoding_only * figures.first_token_ms["p50"] / 1000
@@ -135,9 +142,11 @@ class Race:
         """Also warms everyone up."""
         body = {"prompt": "One, two, three, four, five,", "max_tokens": 8, "temperature": 0, "return_token_ids": True}
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"{self.server.url}/completions", json.dumps(body).encode()) as response:
+        with opener.open(f"{self.servers[OURS].url}/completions", json.dumps(body).encode()) as response:
             (ours,) = json.load(response)["choices"]
-        self._time_engine(Workload(1, 8, 8))
+        self._time_engine(short := Workload(1, 8, 8))
+        for name in self.servers:
+            self._time_server(name, short, None)
         for name, peer in self._peers.items():
             if peer.generate([ours["prompt_token_ids"]], 8)[0] != [ours["token_ids"]]:
                 raise SystemExit(f"{name} gives another answer, so it is not running the same model")
@@ -151,4 +160,7 @@ def open_race(model: str, quantization: str | None, serve_flags: Sequence[str]) 
         for kind in RIVALS[quantization]:
             write_gguf(folder, path := Path(scratch, kind), kind)
             peers[f"llama.cpp {kind}"] = stack.enter_context(contextlib.closing(Peer(path, usable_cores())))
-        yield Race(stack.enter_context(local_server(model, *flags, *serve_flags)), peers, folder, quantization)
+        servers = {OURS: stack.enter_context(local_server(model, *flags, *serve_flags))}
+        if not (quantization or serve_flags) and "avx512_bf16" in processor_flags():
+            servers[ROUNDING] = stack.enter_context(local_server(model, ROUNDING))
+        yield Race(servers, peers, folder, quantization)

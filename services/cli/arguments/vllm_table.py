@@ -67,11 +67,12 @@ CHANGES_NOTHING = (
         "an FP8 cache takes its scales from the checkpoint, or else they are 1, so that answers repeat",
     ),
     Group(
-        "num-scheduler-steps= multi-step-stream-outputs async-scheduling disable-async-output-proc stream-interval= "
+        "num-scheduler-steps= multi-step-stream-outputs async-scheduling disable-async-output-proc "
         "num-lookahead-slots= scheduler-delay-factor= prefill-schedule-interval= watermark= scheduler-reserve-full-isl "
         "max-num-scheduled-tokens= performance-mode=",
         "the scheduler plans every step, and on a GPU does so while the last one runs",
     ),
+    Group("stream-interval=", "tokens are sent together by time, as --stream-delay sets it, and not by count"),
     Group(
         "enable-chunked-prefill disable-chunked-mm-input long-prefill-token-threshold= max-num-partial-prefills= "
         "max-long-partial-prefills= long-prefill-token-threshold-adaptive",
@@ -230,7 +231,7 @@ REFUSED = (
     Group(
         "quantization-config= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= "
         "mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=",
-        "nothing is quantized here but the KV cache, and the weights of a quantized checkpoint",
+        "only the KV cache and the language model's weights are quantized here, in the ways that --quantization names",
         "leave it out; tokenyard check shows what then fits",
     ),
     Group("mm-encoder-only", "a vision tower runs only as a part of its model"),

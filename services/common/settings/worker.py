@@ -46,8 +46,8 @@ class WorkerSettings(HubSettings):
     )
     dtype: str = setting(
         "auto",
-        "The data type of the weights in memory; `auto` keeps the checkpoint's. On the CPU, accumulation and "
-        "activations are float32, and the KV cache is float16 unless the weights are float32.",
+        "The data type of the weights in memory; `auto` keeps the checkpoint's. On the CPU, accumulation is "
+        "float32, and the KV cache is float16 unless the weights are float32.",
         choices=("auto", "bfloat16", "float16", "float32"),
         aliases={"half": "float16", "float": "float32"},
     )

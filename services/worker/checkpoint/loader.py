@@ -44,37 +44,6 @@ class _Block(NamedTuple):
     place: int = 0
 
 
-def allocate_weights(matched: MatchedTensors, backend: Backend) -> dict[str, Any]:
-    """Room for each parameter, by name."""
-
-    def allocate(parameter: Parameter) -> Any:
-        gated = parameter.kind is Kind.GATED_MATRIX
-        if parameter.kind is Kind.VECTOR:
-            return backend.new_vector(np.full(parameter.shape, parameter.is_optional_scale, np.float32))
-        if submatrices := tuple(
-            (form, backend.new_submatrix(form)) for form, _ in submatrices_of(parameter, matched.schemes)
-        ):
-            return Composite(submatrices, parameter.shape[0], gated, parameter.kind is Kind.FLOAT_MATRIX)
-        return backend.new_matrix(parameter.shape, gated)
-
-    return {parameter.name: allocate(parameter) for parameter in matched.parameters}
-
-
-def randomize_weights(matched: MatchedTensors, weights: Mapping[str, Any], backend: Backend) -> None:
-    """The same every time, so that two workers agree."""
-    for parameter in matched.parameters:
-        seed, own = xxhash.xxh32_intdigest(repr(parameter.sources[0]).encode()), weights[parameter.name]
-        if parameter.is_optional_scale:
-            continue
-        if parameter.kind is Kind.VECTOR:
-            backend.write_vector(own, np.random.default_rng(seed).uniform(0.5, 1.5, parameter.shape).astype(np.float32))
-        elif isinstance(own, Composite):
-            for index, (form, submatrix) in enumerate(own.submatrices):
-                backend.write_random_submatrix(submatrix, form, seed + index)
-        else:
-            backend.write_random(own, parameter.shape, seed)
-
-
 def read_weights(
     matched: MatchedTensors,
     weights: Mapping[str, Any],

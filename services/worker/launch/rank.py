@@ -22,7 +22,7 @@ from ..serving.service import serve_model
 from ..startup import handover
 from ..startup.build_engine import LoadedModel, build_engine
 from ..startup.draft_checks import describe_draft, with_draft
-from ..transfer.parcels import ParcelPost
+from ..transfer.parcels import BlockTransport
 from ..transfer.service import open_followers_port
 from .rank_arguments import RankArguments
 
@@ -57,7 +57,7 @@ def _run_rank(own: RankArguments, reporter: Reporter) -> None:
         transfers, group.transfer_port = open_followers_port(own.where, reporter)
         loaded = load()
         if group.transfer_port:
-            transfers.post = ParcelPost(loaded.copier, own.rank, own.where)
+            transfers.transport = BlockTransport(loaded.copier, own.rank, own.where)
         reporter.ready(loaded.summary)
         group.follow(loaded.copier)
     except PeerLost as error:

@@ -1,6 +1,6 @@
 """A checkpoint's own layer for multi-token prediction (MTP), which drafts tokens for speculative decoding.
 
-At each position it joins the token's embedding with the model's last hidden row from the position before, and guesses
+At each position it joins the token's embedding with the model's last hidden row from the position before, and drafts
 the next token. So its keys and values depend on no later token, and the prefix cache shares them like any layer's. The
 model's own steps store them. A draft step runs the whole layer on one token, and its result stands in for the model's
 hidden row in the next draft step.

@@ -17,10 +17,11 @@ from ..backends.dtypes import BFLOAT16, DTYPES, FLOAT16, DType
 from ..backends.encoders import PoolingType
 from ..backends.interface import Backend, Forward
 from ..checkpoint import quantized
+from ..checkpoint.allocation import allocate_weights, randomize_weights
 from ..checkpoint.config import Config
 from ..checkpoint.headers import StoredTensor
 from ..checkpoint.leftovers import BUFFERS, TRAINING_HEADS, training_heads_notice
-from ..checkpoint.loader import allocate_weights, randomize_weights, read_weights
+from ..checkpoint.loader import read_weights
 from ..checkpoint.matching import MatchedTensors, assume_tensors, match_tensors
 from ..checkpoint.names import rename_tensors, within_roots
 from ..checkpoint.output_head import settle_tied_head

@@ -18,8 +18,8 @@ from ...protocol import image_pb2, worker_pb2, worker_pb2_grpc
 from ..adapters.registry import AdapterRegistry
 from ..startup.build_engine import LoadedModel
 from ..transfer.fetcher import Fetcher
-from ..transfer.parcels import PARCEL_BYTES, ParcelPost
-from ..transfer.service import Shelf, TransferService
+from ..transfer.parcels import PARCEL_BYTES, BlockTransport
+from ..transfer.service import LendableBlocks, TransferService
 from .inbox import Inbox, StreamClosed
 from .main_loop import MainLoop
 from .streams import RouterStream
@@ -103,6 +103,8 @@ def _open_transfers(
 ) -> Fetcher:
     cache, size = loaded.engine.scheduler.cache, max(loaded.block_bytes)
     parcel_blocks = max(PARCEL_BYTES // size, cache.groups.state_blocks, 1)
-    service.post = post = ParcelPost(loaded.copier, 0, where)
-    service.shelf = shelf = Shelf(cache, loaded.info.block_format, size, parcel_blocks, loaded.ports, inbox.wake)
-    return Fetcher(post, shelf, where.host, reporter)
+    service.transport = transport = BlockTransport(loaded.copier, 0, where)
+    service.lendable = lendable = LendableBlocks(
+        cache, loaded.info.block_format, size, parcel_blocks, loaded.ports, inbox.wake
+    )
+    return Fetcher(transport, lendable, where.host, reporter)

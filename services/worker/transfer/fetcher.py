@@ -13,8 +13,8 @@ from ...common.net.ports import join_address
 from ...protocol import transfer_pb2, worker_pb2
 from ..cache.block_pool import Key
 from ..cache.hits import full_hit, keys_of_hit, longest_hit
-from .parcels import ParcelPost, Peer, describe_failure
-from .service import Shelf
+from .parcels import BlockTransport, Peer, describe_failure
+from .service import LendableBlocks
 
 _PARCELS_AT_ONCE = 4  # For all fetches together.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # In seconds, between looks at a prompt that is being computed.
@@ -43,8 +43,8 @@ class _Order:
 class Fetcher:
     """Belongs to rank 0. The futures that it returns never fail, and may be cancelled."""
 
-    def __init__(self, post: ParcelPost, shelf: Shelf, own_host: str, reporter: Reporter) -> None:
-        self._post, self._shelf, self._cache, self._reporter = post, shelf, shelf.cache, reporter
+    def __init__(self, transport: BlockTransport, lendable: LendableBlocks, own_host: str, reporter: Reporter) -> None:
+        self._transport, self._lendable, self._cache, self._reporter = transport, lendable, lendable.cache, reporter
         self._own_host = _ANY_HOST.get(own_host, own_host)
         self._room = asyncio.Semaphore(_PARCELS_AT_ONCE)
         self._under_way: dict[Key, _Order] = {}
@@ -58,17 +58,17 @@ class Fetcher:
 
     def fetch(self, hashes: list[bytes], lender: worker_pb2.Lender) -> "Future[None]":
         """All that the lender has of this prefix now."""
-        return self._post.run(self._attempt(self._fetch, hashes, lender))
+        return self._transport.run(self._attempt(self._fetch, hashes, lender))
 
     def follow(self, hashes: list[bytes], lender: worker_pb2.Lender) -> "Future[None]":
         """Its blocks as the lender makes them. Windows and states are left to `fetch`, since only the last count."""
-        return self._post.run(self._attempt(self._follow, hashes, lender))
+        return self._transport.run(self._attempt(self._follow, hashes, lender))
 
     async def _attempt(
         self, work: Callable[..., Awaitable[None]], hashes: list[bytes], lender: worker_pb2.Lender
     ) -> None:
         try:
-            async with self._post.connect(Peer(lender.address, lender.name)) as stub:
+            async with self._transport.connect(Peer(lender.address, lender.name)) as stub:
                 await work(stub, hashes, lender)
         except _Shortfall:
             pass
@@ -83,7 +83,7 @@ class Fetcher:
         groups, start = self._cache.groups, time.monotonic()
         if (count := await self._match(stub, hashes)) <= longest_hit(groups, hashes, self._cache.keys):
             return
-        size = self._shelf.block_bytes * await self._bring(keys_of_hit(groups, hashes, count), lender)
+        size = self._lendable.block_bytes * await self._bring(keys_of_hit(groups, hashes, count), lender)
         if size >= _LEAST_TIMED_BYTES:
             rate = size / (time.monotonic() - start)
             self._rate, self._timed_at = int((rate + (self.rate or rate)) / 2), time.monotonic()
@@ -99,8 +99,10 @@ class Fetcher:
                 await asyncio.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
 
     async def _match(self, stub: Any, hashes: list[bytes], is_partial: bool = False) -> int:
-        request = transfer_pb2.MatchRequest(block_format=self._shelf.block_format, hashes=hashes, is_partial=is_partial)
-        return min(int((await stub.Match(request, **self._post.call_options)).blocks), len(hashes))
+        request = transfer_pb2.MatchRequest(
+            block_format=self._lendable.block_format, hashes=hashes, is_partial=is_partial
+        )
+        return min(int((await stub.Match(request, **self._transport.call_options)).blocks), len(hashes))
 
     async def _bring(self, keys: Sequence[Key], lender: worker_pb2.Lender) -> int:
         """Return how many blocks it asked for. Fetches share the parcels that are under way."""
@@ -126,7 +128,7 @@ class Fetcher:
     def _in_parcels(self, keys: Sequence[Key]) -> Iterator[list[Key]]:
         parcel, size = list[Key](), 0
         for key in keys:
-            if size + (blocks := self._count_blocks([key])) > self._shelf.parcel_blocks:
+            if size + (blocks := self._count_blocks([key])) > self._lendable.parcel_blocks:
                 yield parcel
                 parcel, size = [], 0
             parcel.append(key)
@@ -139,7 +141,7 @@ class Fetcher:
             async with self._room:
                 order.error = _first_error(batch)  # Nothing after a gap is of use.
                 if order.waiters and not order.error:
-                    async with self._post.connect(Peer(lender.address, lender.name)) as stub:
+                    async with self._transport.connect(Peer(lender.address, lender.name)) as stub:
                         await self._borrow(stub, order.keys, lender)
         except Exception as error:
             order.error = error
@@ -150,26 +152,26 @@ class Fetcher:
     async def _borrow(self, stub: Any, keys: list[Key], lender: worker_pb2.Lender) -> None:
         ticket, (groups, hashes) = secrets.token_bytes(16), zip(*keys, strict=True)
         request = transfer_pb2.LendRequest(
-            block_format=self._shelf.block_format, ticket=ticket, groups=groups, hashes=hashes
+            block_format=self._lendable.block_format, ticket=ticket, groups=groups, hashes=hashes
         )
-        loan = await stub.Lend(request, **self._post.call_options)
+        loan = await stub.Lend(request, **self._transport.call_options)
         if not (lent := keys[: loan.entries]):
             raise _Shortfall
         blocks, host = self._count_blocks(lent), lender.address.rpartition(":")[0].strip("[]")
         async with asyncio.TaskGroup() as pulls:
-            pulls.create_task(self._post.pull(Peer(lender.address, lender.name), ticket, blocks))
-            for own, theirs in zip(self._shelf.ranks, loan.ranks, strict=True):
+            pulls.create_task(self._transport.pull(Peer(lender.address, lender.name), ticket, blocks))
+            for own, theirs in zip(self._lendable.ranks, loan.ranks, strict=True):
                 address = join_address(theirs.host or host, theirs.port)
                 order = transfer_pb2.PullRequest(ticket=ticket, blocks=blocks, address=address, name=lender.name)
                 pulls.create_task(self._have_pulled(own, order, lender.borrower_name))
         received = self._cache.exchange.receive(ticket, lent)
-        self._shelf.wake()
+        self._lendable.wake()
         if await asyncio.wait_for(asyncio.wrap_future(received), _SECONDS_TO_RECEIVE) < len(keys):
             raise _Shortfall
 
     async def _have_pulled(self, rank: transfer_pb2.RankPort, order: transfer_pb2.PullRequest, name: str) -> None:
-        async with self._post.connect(Peer(join_address(rank.host or self._own_host, rank.port), name)) as stub:
-            await stub.Pull(order, **self._post.call_options)
+        async with self._transport.connect(Peer(join_address(rank.host or self._own_host, rank.port), name)) as stub:
+            await stub.Pull(order, **self._transport.call_options)
 
     def _count_blocks(self, keys: Sequence[Key]) -> int:
         return sum(self._cache.groups.blocks_of(group) for group, _ in keys)

@@ -37,7 +37,7 @@ class Peer(NamedTuple):
     name: str  # What its certificate must be for.
 
 
-class ParcelPost:
+class BlockTransport:
     """Its coroutines run on an event loop of their own, which starts with the first of them."""
 
     def __init__(self, runner: RunnerWithCopies, rank: int, settings: SharedSettings) -> None:

@@ -20,9 +20,9 @@ RIGGED = """
 import itertools, os, time
 from tokenyard.cli.main import main
 from tokenyard.worker.serving import service
-from tokenyard.worker.transfer.parcels import ParcelPost
+from tokenyard.worker.transfer.parcels import BlockTransport
 
-service.PARCEL_BYTES, send, pull, counter = 1, ParcelPost.send, ParcelPost.pull, itertools.count()
+service.PARCEL_BYTES, send, pull, counter = 1, BlockTransport.send, BlockTransport.pull, itertools.count()
 
 def rigged_send(*arguments):
     for block in send(*arguments):
@@ -35,7 +35,7 @@ async def rigged_pull(*arguments):
     await pull(*arguments)
     FAULT
 
-ParcelPost.METHOD = rigged_METHOD
+BlockTransport.METHOD = rigged_METHOD
 main()
 """
 DIES = "number == 6 and os._exit(9)"

@@ -16,7 +16,7 @@ from ..translation.names import Aliases
 from ..writing.lazy_json import fragments
 from ..writing.responses import write_in_turns
 from .errors import describe_error, with_client_names
-from .responses import Responder
+from .responder import Responder
 
 
 class EventWriter:

@@ -19,10 +19,12 @@ from ..route import Route
 from ..translation.names import client_names
 from ..writing.responses import json_response, send_events, send_lazy_json
 from . import declarations as declared
+from .chat_responder import ChatResponder
+from .completion_responder import CompletionResponder, distinct_name
 from .errors import ErrorResponse, describe_error, with_client_names
 from .events import EventWriter
 from .requests import ParsedRequest, parse_chat, parse_completion, parse_detokenize, parse_tokenize
-from .responses import ChatResponder, CompletionResponder, Responder, distinct_name
+from .responder import Responder
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default on that route.
 

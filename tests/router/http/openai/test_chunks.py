@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletionChunk
 from tokenyard.protocol.common_pb2 import ToolCall
 from tokenyard.protocol.tokenizer_pb2 import OpenAnswer
 from tokenyard.protocol.worker_pb2 import WorkRequest
+from tokenyard.router.http.openai.chat_responder import ChatResponder
 from tokenyard.router.http.openai.declarations import ChatRequest, Message
-from tokenyard.router.http.openai.responses import ChatResponder
 from tokenyard.router.records.delta import Delta
 from tokenyard.router.records.prompt import Prompt
 from tokenyard.router.records.request import RequestRecord
