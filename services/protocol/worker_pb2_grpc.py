@@ -36,7 +36,7 @@ class WorkerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Stream(self, request_iterator, context):
-        """One long-lived stream for each router: batches of requests in, one frame per step out. The
+        """One long-lived stream for each router: batches of requests in, frames of tokens out. The
         first frame holds `info` and a credit. When the stream ends, its requests are cancelled.
         Empty frames are heartbeats: they come while the step loop is idle or makes progress.
         """

@@ -62,7 +62,9 @@ def test_percentiles_go_by_nearest_rank():
 
 
 def test_the_tokens_of_one_chunk_share_the_wait_for_it():
-    assert token_gaps([(1.0, 1), (2.0, 1), (8.0, 3)]) == [1, 2, 2, 2]
+    assert token_gaps([(1.0, 1), (2.0, 1), (8.0, 3)], 5) == [1, 2, 2, 2]
+    assert token_gaps([(1.0, 1), (5.0, 1), (13.0, 1)], 9) == [1, 2]
+    assert token_gaps([(1.0, 1)], 9) == []
 
 
 @pytest.mark.slow

@@ -166,8 +166,9 @@ class WorkerSettings(HubSettings):
     )
     stream_delay: float | None = setting(
         None,
-        "How many seconds a token may wait so that it is sent with the next ones. An answer's first and last tokens "
-        "never wait. Default: 0.03 on the CPU, where the services share the model's cores, and 0 on a GPU.",
+        "How many seconds a token may wait so that it is sent with the next ones. At most 7 of an answer's tokens "
+        "wait, and never its first, its last, or one with logprobs. Default: 0.03 on the CPU, where the services share "
+        "the model's cores, and 0 on a GPU.",
         parse_seconds,
     )
     speculative_config: SpeculationOptions | None = setting(  # noqa: RUF009

@@ -132,7 +132,8 @@ async def _answer(
 ) -> Progress:
     router = server.services.router
     async with Connection(server) as connection:
-        journal.require_same({"the weights": (await connection.get("/status"))["workers"][0]["weights"]})
+        weights = (await connection.get("/status"))["workers"][0]["weights"]
+        journal.require_same({"the weights": weights}, ". The checkpoint, -tp, --quantization or the back end differs")
         if journal.has_answers:
             display.say(f"Going on from the answers in {journal.path}.")
         display.close()  # What it has to say must be out before the bar is drawn.

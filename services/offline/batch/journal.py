@@ -26,12 +26,12 @@ class Journal:
             raise self._unusable(str(error), "check that its folder is writable, or delete it to start over") from None
         self.has_answers = bool(self._entries.get(_HAS_ANSWERS))
 
-    def require_same(self, settings: Mapping[str, object]) -> None:
-        """Refuse to mix the answers of two models, or of two ways to prompt one."""
+    def require_same(self, settings: Mapping[str, object], remark: str = "") -> None:
+        """Refuse to mix the answers of two models, or of two ways to prompt one. The refusal adds the `remark`."""
         for name, value in settings.items():
             if self.has_answers and self._entries.get(name) not in (None, repr(value)):
                 because = f"its answers were made with {name} {self._entries.get(name)}, and this run has {value!r}"
-                raise self._unusable(because, "run it as before, or delete that file to start over")
+                raise self._unusable(because + remark, "run it as before, or delete that file to start over")
             self._entries.put(name, repr(value))
 
     def answer(self, key: bytes) -> bytes | None:

@@ -13,7 +13,7 @@ from ..cache.spec import CacheSpec
 from .cache_layout import unpadded_block_bytes
 from .cpu import native
 from .cuda import driver
-from .dtypes import DType
+from .dtypes import BFLOAT16, DType
 from .interface import Backend
 
 MakeBackend = Callable[[DType], Backend]
@@ -31,7 +31,7 @@ def choose_backend(settings: WorkerSettings, reporter: Reporter, gpu_index: int 
     if kernels := check_cpu_backend(settings):
         from .cpu.backend import CpuBackend
 
-        return lambda dtype: CpuBackend(dtype, *kernels, threads, settings.cpu_activations == "bfloat16")
+        return lambda dtype: CpuBackend(dtype, *kernels, threads, _rounds_inputs(settings, dtype, reporter))
     if settings.backend != "reference":
         because, fix = _why_no_kernels()
         reporter.notice(
@@ -50,6 +50,16 @@ def check_cpu_backend(settings: WorkerSettings) -> tuple[str, Path] | None:
         because = "it needs the cpu back end's AVX-512 kernels, on a processor that has AVX512-BF16"
         raise _refusal("--cpu-activations bfloat16", because, "leave it out")
     return kernels
+
+
+def _rounds_inputs(settings: WorkerSettings, dtype: DType, reporter: Reporter) -> bool:
+    if settings.cpu_activations != "bfloat16":
+        return False
+    if dtype is not BFLOAT16:
+        reporter.notice(f"--cpu-activations bfloat16 has no effect, because the weights are held in {dtype.name}.")
+    elif settings.quantization:
+        reporter.notice("--cpu-activations bfloat16 has no effect on the matrices that are quantized.")
+    return dtype is BFLOAT16
 
 
 def _find_kernels(settings: WorkerSettings) -> tuple[str, Path] | None:

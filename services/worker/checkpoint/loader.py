@@ -36,7 +36,7 @@ class _Transfer(NamedTuple):
     at_once: bool = False  # All rows come in one call.
 
 
-class _Block(NamedTuple):
+class _Target(NamedTuple):
     """A vector, a matrix, or one place in a stack of them. One thread writes it, in this order."""
 
     transfers: list[_Transfer]
@@ -52,8 +52,8 @@ def read_weights(
     progress: Callable[[int, int], None],
 ) -> dict[str, str]:
     """Return a digest of each source. `progress` gets the bytes read so far, and their total."""
-    blocks = [own for parameter in matched.parameters for own in _blocks(matched, parameter, weights, backend)]
-    transfers = [transfer for own in blocks for transfer in own.transfers]
+    targets = [own for parameter in matched.parameters for own in _targets(matched, parameter, weights, backend)]
+    transfers = [transfer for own in targets for transfer in own.transfers]
     parts = [part for transfer in transfers for part in _parts(matched, transfer.source).values()]
     total = sum(len(rows) * math.prod(tensor.shape[1:]) * ELEMENT_BYTES[tensor.code] for tensor, rows in parts)
     # Packed and strided tensors are held whole on their way, so only a few of them may be on it.
@@ -61,7 +61,7 @@ def read_weights(
         part.tensor.strides for part in parts
     )
     if is_streamed and backend.file_reader and (threads := read.direct_threads(backend.file_reader.cores)):
-        jobs = [functools.partial(_load_matrix, matched, backend, own) for own in blocks]
+        jobs = [functools.partial(_load_target, matched, backend, own) for own in targets]
         results = run_jobs(jobs, threads, lambda done: progress(done, total))
         digests = {source: digest for own in results for source, digest in own.items()}
     else:
@@ -71,7 +71,7 @@ def read_weights(
     return {f"{source.tensor} {source.kept}{kind}": digest for source, digest in digests.items()}
 
 
-def _load_matrix(matched: MatchedTensors, backend: Backend, own: _Block, progress: Progress) -> dict[Source, str]:
+def _load_target(matched: MatchedTensors, backend: Backend, own: _Target, progress: Progress) -> dict[Source, str]:
     """On one of several threads. The back end reads by itself what it only has to rearrange."""
     sources = [transfer.source for transfer in own.transfers]
     rows = [] if own.matrix is None else [_rows_in_file(matched, source) for source in sources]
@@ -186,9 +186,9 @@ def _pack(scheme: Scheme, arrays: Arrays, source: Source) -> tuple[PackedRows, s
     return rows, digest.hexdigest()
 
 
-def _blocks(
+def _targets(
     matched: MatchedTensors, parameter: Parameter, weights: Mapping[str, Any], backend: Backend
-) -> Iterator[_Block]:
+) -> Iterator[_Target]:
     def in_turn(sources: Sequence[Source], write: Callable[[int, Any], None]) -> list[_Transfer]:
         rows = itertools.accumulate((len(source.kept[0]) for source in sources), initial=0)
         transfers = (_Transfer(source, row, write) for source, row in zip(sources, rows, strict=False))
@@ -199,17 +199,17 @@ def _blocks(
         (source,), ((_, stack),) = parameter.sources, own.submatrices
         scheme = matched.schemes.get(source.tensor)
         cut = functools.partial(_write_heads, backend, stack, parameter.head_rows, source, scheme)
-        yield _Block([_Transfer(source, 0, cut, at_once=True)])
+        yield _Target([_Transfer(source, 0, cut, at_once=True)])
     elif parameter.kind is Kind.VECTOR:
-        yield _Block(in_turn(parameter.sources, functools.partial(_write_vector, backend, own, parameter)))
+        yield _Target(in_turn(parameter.sources, functools.partial(_write_vector, backend, own, parameter)))
     elif isinstance(own, Composite):
         for (_, stack), (_, submatrix) in zip(submatrices_of(parameter, matched.schemes), own.submatrices, strict=True):
             for place, sources in enumerate(stack):
-                yield _Block(
+                yield _Target(
                     in_turn(sources, functools.partial(backend.write_submatrix, submatrix, place)), submatrix, place
                 )
     else:
-        yield _Block(in_turn(parameter.sources, functools.partial(backend.write_rows, own)), own)
+        yield _Target(in_turn(parameter.sources, functools.partial(backend.write_rows, own)), own)
 
 
 def _write_vector(backend: Backend, vector: Any, parameter: Parameter, row: int, rows: RawArray) -> None:

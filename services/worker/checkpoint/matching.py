@@ -51,7 +51,8 @@ class MatchedTensors:
         return None if scheme and scheme.recipe else scheme
 
     def describe_types(self, dtype: DType) -> str:
-        return " and ".join([*sorted({scheme.code.value for scheme in self.schemes.values()}), dtype.name])
+        codes = ", ".join(sorted({scheme.code.value for scheme in self.schemes.values()}))
+        return f"{codes} and {dtype.name}" if codes else dtype.name
 
 
 def match_tensors(

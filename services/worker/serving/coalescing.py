@@ -11,7 +11,7 @@ from ..engine.engine import Output
 from ..engine.scheduler import Scheduler
 from .streams import RouterStream
 
-# Of one answer. A crash loses them, and the router's quarantine must still reach the token that caused it.
+# Of one answer. A crash loses them, and the router's QUARANTINE_TOKENS must still reach the token that caused it.
 _MOST_HELD_TOKENS = 7
 
 

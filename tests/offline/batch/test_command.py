@@ -130,7 +130,8 @@ def test_it_goes_on_where_it_stopped_and_leaves_no_process(batch, tmp_path):
 
     assert "--seed 5, and this run has 6" in only_diagnosis(batch(IDS_ONLY, "--seed=6"))
     other_model = write_checkpoint(tmp_path / "other", "Llama", seed=1)
-    assert "the weights" in only_diagnosis(batch(*flags, model=other_model)) and results_in(batch.output) == kept
+    refusal = only_diagnosis(batch(*flags, model=other_model))
+    assert "the weights" in refusal and "-tp" in refusal and results_in(batch.output) == kept
     run = batch(*flags, lines=lines)
     assert run.wait() == 0 and re.search("4 answered in .* s, 6 taken from an earlier run, 0 failed", run.output)
     assert results_in(batch.output)[:6] == kept and tokens_in(results_in(batch.output)) == expected

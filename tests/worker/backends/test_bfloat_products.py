@@ -6,6 +6,7 @@ from tests.support.checkpoints import load_oracle, worst_error, write_checkpoint
 from tests.support.engines import generate, load, random_tokens
 from tests.support.scenarios import alone_and_together
 from tokenyard.common.errors import Diagnosis
+from tokenyard.common.lifecycle.reporter import Reporter
 from tokenyard.worker.backends.cpu import native
 
 
@@ -19,6 +20,11 @@ def test_answers_stay_near_and_repeat_in_a_batch_or_the_start_says_why_not(tmp_p
     errors = [worst_error(load_oracle(folder), prompt, generate(model, prompt)) for model in (exact, rounding)]
     assert errors[0] < errors[1] < 0.1
     assert alone_and_together(rounding)[1] != exact.info.model.fingerprint
+    for settings in ({"quantization": "int8"}, {"dtype": "float16"}):
+        reports = []
+        unrounded = load(folder, Reporter(reports.append), cpu_activations="bfloat16", **settings)
+        assert sum("bfloat16 has no effect" in report.notice for report in reports) == 1
+    assert unrounded.info.model.fingerprint == load(folder, dtype="float16").info.model.fingerprint
 
 
 def test_the_reference_back_end_refuses_it(tiny):

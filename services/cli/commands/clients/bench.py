@@ -85,15 +85,20 @@ async def measure(target: TargetSettings, settings: BenchSettings) -> tuple[Figu
         output_tokens=output_tokens,
         output_tokens_per_second=output_tokens / seconds,
         first_token_ms=percentiles([timing.arrivals[0][0] - timing.start for timing in timings]),
-        between_tokens_ms=percentiles([gap for timing in timings for gap in token_gaps(timing.arrivals)]),
+        between_tokens_ms=percentiles([gap for each in timings for gap in token_gaps(each.arrivals, each.usage[1])]),
         whole_request_ms=percentiles([timing.arrivals[-1][0] - timing.start for timing in timings]),
     )
     return figures, errors
 
 
-def token_gaps(arrivals: list[tuple[float, int]]) -> list[float]:
-    """A busy server puts several tokens in one chunk. They share the wait for it."""
-    return [(end - start) / count for (start, _), (end, count) in itertools.pairwise(arrivals) for _ in range(count)]
+def token_gaps(arrivals: list[tuple[float, int]], tokens: int = 0) -> list[float]:
+    """A chunk's tokens share the wait for it.
+
+    A chunk without ids counts as one. If the answer had more `tokens` than that, they are spread over the later chunks.
+    """
+    gaps = [(end - start) / count for (start, _), (end, count) in itertools.pairwise(arrivals) for _ in range(count)]
+    later = max(len(gaps), tokens - arrivals[0][1])
+    return [gap * len(gaps) / later for gap in gaps]
 
 
 def percentiles(seconds: list[float]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from ....common.units import ceil_div, round_up
 from ...cache.spec import BLOCK_SIZE, STATE_UNIT, CacheSpec
 from ..cache_layout import spans_in_block
 from ..composite import Code, PackedRows, SubmatrixForm
-from ..dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, RawArray
+from ..dtypes import FLOAT16, FLOAT32, DType, RawArray
 from ..interface import Backend, Forward, StepLimits
 from ..quantizing import LEAST_SCALE, Quantized, Recipe
 from . import native
@@ -36,7 +36,7 @@ class CpuBackend(CpuOps, Backend):
         self, dtype: DType, instruction_set: str, library: Path, threads: int, rounds_inputs: bool = False
     ) -> None:
         """If it `rounds_inputs`, bfloat16 matrices multiply as kernels/bfloat_dot.h describes."""
-        self._rounds_inputs = rounds_inputs and dtype is BFLOAT16
+        self._rounds_inputs = rounds_inputs
         instruction_set += " in bfloat16" * self._rounds_inputs
         self.dtype, self.cache_dtype = dtype, FLOAT32 if dtype is FLOAT32 else FLOAT16
         self.label = f"cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
