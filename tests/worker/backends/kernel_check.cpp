@@ -218,11 +218,13 @@ void check_largest_sum() {
   require(near(out.data[0], -255 * 512), "no sum overflows");
 }
 
-// Two sources that keep some of a file's columns give what write_rows does, and hash as their rows do.
-void check_reading(Type type, bool gated, int outputs, int inputs) {
+// Two sources that keep some of a file's columns give what write_rows does, and hash as their rows do. The weights of
+// the last `large` inputs are outside the window that the first stretch of a compact panel sets.
+void check_reading(Type type, bool gated, int outputs, int inputs, int large = 0) {
   const int stored = inputs + 7, cut = 1 + generator() % (outputs - 1), size = round_up(outputs, kPanel) * inputs;
   std::vector<BFloat> whole(outputs * stored), kept(outputs * inputs);
   for (BFloat& weight : whole) weight.bits = 0x3c00 + generator() % 0x300;
+  for (int i = 0; i < outputs * large; i++) whole[i / large * stored + 2 + inputs - i % large].bits += 0x200;
   for (size_t i = 0; i < kept.size(); i++) kept[i] = whole[i / inputs * stored + 3 + i % inputs];
   std::FILE* file = std::tmpfile();
   std::fwrite(whole.data(), 2, whole.size(), file), std::fflush(file);
@@ -235,6 +237,7 @@ void check_reading(Type type, bool gated, int outputs, int inputs) {
   ours.compact = flags.data(), theirs.compact = other_flags.data();
   require(read_panels(ours, 0, flags.size(), sources, 2) == -1, "a file is read");
   write_rows(pool, theirs, 0, outputs, kept.data(), kBFloat16);
+  require(!large || (flags[0] && flags == other_flags), "a panel whose first stretch misleads is still made compact");
   OwnedRows x(3, inputs), first(3, outputs >> gated), second(3, outputs >> gated);
   linear(pool, first, x, ours, nullptr), linear(pool, second, x, theirs, nullptr);
   require(std::equal(first.row(2), first.row(2) + first.width, second.row(2)), "rows from a file");
@@ -543,6 +546,7 @@ int main() {
   check_largest_sum();
   for (Type type : {kFloat32, kFloat16, kBFloat16})
     check_reading(type, false, 77, 41), check_reading(type, true, 90, 300);
+  for (int large : {1, 36, 40, 300}) check_reading(kBFloat16, false, 64, 600, large);
   for (int rows : {1, 7}) check_float4(rows, 37, 96, 16), check_float4(rows, 5, 288, 32);
   for (int rows : {1, 200}) check_per_head_linear(rows, 1), check_per_head_linear(rows, 170);
   for (Type type : {kFloat32, kFloat16, kFloat8}) check_latent_attention(type, 43, 270);

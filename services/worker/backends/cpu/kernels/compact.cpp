@@ -5,6 +5,7 @@ namespace tokenyard {
 namespace {
 
 constexpr int kWindow = 8;
+constexpr int kStretch = 256;       // Inputs of a plain panel that fit well in the L1 cache.
 constexpr int kSampledSteps = 128;  // For the largest weight. One that so many steps lack is an outlier.
 
 struct Step {
@@ -63,32 +64,76 @@ void append(char*& next, const T& value) {
   next += sizeof value;
 }
 
+// Writes a compact panel from its first step to its last. It has room for `window.misfits` plain steps.
+class Writer {
+ public:
+  Writer(void* target, Window window)
+      : start_(static_cast<char*>(target)),
+        window_(window),
+        first_step_(round_up(sizeof(CompactHeader) + sizeof(int32_t) * (window.misfits + 1), sizeof(Bytes))),
+        runs_(start_ + sizeof(CompactHeader)),
+        next_(start_ + first_step_) {}
+
+  bool saves_enough(int steps) const {
+    return first_step_ + (3 * steps + window_.misfits) * sizeof(Bytes) <= steps * sizeof(Step) / 8 * 7;
+  }
+
+  // False if it runs out of that room.
+  ALWAYS_INLINE bool add(const BFloat* plain, int steps) {
+    for (int at = 0; at < steps; at++) {
+      if (const Step step(plain, at); step.fits(window_.lowest)) {
+        append(next_, step.lows(0)), append(next_, step.lows(1));
+        append(next_, step.codes(0, window_.lowest) | step.codes(1, window_.lowest) << 4);
+        run_++;
+      } else {
+        if (window_.misfits-- == 0) return false;
+        append(next_, step), append(runs_, std::exchange(run_, 0));
+      }
+    }
+    return true;
+  }
+
+  // Returns the panel's size.
+  ALWAYS_INLINE int finish() {
+    const CompactHeader header{first_step_, static_cast<int32_t>(next_ - start_), window_.lowest};
+    append(runs_, run_);
+    std::memcpy(start_, &header, sizeof header);
+    return header.size;
+  }
+
+ private:
+  char* start_;
+  Window window_;
+  int32_t first_step_, run_ = 0;
+  char *runs_, *next_;
+};
+
 }  // namespace
 
 bool make_compact(BFloat* target, const BFloat* panel, int inputs) {
   if (inputs % kStepDepth) return false;
   const int steps = inputs / kStepDepth;
-  const auto [lowest, misfits] = choose_window(panel, steps);
-  const int first_step = round_up(sizeof(CompactHeader) + sizeof(int32_t) * (misfits + 1), sizeof(Bytes));
-  const int size = first_step + (3 * steps + misfits) * sizeof(Bytes);
-  if (size > steps * int{sizeof(Step)} / 8 * 7) return false;
-
-  char* const start = target == panel ? scratch(inputs) : reinterpret_cast<char*>(target);
-  char *runs = start, *next = start + first_step;
-  std::fill(start, next, 0);
-  append(runs, CompactHeader{first_step, size, lowest});
-  int32_t run = 0;
-  for (int at = 0; at < steps; at++) {
-    if (const Step step(panel, at); step.fits(lowest)) {
-      append(next, step.lows(0)), append(next, step.lows(1));
-      append(next, step.codes(0, lowest) | step.codes(1, lowest) << 4);
-      run++;
-    } else {
-      append(next, step), append(runs, std::exchange(run, 0));
-    }
-  }
-  append(runs, run);
+  void* const start = target == panel ? static_cast<void*>(scratch(inputs)) : target;
+  Writer writer(start, choose_window(panel, steps));
+  if (!writer.saves_enough(steps) || !writer.add(panel, steps)) return false;
+  const int size = writer.finish();
   if (target == panel) std::memcpy(target, start, size);
+  return true;
+}
+
+bool make_compact_in_stretches(BFloat* target, int inputs, const FillStretch& fill) {
+  if (inputs % kStepDepth) return false;
+  alignas(64) BFloat plain[kStretch * kPanel];
+  const int steps = inputs / kStepDepth, first_depth = std::min(kStretch, inputs);
+  fill(plain, 0, first_depth);
+  Writer writer(target, {choose_window(plain, first_depth / kStepDepth).lowest, steps / 16});
+  if (!writer.saves_enough(steps)) return false;
+  for (int start = 0; start < inputs; start += kStretch) {
+    const int depth = std::min(kStretch, inputs - start);
+    if (start) fill(plain, start, depth);
+    if (!writer.add(plain, depth / kStepDepth)) return false;
+  }
+  writer.finish();
   return true;
 }
 

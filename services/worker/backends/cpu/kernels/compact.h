@@ -9,6 +9,8 @@
 // the steps. One plain step follows each run but the last.
 #pragma once
 
+#include <functional>
+
 #include "bytes.h"
 #include "tile.h"
 
@@ -115,6 +117,12 @@ class CompactPanel {
 
 // `target` may be the plain panel itself. False, with nothing changed, if too little would be saved.
 bool make_compact(BFloat* target, const BFloat* panel, int inputs);
+
+// The same in one pass, for a panel that fill(plain, first input, inputs) gives a stretch at a time, in the L1 cache.
+// The first stretch sets the window. False, with `target` spoilt, if that suits the rest badly.
+using FillStretch = std::function<void(BFloat*, int, int)>;
+bool make_compact_in_stretches(BFloat* target, int inputs, const FillStretch& fill);
+
 void make_plain(BFloat* panel, int inputs);
 
 }  // namespace tokenyard

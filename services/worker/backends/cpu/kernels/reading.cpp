@@ -65,7 +65,6 @@ void hash_rows(uint32_t* sums, const char* rows, int first_row, int count, int64
 }
 
 int read_panels(const Matrix& matrix, int first_panel, int end_panel, const FileRows* sources, int count) {
-  thread_local std::vector<BFloat> buffer;
   const bool compacts = matrix.compact && matrix.type == kBFloat16;
   const int64_t bytes = int64_t{matrix.inputs} * kPanel * (matrix.type == kFloat32 ? 4 : 2);
   const int span = matrix.gated ? matrix.outputs / 2 : matrix.outputs, together = matrix.gated ? kHalfPanel : kPanel;
@@ -83,11 +82,14 @@ int read_panels(const Matrix& matrix, int first_panel, int end_panel, const File
       }
     }
     void* const target = static_cast<char*>(matrix.data) + index * bytes;
-    const Matrix panel{compacts ? at_least(buffer, bytes / 2) : target, kPanel, matrix.inputs, matrix.type, kNoGates};
-    write_plain_rows(panel, 0, kPanel, rows + skipped, stride, sources->type);
-    if (!compacts) continue;
-    matrix.compact[index] = make_compact(static_cast<BFloat*>(target), panel.panel<BFloat>(0), matrix.inputs);
-    if (!matrix.compact[index]) std::memcpy(target, panel.data, bytes);
+    const auto fill = [&](void* plain, int start, int depth) {
+      const Matrix stretch{plain, kPanel, depth, matrix.type, kNoGates};
+      write_plain_rows(stretch, 0, kPanel, rows + skipped + start * size, stride, sources->type);
+    };
+    BFloat* const panel = static_cast<BFloat*>(target);
+    if (compacts && (matrix.compact[index] = make_compact_in_stretches(panel, matrix.inputs, fill))) continue;
+    fill(target, 0, matrix.inputs);
+    if (compacts) matrix.compact[index] = make_compact(panel, panel, matrix.inputs);
   }
   return -1;
 }
