@@ -210,6 +210,15 @@ def test_a_key_is_not_accepted_before_the_server_does_and_never_takes_the_focus_
     expect(message).to_be_focused()
 
 
+def test_the_message_box_has_the_focus_unless_the_key_is_refused_even_before_the_first_frame(page):
+    page.reload()
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.add_init_script("window.fetch = async () => new Response('{}', { status: 401 })")
+    page.reload()
+    page.evaluate("() => new Promise(requestAnimationFrame)")
+    expect(page.get_by_label("API key")).to_be_focused()
+
+
 def test_a_full_context_is_explained_and_told_from_max_tokens(browser, tiny_server):
     with opened(browser, tiny_server) as page:
         expect(page.locator("#state")).to_have_text("ready")

@@ -140,3 +140,5 @@ addEventListener("pagehide", save);
 const earlier = recall("conversation") ?? [];
 for (const exchange of earlier) if (!exchange.note && !exchange.error) exchange.note = "Stopped"; // By the reload.
 showConversation(earlier);
+// The autofocus attribute would wait for the first frame, and the form for the key may have opened by then.
+$("#question").focus({ preventScroll: true });
