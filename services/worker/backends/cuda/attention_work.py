@@ -10,7 +10,7 @@ from ..interface import StepLimits
 from ..step_arrays import StepArrays
 from .programs import SEGMENT, SPAN
 
-HEADER_WORDS, ITEM_WORDS = 2, 7  # attention.cu's Work and Item.
+HEADER_WORDS, ITEM_WORDS = 2, 7  # attention_work.cuh's Work and Item.
 _PART_COLUMN = 5
 _MOST_PARTS = 8192  # Of one token each. It bounds the scratch memory: any further tokens are not split.
 _NOTHING = np.zeros(HEADER_WORDS, np.int32)

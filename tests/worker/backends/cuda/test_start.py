@@ -44,7 +44,7 @@ def check_answers(folder, model, tolerance=0.2):
 @pytest.mark.parametrize(
     ("filename", "old", "new", "ops", "why"),
     [
-        ("attention.cu", "using Slab", "unknown Slab", "attend", "error"),
+        ("slab_stream.cuh", "using Slab", "unknown Slab", "attend", "error"),
         ("attention.cu", "scale * kLog2E", "scale", "attend", "off by"),
         ("softmax.cuh", "start + i <= last", "start + i < last", "attend", "how a step is cut"),
         ("attention.cu", "unit.position(row), nullptr", "0, nullptr", "attend", "how a step is cut"),

@@ -13,140 +13,23 @@
 // A row is one query head of one token. The rows that share a KV head are packed 16 to a warp, so keys are read once
 // for all of them. With one warp, the kernel also does the work of its neighbours, which saves two launches a layer: it
 // merges the parts of a split context, and with `rotates` it does all that rotate_and_store does.
+#include "attention_work.cuh"
 #include "cache.cuh"
 #include "rotary.cuh"
+#include "slab_stream.cuh"
 #include "softmax.cuh"
 
 using namespace tokenyard;
 
 namespace {
 
-constexpr int kThreads = 32 * WARPS, kRows = 16 * WARPS;
 constexpr bool kMerges = WARPS == 1, kCanRotate = WARPS == 1 && KEY_SIZE == VALUE_SIZE;
 
-// A tile passes through shared memory in slabs of columns: its keys' slabs, and then one of values.
-constexpr int kSlab = KEY_SIZE <= 64 && kValues <= 64 ? 64 : 128, kKeySlabs = (KEY_SIZE + kSlab - 1) / kSlab;
-using Slab = SharedTile<kSlab>;
-constexpr int kSlabBytes = kKeys * Slab::kRowBytes;
 // Codes arrive in stages of half the size, and are widened from there. Several warps take two slabs in turn for that.
 constexpr int kStageBytes = kSlabBytes / 2 * sizeof(Cached), kWidened = FLOAT8_CACHE ? (WARPS == 1 ? 1 : 2) : 0;
 constexpr int kQueriesStart = STAGES * kStageBytes + kWidened * kSlabBytes,
               kQueryBytes = 2 * KEY_SIZE + 16;  // Padded, for the banks.
 constexpr int kNextUnitsStart = kQueriesStart + kRows * kQueryBytes;
-
-DEVICE constexpr int columns_of(int slab) {
-  return slab == kKeySlabs ? kValues : slab == kKeySlabs - 1 ? KEY_SIZE - slab * kSlab : kSlab;
-}
-
-// As attention_work.py writes them.
-struct Item {
-  int first_token, tokens, slot, position;  // The position of its first token.
-  int part_keys, part;                      // It takes the part-th stretch of this many keys, or with 0, all of them.
-  int first_part;                           // Where its tokens' parts start. They go stretch by stretch.
-};
-
-struct Work {
-  int count, most_tokens;
-
-  DEVICE const Item& item(int index) const { return reinterpret_cast<const Item*>(this + 1)[index]; }
-};
-
-// What a block does at once: up to kRows of an item's rows, for one KV head and one band of its values.
-struct Unit {
-  Item item;
-  int kv_head, band, first_head, group, first_row, end_row;
-
-  DEVICE Unit(const Work& work, const int* head_starts, int kv_heads, int passes, int index) {
-    first_row = index % passes * kRows, index /= passes;
-    band = index % kBands, index /= kBands;
-    kv_head = index % kv_heads, item = work.item(index / kv_heads);
-    first_head = head_starts[kv_head], group = head_starts[kv_head + 1] - first_head;
-    end_row = min(first_row + kRows, item.tokens * group);
-  }
-
-  DEVICE int position(int row) const { return item.position + min(row, end_row - 1) / group; }
-  // The keys that its rows see, in all parts.
-  DEVICE int first_key(int window) const { return first_visible(position(first_row), window); }
-  DEVICE int last_key() const { return position(end_row - 1); }
-  // A row's place among the item's [tokens, heads, kBands].
-  DEVICE int place(int row, int heads) const {
-    return (row / group * heads + first_head + row % group) * kBands + band;
-  }
-};
-
-struct Pages {
-  Cached *keys, *values;  // Of one KV head, in block 0.
-  const int* blocks;
-  int block_stride;
-};
-
-// Copies one slab after another to shared memory. Positions before `begin` and from `end` on arrive as zeros: their
-// blocks may belong to another sequence, and hold NaN.
-class SlabStream {
- public:
-  DEVICE SlabStream(const Pages& pages, int band, int begin, int end)
-      : keys_(pages.keys + own_row() % kBlockSize * KEY_SIZE + own_column()),
-        values_(pages.values + own_row() % kBlockSize * VALUE_STRIDE + band * kValues + own_column()),
-        blocks_(pages.blocks),
-        block_stride_(pages.block_stride),
-        begin_(begin),
-        end_(end),
-        start_(begin / kKeys * kKeys) {
-    look_up();
-  }
-
-  DEVICE void fetch(int slab, unsigned stage) {
-    const bool is_values = slab == kKeySlabs;
-    if (start_ < end_ && has_columns(slab)) {
-      UNROLL for (int first = 0; first < kKeys; first += kRowsAtOnce) {
-        const Cached* from = is_values ? values_ + first % kBlockSize * VALUE_STRIDE
-                                       : keys_ + first % kBlockSize * KEY_SIZE + slab * kSlab;
-        const int position = start_ + first + own_row();
-        copy_async(own_chunk(stage, first),
-                   reinterpret_cast<const Chunk*>(from + Index(ids_[first * kIds / kKeys]) * block_stride_),
-                   position >= begin_ && position < end_);
-      }
-    }
-    if (is_values) start_ += kKeys, look_up();  // Early, so that the next copies need not wait for it.
-    commit_copies();
-  }
-
-  // A thread widens the very codes that it copied, so it need not wait for the others.
-  static DEVICE void widen_slab(int slab, unsigned stage, unsigned to) {
-    UNROLL for (int first = 0; first < kKeys && has_columns(slab); first += kRowsAtOnce) {
-      const Chunk codes = *shared_at<Chunk>(own_chunk(stage, first));
-      UNROLL for (int half = 0; half < 2; half++) {
-        Chunk elements;
-        UNROLL for (int i = 0; i < 4; i++) elements.at[i] = widen_codes(codes.at[2 * half + i / 2], i % 2);
-        *shared_at<Chunk>(Slab::below(to + Slab::offset(own_row(), own_column() / 8 + half), first)) = elements;
-      }
-    }
-  }
-
- private:
-  static constexpr int kColumnsInChunk = 16 / sizeof(Cached), kChunks = kSlab / kColumnsInChunk;
-  static constexpr int kRowsAtOnce = kThreads / kChunks;
-  static constexpr int kIds = kKeys / (kRowsAtOnce > kBlockSize ? kRowsAtOnce : kBlockSize);
-
-  static DEVICE int own_row() { return thread() / kChunks; }
-  static DEVICE int own_column() { return thread() % kChunks * kColumnsInChunk; }
-  static DEVICE bool has_columns(int slab) { return columns_of(slab) == kSlab || own_column() < columns_of(slab); }
-  static DEVICE unsigned own_chunk(unsigned stage, int first_row) {
-    return FLOAT8_CACHE ? stage + 16 * (first_row * kChunks + thread())
-                        : Slab::below(stage + Slab::own_chunk(), first_row);
-  }
-
-  DEVICE void look_up() {
-    UNROLL for (int i = 0; i < kIds; i++) {
-      const int position = start_ + i * (kKeys / kIds) + own_row();
-      ids_[i] = position < end_ ? blocks_[static_cast<unsigned>(position) / kBlockSize] : 0;
-    }
-  }
-
-  const Cached *keys_, *values_;
-  const int* blocks_;
-  int block_stride_, begin_, end_, start_, ids_[kIds];
-};
 
 // A warp's 16 rows. They lie in shared memory, and as many of their columns as there is room for stay in registers.
 struct Queries {
