@@ -90,7 +90,8 @@ def workers(tiny):
 
 
 def start_router(processes, workers, *flags):
-    front = processes.router(None, *workers, flags=flags)
+    """A fetched prefix would count as cached, wherever the request was placed."""
+    front = processes.router(None, *workers, flags=["--kv-transfer=never", *flags])
     front.await_peers(len(workers))
     return front
 

@@ -113,10 +113,21 @@ def test_every_rank_fetches_under_the_services_key_and_tls(processes, tiny, pki)
     assert first["choices"] == second["choices"] and second["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
 
 
+@pytest.mark.parametrize(("prefill_rate", "cached"), [(100_000, 0), (100, 96)], ids=["computing", "fetching"])
+def test_by_default_the_quicker_way_is_taken(processes, tiny, prefill_rate, cached):
+    """The rate is given, because a busy machine would move a measured one to either side."""
+    code = "from tokenyard.worker.engine.engine import Engine; from tokenyard.cli.main import main\n"
+    code += f"own = Engine.prefill_rate.fget; Engine.prefill_rate = property(lambda e: own(e) and {prefill_rate})\n"
+    rigs = [{"program": (sys.executable, "-c", code + "main()")}] * 2
+    front, _ = start(processes, tiny, (), (), flags=["--placement=round-robin"], rigs=rigs)
+    front.await_peers(2)
+    assert [ask(front, random_tokens(100))[1] for _ in range(2)] == [0, cached] and not front.metric(FAILED)
+
+
 @pytest.mark.parametrize(
     ("flags", "other"),
-    [(["--kv-transfer=auto"], ()), (["--kv-transfer=never"], ()), ((), ["--kv-cache-dtype=fp8"])],
-    ids=["computing is quicker", "it is turned off", "the blocks differ"],
+    [(["--kv-transfer=never"], ()), ((), ["--kv-cache-dtype=fp8"])],
+    ids=["it is turned off", "the blocks differ"],
 )
 def test_nothing_is_fetched_when(processes, tiny, flags, other):
     front, _ = start(processes, tiny, (), other, flags=[*IN_TURN, *flags])
