@@ -206,6 +206,20 @@ void check_quantized(Type type, int rows, int width, int inputs, int group) {
   require(std::equal(x.data, x.data + inputs, &weights[(width - 1) * inputs]), "a quantized embedding");
 }
 
+// Many rows may share unpacked codes, 256 inputs at a time. A group or a word of scales can lie across that boundary.
+void check_long_rows(Type type, int inputs, int group) {
+  Matrix matrix{nullptr, 40, inputs, type, false, group};
+  std::vector<uint32_t> panels(2 * matrix.panel_words());
+  for (uint32_t& word : panels) word = (generator() & 0x01ffffffu) | 0x3c000000u;  // As a scale, it is near 2^-5.
+  matrix.data = panels.data();
+  OwnedRows x(17, inputs), out(17, 40), alone(1, 40);
+  linear(pool, out, x, matrix, nullptr);
+  for (int row = 0; row < 17; row++) {
+    linear(pool, alone, {x.row(row), &alone.rows, inputs, x.stride}, matrix, nullptr);
+    require(std::equal(alone.data, alone.data + 40, out.row(row)), "a long row alone");
+  }
+}
+
 // The largest codes times the largest activations, over the longest block.
 void check_largest_sum() {
   Matrix matrix{nullptr, 1, 512, kInt8, false, 512};
@@ -543,6 +557,10 @@ int main() {
     check_quantized(kShortInt4, rows, width, 96, 32), check_quantized(kInt8, rows, width, 192, 64);
     check_quantized(kFloat8, rows, width, 96, 96);
   }
+  for (Type type : {kInt4, kShortInt4, kInt8}) {
+    for (int group : {32, 96, 384, 1152}) check_long_rows(type, 1152, group);
+  }
+  check_long_rows(kFloat4, 608, 16), check_long_rows(kFloat4, 608, 32);
   check_largest_sum();
   for (Type type : {kFloat32, kFloat16, kBFloat16})
     check_reading(type, false, 77, 41), check_reading(type, true, 90, 300);

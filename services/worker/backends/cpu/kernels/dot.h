@@ -60,4 +60,19 @@ ALWAYS_INLINE Bits add_dot(Bits sums, Bits pairs, uint32_t shared) {
   return sums;
 }
 
+// Two of those. Without VNNI, twelve sums leave AVX2 two registers for the products, and the compiler would want more.
+template <bool kVnni>
+ALWAYS_INLINE void add_two_dots(Bits (&sums)[2], Bits low, Bits high, uint32_t shared) {
+#if defined(__AVX2__)
+  if constexpr (!kVnni) {
+    Bits product, others = Bits{} + shared;
+    asm volatile("vpmaddwd %3, %4, %2; vpaddd %2, %0, %0; vpmaddwd %3, %5, %3; vpaddd %3, %1, %1"
+                 : "+&v"(sums[0]), "+&v"(sums[1]), "=&v"(product), "+&v"(others)
+                 : "v"(low), "v"(high));
+    return;
+  }
+#endif
+  sums[0] = add_dot<kVnni>(sums[0], low, shared), sums[1] = add_dot<kVnni>(sums[1], high, shared);
+}
+
 }  // namespace tokenyard

@@ -193,8 +193,7 @@ RoundedRows round_blocks(ThreadPool& pool, const Rows& x, const Matrix& matrix, 
   std::vector<std::pair<int, int>>& tiles = kept;
   tiles.clear();
   for (const Block& own : blocks) {
-    for_row_tiles<kQuantizedTileRows>(own.rows,
-                                      [&](int row, int count) { tiles.push_back({own.first_row + row, count}); });
+    for_rounded_tiles(own.rows, [&](int row, int count) { tiles.push_back({own.first_row + row, count}); });
   }
   const int block = RoundedRows::block_of(matrix);
   static_assert(!kHasBFloatDot || kBFloatTileRows == kQuantizedTileRows);

@@ -8,12 +8,25 @@
 #include <numeric>
 
 #include "ops.h"
+#include "tile.h"
 
 namespace tokenyard {
 
 constexpr int kQuantizedTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 8;
 // Panels that a single row takes at once. A Zen 5 reads one run of addresses fastest, and a Zen 3 several.
 constexpr int kQuantizedSideBySide = kLanes == 16 ? 1 : 2;
+
+// AVX2's tiles are so low that unpacking the codes in each is a fifth of the work. So more than two tiles share one
+// unpacking, which also frees registers for more rows.
+constexpr bool kMayUnpackOnce = kLanes == 8;
+constexpr int kUnpackedTileRows = 6;
+constexpr bool unpacks_once(int rows) { return kMayUnpackOnce && rows > 2 * kQuantizedTileRows; }
+
+// Calls body(first, count) for the tiles in which `rows` rows are rounded.
+template <class Body>
+void for_rounded_tiles(int rows, const Body& body) {
+  unpacks_once(rows) ? for_row_tiles<kUnpackedTileRows>(rows, body) : for_row_tiles<kQuantizedTileRows>(rows, body);
+}
 
 struct BlockScale {
   float scale;
@@ -37,7 +50,7 @@ struct RoundedRows {
 void round_tile(const RoundedRows& tile, const float* x, int64_t stride, int rows, Type type);
 
 // Both fill a row of sums for each row, panel after panel. Only a single row may have several panels. The rows must
-// have been rounded in the tiles that for_row_tiles makes of them.
+// have been rounded in the tiles that for_rounded_tiles makes of them.
 void multiply_integers(float (*sums)[kPanel], const RoundedRows& x, int rows, const Matrix& matrix, int first,
                        int count);
 void multiply_float8(float (*sums)[kPanel], const float* x, int stride, int rows, const Matrix& matrix, int first,
