@@ -206,17 +206,22 @@ void check_quantized(Type type, int rows, int width, int inputs, int group) {
   require(std::equal(x.data, x.data + inputs, &weights[(width - 1) * inputs]), "a quantized embedding");
 }
 
-// Many rows may share unpacked codes, 256 inputs at a time. A group or a word of scales can lie across that boundary.
+// Many rows may share unpacked codes, 256 inputs at a time. A group can lie across that boundary.
 void check_long_rows(Type type, int inputs, int group) {
   Matrix matrix{nullptr, 40, inputs, type, false, group};
   std::vector<uint32_t> panels(2 * matrix.panel_words());
   for (uint32_t& word : panels) word = (generator() & 0x01ffffffu) | 0x3c000000u;  // As a scale, it is near 2^-5.
   matrix.data = panels.data();
   OwnedRows x(17, inputs), out(17, 40), alone(1, 40);
-  linear(pool, out, x, matrix, nullptr);
-  for (int row = 0; row < 17; row++) {
-    linear(pool, alone, {x.row(row), &alone.rows, inputs, x.stride}, matrix, nullptr);
-    require(std::equal(alone.data, alone.data + 40, out.row(row)), "a long row alone");
+  x.row(16)[300] = kInfinity;
+  for (bool vnni : {false, has_vnni()}) {
+    uses_vnni = vnni;
+    linear(pool, out, x, matrix, nullptr);
+    for (int row = 0; row < 17; row++) {
+      linear(pool, alone, {x.row(row), &alone.rows, inputs, x.stride}, matrix, nullptr);
+      const auto agree = [&](float a, float b) { return row == 16 ? std::isnan(a) && std::isnan(b) : a == b; };
+      require(std::equal(alone.data, alone.data + 40, out.row(row), agree), "a long row alone");
+    }
   }
 }
 

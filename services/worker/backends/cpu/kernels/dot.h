@@ -60,7 +60,8 @@ ALWAYS_INLINE Bits add_dot(Bits sums, Bits pairs, uint32_t shared) {
   return sums;
 }
 
-// Two of those. Without VNNI, twelve sums leave AVX2 two registers for the products, and the compiler would want more.
+// add_dot for two vectors. Without VNNI, a tile of twelve sums needs all of AVX2's registers, so the instructions and
+// their order are fixed here. Left to itself, the compiler spills.
 template <bool kVnni>
 ALWAYS_INLINE void add_two_dots(Bits (&sums)[2], Bits low, Bits high, uint32_t shared) {
 #if defined(__AVX2__)

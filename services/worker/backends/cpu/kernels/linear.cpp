@@ -40,9 +40,9 @@ void multiply_plain(Sums sums, const float* x, int stride, int rows, const Matri
   });
 }
 
-// Sums over a stretch of weights that were unpacked, on top of the earlier stretches' if it `goes_on`.
+// Sums over a stretch of weights that were expanded, on top of the earlier stretches' if it `goes_on`.
 template <class T>
-NEVER_INLINE void add_unpacked(Sums sums, const float* x, int stride, int rows, const T* weights, int depth,
+NEVER_INLINE void add_expanded(Sums sums, const float* x, int stride, int rows, const T* weights, int depth,
                                bool goes_on, Lookahead& kept) {
   Lookahead ahead = kept;
   for_row_tiles(rows, [&](int first, int count) {
@@ -130,7 +130,7 @@ void multiply_compact(Sums sums, const float* x, int stride, int rows, const Mat
   for (int start = 0; start < inputs; start += stretch) {
     const int depth = std::min(stretch, inputs - start);
     panel.expand_into(plain, depth);
-    add_unpacked(sums, x + start, stride, rows, plain, depth, start > 0, ahead);
+    add_expanded(sums, x + start, stride, rows, plain, depth, start > 0, ahead);
   }
 }
 
@@ -196,7 +196,7 @@ RoundedRows round_blocks(ThreadPool& pool, const Rows& x, const Matrix& matrix, 
     for_rounded_tiles(own.rows, [&](int row, int count) { tiles.push_back({own.first_row + row, count}); });
   }
   const int block = RoundedRows::block_of(matrix);
-  static_assert(!kHasBFloatDot || kBFloatTileRows == kQuantizedTileRows);
+  static_assert(!kHasBFloatDot || (kBFloatTileRows == kQuantizedTileRows && !kMayUnpackOnce));
   const size_t size = size_t{1} * (blocks.back().first_row + blocks.back().rows) * matrix.inputs;
   const RoundedRows rounded{at_least(values, size), at_least(scales, size / block), matrix.inputs, block};
   pool.for_each(tiles.size(), size < kFloatsWorthSharing ? tiles.size() : 1, [&](int index) {

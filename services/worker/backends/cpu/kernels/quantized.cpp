@@ -199,7 +199,7 @@ void multiply_codes(float (*sums)[kPanel], const RoundedRows& x, int rows, const
   (uses_vnni ? multiply_with<kType, kMayHaveVnni> : multiply_with<kType, false>)(sums, x, rows, matrix, first, count);
 }
 
-// A NaN or an infinity makes the scale one too, so that it reaches the logits.
+// A NaN or an infinity makes the scale NaN, so that it reaches the logits whatever the block's sum.
 BlockScale round_block(int16_t* out, const float* x, int size) {
   constexpr float kLargest = 32767;
   Mask top = bit_cast<Mask>(splat(1e-30f));
@@ -214,7 +214,8 @@ BlockScale round_block(int16_t* out, const float* x, int size) {
     store_shorts(out + i, shifted);
     sum += bit_cast<uint32_t>(kRounder) - shifted;
   }
-  return {largest * (1 / kLargest), fold_lanes(sum, [](auto a, auto b) { return a + b; })};
+  const float scale = largest < kInfinity ? largest * (1 / kLargest) : std::numeric_limits<float>::quiet_NaN();
+  return {scale, fold_lanes(sum, [](auto a, auto b) { return a + b; })};
 }
 
 }  // namespace

@@ -16,8 +16,8 @@ constexpr int kQuantizedTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 4 : 8;
 // Panels that a single row takes at once. A Zen 5 reads one run of addresses fastest, and a Zen 3 several.
 constexpr int kQuantizedSideBySide = kLanes == 16 ? 1 : 2;
 
-// AVX2's tiles are so low that unpacking the codes in each is a fifth of the work. So more than two tiles share one
-// unpacking, which also frees registers for more rows.
+// An AVX2 tile has only 4 rows, so unpacking the codes is a fifth of its work. Above 8 rows they are unpacked once for
+// all tiles, which also frees registers for more rows in each.
 constexpr bool kMayUnpackOnce = kLanes == 8;
 constexpr int kUnpackedTileRows = 6;
 constexpr bool unpacks_once(int rows) { return kMayUnpackOnce && rows > 2 * kQuantizedTileRows; }

@@ -14,7 +14,7 @@ constexpr int kPanelVectors = kPanel / kLanes;
 
 // Some of a panel's inputs, as pairs of 16-bit codes less their zero points.
 struct UnpackedCodes {
-  static constexpr int kMostInputs = 256, kLeastBlock = 8;
+  static constexpr int kMostInputs = 256, kLeastBlock = 16;
   Bits pairs[kMostInputs / 2][kPanelVectors];
   Vec scales[kMostInputs / kLeastBlock][kPanelVectors];
   int blocks;
@@ -30,12 +30,12 @@ class CodeUnpacker {
         blocks_in_word_(kType == kFloat4 ? 4 : group / block) {}
 
   // The panel's next blocks.
-  NEVER_INLINE void unpack_into(UnpackedCodes& stretch) {
+  NEVER_INLINE void unpack_into(UnpackedCodes& stretch, int blocks) {
     using Shorts = int16_t __attribute__((vector_size(sizeof(Bits))));
     constexpr int kPairs = kType == kInt8 ? 2 : 4;
     const uint32_t* next = next_;
     auto* pairs = stretch.pairs;
-    for (int own = 0; own < stretch.blocks; own++) {
+    for (int own = 0; own < blocks; own++) {
       if (place_ == 0) shared_ = next, next += kType == kShortInt4 ? kPanel / 2 : kPanel;
       Shorts zeros[kPanelVectors];
       UNROLL for (int v = 0; v < kPanelVectors; v++) {
@@ -52,7 +52,7 @@ class CodeUnpacker {
       }
       place_ = place_ + 1 == blocks_in_word_ ? 0 : place_ + 1;
     }
-    next_ = next;
+    next_ = next, stretch.blocks = blocks;
   }
 
  private:
@@ -68,14 +68,14 @@ NEVER_INLINE void add_stretch(float (*totals)[kPanel], const RoundedRows& x, int
   for (int v = 0; v < kPanelVectors; v += 2) {
     const char* values = reinterpret_cast<const char*>(x.values + start * R);
     const BlockScale* own = x.scales + start / x.block * R;
-    const Bits* pairs = &stretch.pairs[0][v];
+    const auto* pairs = stretch.pairs;
     for (int block = 0; block < stretch.blocks; block++, own += R) {
       Bits sums[R][2] = {};
       const char* const end = values + 2 * R * x.block;
       do {
-        UNROLL for (int i = 0; i < 4; i++, pairs += kPanelVectors) {
+        UNROLL for (int i = 0; i < 4; i++, pairs++) {
           if (i % 2 == 0) ahead.fetch();
-          const Bits low = pairs[0], high = pairs[1];
+          const Bits low = (*pairs)[v], high = (*pairs)[v + 1];
           UNROLL for (int r = 0; r < R; r++) {
             uint32_t pair;
             std::memcpy(&pair, values + 16 * r + 4 * i, sizeof pair);
@@ -104,8 +104,7 @@ void multiply_unpacked(float (*sums)[kPanel], const RoundedRows& x, int rows, co
   UnpackedCodes stretch;
   std::memset(sums, 0, rows * sizeof sums[0]);
   for (int start = 0; start < x.inputs; start += UnpackedCodes::kMostInputs) {
-    stretch.blocks = std::min(UnpackedCodes::kMostInputs, x.inputs - start) / x.block;
-    codes.unpack_into(stretch);
+    codes.unpack_into(stretch, std::min(UnpackedCodes::kMostInputs, x.inputs - start) / x.block);
     for_row_tiles<kUnpackedTileRows>(rows, [&](int row, int height) {
       with_constant<kUnpackedTileRows>(
           height, [&](auto own) { add_stretch<own, kVnni>(sums + row, x.from(row), start, stretch, ahead); });
